@@ -1,0 +1,8 @@
+from __future__ import annotations
+
+import sys
+from importlib import import_module
+
+PROGRAMS = {"supervise": "llmgw.agent.supervisor", "prepare": "llmgw.agent.prepare.main"}
+
+import_module(PROGRAMS[sys.argv[1]]).main(*sys.argv[2:])

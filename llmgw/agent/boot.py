@@ -1,0 +1,58 @@
+"""The first thing a node runs. It arrives as text on stdin, fetches the agent unless that is cached, and starts it.
+
+It keeps to syntax that any Python 3 can parse, so that an old one gets a sentence instead of a SyntaxError.
+"""
+
+import base64
+import io
+import json
+import os
+import shutil
+import sys
+import tempfile
+import zipfile
+
+
+def say(message: object) -> None:
+    sys.stdout.write("\n@llmgw " + json.dumps(message) + "\n")
+    sys.stdout.flush()
+
+
+def unpack(folder: str) -> None:
+    say({"boot": "send"})
+    archive = zipfile.ZipFile(io.BytesIO(base64.b64decode(sys.stdin.buffer.readline())))
+    os.makedirs(os.path.dirname(folder), exist_ok=True)
+    staging = tempfile.mkdtemp(dir=os.path.dirname(folder), prefix=".")
+    try:
+        archive.extractall(staging)
+        os.chmod(staging, 0o755)
+        os.rename(staging, folder)
+    except OSError:
+        shutil.rmtree(staging, ignore_errors=True)
+        if not os.path.isdir(folder):  # else another machine with the same home was quicker
+            raise
+
+
+def boot() -> None:
+    hello = json.loads(sys.stdin.buffer.readline().decode())
+    if sys.version_info[:2] < tuple(hello["python"]) or sys.platform != "linux":
+        found = sys.executable + " is Python " + sys.version.split()[0] + " on " + sys.platform
+        say({"boot": "refused", "message": "a node needs Linux and Python 3.9 or later, and " + found})
+        return
+    os.umask(0o022)
+    workdir = os.path.abspath(os.path.expanduser(hello["workdir"]))
+    folder = os.path.join(workdir, "agent", hello["digest"])
+    try:
+        if not os.path.isdir(folder):
+            unpack(folder)
+    except OSError as error:
+        say({"boot": "refused", "message": "the workdir " + workdir + " cannot be written: " + str(error.strerror)})
+        return
+    sys.path.insert(0, folder)
+    from llmgw.agent.server import serve
+
+    serve(workdir, hello["cluster"], hello["node"])
+
+
+if __name__ == "__main__":
+    boot()

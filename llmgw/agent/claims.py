@@ -1,0 +1,92 @@
+"""Claims that hold across a machine, whatever the user or workdir, and that die with their holder.
+
+Each is a socket in Linux's abstract namespace: taking one needs no privilege and no file, and anyone can list them.
+"""
+
+from __future__ import annotations
+
+import os
+import socket
+from contextlib import suppress
+from itertools import chain
+from pathlib import Path
+
+from llmgw.agent import procs
+from llmgw.agent.home import Home, short_hash
+from llmgw.agent.wire import Refusal
+
+_FIRST_PORT = 18000
+
+
+def take(name: str) -> socket.socket | None:
+    claim = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+    try:
+        claim.bind(f"\0llmgw:{name}")
+    except OSError:
+        claim.close()
+        return None
+    return claim
+
+
+def _held(prefix: str) -> list[str]:
+    table = Path("/proc/net/unix").read_bytes().decode("ascii", "replace")
+    return [prefix + rest.partition("\n")[0] for rest in table.split(f" @llmgw:{prefix}")[1:]]
+
+
+def _unique() -> str:
+    return os.urandom(4).hex()
+
+
+def presence(home: Home, node: str) -> socket.socket | None:
+    """Says that this user and workdir run the cluster's replicas on this node."""
+    return take(f"node:{short_hash(home.cluster, node)}:{home.identity}:{os.geteuid()}:{_unique()}")
+
+
+def refuse_rivals(home: Home, node: str) -> None:
+    for name in _held(f"node:{short_hash(home.cluster, node)}:"):
+        identity, uid = name.split(":")[2:4]
+        if identity != home.identity:
+            user = procs.user_name(int(uid))
+            raise Refusal(
+                f'cluster "{home.cluster}" already runs here as user {user}{_workdir_of(home, identity, uid)}, but '
+                f"this config leads to user {procs.user_name(os.geteuid())} and {home.folder}. Go back to that user, "
+                "workdir and host name, or run `llmgw destroy` with them first",
+                "rival",
+            )
+
+
+def _workdir_of(home: Home, identity: str, uid: str) -> str:
+    """A supervisor's command line names its folder, where the machine lets one user see another's."""
+    for command in Path("/proc").glob("[0-9]*/cmdline"):
+        with suppress(OSError, IndexError):
+            folder = os.fsdecode(command.read_bytes().partition(b"\0supervise\0")[2].partition(b"\0")[0])
+            if short_hash(folder, uid) == identity:
+                return f", with its records in {folder}"
+    return ", from another workdir"
+
+
+def free_port() -> tuple[int, socket.socket]:
+    """A port that nothing listens on, no other replica has claimed, and no outgoing connection can take."""
+    low, high = map(int, Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split())
+    for port in chain(range(_FIRST_PORT, low), range(high + 1, 65536), range(min(low, _FIRST_PORT) - 1, 1023, -1)):
+        claim = take(f"port:{port}")
+        if claim:
+            with socket.socket() as probe, suppress(OSError):
+                probe.bind(("", port))
+                return port, claim
+            claim.close()
+    raise Refusal(f"no port is free outside the ephemeral range {low}-{high} (net.ipv4.ip_local_port_range)")
+
+
+def doorbell(home: Home) -> socket.socket:
+    """Receives a datagram whenever a record of this home changes."""
+    bell = take(f"bell:{home.identity}:{_unique()}")
+    return bell or doorbell(home)
+
+
+def ring(home: Home) -> None:
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
+        sender.setblocking(False)
+        for name in _held(f"bell:{home.identity}:"):
+            with suppress(OSError):
+                sender.sendto(b".", f"\0llmgw:{name}")

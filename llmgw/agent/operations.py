@@ -1,0 +1,126 @@
+"""What a controller can ask of a node. Each public method is an operation, and a generator streams its chunks."""
+
+from __future__ import annotations
+
+import base64
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from http.client import HTTPException
+
+from llmgw.agent import claims, fleetrecord, logs, probe, records, replicas
+from llmgw.agent.home import Home
+from llmgw.agent.lease import Lease
+from llmgw.agent.replica import Folder
+from llmgw.agent.reporter import Reporter
+from llmgw.agent.wire import Json, Refusal
+
+
+class Operations:
+    def __init__(self, home: Home, node: str, reporter: Reporter) -> None:
+        self._home, self._node, self._reporter = home, node, reporter
+        self._lease = Lease(home)
+        self._presence: socket.socket | None = None
+
+    # Reading needs no lease.
+
+    def report(self, weights: str | None = None) -> Json:
+        claims.refuse_rivals(self._home, self._node)
+        self._reporter.weights = weights
+        with self._home.lock():
+            return self._reporter.report()
+
+    def ping(self, renew: bool = False) -> None:
+        if renew:
+            with self._home.lock():
+                self._lease.renew()
+
+    def launch(self, id: str) -> Json:
+        return Folder(self._home, id).require()
+
+    def logs(self, id: str, lines: int, follow: bool = False) -> Iterator[list[str]]:
+        folder = Folder(self._home, id)
+        folder.require()
+        yield from filter(None, logs.follow(folder.log, lines) if follow else [logs.tail(folder.log, lines)])
+
+    def http(self, id: str, method: str, path: str, headers: Json, body: str, timeout: float) -> Iterator[int | str]:
+        """The status, then the body in base64 as it comes."""
+        folder = Folder(self._home, id)
+        if folder.read("status").get("state") != "ready":  # or its port might be another program's by now
+            raise Refusal(f"{id} is not ready")
+        port = folder.require()["ports"]["http"]
+        try:
+            with probe.request(port, path, timeout, method, base64.b64decode(body) or None, headers) as response:
+                yield response.status
+                while data := response.read1(2**18):
+                    yield base64.b64encode(data).decode()
+        except (OSError, HTTPException) as error:
+            raise Refusal(f"{id} did not finish its answer: {error}") from None
+
+    def read_record(self) -> Json:
+        with self._home.lock():
+            return {"entries": fleetrecord.read(self._home), "stamp": fleetrecord.stamp(self._home)}
+
+    def merge_record(self, entries: Json, now: float) -> list[str | None]:
+        """The stamps before and after, by which a controller knows whether it missed somebody else's entries."""
+        with self._home.lock():
+            before = fleetrecord.stamp(self._home)
+            fleetrecord.merge(self._home, entries, now)
+            claims.ring(self._home)
+            return [before, fleetrecord.stamp(self._home)]
+
+    def discard_record(self, stamp: str) -> None:
+        with self._home.lock():
+            if fleetrecord.stamp(self._home) == stamp:
+                fleetrecord.discard(self._home)
+
+    def take_lease(self, epoch: int, holder: Json, ttl: float, outrank: bool = False) -> Json:
+        self._presence = self._presence or claims.presence(self._home, self._node)
+        claims.refuse_rivals(self._home, self._node)
+        with self._home.lock():
+            self._lease.take(epoch, holder, ttl, outrank)
+            claims.ring(self._home)
+            return self._reporter.report()
+
+    def release_lease(self) -> None:
+        if self._presence:
+            self._presence.close()
+            self._presence = None
+            with self._home.lock():
+                self._lease.release()
+            claims.ring(self._home)
+
+    # Changing needs the lease. Each answers with the report that follows from it.
+
+    @contextmanager
+    def _fenced(self) -> Iterator[None]:
+        with self._home.lock():
+            self._lease.check()
+            yield
+
+    def start(self, launch: Json, secrets: dict[str, str]) -> Json:
+        with self._fenced():
+            replicas.start(self._home, self._node, launch, secrets)
+            return self._reporter.report(fresh=False)
+
+    def stop(self, id: str, grace: float, standby: bool = False) -> Json:
+        with self._fenced():
+            replicas.stop(self._home, id, grace, standby)
+            return self._reporter.report(fresh=False)
+
+    def forget(self, ids: list[str]) -> Json:
+        with self._fenced():
+            for id in ids:
+                replicas.forget(self._home, id)
+            return self._reporter.report(fresh=False)
+
+    def drain(self, on: bool) -> Json:
+        path = self._home.records / "drain.json"
+        with self._fenced():
+            if not on:
+                with suppress(FileNotFoundError):
+                    path.unlink()
+            elif not records.read(path):
+                records.write(path, {"since": time.time()})
+            return self._reporter.report(fresh=False)

@@ -1,0 +1,70 @@
+"""Folders that are built once and then shared, also between machines.
+
+An entry counts only once it has its manifest, which is written last. Its lock is a file beside it.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Callable
+
+from llmgw.agent import records
+from llmgw.agent.home import short_hash
+from llmgw.agent.wire import Json, Refusal
+
+MANIFEST = ".llmgw.json"
+MARGIN_BYTES = 256 * 2**20  # left free for records and logs
+
+
+def entry_name(title: str, *identity: object) -> str:
+    return f"{re.sub(r'[^A-Za-z0-9.]+', '-', title).strip('-.')[:80]}-{short_hash(*identity)}"
+
+
+def lock_of(entry: Path) -> Path:
+    return entry.with_name(f".{entry.name}.lock")
+
+
+def built(entry: Path, build: Callable[[], Json], announce: Callable[[str], None], *, resumes: bool = False) -> Json:
+    """The entry's manifest, which `build` returns if it has to run. Unless it `resumes`, it gets an empty folder."""
+    manifest = records.read(entry / MANIFEST)
+    if manifest:
+        return manifest
+    entry.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with records.locked(lock_of(entry), fcntl.LOCK_EX | fcntl.LOCK_NB):
+            pass
+    except BlockingIOError:
+        announce(f"waiting for another replica to fetch {entry.name}")
+    with records.locked(lock_of(entry)):
+        manifest = records.read(entry / MANIFEST)
+        if not manifest:
+            if not resumes:
+                shutil.rmtree(entry, ignore_errors=True)
+            entry.mkdir(exist_ok=True)
+            manifest = build()
+            records.write(entry / MANIFEST, manifest)
+        return manifest
+
+
+def manifests(folder: Path) -> Iterator[tuple[Path, Json]]:
+    with suppress(OSError):
+        for entry in sorted(folder.iterdir()):
+            manifest = records.read(entry / MANIFEST)
+            if manifest:
+                yield entry, manifest
+
+
+def downloaded_sources(folder: Path) -> list[str]:
+    return sorted({source for _, manifest in manifests(folder) for source in manifest.get("sources", ())})
+
+
+def require_disk(folder: Path, needed: int, doing: str) -> None:
+    free = shutil.disk_usage(folder).free
+    if needed and needed + MARGIN_BYTES > free:
+        sizes = f"{(needed + MARGIN_BYTES) / 1e9:.2f} GB, and {folder} has {free / 1e9:.2f} GB free"
+        raise Refusal(f"not enough disk: {doing} needs {sizes}", "download")

@@ -1,0 +1,56 @@
+"""What every need works with."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Callable
+
+from llmgw.agent.account import Account
+from llmgw.agent.replica import Folder
+from llmgw.agent.wire import Json, Refusal
+
+
+class Context:
+    def __init__(
+        self, folder: Folder, needs: Mapping[str, Callable[..., object]], tell: Callable[[Json], None]
+    ) -> None:
+        self.folder, self.launch = folder, folder.require()
+        self.account = Account(self.launch["run_as"], folder.home.workdir)
+        self.engines = folder.home.workdir / "engines" / os.uname().machine
+        self.weights = Path(self.launch.get("weights") or folder.home.workdir / "weights").expanduser()
+        self.doing = "preparing"
+        self._needs, self._tell = needs, tell
+        self._told_at = 0.0
+
+    def resolve(self, word: Any) -> str:
+        """A word of a launch is text, a list of words to join, or `{"need": kind, ...}`. Text is never interpreted."""
+        if isinstance(word, str):
+            return word
+        if isinstance(word, list):
+            return "".join(self.resolve(part) for part in word)
+        arguments = dict(word)
+        return str(self._needs[arguments.pop("need")](self, **arguments))
+
+    def announce(self, doing: str) -> None:
+        self.doing = doing
+        print(f"llmgw: {doing}", flush=True)
+        self._tell({"message": doing, "progress": None})
+
+    def progress(self, done: int, total: int) -> None:
+        """In bytes."""
+        if time.monotonic() - self._told_at > 0.25:
+            self._told_at = time.monotonic()
+            self._tell({"message": self.doing, "progress": [done, total]})
+
+    def run(self, argv: list[str], code: str, **options: Any) -> None:
+        """Runs a program into the log. `code` says whose fault its failure is."""
+        try:
+            status = subprocess.call(argv, **options)
+        except OSError as error:
+            raise Refusal(f"{self.doing}: {argv[0]} cannot be run: {error.strerror}") from None
+        if status:
+            raise Refusal(f"{self.doing} failed with exit code {status}", code)

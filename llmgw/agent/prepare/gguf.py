@@ -1,0 +1,65 @@
+"""Weights as a GGUF file, converted by llama.cpp's own script where they are not one already."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+from llmgw.agent import procs
+from llmgw.agent.prepare import cache
+from llmgw.agent.prepare.context import Context
+from llmgw.agent.wire import Json, Refusal
+
+
+def gguf(context: Context, weights: Any, python: Any, script: Any) -> Path:
+    """`python` and `script` are resolved, and so installed, only if there is something to convert."""
+    source = Path(context.resolve(weights))
+    if source.is_file():
+        with source.open("rb") as file:
+            if file.read(4) == b"GGUF":
+                return source
+        if not (source.parent / "config.json").exists():
+            raise Refusal(f"{source.name} is not GGUF; to have it converted, name the repo or folder with config.json")
+        source = source.parent
+    if not (source / "config.json").exists():
+        found = [path for path in sorted(source.glob("*.gguf")) if "-of-" not in path.name or "-00001-of-" in path.name]
+        if len(found) != 1:
+            raise Refusal(f"{source} has no config.json and {len(found)} GGUF files; name one file as the source")
+        return found[0]
+    files = [(path.name, path.stat()) for path in sorted(source.iterdir()) if path.is_file() and path.name[0] != "."]
+    identity = [(name, status.st_size, status.st_mtime_ns) for name, status in files]
+    entry = context.weights / cache.entry_name(f"gguf {source.name}", source, identity)
+
+    def build() -> Json:
+        command = [context.resolve(python), context.resolve(script)]
+        context.announce("converting the weights to GGUF")
+        cache.require_disk(entry, sum(status.st_size for _, status in files), context.doing)
+        convert(context, [*command, str(source), "--outtype", "auto"], entry / "model.gguf")
+        return {"bytes": (entry / "model.gguf").stat().st_size}
+
+    cache.built(entry, build, context.announce)
+    return entry / "model.gguf"
+
+
+def convert(context: Context, command: list[str], target: Path) -> None:
+    """Runs as the engines' user, since a converter reads whatever the model's author put in it."""
+    staging = context.account.folder(target.parent / "staging")
+    env = {**context.account.environment(), **context.launch["env"], "HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""}
+    env.update({procs.MARK_VARIABLE: context.launch["mark"], "PYTHONNOUSERSITE": "1", "PYTHONPATH": ""})
+    made = staging / target.name
+    context.run([*command, "--outfile", str(made)], "engine", env=env, cwd=staging, **context.account.switch())
+    with made.open("rb") as file:
+        os.fsync(file.fileno())
+    made.replace(target)
+    shutil.rmtree(staging)
+
+
+def beside(context: Context, program: Any, name: str, otherwise: Any) -> str:
+    """A file that came with a program of the user's, as in a checkout of llama.cpp with its build/bin."""
+    found = shutil.which(context.resolve(program))
+    for folder in list(Path(found).resolve().parents)[:3] if found else ():
+        if (folder / name).is_file():
+            return str(folder / name)
+    return context.resolve(otherwise)

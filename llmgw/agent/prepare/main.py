@@ -1,0 +1,39 @@
+"""The preparer: a child of the supervisor, to which it reports on stdout. What it prints lands in the replica's log."""
+
+from __future__ import annotations
+
+import errno
+import os
+import sys
+from pathlib import Path
+
+from llmgw.agent.home import Home
+from llmgw.agent.prepare.context import Context
+from llmgw.agent.prepare.needs import NEEDS
+from llmgw.agent.replica import Folder
+from llmgw.agent.wire import Json, Refusal, frame
+
+
+def main(home: str, id: str) -> None:
+    output = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+
+    def tell(message: Json) -> None:
+        sys.stdout.flush()
+        output.write(frame(message))
+        output.flush()
+
+    context = Context(Folder(Home(Path(home)), id), NEEDS, tell)
+    try:
+        command = context.launch["command"]
+        argv = [context.resolve(word) for word in command["argv"]]
+        tell({"command": {"argv": argv, "env": {name: context.resolve(word) for name, word in command["env"].items()}}})
+    except Refusal as refusal:
+        tell({"refusal": str(refusal), "code": refusal.code})
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        tell({"refusal": f"{context.doing}: {error}", "code": "download" if full else "engine"})
+    except Exception as error:
+        sys.excepthook(type(error), error, error.__traceback__)
+        tell({"refusal": f"{context.doing}: {error!r}", "code": "engine"})
+    os._exit(0)  # rattler's threads can crash an orderly shutdown

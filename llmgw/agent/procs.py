@@ -1,0 +1,128 @@
+"""Processes, each known by its pid, its start time and the boot: a pid alone may be somebody else's by now."""
+
+from __future__ import annotations
+
+import os
+import pwd
+import signal
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Callable, NamedTuple
+
+from llmgw.agent.wire import Json
+
+MARK_VARIABLE = "LLMGW_PROCESS_MARK"
+
+
+class Process(NamedTuple):
+    pid: int
+    started: int
+    boot: str
+
+    def alive(self) -> bool:
+        return find(self.pid) == self
+
+    def signal(self, number: int) -> None:
+        if self.alive():
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+
+@cache
+def boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+def _read(pid: int, name: str) -> bytes:
+    try:
+        with open(f"/proc/{pid}/{name}", "rb") as file:
+            return file.read()
+    except OSError:
+        return b""
+
+
+def _stat(pid: int) -> tuple[Process, int] | None:
+    """The running process and its parent. A zombie has ended, unless some of its threads have not."""
+    fields = _read(pid, "stat").rpartition(b")")[2].split()
+    if not fields or (fields[0] in (b"Z", b"X") and int(fields[17]) <= 1):
+        return None
+    return Process(pid, int(fields[19]), boot_id()), int(fields[1])
+
+
+def find(pid: int) -> Process | None:
+    found = _stat(pid)
+    return found[0] if found else None
+
+
+def recorded(record: Json | None, key: str) -> Process | None:
+    """The process that a record names, if it still runs."""
+    process = Process(*record[key]) if record and record.get(key) else None
+    return process if process and process.alive() else None
+
+
+def environment(pid: int) -> dict[str, str]:
+    pairs = (os.fsdecode(entry).partition("=") for entry in _read(pid, "environ").split(b"\0"))
+    return {name: value for name, _, value in pairs}
+
+
+def family(roots: Iterable[Process | None], marks: Iterable[str]) -> set[Process]:
+    """The roots, whatever carries one of the marks in its environment, and all their descendants.
+
+    The mark finds a worker that was orphaned while no supervisor ran.
+    """
+    wanted = [f"{MARK_VARIABLE}={mark}".encode() for mark in marks]
+    todo = [root for root in roots if root and root.alive()]
+    children = defaultdict(list)
+    for pid in (int(name) for name in os.listdir("/proc") if name.isdigit()):
+        found = _stat(pid)
+        if found:
+            children[found[1]].append(found[0])
+            variables = _read(pid, "environ") if wanted else b""
+            if any(mark in variables for mark in wanted):
+                todo.append(found[0])
+    members: set[Process] = set()
+    while todo:
+        process = todo.pop()
+        if process not in members:
+            members.add(process)
+            todo += children[process.pid]
+    return members
+
+
+def kill_all(members: Callable[[], set[Process]], patience: float) -> set[Process]:
+    """Kills until none is left, since one may fork meanwhile. Returns those that outlast the patience."""
+    deadline = time.monotonic() + patience
+    doomed: set[Process] = set()
+    while True:
+        doomed = members() | {process for process in doomed if process.alive()}
+        if not doomed or time.monotonic() > deadline:
+            return doomed
+        for process in doomed:
+            process.signal(signal.SIGKILL)
+        time.sleep(0.02)
+
+
+def describe(pid: int) -> str:
+    """For an operator. Never the command line, which may hold somebody's secret."""
+    name = os.fsdecode(_read(pid, "comm")).strip()
+    try:
+        return f"{name} (pid {pid}, {user_name(os.stat(f'/proc/{pid}').st_uid)})"
+    except OSError:
+        return f"pid {pid}"
+
+
+def user_name(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return f"uid {uid}"
+
+
+def own_program(name: str, *args: str) -> list[str]:
+    """The command for another program of this same copy of the agent."""
+    return [sys.executable, "-I", "-S", str(Path(__file__).parents[2]), name, *args]

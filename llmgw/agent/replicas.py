@@ -1,0 +1,187 @@
+"""Starting, stopping and listing a node's replicas. Every function here is called under the node's lock."""
+
+from __future__ import annotations
+
+import os
+import signal
+import socket
+import subprocess
+import threading
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+
+from llmgw.agent import claims, hardware, procs
+from llmgw.agent.account import Account
+from llmgw.agent.home import Home
+from llmgw.agent.replica import ENDED, Folder, ended
+from llmgw.agent.wire import Json, Refusal, frame
+
+WHOLE_CARD_FOREIGN_MIB = 1024
+WAKE = signal.SIGURG  # ignored by default, so it cannot kill a supervisor that has not set its handler yet
+_SHOWN = ("state", "since", "message", "ready_at", "cause", "progress", "tail")
+
+
+def listing(home: Home, node: str) -> list[Json]:
+    """Every replica as it truly is, after mending what a crash left half done. No serving engine is touched."""
+    views = (_view(folder, node) for folder in Folder.all(home))
+    return [view for view in views if view]
+
+
+def _view(folder: Folder, node: str) -> Json | None:
+    launch, stop = folder.read("launch"), folder.read("stop")
+    status = _settled(folder, launch, stop, node) if launch else {}
+    if not launch or (status["state"] in ENDED and stop and not stop["standby"]):
+        folder.remove()
+        return None
+    if launch.get("prepare_only") and status["state"] == "stopped":
+        folder.remove()
+        return None
+    view = {**launch["replica"], **{key: status.get(key) for key in _SHOWN}}
+    view.update(started_at=launch["started_at"], ports=launch["ports"], prepare_only=launch.get("prepare_only"))
+    if status["state"] not in ENDED:
+        view.update(pid=status.get("engine", [None])[0], port=launch["ports"].get("http"))
+    if stop:
+        view.update(state="stopped" if status["state"] in ENDED else "draining", since=stop["at"])
+    return view
+
+
+def _settled(folder: Folder, launch: Json, stop: Json, node: str) -> Json:
+    status = folder.read("status")
+    if status.get("state") in ENDED or procs.recorded(status, "supervisor"):
+        return status
+    status = folder.read("status")  # its last words may have come between the two looks
+    if status.get("state") in ENDED:
+        return status
+    if procs.recorded(status, "engine"):
+        return _supervise(folder, node, status, {"adopt": True}, [])
+    procs.kill_all(folder.processes, patience=1)
+    rebooted = status.get("supervisor") and status["supervisor"][2] != procs.boot_id()
+    message = "the node restarted" if rebooted else "its processes are gone, its supervisor too"
+    status = ended(
+        status, "stopped" if stop else "failed", message if status else "its start was cut off", cause="node"
+    )
+    with suppress(OSError):
+        folder.write("status", status)
+    return status
+
+
+def _supervise(folder: Folder, node: str, status: Json, handover: Json, held: list[socket.socket]) -> Json:
+    """Starts a supervisor, which does nothing until it is on record and has read its handover."""
+    presence = claims.presence(folder.home, node)
+    held = [*held, presence] if presence else held
+    descriptors = [claim.fileno() for claim in held]
+    with (folder.path / "supervisor.err").open("ab") as errors:
+        child = subprocess.Popen(
+            procs.own_program("supervise", str(folder.home.folder), folder.id),
+            stdin=subprocess.PIPE,
+            stdout=errors,
+            stderr=errors,
+            cwd="/",
+            start_new_session=True,
+            pass_fds=descriptors,
+        )
+    assert child.stdin
+    try:
+        with child.stdin:
+            status = {**status, "supervisor": procs.find(child.pid)}
+            folder.write("status", status)
+            child.stdin.write(frame({**handover, "claims": descriptors}))
+    finally:
+        threading.Thread(target=child.wait, daemon=True).start()
+        for claim in held:
+            claim.close()
+    return status
+
+
+def cards(home: Home) -> Json:
+    """The cards, with what this cluster's engines hold left out of `foreign_mib`."""
+    live = list(_live(home)) if hardware.has_driver() else []
+    roots = [procs.recorded(status, role) for _, status in live for role in ("supervisor", "engine")]
+    own = {process.pid for process in procs.family(roots, [launch["mark"] for launch, _ in live])} if live else set()
+    return hardware.cards(own, _booked(launch for launch, status in live if status.get("engine")))
+
+
+def _live(home: Home) -> Iterable[tuple[Json, Json]]:
+    for folder in Folder.all(home):
+        launch, status = folder.read("launch"), folder.read("status")
+        if launch and status and status["state"] not in ENDED and not launch.get("prepare_only"):
+            yield launch, status
+
+
+def _booked(launches: Iterable[Json]) -> dict[str, int | None]:
+    booked: dict[str, int | None] = {}
+    for launch in launches:
+        share = launch["replica"].get("share_mib")
+        for uuid in launch["cards"]:
+            booked[uuid] = share and share + (booked.get(uuid) or 0)
+    return booked
+
+
+def _check_room(home: Home, launch: Json) -> None:
+    report = cards(home)
+    present = {card.get("uuid"): card for card in report["gpus"]}
+    booked = _booked(other for other, _ in _live(home))
+    share = launch["replica"].get("share_mib")
+    for uuid in launch["cards"]:
+        card = present.get(uuid)
+        if not card or card.get("error"):
+            raise Refusal(
+                f"card {uuid} cannot be used: {(card or {}).get('error') or report.get('driver_error', 'it is gone')}"
+            )
+        holders = ", ".join(card["foreign_processes"]) or "other processes"
+        if uuid in booked and not (share and booked[uuid]):
+            raise Refusal(f"card {card['index']} is no longer free: another replica is on it")
+        if not share and card["foreign_mib"] > WHOLE_CARD_FOREIGN_MIB:
+            raise Refusal(f"card {card['index']} is no longer free: {card['foreign_mib']} MiB are held by {holders}")
+        free = card["memory_mib"] - card["foreign_mib"] - launch["reserve_mib"] - (booked.get(uuid) or 0)
+        if share and share > free:
+            foreign = f"; {card['foreign_mib']} MiB are held by {holders}" if card["foreign_mib"] else ""
+            raise Refusal(f"card {card['index']} has {max(free, 0)} MiB free now, and {share} are needed{foreign}")
+
+
+def start(home: Home, node: str, launch: Json, secrets: dict[str, str]) -> None:
+    """Asking again for a replica that runs changes nothing."""
+    folder = Folder(home, launch["replica"]["id"])
+    existing = next((view for view in listing(home, node) if view["id"] == folder.id), None)
+    if existing and existing["state"] not in ENDED:
+        if existing["state"] == "draining":
+            raise Refusal(f"{folder.id} is still stopping")
+        if not existing["prepare_only"] or launch.get("prepare_only"):
+            return
+        # An earlier apply left this downloading. Downloads resume, so the start can take over.
+        _end_now(folder)
+    Account(launch["run_as"], home.workdir).check_reach()
+    if launch["cards"] and not launch.get("prepare_only"):
+        _check_room(home, launch)
+    ports = {name: claims.free_port() for name in launch["port_names"]}
+    now = time.time()
+    folder.remove()
+    folder.path.mkdir()
+    own = {"ports": {name: port for name, (port, _) in ports.items()}, "mark": os.urandom(12).hex(), "started_at": now}
+    folder.write("launch", {**launch, **own})
+    status = {"state": "starting", "since": now}
+    _supervise(folder, node, status, {"secrets": secrets}, [claim for _, claim in ports.values()])
+
+
+def _end_now(folder: Folder) -> None:
+    supervisor = procs.recorded(folder.read("status"), "supervisor")
+    procs.kill_all(lambda: procs.family([supervisor], [folder.require()["mark"]]), patience=5)
+
+
+def stop(home: Home, id: str, grace: float, standby: bool) -> None:
+    folder = Folder(home, id)
+    if folder.read("launch"):
+        earlier = folder.read("stop")
+        folder.write(
+            "stop", {"at": time.time(), "grace": grace, **earlier, "standby": standby or earlier.get("standby")}
+        )
+        supervisor = procs.recorded(folder.read("status"), "supervisor")
+        if supervisor:
+            supervisor.signal(WAKE)
+
+
+def forget(home: Home, id: str) -> None:
+    folder = Folder(home, id)
+    if folder.read("status").get("state") in ENDED:
+        folder.remove()

@@ -1,0 +1,60 @@
+"""The node's report of itself, on request and whenever it changes."""
+
+from __future__ import annotations
+
+import select
+import time
+from itertools import count
+from pathlib import Path
+from typing import Callable
+
+from llmgw.agent import claims, fleetrecord, hardware, records, replicas
+from llmgw.agent.home import Home
+from llmgw.agent.lease import Lease
+from llmgw.agent.prepare.cache import downloaded_sources
+from llmgw.agent.wire import Json
+
+LOOK_EVERY = 3.0  # for what rings no bell: a supervisor that was killed, a lease that ran out
+SURVEY_EVERY = 30.0  # for the cards and the weights, which cost more to look at
+
+
+class Reporter:
+    def __init__(self, home: Home, node: str) -> None:
+        self.home, self.node = home, node
+        self.weights: str | None = None
+        self._sequence = count(1)
+        self._survey: Json = {}
+        self._surveyed: tuple[float, object] = (0, None)
+
+    def report(self, *, fresh: bool = True) -> Json:
+        """Under the node's lock. Of two reports, the one with the higher `sequence` is the later."""
+        views = replicas.listing(self.home, self.node)
+        states = [(view["id"], view["state"]) for view in views]
+        if fresh or states != self._surveyed[1] or time.monotonic() > self._surveyed[0] + SURVEY_EVERY:
+            folder = Path(self.weights).expanduser() if self.weights else self.home.workdir / "weights"
+            self._survey = {**hardware.machine(), **replicas.cards(self.home), "weights": downloaded_sources(folder)}
+            self._surveyed = time.monotonic(), states
+        return {
+            **self._survey,
+            "replicas": views,
+            "draining_since": (records.read(self.home.records / "drain.json") or {}).get("since"),
+            "lease": Lease(self.home).view(),
+            "record": fleetrecord.stamp(self.home),
+            "sequence": next(self._sequence),
+            "now": time.time(),
+        }
+
+    def watch(self, push: Callable[[Json], None]) -> None:
+        last = None
+        with claims.doorbell(self.home) as bell:
+            while True:
+                with self.home.lock():
+                    report = self.report(fresh=False)
+                substance = {**report, "sequence": None, "now": None}
+                if substance != last:
+                    last = substance
+                    push(report)
+                patience = LOOK_EVERY
+                while select.select([bell], [], [], patience)[0]:
+                    bell.recv(1)
+                    patience = 0

@@ -1,0 +1,104 @@
+"""The agent's end of a connection: a thread per request, until the controller goes."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, Callable, NoReturn
+
+from llmgw.agent import procs
+from llmgw.agent.home import Home, short_hash
+from llmgw.agent.operations import Operations
+from llmgw.agent.reporter import Reporter
+from llmgw.agent.wire import MAX_FRAME_BYTES, Json, Refusal, frame, unframe
+
+SILENCE_LIMIT = 600.0  # a controller pings far more often; after this its connection is taken to be half open
+
+
+class Server:
+    def __init__(self, home: Home, node: str, output: int) -> None:
+        self._home = home
+        self._output = open(output, "wb")  # noqa: SIM115 - open for the life of the process
+        self._sending = threading.Lock()
+        self._reporter = Reporter(home, node)
+        self._operations = Operations(home, node, self._reporter)
+        self._heard_at = time.monotonic()
+
+    def run(self) -> NoReturn:
+        self._send({"boot": "ready", "identity": short_hash(procs.boot_id(), self._home.folder), "pid": os.getpid()})
+        _background(self._mind_silence)
+        while line := sys.stdin.buffer.readline(MAX_FRAME_BYTES):
+            self._heard_at = time.monotonic()
+            if request := unframe(line):
+                _background(self._answer, request)
+        self._exit()
+
+    def _answer(self, request: Json) -> None:
+        id, operation = request["id"], request["op"]
+        try:
+            if operation == "watch":
+                self._send({"id": id, "result": None})
+                self._watch()
+            result = getattr(self._operations, operation)(**request["args"])
+            if isinstance(result, Iterator):
+                for chunk in result:
+                    self._send({"id": id, "chunk": chunk})
+                result = None
+            self._send({"id": id, "result": result})
+        except Refusal as refusal:
+            self._send({"id": id, "refusal": str(refusal), "code": refusal.code})
+        except OSError as error:
+            self._send({"id": id, "refusal": _os_error(error), "code": "refused"})
+        except Exception:
+            self._send({"id": id, "refusal": f"the agent failed:\n{traceback.format_exc()}", "code": "bug"})
+
+    def _watch(self) -> NoReturn:
+        """A controller that would hear of no more changes is better off with no connection."""
+        try:
+            self._reporter.watch(lambda report: self._send({"report": report}))
+        except Exception as error:
+            print(f"the agent cannot watch: {error}", file=sys.stderr, flush=True)
+        self._exit()
+
+    def _mind_silence(self) -> None:
+        while time.monotonic() - self._heard_at < SILENCE_LIMIT:
+            time.sleep(SILENCE_LIMIT / 10)
+        self._exit()
+
+    def _send(self, message: Json) -> None:
+        with self._sending, suppress(OSError):  # the reading thread sees the connection end
+            self._output.write(frame(message))
+            self._output.flush()
+
+    def _exit(self) -> NoReturn:
+        """Lets a change in progress finish first, since that holds the lock."""
+        threading.Timer(30, os._exit, [1]).start()
+        with suppress(OSError), self._home.lock():
+            os._exit(0)
+        os._exit(0)
+
+
+def _background(function: Callable[..., object], *args: Any) -> None:
+    threading.Thread(target=function, args=args, daemon=True).start()
+
+
+def _os_error(error: OSError) -> str:
+    return f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error)
+
+
+def serve(workdir: str, cluster: str, node: str) -> None:
+    # From here a stray print goes to stderr, and not into the protocol.
+    output = os.dup(1)
+    os.dup2(2, 1)
+    os.chdir("/")
+    try:
+        home = Home.open(workdir, cluster)
+    except OSError as error:
+        os.write(output, frame({"boot": "refused", "message": f"the workdir cannot be written: {_os_error(error)}"}))
+        return
+    Server(home, node, output).run()

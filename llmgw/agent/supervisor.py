@@ -1,0 +1,276 @@
+"""Sees one replica from its downloads to its end, detached from every connection.
+
+It never restarts an engine: it records the failure, and the next plan decides. The engine outlives even this process,
+since it holds both ends of the pipe that it prints to; the next agent to look then starts a supervisor that adopts it.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import fcntl
+import os
+import select
+import signal
+import subprocess
+import sys
+import time
+import traceback
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+from llmgw.agent import claims, hardware, logs, probe, procs
+from llmgw.agent.account import Account
+from llmgw.agent.home import Home
+from llmgw.agent.replica import Folder, ended
+from llmgw.agent.replicas import WAKE
+from llmgw.agent.wire import Json, Refusal, unframe
+
+PROBE_EVERY = 2.0
+EXIT_PATIENCE = 15.0  # from SIGTERM to SIGKILL
+MEMORY_PATIENCE = 10.0
+TAIL_LINES = 15
+_PR_SET_CHILD_SUBREAPER = 36
+_F_SETPIPE_SZ = 1031
+
+
+class Stop(Exception):
+    """The agent ordered a stop."""
+
+
+class Supervisor:
+    def __init__(self, folder: Folder, handover: Json) -> None:
+        self.folder, self.launch, self.status = folder, folder.require(), folder.read("status")
+        self.claims: list[int] = handover["claims"]
+        self.engine = procs.recorded(self.status, "engine")
+        self.secrets: dict[str, str] = handover.get("secrets", {})
+        if self.engine:
+            inherited = procs.environment(self.engine.pid)
+            self.secrets = {name: inherited.get(name, "") for name in self.launch["secrets"]}
+        self.redactor = logs.Redactor(self.secrets.values())
+        self.port: int = self.launch["ports"].get("http", 0)
+        self.children: list[subprocess.Popen[bytes]] = []  # kept, or collecting one would reap it
+        self.exits: dict[int, int] = {}
+        self.terminated = self.unsaved = False
+        self.pipe = self._open_pipe()
+        self.log = logs.LogWriter(self.pipe, folder.log, self.redactor)
+        self.wakeup = self._listen_for_signals()
+
+    def _open_pipe(self) -> int:
+        with suppress(FileExistsError):
+            os.mkfifo(self.folder.pipe, 0o600)
+        pipe = os.open(self.folder.pipe, os.O_RDWR)
+        with suppress(OSError):
+            fcntl.fcntl(pipe, _F_SETPIPE_SZ, 2**20)
+        return pipe
+
+    def _listen_for_signals(self) -> int:
+        reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+        for number in (signal.SIGCHLD, signal.SIGHUP, WAKE):
+            signal.signal(number, lambda *_: None)
+        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "terminated", True))
+        # Workers whose parent dies become this process's children, so none can slip away.
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        return reader
+
+    def run(self) -> None:
+        try:
+            self._live()
+            self._end("stopped")
+        except Stop:
+            self._stop()
+        except Refusal as failure:
+            self._fail(str(failure), failure.code if failure.code in ("download", "node") else "engine")
+        except Exception as error:
+            os.write(self.pipe, traceback.format_exc().encode())
+            self._fail(f"its supervisor failed: {error}", "engine")
+
+    def _live(self) -> None:
+        if not self.engine:
+            command = self._prepare()
+            if self.launch.get("prepare_only"):
+                return
+            with ExitStack() as turns:
+                self._wait_for_turn(turns)
+                self._start_engine(command)
+                self._await_ready()
+        elif self.status["state"] == "starting":
+            self._await_ready()
+        self._watch()
+
+    def _prepare(self) -> Json:
+        program = procs.own_program("prepare", str(self.folder.home.folder), self.folder.id)
+        child = self._spawn(program, dict(os.environ), stdout=subprocess.PIPE)
+        assert child.stdout
+        pending = b""
+        with child.stdout:
+            while True:
+                if not self._pause(PROBE_EVERY, child.stdout.fileno()):
+                    continue
+                data = os.read(child.stdout.fileno(), 2**16)
+                if not data:
+                    raise Refusal("its preparation was killed", "download")
+                *lines, pending = (pending + data).split(b"\n")
+                for message in filter(None, map(unframe, lines)):
+                    if "refusal" in message:
+                        raise Refusal(message["refusal"], message["code"])
+                    if "command" in message:
+                        return dict(message["command"])
+                    self._note(**message)
+
+    def _wait_for_turn(self, turns: ExitStack) -> None:
+        """An engine sizes itself by the memory that is free, so two must not load onto one card at once."""
+        for uuid in sorted(self.launch["cards"]):
+            while not (turn := claims.take(f"card:{uuid}")):
+                self._note(message="waiting for another engine to finish loading onto its card", progress=None)
+                self._pause(0.2)
+            turns.enter_context(turn)
+
+    def _start_engine(self, command: Json) -> None:
+        account = Account(self.launch["run_as"], self.folder.home.workdir)
+        options = {"cwd": account.folder(self.folder.scratch), "pass_fds": self.claims, **account.switch()}
+        try:
+            child = self._spawn(command["argv"], account.environment(), command["env"], **options)
+        except OSError as error:
+            raise Refusal(f"{command['argv'][0]} cannot be run: {error.strerror}") from None
+        self.engine = procs.find(child.pid) or procs.Process(child.pid, 0, "")
+        self._note(engine=self.engine, message="loading", progress=None)
+
+    def _spawn(
+        self, argv: list[str], base: dict[str, str], own: Json | None = None, **options: Any
+    ) -> subprocess.Popen[bytes]:
+        env = {**base, **self.launch["env"], **self.secrets, **(own or {}), procs.MARK_VARIABLE: self.launch["mark"]}
+        streams = {"stdin": subprocess.DEVNULL, "stdout": self.pipe, "stderr": self.pipe}
+        self.children.append(subprocess.Popen(argv, env=env, start_new_session=True, **{**streams, **options}))
+        return self.children[-1]
+
+    def _await_ready(self) -> None:
+        limit = self.launch["start_timeout"]
+        began = time.monotonic()
+        while complaint := self._complaint():
+            waited = time.monotonic() - began
+            if waited > limit:
+                raise Refusal(f"the engine was not ready after {limit:.0f}s (policy.start_timeout): {complaint}")
+            self._pause(min(0.05 + waited / 20, 1))
+        now = time.time()
+        self._note(state="ready", since=now, ready_at=now, message="")
+
+    def _watch(self) -> None:
+        limit = self.launch["hung_after"]
+        healthy_at = time.monotonic()
+        while True:
+            self._pause(min(PROBE_EVERY, limit / 4))
+            asked_at = time.monotonic()
+            complaint = self._complaint()
+            if not complaint:
+                healthy_at = time.monotonic()
+            elif asked_at - healthy_at > limit and self._complaint():  # twice, lest it was this process that slept
+                raise Refusal(f"the engine hung: for {limit:.0f}s (policy.hung_after) {complaint}")
+            self._note(message=complaint or "")
+
+    def _complaint(self) -> str | None:
+        health = self.launch["health"]
+        complaint = probe.complaint(self.port, health, min(5, self.launch["hung_after"])) if health else None
+        assert self.engine
+        if not self.engine.alive():
+            self._reap()
+            raise Refusal(_death(self.exits.get(self.engine.pid)), "node" if self.terminated else "engine")
+        return complaint
+
+    def _pause(self, seconds: float, *descriptors: int) -> bool:
+        """Sleeps until a signal comes or a descriptor can be read, and says whether one can. Raises on an order."""
+        ready = self._sleep(seconds, *descriptors)
+        if self.folder.read("stop"):
+            raise Stop
+        if self.terminated:
+            raise Refusal(
+                "its supervisor got SIGTERM, as when the node shuts down or a logout ends its processes", "node"
+            )
+        return ready
+
+    def _sleep(self, seconds: float, *descriptors: int) -> bool:
+        ready = select.select([self.wakeup, *descriptors], [], [], seconds)[0]
+        if self.wakeup in ready:
+            os.read(self.wakeup, 4096)
+        self._reap()
+        return any(descriptor in ready for descriptor in descriptors)
+
+    def _reap(self) -> None:
+        with suppress(ChildProcessError):
+            while (waited := os.waitpid(-1, os.WNOHANG))[0]:
+                if any(child.pid == waited[0] for child in self.children):
+                    self.exits[waited[0]] = os.waitstatus_to_exitcode(waited[1])
+
+    def _stop(self) -> None:
+        if self.engine and self.status["state"] == "ready":
+            self._let_requests_end(self.engine, self.folder.read("stop")["grace"])
+        members = self.folder.processes()
+        before = hardware.used_mib(self.launch["cards"]) if self.launch["cards"] and self.engine else 0
+        if self.engine:
+            self.engine.signal(signal.SIGTERM)
+            deadline = time.monotonic() + EXIT_PATIENCE
+            while self.engine.alive() and time.monotonic() < deadline:
+                self._sleep(0.1)
+        while stuck := procs.kill_all(lambda: self.folder.processes() | _alive(members), patience=5):
+            self._note(message=f"waiting for pid {min(stuck).pid}, which SIGKILL has not ended")
+        if before and self.status["state"] == "ready":
+            self._await_memory(before)
+        self._end("stopped")
+
+    def _let_requests_end(self, engine: procs.Process, grace: float) -> None:
+        deadline = time.monotonic() + grace
+        self._sleep(min(grace, 0.2))  # for a request that was routed here just before the order
+        while engine.alive() and time.monotonic() < deadline:
+            count = probe.open_requests(self.port, self.launch.get("queue")) if self.port else 0
+            if not count:
+                return
+            self._note(message=f"waiting for open requests: {count}")
+            self._sleep(0.1)
+
+    def _await_memory(self, before: int) -> None:
+        """The driver frees memory a moment after the process ends. What stays longer shows as foreign."""
+        deadline = time.monotonic() + MEMORY_PATIENCE
+        while hardware.used_mib(self.launch["cards"]) >= before and time.monotonic() < deadline:
+            self._note(message="waiting for its memory to return")
+            self._sleep(0.2)
+
+    def _fail(self, message: str, cause: str) -> None:
+        procs.kill_all(self.folder.processes, patience=10)
+        self.log.flush()
+        tail = [line[:400] for line in logs.tail(self.folder.log, TAIL_LINES)]
+        self._end("failed", self.redactor.clean_text(message), cause=cause, tail=tail)
+
+    def _end(self, state: str, message: str = "", **details: object) -> None:
+        self._reap()
+        self.log.flush()
+        for claim in self.claims:
+            os.close(claim)
+        self._note(**ended(self.status, state, message, **details))
+
+    def _note(self, **changes: Any) -> None:
+        """A disk that is full must not cost a serving engine, so a write that fails is left to the next."""
+        status = {**self.status, **changes}
+        if status != self.status or self.unsaved:
+            self.status, self.unsaved = status, True
+            with suppress(OSError):
+                self.folder.write("status", status, durable=not changes.get("progress"))
+                self.unsaved = False
+
+
+def _alive(members: set[procs.Process]) -> set[procs.Process]:
+    return {member for member in members if member.alive()}
+
+
+def _death(code: int | None) -> str:
+    if code is None:
+        return "the engine exited"
+    if code >= 0:
+        return f"the engine exited with code {code}"
+    return f"the engine was killed by signal {-code} ({signal.strsignal(-code)})"
+
+
+def main(home: str, id: str) -> None:
+    handover = unframe(sys.stdin.buffer.read().strip())
+    if handover:  # else the agent died before this process was on record
+        Supervisor(Folder(Home(Path(home)), id), handover).run()

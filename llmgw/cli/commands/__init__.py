@@ -1,0 +1,1 @@
+"""One module per command, with its `EXAMPLE`, `configure(parser)` and `run(args)`."""

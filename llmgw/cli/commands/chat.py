@@ -1,0 +1,44 @@
+import sys
+from argparse import ArgumentParser, Namespace
+
+from llmgw.cli import live, options
+from llmgw.cli.render.output import as_json, harmless
+from llmgw.control.talk import find_model, ready_engine
+from llmgw.engines import ENGINES
+from llmgw.model.errors import LlmgwError
+
+EXAMPLE = 'llmgw chat smol "What is the capital of France?"'
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="its name or an alias")
+    parser.add_argument("text", metavar="TEXT", help="what to ask")
+    options.add_source(parser)
+    options.add_json(parser)
+    parser.add_argument(
+        "--max-tokens", type=options.whole_number, default=256, help="the longest answer (default: 256)"
+    )
+    parser.add_argument("--temperature", type=float, default=0.0, help="0, the default, gives the likeliest answer")
+
+
+def run(args: Namespace) -> None:
+    desired = options.read_config(args)
+    model = find_model(desired, args.model)
+    if not any(ENGINES[profile.engine].chats for profile in model.profiles):
+        raise LlmgwError(f"{model.name} runs on {model.profiles[0].engine}, which does not chat")
+    request = {
+        "model": model.name,
+        "messages": [{"role": "user", "content": args.text}],
+        "max_tokens": args.max_tokens,
+        "temperature": args.temperature,
+    }
+    with live.connected(desired) as fleet:
+        engine = ready_engine(fleet, model)
+        pieces = engine.chat(request)
+        if args.json:
+            where = {"model": model.name, "replica": engine.replica, "node": engine.member.name}
+            sys.stdout.write(as_json({"format": 1, **where, "answer": "".join(pieces)}))
+            return
+        for piece in pieces:
+            print(harmless(piece), end="", flush=True)
+        print()

@@ -1,0 +1,56 @@
+import shlex
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from llmgw.cli.options import write_file
+from llmgw.cli.render.output import show
+from llmgw.config.schema import FOLDER
+from llmgw.model.errors import LlmgwError
+
+EXAMPLE = "llmgw init fleet"
+
+CLUSTER = """\
+# yaml-language-server: $schema=.schemas/cluster.schema.json
+version: 1
+name: demo                  # nodes keep replicas under this name: choose it before the first apply
+nodes:
+  - name: local
+    local: true             # this machine, with no sshd
+  # - name: cuda01
+  #   host: cuda01.example.org    # anything that `ssh HOST` reaches without a password
+"""
+MODEL = """\
+# yaml-language-server: $schema=../.schemas/model.schema.json
+name: smol
+source: hf://HuggingFaceTB/SmolLM2-135M-Instruct
+replicas: 1
+profiles:
+  - name: cpu
+    engine: llamacpp
+    context_length: 2048
+    # gpu: {}               # run on any card instead of the CPU
+"""
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("folder", metavar="DIR", nargs="?", type=Path, default=Path(), help="where (default: .)")
+
+
+def run(args: Namespace) -> None:
+    folder: Path = args.folder
+    config = {folder / "cluster.yaml": CLUSTER, folder / "catalog" / "smol.yaml": MODEL}
+    schemas = {
+        folder / ".schemas" / name: (FOLDER / name).read_text() for name in ("cluster.schema.json", "model.schema.json")
+    }
+    for path in config:
+        if path.exists():
+            raise LlmgwError(f"{path} exists already, and init overwrites nothing")
+    for path, text in (config | schemas).items():
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise LlmgwError(f"{path.parent} cannot be made: {error.strerror}") from None
+        write_file(path, text)
+    where = f" -C {shlex.quote(str(folder))}" if folder != Path() else ""
+    next_steps = [f"llmgw plan{where}", f"llmgw apply{where}", f'llmgw chat smol "Hello"{where}']
+    show([[f"Wrote {' and '.join(map(str, config))}. Next:"], *([f"  {step}"] for step in next_steps)])

@@ -1,0 +1,80 @@
+import gc
+import sys
+import time
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from llmgw.cli import options
+from llmgw.cli.render.output import as_json, show
+from llmgw.cli.render.plan import markdown, plan_lines
+from llmgw.config.snapshot import read_snapshot
+from llmgw.model.codec import encode
+from llmgw.model.desired import Desired
+from llmgw.model.errors import LlmgwError
+from llmgw.model.plan import Why
+from llmgw.model.snapshot import Snapshot
+from llmgw.model.words import clock, did_you_mean, span
+from llmgw.planner.plan import plan as make_plan
+from llmgw.planner.predict import predict, without
+
+EXAMPLE = "llmgw plan --observed snapshot.json --without cuda01"
+
+
+def configure(parser: ArgumentParser) -> None:
+    options.add_source(parser)
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="report as JSON")
+    form.add_argument("--markdown", action="store_true", help="report as Markdown, for a pull request")
+    parser.add_argument("--observed", metavar="FILE", type=Path, help="plan against a snapshot, and contact no node")
+    parser.add_argument("--predict", metavar="FILE", type=Path, help="write the snapshot that the plan leads to")
+    parser.add_argument("--without", metavar="NODE", action="append", default=[], help="as if it were lost; repeatable")
+    parser.add_argument("--detailed-exitcode", action="store_true", help="exit with 2 if there are steps")
+    parser.add_argument("--strict", action="store_true", help="exit with 3 if something fits nowhere")
+
+
+def run(args: Namespace) -> int:
+    gc.disable()  # all that is built here lives to the end, so looking for garbage would only cost time
+    desired = _config(args)
+    for name in args.without:
+        if name not in desired.node_named:
+            raise LlmgwError(
+                f'--without: there is no node named "{name}". {did_you_mean(name, desired.node_named)}'.strip()
+            )
+    snapshot = _snapshot(args, desired)
+    if args.without:
+        snapshot = without(desired, snapshot, args.without)
+    plan = make_plan(desired, snapshot)
+    if args.predict:
+        options.write_file(args.predict, as_json(encode(predict(desired, snapshot, plan))))
+    if args.json:
+        sys.stdout.write(as_json(encode(plan)))
+    elif args.markdown:
+        sys.stdout.write(markdown(desired, plan, _remark(args, snapshot)))
+    else:
+        show(plan_lines(desired, plan, _remark(args, snapshot)))
+    if args.strict and any(wait.code is Why.NO_FIT for wait in plan.waiting):
+        return 3
+    return 2 if args.detailed_exitcode and plan.steps else 0
+
+
+def _config(args: Namespace) -> Desired:
+    if not args.observed:
+        return options.read_config(args)
+    with TemporaryDirectory(prefix="llmgw-") as cache:  # a dry run leaves the store alone
+        return options.origin(args).read(Path(cache))
+
+
+def _snapshot(args: Namespace, desired: Desired) -> Snapshot:
+    if args.observed:
+        return read_snapshot(args.observed)
+    from llmgw.cli.live import observe
+
+    return observe(desired)
+
+
+def _remark(args: Namespace, snapshot: Snapshot) -> str:
+    if not args.observed:
+        return ""
+    age = time.time() - snapshot.taken_at
+    return f"against a snapshot of {clock(snapshot.taken_at)}" + (f", {span(age)} old" if age >= 0 else "")

@@ -1,0 +1,29 @@
+import sys
+from argparse import ArgumentParser, Namespace
+from dataclasses import asdict
+
+from llmgw.cli import options
+from llmgw.cli.render.output import as_json, show
+from llmgw.config.problems import ConfigError
+from llmgw.model.words import count
+
+EXAMPLE = "llmgw validate -C fleet"
+
+
+def configure(parser: ArgumentParser) -> None:
+    options.add_source(parser)
+    options.add_json(parser)
+
+
+def run(args: Namespace) -> None:
+    try:
+        desired = options.read_config(args)
+    except ConfigError as error:
+        if args.json:
+            sys.stdout.write(as_json({"format": 1, "valid": False, "errors": list(map(asdict, error.problems))}))
+        raise
+    nodes, models = len(desired.nodes), len(desired.models)
+    if args.json:
+        sys.stdout.write(as_json({"format": 1, "valid": True, "errors": [], "nodes": nodes, "models": models}))
+    else:
+        show([[f"The config of {desired.name} is valid: {count(nodes, 'node')}, {count(models, 'model')}."]])

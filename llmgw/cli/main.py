@@ -1,0 +1,73 @@
+"""Finds the command, and turns errors into messages. Only the command that is asked for is imported."""
+
+import argparse
+import os
+import sys
+from importlib import import_module
+from typing import NoReturn
+
+from llmgw import __version__
+from llmgw.model.errors import LlmgwError
+
+COMMANDS = {
+    "init": "write a small working config repo",
+    "validate": "check the config; contacts no node",
+    "observe": "print the fleet's snapshot as JSON",
+    "plan": "show the steps from what is to what the config asks",
+    "apply": "plan, ask, carry the plan out, and wait until all is ready",
+    "status": "show the nodes, their cards and the replicas",
+    "logs": "show what a model's engines printed",
+    "chat": "get one answer from a ready replica",
+    "retry": "try a parked or backing-off model again at the next apply",
+    "destroy": "stop everything that llmgw started",
+}
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """argparse's own exit code is 2, which `plan --detailed-exitcode` gives another meaning."""
+        self.print_usage(sys.stderr)
+        self.exit(1, f"error: {message}\n")
+
+
+def parser_for(command: str | None) -> Parser:
+    parser = Parser(prog="llmgw", description="GitOps for GPU machines, without Kubernetes.", allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"llmgw {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        child = commands.add_parser(
+            name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", allow_abbrev=False
+        )
+        if name == command:
+            module = import_module(f"llmgw.cli.commands.{name}")
+            module.configure(child)
+            child.epilog = f"Example: {module.EXAMPLE}"
+            child.set_defaults(run=module.run)
+    return parser
+
+
+def main(argv: list[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = parser_for(next(iter(argv), None))
+    if argv and argv[0] not in COMMANDS and not argv[0].startswith("-"):
+        from llmgw.model.words import did_you_mean
+
+        parser.error(f'there is no command "{argv[0]}"; {did_you_mean(argv[0], COMMANDS) or "see llmgw --help"}')
+    if argv and argv[0].startswith(("-C", "--ref", "--path", "--json")):
+        parser.error(f"{argv[0]} goes after the command's name, as in: llmgw plan -C SOURCE")
+    args = parser.parse_args(argv)
+    try:
+        code: int = args.run(args) or 0
+        sys.stdout.flush()
+        return code
+    except LlmgwError as error:
+        message = str(error)
+    except KeyboardInterrupt:
+        message = "interrupted"
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains as it exits
+        return 1
+    from llmgw.cli.render.output import show_error
+
+    show_error(message)
+    return 1

@@ -1,0 +1,92 @@
+"""The person, or the CI job, that watches `apply` and `destroy`."""
+
+import sys
+from argparse import ArgumentParser, Namespace
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+from llmgw.cli import options
+from llmgw.cli.render import progress
+from llmgw.cli.render.output import as_json, note, show
+from llmgw.cli.render.plan import plan_lines, step_lines, waiting_lines
+from llmgw.control.apply import Apply
+from llmgw.control.execute import Listener, Outcome
+from llmgw.model.codec import encode
+from llmgw.model.desired import Desired
+from llmgw.model.errors import LlmgwError
+from llmgw.model.plan import Plan, Step, Wait
+from llmgw.model.words import clock
+
+_PAST = {"start": "started", "stop": "stopped", "drain": "drained", "undrain": "undrained", "await": "came up"}
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    options.add_source(parser)
+    options.add_json(parser)
+    parser.add_argument("--auto-approve", action="store_true", help="do not ask")
+    parser.add_argument("--timeout", type=options.duration, help="give up waiting after this long, as in 10m")
+
+
+class Console:
+    def __init__(self, desired: Desired, args: Namespace) -> None:
+        self._desired, self._args = desired, args
+
+    def approve(self, plan: Plan) -> None:
+        show([*plan_lines(self._desired, plan), []], sys.stderr if self._args.json else sys.stdout)
+        if self._args.auto_approve:
+            return
+        if not (sys.stdin and sys.stdin.isatty()):
+            raise LlmgwError("there is no terminal to ask at, so nothing was changed; pass --auto-approve")
+        print('Carry out these steps? Only "yes" does: ', end="", file=sys.stderr, flush=True)
+        if sys.stdin.readline().strip().lower() != "yes":
+            raise LlmgwError("the plan was not approved, and none of its steps was taken")
+
+    def following(self, steps: Sequence[Step]) -> AbstractContextManager[Listener]:
+        return progress.following(steps)
+
+    def sitting_out(self, wait: Wait) -> None:
+        note(f"Waiting until {clock(wait.until or 0)} for {wait.name}: {wait.reason}")
+
+    def recovering(self, steps: Sequence[Step]) -> None:
+        show([[], ["Bringing back what was stopped to make room:"], *step_lines(steps), []], sys.stderr)
+
+    def carry_out(self, apply: Apply) -> None:
+        error = None
+        try:
+            apply.run()
+        except KeyboardInterrupt:
+            error = LlmgwError(
+                "interrupted; the nodes carry on with what has begun, and the next apply finishes the rest"
+            )
+        except LlmgwError as failure:
+            error = failure
+        if self._args.json:
+            sys.stdout.write(as_json(_data(apply, error)))
+        if error:
+            raise error
+        if not self._args.json:
+            done = Counter(_PAST.get(outcome.step.action, outcome.step.action) for outcome in apply.outcomes)
+            said = "Done: " + ", ".join(f"{number} {what}" for what, number in done.items()) if done else "No changes"
+            waiting = apply.last_plan.waiting
+            show(
+                [*waiting_lines(apply.last_plan), [(said + (f"; {len(waiting)} waiting." if waiting else "."), "bold")]]
+            )
+
+
+def _data(apply: Apply, error: LlmgwError | None) -> dict[str, Any]:
+    return {
+        "format": 1,
+        "commit": apply.last_plan.commit,
+        "ok": error is None,
+        "error": error and str(error),
+        "steps": [_outcome(outcome) for outcome in apply.outcomes],
+        "waiting": [encode(wait) for wait in apply.last_plan.waiting],
+        "warnings": list(apply.last_plan.warnings),
+    }
+
+
+def _outcome(outcome: Outcome) -> dict[str, Any]:
+    ending = {"result": outcome.result, "seconds": round(outcome.seconds, 2), "message": outcome.message}
+    return {**encode(outcome.step), **ending, "last_lines": list(outcome.last_lines)}

@@ -1,0 +1,1 @@
+"""Plans, states and progress, as people read them."""

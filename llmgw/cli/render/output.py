@@ -1,0 +1,89 @@
+"""Lines of styled text. A terminal gets them through rich; a pipe gets them plain, and is spared loading it."""
+
+import json
+import os
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, TextIO
+
+if TYPE_CHECKING:
+    from rich.text import Text
+
+Span = str | tuple[str, str]  # text, with a rich style
+Line = Sequence[Span]
+
+# Commit messages and engines' logs are anybody's text, and must not get to steer the terminal.
+_ESCAPES = re.compile(r"\x1b\[[0-9;]*m")
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def harmless(text: str) -> str:
+    return text if text.isprintable() else _CONTROLS.sub("\N{REPLACEMENT CHARACTER}", _ESCAPES.sub("", text))
+
+
+def text_of(span: Span) -> str:
+    return span if isinstance(span, str) else span[0]
+
+
+def plain(line: Line) -> str:
+    return harmless("".join(map(text_of, line))).rstrip()
+
+
+def styled(line: Line) -> "Text":
+    from rich.text import Text
+
+    text = Text.assemble(*((harmless(text_of(span)), "" if isinstance(span, str) else span[1]) for span in line))
+    text.rstrip()
+    return text
+
+
+def is_fancy(stream: TextIO) -> bool:
+    return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
+def show(lines: Iterable[Line], stream: TextIO | None = None) -> None:
+    stream = stream or sys.stdout
+    if is_fancy(stream):
+        from rich.console import Console
+
+        Console(file=stream).print(*map(styled, lines), sep="\n", soft_wrap=True)
+    else:
+        stream.write("".join(plain(line) + "\n" for line in lines))
+    stream.flush()
+
+
+def note(text: str, style: str = "") -> None:
+    show([[(text, style)]], sys.stderr)
+
+
+def show_error(message: str) -> None:
+    lines = (message if message.startswith("error: ") else f"error: {message}").split("\n")
+    label: Span = ("error:", "bold red")
+    show(((label, line[6:]) if line.startswith("error: ") else (line,) for line in lines), sys.stderr)
+
+
+def as_json(data: dict[str, Any]) -> str:
+    """Each item of a list at the top gets one line: that reads and diffs well, and the C encoder can write it."""
+
+    def value(item: Any) -> str:
+        if isinstance(item, list) and item:
+            return "[\n  " + ",\n  ".join(map(json.dumps, item)) + "\n ]"
+        return json.dumps(item)
+
+    return "{\n " + ",\n ".join(f"{json.dumps(key)}: {value(item)}" for key, item in data.items()) + "\n}\n"
+
+
+def columns(rows: Sequence[Sequence[Span]], indent: str = "  ") -> list[Line]:
+    """Rows may be short. A row's last cell is not padded, and so does not widen its column."""
+    widths: dict[int, int] = {}
+    for row in rows:
+        for at, cell in enumerate(row[:-1]):
+            widths[at] = max(widths.get(at, 0), len(text_of(cell)))
+    lines: list[Line] = []
+    for row in rows:
+        line: list[Span] = [indent]
+        for at, cell in enumerate(row[:-1]):
+            line += [cell, " " * (widths[at] - len(text_of(cell)) + 2)] if widths[at] else []
+        lines.append([*line, row[-1]])
+    return lines

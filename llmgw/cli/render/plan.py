@@ -1,0 +1,123 @@
+"""A plan as text and as Markdown."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+from llmgw.cli.render.output import Line, Span, columns, harmless
+from llmgw.model.desired import Desired
+from llmgw.model.plan import Plan, Start, Step, Stop, Wait
+from llmgw.model.words import cards, clock, count, some
+
+_SIGNS = {"start": ("+", "green"), "stop": ("-", "red")}
+MARKDOWN_LIMIT = 60_000  # characters; GitHub refuses a comment past 65,536
+
+
+def title(desired: Desired) -> str:
+    commit = desired.commit
+    if not commit:
+        return desired.name
+    return f'{commit.sha[:7]} "{commit.subject[:100]}"' + (" with uncommitted changes" if commit.dirty else "")
+
+
+def sign(step: Step) -> tuple[str, str]:
+    mark, style = _SIGNS.get(step.action, (">", "cyan"))
+    return f"{mark} {step.action}", style
+
+
+def subject(step: Step) -> str:
+    return str(getattr(step, "replica", ""))
+
+
+def place(step: Step) -> str:
+    return f"{step.node} {cards(step.gpus)}" if isinstance(step, Start | Stop) else step.node
+
+
+def _how(step: Step) -> str:
+    if not isinstance(step, Start):
+        return ""
+    part = f", part {step.rank + 1} of {step.parts}" if step.parts > 1 else ""
+    return step.profile + (f", {step.share_mib} MiB" if step.share_mib else "") + part
+
+
+def _why(step: Step) -> str:
+    return step.reason + (f" (after {some([str(id) for id in step.after])})" if step.after else "")
+
+
+def _wait(wait: Wait) -> str:
+    when = clock(wait.until) if wait.until else ""
+    return wait.reason + (f"; until {when}" if when not in wait.reason else "")
+
+
+def summary(plan: Plan) -> str:
+    actions = Counter(step.action for step in plan.steps)
+    steps = ", ".join(
+        f"{number} to {action}"
+        for action, number in sorted(actions.items(), key=lambda item: (item[0] not in _SIGNS, item[0]))
+    )
+    return (steps or "No changes") + (f"; {len(plan.waiting)} waiting." if plan.waiting else ".")
+
+
+def step_lines(steps: Sequence[Step]) -> list[Line]:
+    numbered = any(step.after for step in steps)
+    rows: list[list[Span]] = [
+        [
+            (str(step.id) if numbered else "", "dim"),
+            sign(step),
+            (subject(step), "bold"),
+            place(step),
+            _how(step),
+            (_why(step), "dim"),
+        ]
+        for step in steps
+    ]
+    return columns(rows)
+
+
+def waiting_lines(plan: Plan) -> list[Line]:
+    rows: list[list[Span]] = [[("waiting", "yellow"), (wait.name, "bold"), _wait(wait)] for wait in plan.waiting]
+    return columns(rows + [[("warning", "bold yellow"), warning] for warning in plan.warnings])
+
+
+def plan_lines(desired: Desired, plan: Plan, remark: str = "") -> list[Line]:
+    lines: list[Line] = [[(f"Plan for {title(desired)}", "bold"), (remark and f", {remark}", "dim")]]
+    for part in step_lines(plan.steps), waiting_lines(plan):
+        lines += [[], *part] if part else []
+    return [*lines, [], [(summary(plan), "bold")]]
+
+
+def markdown(desired: Desired, plan: Plan, remark: str = "") -> str:
+    lines = [f"### Plan for {_escaped(title(desired))}", "", f"**{summary(plan)}**"]
+    lines += ["", _escaped(f"{remark[0].upper()}{remark[1:]}.")] if remark else []
+    warnings = [f"- **Warning:** {_escaped(warning)}" for warning in plan.warnings]
+    waiting = [_row(wait.name, wait.code, _wait(wait)) for wait in plan.waiting]
+    steps = [
+        _row(str(step.id), sign(step)[0], subject(step), place(step), _how(step), _why(step)) for step in plan.steps
+    ]
+    sections = [
+        ([], warnings, "warning", 0.15),
+        (["| # | step | replica | where | profile | why |", "|--:|---|---|---|---|---|"], steps, "step", 0.6),
+        (["| waiting | code | why |", "|---|---|---|"], waiting, "wait", 0.2),
+    ]
+    for head, rows, noun, share in sections:
+        if rows:
+            lines += ["", *head, *_clipped(rows, noun, int(MARKDOWN_LIMIT * share))]
+    return "\n".join(lines) + "\n"
+
+
+def _clipped(rows: list[str], noun: str, room: int) -> list[str]:
+    for at, row in enumerate(rows):
+        room -= len(row) + 1
+        if room < 0:
+            return [*rows[:at], "", f"And {count(len(rows) - at, f'more {noun}')}; `llmgw plan` shows all."]
+    return rows
+
+
+def _row(*cells: str) -> str:
+    return f"| {' | '.join(map(_escaped, cells))} |"
+
+
+def _escaped(text: str) -> str:
+    """As text: no markup, no image, and no mention that would ping somebody."""
+    escaped = re.sub(r"([\\`*_\[\]<>|~&#$!])", r"\\\1", " ".join(harmless(text).split()))
+    return re.sub(r"(?<![A-Za-z0-9])@", "@&#8203;", escaped)

@@ -1,0 +1,99 @@
+"""Steps as they run: bars on a terminal, and a line per change anywhere else."""
+
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from llmgw.cli.render.output import Line, harmless, is_fancy, show, styled
+from llmgw.cli.render.plan import subject
+from llmgw.control.execute import Listener, Outcome, Result
+from llmgw.model.plan import Step
+
+_STYLES = {Result.DONE: "green", Result.FAILED: "bold red", Result.SKIPPED: "yellow", Result.ABANDONED: "yellow"}
+_MOST_BARS = 20
+
+
+def _label(step: Step) -> str:
+    return f"{step.action} {subject(step)} on {step.node}" if subject(step) else f"{step.action} {step.node}"
+
+
+def _ending(outcome: Outcome) -> list[Line]:
+    detail = f": {outcome.message}" if outcome.message else f" ({outcome.seconds:.1f}s)"
+    head: Line = ["  ", (f"{outcome.result:<8} ", _STYLES[outcome.result]), _label(outcome.step), detail]
+    return [head, *((("    | ", "dim"), line) for line in outcome.last_lines)]
+
+
+def _size(progress: tuple[int, int]) -> str:
+    return f"{progress[0] / 1e6:.0f} of {progress[1] / 1e6:.0f} MB"
+
+
+class _Lines:
+    def __init__(self) -> None:
+        self._said: dict[int, tuple[str, int]] = {}
+        self._lock = threading.Lock()
+
+    def doing(self, step: Step, what: str, progress: tuple[int, int] | None) -> None:
+        quarter = 4 * progress[0] // progress[1] if progress and progress[1] else 0
+        with self._lock:
+            if self._said.get(step.id) != (what, quarter):
+                self._said[step.id] = what, quarter
+                show(
+                    [[f"  {'':<8} {_label(step)}: {what}", f", {_size(progress)}" if progress and quarter else ""]],
+                    sys.stderr,
+                )
+
+    def ended(self, outcome: Outcome) -> None:
+        with self._lock:
+            show(_ending(outcome), sys.stderr)
+
+
+class _Bars:
+    def __init__(self) -> None:
+        from rich.console import Console
+        from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn, TimeElapsedColumn
+
+        self.display = Progress(
+            SpinnerColumn(),
+            TextColumn("{task.description}", markup=False),
+            BarColumn(bar_width=24),
+            TextColumn("{task.fields[size]}", markup=False),
+            TimeElapsedColumn(),
+            console=Console(stderr=True),
+            transient=True,
+            redirect_stdout=False,
+        )
+        self._tasks: dict[int, tuple[TaskID, str, bool]] = {}
+        self._lock = threading.Lock()
+
+    def doing(self, step: Step, what: str, progress: tuple[int, int] | None) -> None:
+        with self._lock:
+            if self._tasks.get(step.id, (None,))[1:] != (what, bool(progress)):
+                self._remove(step)
+                if len(self._tasks) >= _MOST_BARS:
+                    return
+                task = self.display.add_task(harmless(f"{_label(step)}: {what}"), total=None, size="")
+                self._tasks[step.id] = task, what, bool(progress)
+            if progress:
+                self.display.update(
+                    self._tasks[step.id][0], completed=progress[0], total=progress[1], size=_size(progress)
+                )
+
+    def _remove(self, step: Step) -> None:
+        if step.id in self._tasks:
+            self.display.remove_task(self._tasks.pop(step.id)[0])
+
+    def ended(self, outcome: Outcome) -> None:
+        with self._lock:
+            self._remove(outcome.step)
+            self.display.console.print(*map(styled, _ending(outcome)), sep="\n")
+
+
+@contextmanager
+def following(steps: Sequence[Step]) -> Iterator[Listener]:
+    if not (steps and is_fancy(sys.stderr)):
+        yield _Lines()
+        return
+    bars = _Bars()
+    with bars.display:
+        yield bars

@@ -1,0 +1,1 @@
+"""YAML to `Desired`, with file and line in every error."""

@@ -1,0 +1,96 @@
+"""catalog/ to models."""
+
+from collections.abc import Iterable
+
+from llmgw.config.entry import Entry, Names
+from llmgw.config.files import Files
+from llmgw.config.settings import known_engine, read_env
+from llmgw.config.workflow import read_workflow
+from llmgw.engines import ENGINES
+from llmgw.model.desired import Model, Need, Profile
+from llmgw.model.source import hub_source
+
+
+def read_catalog(entries: Iterable[Entry], files: Files) -> tuple[Model, ...]:
+    names = Names("a model")
+    models = []
+    for entry in entries:
+        names.claim(entry["name"], entry, "name")
+        for index, alias in enumerate(entry.get("aliases", ())):
+            names.claim(alias, entry, "aliases", index)
+        models.append(_model(entry, files))
+    return tuple(sorted(models, key=lambda model: model.name))
+
+
+def _model(entry: Entry, files: Files) -> Model:
+    check_source(entry)
+    replicas = entry.get("replicas", 1)
+    least, most = (replicas["min"], replicas["max"]) if isinstance(replicas, dict) else (replicas, replicas)
+    if least > most:
+        entry.refuse("replicas", f'"min" ({least}) is more than "max" ({most})')
+    if "comfyui" in entry and not any(profile["engine"] == "comfyui" for profile in entry["profiles"]):
+        entry.refuse("comfyui", '"comfyui" settings need a profile whose engine is comfyui')
+    names = Names("a profile of this model")
+    profiles = []
+    for child in entry.children("profiles"):
+        names.claim(child["name"], child, "name")
+        profiles.append(_profile(child, entry, files))
+    return Model(
+        name=entry["name"],
+        profiles=tuple(sorted(profiles, key=lambda profile: (-profile.priority, profile.need is None, profile.name))),
+        aliases=tuple(entry.get("aliases", ())),
+        min_replicas=least,
+        max_replicas=most,
+        priority=entry.get("priority", 0),
+        node_selector=entry.get("node_selector", {}),
+    )
+
+
+def _profile(entry: Entry, model: Entry, files: Files) -> Profile:
+    check_source(entry)
+    source = entry.get("source") or model.get("source", "")
+    if not source:
+        entry.refuse("name", f'profile "{entry["name"]}" has no weights', 'set "source" on it or on the model')
+    if "comfyui" in entry and entry["engine"] != "comfyui":
+        entry.refuse("comfyui", f'"comfyui" settings do nothing for the engine {entry["engine"][:60]}')
+    width = entry.get("gpus_per_node", 1)
+    profile = Profile(
+        name=entry["name"],
+        engine=entry["engine"],
+        source=source,
+        version=entry.get("version"),
+        priority=entry.get("priority", 0),
+        need=_need(entry),
+        gpus_per_node=width,
+        nodes=entry.get("nodes", 1),
+        tp=entry.get("tp", width),
+        share_mib=entry.get("gpu_memory_mib"),
+        context_length=entry.get("context_length"),
+        args=tuple(entry.get("args", ())),
+        env=read_env(entry, files) if "env" in entry else {},
+        workflow=read_workflow(entry, model, source, files) if entry["engine"] == "comfyui" else None,
+    )
+    if known_engine(profile.engine, entry, "engine"):
+        for key, message in ENGINES[profile.engine].objections(profile):
+            entry.refuse(key, message)
+    return profile
+
+
+def _need(entry: Entry) -> Need | None:
+    if "gpu_class" in entry and "gpu" in entry:
+        entry.refuse("gpu_class", 'a profile has "gpu_class" or "gpu", not both', "a class already fixes the card")
+    if "gpu_class" in entry:
+        return Need(gpu_class=entry["gpu_class"])
+    if "gpu" in entry:
+        capability, memory = (entry["gpu"].get(key) for key in ("min_compute_capability", "min_memory_gb"))
+        return Need(None, capability and float(capability), memory and float(memory))
+    for key in ("gpus_per_node", "gpu_memory_mib"):
+        if key in entry:
+            entry.refuse(key, f'"{key}" is set, but the profile runs on the CPU', 'add "gpu: {}" for any card')
+    return None
+
+
+def check_source(entry: Entry, key: str = "source") -> None:
+    source = entry.get(key, "")
+    if source.startswith("hf://") and not hub_source(source):
+        entry.refuse(key, f'"{key}" is not of the form hf://org/repo[/file][@revision]')

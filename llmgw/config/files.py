@@ -1,0 +1,110 @@
+"""The files of a config, none of which may lie outside its repo."""
+
+import json
+import os
+import stat
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from llmgw.config.problems import ConfigError, Problem
+
+MAX_FILE_BYTES = 4 * 2**20
+MAX_FILES = 20_000
+
+
+@dataclass(frozen=True)
+class File:
+    name: str  # relative to the config's root
+    text: str
+
+    def problem(self, line: int, message: str, hint: str = "") -> Problem:
+        lines = self.text.split("\n", line)
+        return Problem(self.name, line, message, hint, lines[line - 1] if 0 < line <= len(lines) else "")
+
+
+def decoded(name: str, data: bytes) -> File:
+    try:
+        return File(name, data.decode(json.detect_encoding(data)))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        message = f"the file is not UTF-8: byte 0x{data[error.start]:02x} is from another encoding"
+        raise ConfigError([Problem(name, line, message, "save it as UTF-8")]) from None
+
+
+class Files:
+    """Reads below `root`. A link or a `..` may lead anywhere inside `repo`, which holds the root, and no further."""
+
+    def __init__(self, root: Path, repo: Path | None = None) -> None:
+        self.root = os.path.realpath(root)
+        self._repo = os.path.join(os.path.realpath(repo or root), "")
+        self._plain: set[str] = set()  # names that a listing showed to be no link
+
+    def exists(self, name: str) -> bool:
+        return os.path.lexists(os.path.join(self.root, name))
+
+    def path(self, name: str) -> str:
+        path = os.path.join(self.root, name)
+        if name in self._plain:
+            return path
+        path = os.path.realpath(path)
+        if not (path + "/").startswith(self._repo):
+            raise _refusal(name, "it leads outside the repo")
+        if ".git" in path[len(self._repo) :].split("/"):
+            raise _refusal(name, "it leads into .git")
+        return path
+
+    def read(self, name: str, limit: int = MAX_FILE_BYTES) -> File:
+        try:
+            # Without O_NONBLOCK, opening a pipe would wait for ever.
+            descriptor = os.open(self.path(name), os.O_RDONLY | os.O_NONBLOCK)
+        except OSError as error:
+            raise _refusal(name, f"it cannot be read: {error.strerror}") from None
+        try:
+            status = os.fstat(descriptor)
+            if not stat.S_ISREG(status.st_mode):
+                raise _refusal(name, "it is not a file")
+            if status.st_size > limit:
+                raise _refusal(name, f"it is larger than the limit of {limit // 2**20} MiB")
+            return decoded(name, os.read(descriptor, status.st_size))
+        finally:
+            os.close(descriptor)
+
+    def yaml_in(self, folder: str, problems: list[Problem]) -> list[str]:
+        """The YAML files below a folder, which may be absent. Hidden files, such as editors leave, are passed over."""
+        names = []
+        for name in self._walk(folder, set(), problems) if self.exists(folder) else ():
+            names.append(name)
+            if len(names) > MAX_FILES:
+                raise _refusal(folder, f"it holds more than the limit of {MAX_FILES} files")
+        return sorted(names)
+
+    def _walk(self, top: str, visited: set[str], problems: list[Problem]) -> Iterator[str]:
+        # A folder that cannot be listed is an error, never empty: an empty catalog would stop every model.
+        folders = [top]
+        while folders:
+            folder = folders.pop()
+            try:
+                path = self.path(folder)
+                entries = [] if path in visited else sorted(os.scandir(path), key=lambda entry: entry.name)
+            except ConfigError as error:
+                problems += error.problems
+                continue
+            except OSError as error:
+                problems.append(Problem(folder, 0, f"it cannot be listed: {error.strerror}"))
+                continue
+            visited.add(path)
+            for entry in entries:
+                name = f"{folder}/{entry.name}"
+                if entry.name.startswith("."):
+                    continue
+                if os.path.isdir(entry) or (entry.is_symlink() and not os.path.exists(entry)):
+                    folders.append(name)
+                elif entry.name.lower().endswith((".yaml", ".yml")):
+                    if not entry.is_symlink():
+                        self._plain.add(name)
+                    yield name
+
+
+def _refusal(name: str, message: str) -> ConfigError:
+    return ConfigError([Problem(name, 0, message)])

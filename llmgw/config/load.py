@@ -1,0 +1,58 @@
+"""Reads a whole config, and reports everything that is wrong with it at once."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from llmgw.config.catalog import read_catalog
+from llmgw.config.cluster import read_cluster
+from llmgw.config.entry import Entry, checked
+from llmgw.config.files import Files
+from llmgw.config.problems import ConfigError, Problem
+from llmgw.config.tree import Document, documents
+from llmgw.model.desired import Commit, Desired
+from llmgw.model.words import did_you_mean
+
+CLUSTER_FILE = "cluster.yaml"
+
+
+def load(root: Path, repo: Path | None = None, commit: Commit | None = None, *, catalog: bool = True) -> Desired:
+    """Without `catalog` only cluster.yaml is read: enough to reach the nodes, whatever state the rest is in."""
+    files = Files(root, repo)
+    if not files.exists(CLUSTER_FILE):
+        hint = did_you_mean(CLUSTER_FILE, os.listdir(root)).replace("did you mean", "is it")
+        hint = hint or "name the config with -C and --path, or write one with `llmgw init`"
+        raise ConfigError([Problem(CLUSTER_FILE, 0, "there is no such file in the config's root", hint)])
+    problems: list[Problem] = []
+    cluster = _cluster(files, problems)
+    models = read_catalog(_entries(files, "catalog", "model", problems), files) if catalog else ()
+    if cluster is None or problems:
+        raise ConfigError(problems)
+    return replace(cluster, models=models, commit=commit)
+
+
+def _cluster(files: Files, problems: list[Problem]) -> Desired | None:
+    found = _documents(files, CLUSTER_FILE, problems)
+    if not found:
+        if not problems:
+            problems.append(Problem(CLUSTER_FILE, 0, "it is empty", 'it needs "version", "name" and "nodes"'))
+        return None
+    problems += [extra.problem((), "cluster.yaml holds one document, and this is a second") for extra in found[1:]]
+    entry = checked("cluster", found[0], problems)
+    return read_cluster(entry, files) if entry else None
+
+
+def _entries(files: Files, folder: str, kind: str, problems: list[Problem]) -> Iterator[Entry]:
+    for name in files.yaml_in(folder, problems):
+        for document in _documents(files, name, problems):
+            if entry := checked(kind, document, problems):
+                yield entry
+
+
+def _documents(files: Files, name: str, problems: list[Problem]) -> list[Document]:
+    try:
+        return documents(files.read(name), problems)
+    except ConfigError as error:
+        problems += error.problems
+        return []

@@ -1,0 +1,41 @@
+"""What is wrong with a config, and how that reads."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from llmgw.model.errors import LlmgwError
+
+MOST_SHOWN = 100
+_WIDTH = 160
+
+
+@dataclass(frozen=True, order=True)
+class Problem:
+    file: str
+    line: int  # 0: the file as a whole
+    message: str
+    hint: str = ""
+    text: str = ""  # the line itself
+
+    def __str__(self) -> str:
+        rows = [f"error: {self.file}{f':{self.line}' if self.line else ''}: {self.message}"]
+        if self.text.strip():
+            rows.append(f"{self.line:>5} | {shortened(self.text.rstrip(), _WIDTH)}")
+        if self.hint:
+            rows.append(f"  {self.hint}")
+        return "\n".join(rows)
+
+
+class ConfigError(LlmgwError):
+    def __init__(self, problems: Iterable[Problem]) -> None:
+        self.problems = sorted(set(problems))
+        parts = [str(problem) for problem in self.problems[:MOST_SHOWN]]
+        if len(self.problems) > MOST_SHOWN:
+            parts.append(f"{len(self.problems)} errors; these are the first {MOST_SHOWN}")
+        elif len(self.problems) > 1:
+            parts.append(f"{len(self.problems)} errors")
+        super().__init__("\n\n".join(parts))
+
+
+def shortened(text: str, width: int = 60) -> str:
+    return text if len(text) <= width else text[:width] + "..."

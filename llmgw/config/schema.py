@@ -1,0 +1,99 @@
+"""Checks data against the JSON Schemas in `schemas/`, and types YAML's unquoted scalars by them."""
+
+import json
+import re
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import fastjsonschema
+
+from llmgw.config.tree import Document, Location, Plain
+
+Schema = dict[str, Any]
+Fault = tuple[Location, str, str]  # where, what, and a hint
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+# A wheel carries the folder inside the package; a checkout has it beside.
+FOLDER = _PACKAGE / "schemas" if (_PACKAGE / "schemas").is_dir() else _PACKAGE.parent / "schemas"
+
+# No leading zero: YAML 1.1 reads 010 as 8 and YAML 1.2 as 10, so it is neither.
+_INTEGER = re.compile(r"[-+]?(0|[1-9][0-9_]{0,17})(?<!_)")
+_FLOAT = re.compile(r"[-+]?((0|[1-9][0-9]{0,17})(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]{1,2})?")
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+@cache
+def schema(name: str) -> Schema:
+    """The named schema with its references filled in."""
+    whole = json.loads((FOLDER / f"{name}.schema.json").read_bytes())
+    definitions = whole.pop("definitions")
+
+    def inline(part: Any) -> Any:
+        if isinstance(part, list):
+            return [inline(item) for item in part]
+        if not isinstance(part, dict):
+            return part
+        # Draft 7 ignores what stands beside a reference, so a described one is wrapped in allOf.
+        reference = part.get("$ref") or part.get("allOf", [{}])[0].get("$ref")
+        if reference:
+            return inline(definitions[reference.rpartition("/")[2]])
+        return {key: inline(value) for key, value in part.items()}
+
+    inlined: Schema = inline(whole)
+    return inlined
+
+
+def faults(name: str, data: Any) -> list[Fault]:
+    """Everything that the schema finds wrong.
+
+    jsonschema finds every fault but is slow to load and to run, so it is asked only about data that the compiled
+    validator turns down.
+    """
+    try:
+        _compiled(name)(data)
+    except fastjsonschema.JsonSchemaValueException:
+        from llmgw.config.faults import explain
+
+        return explain(schema(name), data)
+    return []
+
+
+@cache
+def _compiled(name: str) -> Callable[[Any], Any]:
+    validate: Callable[[Any], Any] = fastjsonschema.compile(schema(name), use_default=False, detailed_exceptions=False)
+    return validate
+
+
+def typed(name: str, document: Document) -> Any:
+    """The document as plain data, each unquoted scalar read as the type that its setting has."""
+    return _typed(document.root, schema(name))
+
+
+def _typed(value: Any, rule: Schema) -> Any:
+    if type(value) is Plain:
+        return _scalar(str(value), rule)
+    if isinstance(value, dict):
+        known, other = rule.get("properties", {}), rule.get("additionalProperties") or {}
+        return {key: _typed(item, known.get(key, other)) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_typed(item, rule.get("items", {})) for item in value]
+    return value
+
+
+def _scalar(text: str, rule: Schema) -> Any:
+    types = rule.get("type", ())
+    if text in ("", "~", "null", "Null", "NULL"):
+        return {} if types == "object" else [] if types == "array" else None
+    if "x-text" in rule:
+        return text
+    if "integer" in types or "number" in types:
+        if _INTEGER.fullmatch(text):
+            return int(text.replace("_", ""))
+        if _FLOAT.fullmatch(text):
+            number = float(text)
+            return int(number) if number.is_integer() else number
+    if "boolean" in types:
+        return _BOOLEANS.get(text.lower(), text)
+    return text

@@ -1,0 +1,47 @@
+"""A ComfyUI profile's workflow."""
+
+import json
+from typing import Any
+
+from llmgw.config.entry import Entry
+from llmgw.config.files import Files
+from llmgw.config.jsonfile import parse_json
+from llmgw.config.problems import ConfigError, Problem
+from llmgw.model.desired import Workflow
+from llmgw.model.source import hub_source
+
+
+def read_workflow(profile: Entry, model: Entry, source: str, files: Files) -> Workflow | None:
+    own, shared = profile.child("comfyui"), model.child("comfyui")
+    owner = own if "workflow" in own else shared
+    if "workflow" not in owner:
+        profile.refuse("engine", "a comfyui profile needs a workflow", "set comfyui.workflow on it or on the model")
+        return None
+    try:
+        graph = _graph(owner["workflow"], files)
+    except ConfigError as error:
+        [problem] = error.problems
+        if problem.line:
+            profile.problems.append(problem)
+        else:
+            owner.refuse("workflow", f'"{problem.file}" cannot be used: {problem.message}', problem.hint)
+        return None
+    hub = hub_source(source)
+    file_name = ((hub.file or "") if hub else source).rpartition("/")[2]
+    checkpoint = own.get("checkpoint") or shared.get("checkpoint") or file_name
+    if not checkpoint:
+        profile.refuse("engine", "the source names no file, so the checkpoint is unknown", "set comfyui.checkpoint")
+    return Workflow(owner["workflow"], graph, checkpoint, shared.get("output", "images"))
+
+
+def _graph(name: str, files: Files) -> dict[str, Any]:
+    graph = parse_json(files.read(name))
+    if isinstance(graph, dict) and isinstance(graph.get("nodes"), list):
+        hint = 'in ComfyUI choose Workflow > "Export (API)", and commit that file'
+        raise ConfigError([Problem(name, 0, "it is in the editor's format, which the server cannot run", hint)])
+    if not isinstance(graph, dict) or not graph:
+        raise ConfigError([Problem(name, 0, "it is not a workflow in API format: an object with a key per node")])
+    for key, node in graph.items():
+        if not (isinstance(node, dict) and "class_type" in node and isinstance(node.get("inputs"), dict)):
+            raise ConfigError([Problem(name, 0, f'its node {json.dumps(key[:60])} lacks "class_type" or "inputs"')])
+    return graph

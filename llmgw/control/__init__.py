@@ -1,0 +1,1 @@
+"""Observing the fleet and carrying out plans."""

@@ -1,0 +1,90 @@
+"""From agents' reports and the fleet record to a snapshot."""
+
+import time
+from dataclasses import fields, replace
+
+from llmgw.agent.wire import Json
+from llmgw.control.fleet import Fleet
+from llmgw.control.member import Member
+from llmgw.control.record import Record
+from llmgw.model.codec import decode, encode
+from llmgw.model.snapshot import Card, Cause, Replica, SeenNode, Snapshot, State
+
+_TIMES = ("since", "started_at", "ready_at")
+_FIELDS = frozenset(field.name for field in fields(Replica))
+
+
+class Observer:
+    def __init__(self, fleet: Fleet) -> None:
+        self.fleet, self.record = fleet, Record(fleet)
+
+    def snapshot(self) -> Snapshot:
+        """Of the latest reports. It also leaves the sightings, and who was missed, with the keepers."""
+        self.record.read()
+        now = round(time.time(), 3)
+        members = self.fleet.members
+        seen = {name: _seen(member, now) for name, member in members.items() if member.reachable}
+        for node in seen.values():
+            self._note_sighting(node)
+        missed = [self._missed(member, now) for name, member in members.items() if name not in seen]
+        self.record.write()
+        nodes = sorted([*seen.values(), *missed, *self._left_behind(seen)], key=lambda node: node.name)
+        return Snapshot(taken_at=now, nodes=tuple(nodes), record=self.record.view())
+
+    def _note_sighting(self, node: SeenNode) -> None:
+        brief = replace(
+            node,
+            gpus=tuple(replace(card, foreign_mib=0, foreign_processes=()) for card in node.gpus),
+            replicas=tuple(replace(r, message="") if r.live else r for r in node.replicas),
+            weights=(),
+        )
+        self.record.put(f"node/{node.name}", encode(brief))
+
+    def _last_seen(self, name: str) -> SeenNode:
+        sighting = self.record.get(f"node/{name}")
+        return replace(decode(SeenNode, sighting) if sighting else SeenNode(name), reachable=False)
+
+    def _missed(self, member: Member, now: float) -> SeenNode:
+        """Silence counts from when a controller first missed the node, since nobody may have looked before that."""
+        sighting = self.record.entries.get(f"node/{member.name}", {"rank": [0]})["rank"][0]
+        self.record.put(f"silence/{member.name}", now, [sighting, -now])
+        silent_since = self.record.get(f"silence/{member.name}")
+        return replace(self._last_seen(member.name), silent_since=silent_since, error=member.error)
+
+    def _left_behind(self, seen: dict[str, SeenNode]) -> list[SeenNode]:
+        """Nodes that left the config with replicas on them, other than by being renamed."""
+        gone = [self._last_seen(name) for name, _ in self.record.under("node") if name not in self.fleet.members]
+        ids = {replica.id for node in seen.values() for replica in node.replicas} if gone else set()
+        for node in gone:
+            if any(replica.id in ids and replica.parts == 1 for replica in node.replicas):
+                self.record.put(f"node/{node.name}", None)
+        return [node for node in gone if self.record.get(f"node/{node.name}") and any(r.live for r in node.replicas)]
+
+
+def _seen(member: Member, now: float) -> SeenNode:
+    report, skew = member.report, member.skew
+    # While it only downloads for a replica that is to come, a record holds no card. Its failure does count.
+    replicas = [
+        _replica(view, skew) for view in report["replicas"] if not view["prepare_only"] or view["state"] == "failed"
+    ]
+    return SeenNode(
+        name=member.name,
+        last_seen=now,
+        cpus=report["cpus"],
+        memory_mib=report["memory_mib"],
+        gpus=tuple(decode(Card, card) for card in report["gpus"]),
+        replicas=tuple(replica for replica in replicas if replica.state is not State.STOPPED),
+        standby=tuple(replica for replica in replicas if replica.state is State.STOPPED),
+        weights=tuple(report["weights"]),
+        arch=report["arch"],
+        cuda=report.get("cuda"),
+        driver_error=report.get("driver_error"),
+        draining_since=report["draining_since"] and round(report["draining_since"] + skew, 3),
+    )
+
+
+def _replica(view: Json, skew: float) -> Replica:
+    values = {key: value for key, value in view.items() if key in _FIELDS and value is not None}
+    values |= {key: round(values[key] + skew, 3) for key in _TIMES if key in values}
+    values |= {"gpus": tuple(view["gpus"]), "state": State(view["state"]), "cause": Cause(view["cause"] or "engine")}
+    return Replica(**values)

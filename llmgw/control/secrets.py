@@ -1,0 +1,31 @@
+"""Reads the secrets that the config refers to. They go to an agent in a request, and nowhere else."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from llmgw.model.desired import Secret
+from llmgw.model.errors import LlmgwError
+
+MAX_BYTES = 2**16
+
+
+def reveal(name: str, secret: Secret) -> str:
+    if secret.env:
+        value = os.environ.get(secret.env)
+        if not value:
+            raise LlmgwError(f"{name} is to come from the variable {secret.env}, which is not set on this controller")
+        return value
+    try:
+        with Path(secret.file or "").expanduser().open(encoding="utf-8-sig") as file:
+            value = file.read(MAX_BYTES + 1).rstrip("\n")
+    except (OSError, UnicodeError) as error:
+        why = error.strerror if isinstance(error, OSError) else "it is not UTF-8"
+        raise LlmgwError(f"{name} is to come from {secret.file}, which this controller cannot read: {why}") from None
+    if not value or len(value) > MAX_BYTES or "\0" in value:
+        raise LlmgwError(f"{name} is to come from {secret.file}, which must hold text of 1 to {MAX_BYTES} characters")
+    return value
+
+
+def reveal_all(env: Mapping[str, str | Secret]) -> dict[str, str]:
+    return {name: reveal(name, value) for name, value in env.items() if isinstance(value, Secret)}

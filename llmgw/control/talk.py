@@ -1,0 +1,81 @@
+"""Reaching a replica's engine through its node's link."""
+
+import base64
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from llmgw.control.fleet import Fleet
+from llmgw.control.member import Member
+from llmgw.model.desired import Desired, Model
+from llmgw.model.errors import LlmgwError
+from llmgw.model.words import did_you_mean, some
+
+ANSWER_TIMEOUT = 600.0
+
+
+def find_model(desired: Desired, name: str) -> Model:
+    names = {alias: model for model in desired.models for alias in (model.name, *model.aliases)}
+    if name not in names:
+        hint = did_you_mean(name, names) or f"it has {some(list(desired.model_named), 8) or 'none'}"
+        raise LlmgwError(f'the catalog has no model named "{name}"; {hint}')
+    return names[name]
+
+
+@dataclass(frozen=True)
+class Engine:
+    member: Member
+    replica: str
+    profile: str
+
+    def request(self, method: str, path: str, body: bytes = b"", kind: str = "application/json") -> Iterator[bytes]:
+        """The answer as it comes. Raises unless its status is 200."""
+        call = self.member.require_link().submit(
+            "http",
+            id=self.replica,
+            method=method,
+            path=path,
+            headers={"Content-Type": kind},
+            body=base64.b64encode(body).decode(),
+            timeout=ANSWER_TIMEOUT,
+        )
+        chunks = call.chunks()
+        status = next(chunks)
+        data = (base64.b64decode(chunk) for chunk in chunks)
+        if status != 200:
+            raise LlmgwError(f"{self.replica} answers {status}: {b''.join(data).decode(errors='replace')[:2000]}")
+        return data
+
+    def json(self, method: str, path: str, body: Any = None) -> Any:
+        answer = b"".join(self.request(method, path, b"" if body is None else json.dumps(body).encode()))
+        try:
+            return json.loads(answer)
+        except ValueError:
+            raise LlmgwError(f"the answer of {self.replica} to {path} is not JSON") from None
+
+    def chat(self, request: dict[str, Any]) -> Iterator[str]:
+        """The pieces of the answer. Raises if the stream ends before the answer has."""
+        pending = b""
+        for data in self.request("POST", "/v1/chat/completions", json.dumps({**request, "stream": True}).encode()):
+            *lines, pending = (pending + data).split(b"\n")
+            for payload in (line[5:].strip() for line in lines if line.startswith(b"data:")):
+                if payload == b"[DONE]":
+                    return
+                event = json.loads(payload)
+                if "error" in event:
+                    raise LlmgwError(f"{self.replica} failed: {event['error']}")
+                yield from (choice["delta"].get("content") or "" for choice in event["choices"])
+        raise LlmgwError(f"{self.replica} broke off its answer")
+
+
+def ready_engine(fleet: Fleet, model: Model) -> Engine:
+    views = [(m, view) for m in fleet.reachable() for view in m.report["replicas"] if view["model"] == model.name]
+    for member, view in views:
+        if view["state"] == "ready" and not view["rank"]:
+            return Engine(member, view["id"], view["profile"])
+    notes = [f"{v['id']} on {m.name} is {v['state']} ({v['message'] or 'no message'})" for m, v in views]
+    notes += [
+        f"{member.name} is unreachable ({member.error})" for member in fleet.members.values() if not member.reachable
+    ]
+    raise LlmgwError(f"{model.name} has no ready replica: {some(notes) or 'none is started; see `llmgw plan`'}")

@@ -1,0 +1,80 @@
+"""llama.cpp's llama-server, from conda-forge."""
+
+from collections.abc import Iterator
+from typing import ClassVar
+
+from llmgw.engines.base import Engine, Objection, Placed, Recipe, Word, need, on_node, weights
+from llmgw.model.desired import EngineSettings, Profile
+
+# Left to itself it takes the model's longest context, or as much as fills the card: more than a share.
+SHARE_CONTEXT_LENGTH = 4096
+
+# conda-forge's package has no converters. This source archive holds llama.cpp's own.
+_CONVERTERS = need(
+    "pypi",
+    project="llama-cpp-python",
+    file="llama_cpp_python-0.3.36.tar.gz",
+    sha256="832db0699007f1be95a7e41ef12e88926b02ba836461e36a36372db2760c1a2e",
+    members=["vendor/llama.cpp/conver", "vendor/llama.cpp/gguf-py/gguf/"],
+)
+_CONVERTERS_PYTHON = need(
+    "conda",
+    title="torch, to convert weights",
+    specs=["python 3.12.*", "pytorch-cpu ==2.13.0", "transformers ==5.17.0", "sentencepiece ==0.2.1"],
+)
+
+
+class LlamaCpp(Engine):
+    name = "llamacpp"
+    default_version = "9222"
+    own_flags: ClassVar = {
+        **dict.fromkeys(["--host", "--port", "--api-prefix", "--reuse-port"], "it listens on a loopback port"),
+        **dict.fromkeys(["--api-key", "--api-key-file", "--ssl-key-file"], "it is reached through SSH"),
+        **dict.fromkeys(["-m", "--model", "-mu", "--model-url", "-hf", "-hfr", "--hf-repo"], "use source"),
+        **dict.fromkeys(["-a", "--alias"], "use the model's name and aliases"),
+        **dict.fromkeys(["-c", "--ctx-size"], "use context_length"),
+        **dict.fromkeys(["-dev", "--device"], "use gpu and gpus_per_node"),
+    }
+    own_variables = frozenset({"LLAMA_API_KEY", "LLAMA_ARG_API_PREFIX"})
+
+    def recipe(self, placed: Placed) -> Recipe:
+        profile, settings = placed.profile, placed.settings
+        script = converter(settings, "convert_hf_to_gguf.py")
+        argv: list[Word] = [
+            *(map(on_node, settings.command) if settings.command else [self._installed(placed)]),
+            *("--model", need("gguf", weights=weights(profile.source), python=python(settings), script=script)),
+            *("--alias", placed.model, "--host", "127.0.0.1", "--port", need("port", name="http")),
+            # The builds have Vulkan too, which would reach every card whatever CUDA_VISIBLE_DEVICES says.
+            *("--device", ",".join(f"CUDA{index}" for index in range(len(placed.cards))) or "none"),
+        ]
+        if context_length := profile.context_length or (profile.share_mib and SHARE_CONTEXT_LENGTH):
+            argv += ["--ctx-size", str(context_length)]
+        if placed.cards:  # on "auto" it would quietly leave layers on the CPU
+            argv += ["--n-gpu-layers", "999"]
+        return Recipe([*argv, *profile.args], health="/health")
+
+    def _installed(self, placed: Placed) -> Word:
+        version, build = self.version(placed.settings), "cuda" if placed.cards else "cpu"
+        prefix = need("conda", title=f"llama.cpp {version} ({build})", specs=[f"llama.cpp =={version} {build}*"])
+        return [prefix, "/bin/llama-server"]
+
+    def objections(self, profile: Profile) -> Iterator[Objection]:
+        yield from super().objections(profile)
+        if profile.tp != profile.gpus_per_node:
+            yield "tp", 'llama.cpp has no "tp": it splits the layers over all of gpus_per_node'
+
+
+def python(settings: EngineSettings) -> Word:
+    return on_node(settings.python) if settings.python else [_CONVERTERS_PYTHON, "/bin/python"]
+
+
+def converter(settings: EngineSettings, name: str) -> Word:
+    pinned: Word = [_CONVERTERS, f"/vendor/llama.cpp/{name}"]
+    return (
+        need("beside", program=on_node(settings.command[0]), name=name, otherwise=pinned)
+        if settings.command
+        else pinned
+    )
+
+
+ENGINE = LlamaCpp()

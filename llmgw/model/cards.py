@@ -1,0 +1,41 @@
+"""A card's class, and whether a card meets a need."""
+
+import re
+from functools import cache
+
+from llmgw.model.desired import Need
+
+_WORD = re.compile(r"[a-z0-9]+")
+_MEMORY = re.compile(r"\d+gb?")
+_BRANDS = frozenset({"nvidia", "geforce", "tesla", "quadro", "grid", "rtx", "gtx"})
+
+
+def gib(memory_mib: int) -> int:
+    return (memory_mib + 512) // 1024
+
+
+@cache
+def card_class(name: str, memory_mib: int) -> str:
+    """The model token and the memory in GiB: `a100-80g`.
+
+    The token is the first word with a digit in it, less any "RTX" or "GTX" joined to it. A name with none (TITAN Xp)
+    gives its words less the brands.
+    """
+    words = [word for word in _WORD.findall(name.lower()) if word not in _BRANDS and not _MEMORY.fullmatch(word)]
+    numbered = next((word for word in words if any(letter.isdigit() for letter in word)), None)
+    token = numbered.removeprefix("rtx").removeprefix("gtx") if numbered else "".join(words)
+    return f"{token or 'gpu'}-{gib(memory_mib)}g"
+
+
+def shortfall(need: Need, klass: str, capability: str | None) -> str | None:
+    """Why cards of this class and capability do not meet the need, or None if they do."""
+    if need.gpu_class and need.gpu_class != klass:
+        return "cards of another class"
+    if need.min_memory_gb and int(klass.rpartition("-")[2][:-1]) < need.min_memory_gb:
+        return "smaller cards"
+    if need.min_compute_capability:
+        if capability is None:
+            return "cards of unknown compute capability"
+        if float(capability) < need.min_compute_capability:
+            return "older cards"
+    return None

@@ -1,0 +1,87 @@
+"""Dataclasses to and from JSON data, driven by their annotations.
+
+A field at its default is left out unless it is declared with `always`, and a key that no field names is ignored. So a
+document stays small, and one from a later release still reads.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import MISSING, field, fields, is_dataclass
+from datetime import UTC, datetime
+from enum import Enum
+from functools import cache, lru_cache
+from types import NoneType, UnionType
+from typing import Annotated, Any, TypeVar, Union, get_args, get_origin, get_type_hints
+
+from llmgw.model.words import iso
+
+Time = Annotated[float, "seconds since the epoch; ISO 8601 in JSON"]
+T = TypeVar("T")
+Convert = Callable[[Any], Any]
+
+
+def always(default: T) -> T:
+    """Declares a field that is written even when it has its default."""
+    return field(default=default, metadata={"always": True})
+
+
+def encode(value: Any) -> dict[str, Any]:
+    data = {}
+    for name, omitted, _, write in _layout(value.__class__):
+        item = getattr(value, name)
+        if item != omitted:
+            data[name] = write(item) if write and item is not None else item
+    return data
+
+
+def decode(cls: type[T], data: Mapping[str, Any]) -> T:
+    """Builds `cls` from data that is already known to have the right shape. Null reads as absent."""
+    values = {}
+    for name, _, read, _ in _layout(cls):  # type: ignore[arg-type]
+        item = data.get(name)
+        if item is not None:
+            values[name] = read(item) if read else item
+    return cls(**values)
+
+
+@lru_cache(maxsize=4096)
+def read_time(text: str) -> float:
+    moment = datetime.fromisoformat(text)
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+
+
+@cache
+def _layout(cls: type) -> list[tuple[str, Any, Convert | None, Convert | None]]:
+    hints = get_type_hints(cls, include_extras=True)
+    layout = []
+    for item in fields(cls):
+        default = item.default if item.default_factory is MISSING else item.default_factory()
+        layout.append((item.name, MISSING if item.metadata.get("always") else default, *_converters(hints[item.name])))
+    return layout
+
+
+def _converters(hint: Any) -> tuple[Convert | None, Convert | None]:
+    """How to read and write one annotation. None where JSON's own value will do."""
+    origin, args = get_origin(hint), get_args(hint)
+    if hint == Time:
+        return read_time, lru_cache(maxsize=4096)(iso)
+    if origin in (Union, UnionType):
+        return _converters(next(arg for arg in args if arg is not NoneType))
+    if origin is tuple:
+        read, write = _converters(args[0])
+        if read and write:
+            return (lambda items: tuple(map(read, items))), (lambda items: list(map(write, items)))
+        return tuple, list
+    if origin is Mapping:
+        read, write = _converters(args[1])
+        if read and write:
+            return _each_value(read), _each_value(write)
+        return dict, dict
+    if isinstance(hint, type) and is_dataclass(hint):
+        return (lambda data: decode(hint, data)), encode
+    if isinstance(hint, type) and issubclass(hint, Enum):
+        return hint, str
+    return None, None
+
+
+def _each_value(convert: Convert) -> Convert:
+    return lambda items: {key: convert(value) for key, value in items.items()}

@@ -1,0 +1,169 @@
+"""What the config asks for, with every default and inheritance resolved."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from functools import cached_property
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Secret:
+    """Where the controller finds a secret: in one of its variables, or in one of its files."""
+
+    env: str | None = None
+    file: str | None = None
+
+
+Env = Mapping[str, str | Secret]
+
+
+@dataclass(frozen=True)
+class Ssh:
+    user: str | None = None
+    port: int | None = None
+    identity_file: str | None = None
+    known_hosts: str | None = None
+    config_file: str | None = None
+    timeout: float = 15
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    """Which copy of an engine to run: a version for llmgw to install, or a command that the node already has."""
+
+    version: str | None = None
+    command: tuple[str, ...] = ()
+    python: str | None = None
+
+
+class NodeState(StrEnum):
+    READY = "ready"
+    CORDONED = "cordoned"
+    DRAINED = "drained"
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    host: str
+    address: str | None = None
+    local: bool = False
+    ssh: Ssh = Ssh()
+    workdir: str = "~/.llmgw"
+    python: str | None = None
+    run_as: str | None = None
+    excluded: tuple[str, ...] = ()
+    reserve_mib: int = 0
+    labels: Mapping[str, str] = field(default_factory=dict)
+    env: Env = field(default_factory=dict)
+    engines: Mapping[str, EngineSettings] = field(default_factory=dict)
+    state: NodeState = NodeState.READY
+
+    def excludes(self, index: int, uuid: str) -> bool:
+        """Whether `gpus.exclude` names this card: by its index, its UUID or the start of its UUID."""
+        return any(str(index) == entry if entry.isdigit() else uuid.startswith(entry) for entry in self.excluded)
+
+    def matches(self, selector: Mapping[str, str]) -> bool:
+        return selector.items() <= self.labels.items()
+
+
+@dataclass(frozen=True)
+class Need:
+    """The cards that a profile can use. With no field set, any card."""
+
+    gpu_class: str | None = None
+    min_compute_capability: float | None = None
+    min_memory_gb: float | None = None
+
+
+@dataclass(frozen=True)
+class Workflow:
+    """What a ComfyUI profile runs."""
+
+    path: str
+    graph: Mapping[str, Any]
+    checkpoint: str
+    output: str = "images"
+
+
+@dataclass(frozen=True)
+class Profile:
+    name: str
+    engine: str
+    source: str
+    version: str | None = None
+    priority: int = 0
+    need: Need | None = None  # None: it runs on the CPU
+    gpus_per_node: int = 1
+    nodes: int = 1
+    tp: int = 1
+    share_mib: int | None = None  # None: it takes whole cards
+    context_length: int | None = None
+    args: tuple[str, ...] = ()
+    env: Env = field(default_factory=dict)
+    workflow: Workflow | None = None
+
+    def settings_on(self, node: Node) -> EngineSettings:
+        if self.version:
+            return EngineSettings(self.version)
+        return node.engines.get(self.engine) or EngineSettings()
+
+    def placed_name(self, card_class: str) -> str:
+        """A need stands for one profile per class of card that meets it."""
+        return f"{self.name}@{card_class}" if self.need and not self.need.gpu_class else self.name
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    profiles: tuple[Profile, ...]  # the preferred one first
+    aliases: tuple[str, ...] = ()
+    min_replicas: int = 1
+    max_replicas: int = 1
+    priority: int = 0
+    node_selector: Mapping[str, str] = field(default_factory=dict)
+
+    def profile(self, placed_name: str) -> Profile | None:
+        name = placed_name.partition("@")[0]
+        return next((profile for profile in self.profiles if profile.name == name), None)
+
+
+@dataclass(frozen=True)
+class Policy:
+    """Durations are in seconds."""
+
+    drain_grace: float = 300
+    lost_after: float = 120
+    max_backoff: float = 300
+    park_after: int = 5
+    max_rollouts: int = 3
+    start_timeout: float = 900
+    hung_after: float = 60
+    request_grace: float = 120
+    keepers: int = 3
+
+
+@dataclass(frozen=True)
+class Commit:
+    sha: str
+    subject: str = ""
+    author: str = ""
+    dirty: bool = False  # the folder differs from the commit
+
+
+@dataclass(frozen=True)
+class Desired:
+    name: str
+    nodes: tuple[Node, ...]  # sorted by name, as are the models
+    models: tuple[Model, ...] = ()
+    policy: Policy = Policy()
+    commit: Commit | None = None
+
+    @cached_property
+    def node_named(self) -> Mapping[str, Node]:
+        return {node.name: node for node in self.nodes}
+
+    @cached_property
+    def model_named(self) -> Mapping[str, Model]:
+        return {model.name: model for model in self.models}

@@ -1,0 +1,48 @@
+"""The digests by which a replica is known to be up to date.
+
+Nodes store them, so what goes in is a released format: a change here would replace every replica of every site at its
+next apply. They cover what the user wrote, and leave out every setting that has its default, so that neither a new
+setting nor a new default alters them.
+"""
+
+import hashlib
+import json
+from typing import Any
+
+from llmgw.model.codec import encode
+from llmgw.model.desired import Model, Node, Profile
+
+_canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":"), default=encode).encode
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(_canonical(value).encode()).hexdigest()[:16]
+
+
+def launch_digest(profile: Profile, node: Node) -> str:
+    """Changes exactly when the engine would be started differently on this node."""
+    settings, workflow = profile.settings_on(node), profile.workflow
+    written = {
+        "engine": profile.engine,
+        "version": settings.version,
+        "command": settings.command,
+        "source": profile.source,
+        "cpu": profile.need is None,
+        "gpus_per_node": profile.gpus_per_node > 1 and profile.gpus_per_node,
+        "nodes": profile.nodes > 1 and profile.nodes,
+        "tp": profile.tp != profile.gpus_per_node and profile.tp,
+        "share_mib": profile.share_mib,
+        "context_length": profile.context_length,
+        "args": profile.args,
+        "env": {**node.env, **profile.env},
+        "run_as": node.run_as,
+        "checkpoint": workflow and workflow.checkpoint,
+        "graph": workflow and workflow.graph,
+    }
+    return digest({key: value for key, value in written.items() if value})
+
+
+def definition_digest(model: Model) -> str:
+    """Changes when the model may be placed differently, which is reason to try a parked one again."""
+    choices = [(profile.name, profile.priority, profile.need) for profile in model.profiles]
+    return digest([model.priority, model.node_selector, choices])

@@ -1,0 +1,5 @@
+"""The one exception that the command line shows without a traceback."""
+
+
+class LlmgwError(Exception):
+    """Something the user can mend. The message says what, and how."""

@@ -1,0 +1,115 @@
+"""What was observed of the fleet. It holds no secret, and every optional field has a harmless default."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from functools import cached_property
+
+from llmgw.model.codec import Time, always
+
+SNAPSHOT_FORMAT = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Card:
+    index: int
+    uuid: str = always("")
+    name: str = always("")
+    memory_mib: int = always(0)
+    foreign_mib: int = always(0)
+    compute_capability: str | None = always(None)
+    foreign_processes: tuple[str, ...] = ()
+    error: str | None = None  # why nothing may be placed on it
+
+
+class State(StrEnum):
+    STARTING = "starting"
+    READY = "ready"
+    DRAINING = "draining"
+    FAILED = "failed"
+    STOPPED = "stopped"  # only under a node's `standby`
+
+
+class Cause(StrEnum):
+    """Whose fault a failure was."""
+
+    ENGINE = "engine"
+    DOWNLOAD = "download"
+    NODE = "node"
+
+
+@dataclass(frozen=True, slots=True)
+class Replica:
+    """A replica, or one node's part of a replica that spans several."""
+
+    id: str
+    model: str
+    profile: str = always("")
+    gpus: tuple[int, ...] = always(())
+    pid: int | None = always(None)
+    state: State = always(State.READY)
+    since: Time | None = always(None)
+    message: str = always("")
+    digest: str | None = None  # absent: it is taken to be up to date
+    definition: str | None = None
+    share_mib: int | None = None  # absent: whole cards, or the profile's share if there is no digest either
+    rank: int = 0
+    parts: int = 1
+    port: int | None = None
+    started_at: Time | None = None
+    ready_at: Time | None = None
+    cause: Cause = Cause.ENGINE
+    attempt: int | None = None  # 1 + the failures in a row before it started
+    crashes: int = 0  # how many of those were the engine's
+    restored: bool = False
+
+    @property
+    def live(self) -> bool:
+        """Whether it holds its cards."""
+        return self.state not in (State.FAILED, State.STOPPED)
+
+
+@dataclass(frozen=True, slots=True)
+class SeenNode:
+    name: str
+    reachable: bool = always(True)
+    last_seen: Time | None = always(None)
+    cpus: int = always(0)
+    memory_mib: int = always(0)
+    gpus: tuple[Card, ...] = always(())
+    replicas: tuple[Replica, ...] = always(())
+    standby: tuple[Replica, ...] = ()  # stopped to make room for a new version, and ready to be brought back
+    weights: tuple[str, ...] = ()  # the sources that it has downloaded
+    arch: str | None = None
+    cuda: str | None = None  # the newest CUDA that its driver runs
+    driver_error: str | None = None
+    draining_since: Time | None = None
+    silent_since: Time | None = None  # when a controller first missed it; absent: `last_seen`
+    error: str | None = None  # why it is unreachable
+
+
+@dataclass(frozen=True)
+class Applied:
+    at: Time
+    commit: str | None = always(None)
+    by: str = ""
+
+
+@dataclass(frozen=True)
+class FleetRecord:
+    """What outlives any one node. The roster's part of it shows as the unreachable nodes' last sightings."""
+
+    applied: Applied | None = None
+    retries: Mapping[str, Time] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Snapshot:
+    format: int = always(SNAPSHOT_FORMAT)
+    taken_at: Time
+    nodes: tuple[SeenNode, ...] = always(())
+    record: FleetRecord = field(default_factory=FleetRecord)
+
+    @cached_property
+    def node_named(self) -> Mapping[str, SeenNode]:
+        return {node.name: node for node in self.nodes}

@@ -1,0 +1,43 @@
+"""How times, sizes and lists are written for people."""
+
+from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
+from difflib import get_close_matches
+
+
+def iso(time: float) -> str:
+    moment = datetime.fromtimestamp(round(time, 3), UTC)
+    return moment.isoformat(timespec="milliseconds" if moment.microsecond else "seconds").replace("+00:00", "Z")
+
+
+def clock(time: float) -> str:
+    return datetime.fromtimestamp(time, UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
+
+
+def span(seconds: float) -> str:
+    for unit, size in ("d", 86400), ("h", 3600), ("m", 60):
+        if seconds >= size:
+            return f"{seconds // size:.0f}{unit}"
+    return f"{max(seconds, 0):.0f}s"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def some(names: Sequence[str], most: int = 4) -> str:
+    """A list that stays short when the fleet is large."""
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
+
+
+def cards(indexes: Sequence[int]) -> str:
+    if not indexes:
+        return "CPU"
+    return ("card " if len(indexes) == 1 else "cards ") + ",".join(map(str, indexes))
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """The question to put under an error, or nothing if no choice is close."""
+    close = get_close_matches(word[:100].lower(), list(choices), n=1)
+    return f'did you mean "{close[0]}"?' if close else ""

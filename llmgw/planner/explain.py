@@ -1,0 +1,148 @@
+"""Says why a replica fits nowhere: what it needs, how many nodes fell to which cause, and the nearest miss."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+
+from llmgw.model.cards import shortfall
+from llmgw.model.desired import Model, Profile
+from llmgw.model.words import count, some
+from llmgw.planner.board import Board, Host, Kind, Slot
+
+# How near a miss each cause is. The first are about what a node is, the last about how it is used now.
+_SELECTOR, _NO_CARD, _CARDS, _TOO_FEW, _CLOSED, _FULL = range(6)
+Verdict = tuple[int, str, Kind | None]  # how near, the cause in the plural, and the cards it is about
+_SINGULAR = {"have": "has", "are": "is", "do": "does"}
+
+
+class Explainer:
+    """For the board as the plan leaves it. Nodes that are alike are judged once, so it is cheap for a large fleet."""
+
+    def __init__(self, board: Board) -> None:
+        self._groups: dict[object, list[Host]] = defaultdict(list)
+        for host in board.hosts:
+            cards = tuple((slot.kind, slot.usable) for slot in host.slots.values())
+            self._groups[host.labels, host.closed, cards, host.node.reserve_mib].append(host)
+        self._said: dict[object, str] = {}
+        self._roomiest: dict[object, tuple[int, Host]] = {}
+
+    def why(self, model: Model) -> str:
+        selector = model.node_selector
+        if len(model.profiles) == 1:
+            return self._profile(model.profiles[0], selector)
+        return ". ".join(f"Profile {profile.name} {self._profile(profile, selector)}" for profile in model.profiles)
+
+    def _profile(self, profile: Profile, selector: Mapping[str, str]) -> str:
+        key = profile.need, profile.gpus_per_node, profile.nodes, profile.share_mib, tuple(sorted(selector.items()))
+        if key not in self._said:
+            verdicts = [(_judge(hosts[0], profile, selector), hosts) for hosts in self._groups.values()]
+            causes: Counter[str] = Counter()
+            misses = []
+            for (nearness, cause, kind), hosts in verdicts:
+                room, host = self._roomiest_of(hosts, kind, profile) if kind and nearness == _FULL else (0, hosts[0])
+                if nearness == _FULL and (not kind or room >= (profile.share_mib or profile.gpus_per_node)):
+                    fitting = sum(
+                        not kind or _room(other, kind, profile) >= (profile.share_mib or profile.gpus_per_node)
+                        for other in hosts
+                    )
+                    causes["have room for a part"] += fitting
+                    causes[cause] += len(hosts) - fitting
+                else:
+                    causes[cause] += len(hosts)
+                misses.append(((nearness, room, kind.humility[:2] if kind else (0, 0), -host.order), host, kind))
+            tally = ", ".join(_tally(number, cause) for cause, number in causes.most_common() if number)
+            (nearness, *_), host, kind = max(misses, key=lambda miss: miss[0])
+            nearest = _miss(nearness, host, kind, profile)
+            self._said[key] = f"needs {_need(profile, selector)}: {tally}" + (
+                f"; nearest is {nearest}" if nearest else ""
+            )
+        return self._said[key]
+
+    def _roomiest_of(self, hosts: list[Host], kind: Kind, profile: Profile) -> tuple[int, Host]:
+        key = hosts[0], kind, profile.share_mib and profile.gpus_per_node
+        if key not in self._roomiest:
+            host = max(hosts, key=lambda host: _room(host, kind, profile))
+            self._roomiest[key] = _room(host, kind, profile), host
+        return self._roomiest[key]
+
+
+def _room(host: Host, kind: Kind, profile: Profile) -> int:
+    """For a share, the MiB that enough of its cards have free; else its whole cards."""
+    slots = host.by_kind[kind]
+    if profile.share_mib:
+        return sorted(slot.free for slot in slots)[-profile.gpus_per_node]
+    return sum(slot.whole for slot in slots)
+
+
+def _judge(host: Host, profile: Profile, selector: Mapping[str, str]) -> Verdict:
+    if not host.node.matches(selector):
+        return _SELECTOR, "do not match the node_selector", None
+    if host.closed and (not profile.need or not (host.slots or host.seen.reachable)):
+        return _CLOSED if not profile.need else _NO_CARD, f"are {host.closed}", None
+    if not profile.need:
+        return _FULL, "", None
+    verdicts: list[Verdict] = [(_NO_CARD, "have no card", None)]
+    for kind in dict.fromkeys(slot.kind for slot in host.slots.values()):
+        usable = host.by_kind.get(kind, [])
+        if not usable:
+            verdicts.append((_CARDS, "have cards that are excluded or faulty", kind))
+        elif short := shortfall(profile.need, kind.klass, kind.capability):
+            verdicts.append((_CARDS, f"have {short}", kind))
+        elif usable[0].card.memory_mib - host.node.reserve_mib < (profile.share_mib or 1):
+            verdicts.append((_CARDS, "have smaller cards", kind))
+        elif len(usable) < profile.gpus_per_node:
+            verdicts.append((_TOO_FEW, "have too few such cards", kind))
+        else:
+            verdicts.append((_CLOSED, f"are {host.closed}", kind) if host.closed else (_FULL, "are full", kind))
+    return max(verdicts, key=lambda verdict: (verdict[0], verdict[2].humility[:2] if verdict[2] else (0, 0)))
+
+
+def _tally(number: int, cause: str) -> str:
+    verb, _, rest = cause.partition(" ")
+    return f"{count(number, 'node')} {_SINGULAR[verb] if number == 1 else verb} {rest}"
+
+
+def _need(profile: Profile, selector: Mapping[str, str]) -> str:
+    need, width = profile.need, profile.gpus_per_node
+    words = "a CPU"
+    if need:
+        title = f"{need.gpu_class} card" if need.gpu_class else "card"
+        if profile.share_mib:
+            words = (
+                f"{profile.share_mib} MiB on {f'each of {width}' if width > 1 else 'one'} {title}{'s' * (width > 1)}"
+            )
+        else:
+            words = count(width, f"whole {title}")
+        limits = [f"{need.min_memory_gb:g} GB"] if need.min_memory_gb else []
+        limits += [f"compute capability {need.min_compute_capability}"] if need.min_compute_capability else []
+        words += f" with at least {' and '.join(limits)}" if limits else ""
+    words += f" on each of {profile.nodes} nodes" if profile.nodes > 1 else ""
+    return words + (f" where {', '.join(f'{k}={v}' for k, v in sorted(selector.items()))}" if selector else "")
+
+
+def _miss(nearness: int, host: Host, kind: Kind | None, profile: Profile) -> str:
+    if nearness == _CLOSED:
+        return f"{host.name}, which is {host.closed}"
+    if not kind:
+        return f"{host.name}: {host.seen.driver_error}" if host.seen.driver_error else ""
+    slots = host.by_kind.get(kind)
+    if not slots:
+        card = next(slot.card for slot in host.slots.values() if slot.kind is kind)
+        return f"{host.name}, whose card {card.index} cannot be used: {card.error or 'it is excluded'}"
+    if nearness < _FULL:
+        cards = count(len(slots), f"{kind.klass} card")
+        return f"{host.name}, with {cards} of compute capability {kind.capability or 'unknown'}"
+    blocked = [slot for slot in slots if not slot.fits(profile.share_mib)]
+    if len(slots) - len(blocked) >= profile.gpus_per_node:
+        return ""
+    return f"{host.name}, whose {_blocked(max(blocked, key=lambda slot: slot.free))}"
+
+
+def _blocked(slot: Slot) -> str:
+    card = slot.card
+    causes = [f"is taken by {some(sorted({claim.model for claim in slot.claims}))}"] if slot.claims else []
+    if card.foreign_mib and (slot.free > 0 or not slot.claims):
+        causes.append(f"has {card.foreign_mib} MiB held by {some(card.foreign_processes) or 'foreign processes'}")
+    if slot.host.node.reserve_mib and (slot.free > 0 or not causes):
+        causes.append(f"has {slot.host.node.reserve_mib} MiB reserved")
+    left = f", which leaves {slot.free} MiB" if slot.free > 0 else ""
+    return f"card {card.index} {' and '.join(causes) or 'is too small'}{left}"

@@ -1,0 +1,70 @@
+"""What a model's failed replicas mean for its next try. The nodes hold these records, so no controller needs to."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from llmgw.model.desired import Policy
+from llmgw.model.snapshot import Cause, Replica
+from llmgw.planner.board import Host, Slot
+
+FIRST_BACKOFF = 10
+PARKED_RETRY = 3600
+STEADY_AFTER = 60  # an engine that dies sooner after being ready has not really come up
+
+Failed = tuple[Host, Replica]
+
+
+@dataclass(frozen=True)
+class Failures:
+    last: Failed | None = None
+    in_a_row: int = 0
+    crashes: int = 0  # how many of those were the engine's
+    not_before: float = 0
+    parked: bool = False
+    unproven: bool = False  # a replica failed before it had come up
+    halts_rollout: bool = False  # and that was the engine's fault
+    hosts: frozenset[Host] = frozenset()
+    slots: frozenset[Slot] = frozenset()
+
+
+NO_FAILURES = Failures()
+
+
+def was_steady(replica: Replica, until: float) -> bool:
+    return replica.ready_at is not None and until - replica.ready_at >= STEADY_AFTER
+
+
+def judge(failed: Sequence[Failed], definition: str, retried_at: float | None, policy: Policy, now: float) -> Failures:
+    """`failed` holds the failures of the model's present version that no later replica has made good, oldest first."""
+    blamed = [(host, replica) for host, replica in failed if replica.cause is not Cause.NODE]
+    counted = [replica for _, replica in blamed if retried_at is None or _when(replica, now) > retried_at]
+    in_a_row = crashes = 0
+    for replica in counted:
+        if was_steady(replica, _when(replica, now)) or replica.definition not in (None, definition):
+            before, crashes_before = 0, 0
+        elif replica.attempt is None:
+            before = crashes_before = len({other.since for other in counted if _when(other, now) < _when(replica, now)})
+        else:
+            before, crashes_before = replica.attempt - 1, replica.crashes
+        in_a_row = max(in_a_row, before + 1)
+        crashes = max(crashes, crashes_before + (replica.cause is Cause.ENGINE))
+    changed = bool(counted) and counted[-1].definition not in (None, definition)
+    parked = crashes >= policy.park_after and not changed
+    pause = PARKED_RETRY if parked else min(FIRST_BACKOFF * 2 ** min(in_a_row - 1, 32), policy.max_backoff)
+    unproven = [replica for replica in counted if not was_steady(replica, _when(replica, now))]
+    return Failures(
+        last=failed[-1],
+        in_a_row=in_a_row,
+        crashes=crashes,
+        not_before=_when(counted[-1], now) + pause if counted else 0,
+        parked=parked,
+        unproven=bool(unproven),
+        halts_rollout=any(replica.cause is Cause.ENGINE for replica in unproven) and not changed,
+        hosts=frozenset(host for host, _ in blamed),
+        slots=frozenset(host.slots[index] for host, replica in blamed for index in replica.gpus if index in host.slots),
+    )
+
+
+def _when(replica: Replica, now: float) -> float:
+    """A failure of unknown time is long past, or its backoff would never end."""
+    return replica.since if replica.since is not None else now - PARKED_RETRY

@@ -1,0 +1,73 @@
+"""What a plan does and says about nodes: drains, silence, and faults of their cards."""
+
+from collections import defaultdict
+
+from llmgw.model.plan import Drain, Undrain, Wait, Why
+from llmgw.model.snapshot import Snapshot
+from llmgw.model.words import clock, count, some
+from llmgw.planner.board import Host
+from llmgw.planner.census import Unit
+from llmgw.planner.draft import Draft
+
+
+def plan_drains(draft: Draft) -> None:
+    """Replicas that could move have their steps by now. The others get `drain_grace`, which the node itself times."""
+    stranded: dict[Host, list[Unit]] = defaultdict(list)
+    for herd in draft.census.herds:
+        for unit in herd.unreplaced if herd.old else ():
+            for host in unit.hosts:
+                if host.leaving and unit.claim in draft.residents:
+                    stranded[host].append(unit)
+    for host in draft.board.hosts:
+        since = host.seen.draining_since
+        if not host.seen.reachable:
+            continue
+        if not host.leaving:
+            if since is not None:
+                draft.script.add(Undrain, node=host.name, reason="it is no longer drained")
+            continue
+        if since is None and stranded[host] and draft.desired.policy.drain_grace:
+            draft.script.add(Drain, node=host.name, reason="starts the drain_grace of replicas with nowhere to go")
+        _grace(draft, host, stranded[host], (draft.now if since is None else since) + draft.desired.policy.drain_grace)
+
+
+def _grace(draft: Draft, host: Host, units: list[Unit], ends: float) -> None:
+    units = [unit for unit in units if unit.claim in draft.residents]
+    if draft.now >= ends:
+        for unit in units:
+            draft.stop(unit, f"{host.leaving}, and it has nowhere to go: drain_grace ended at {clock(ends)}")
+    elif units:
+        left = f"{count(len(units), 'replica')} left with nowhere to go ({some([unit.id for unit in units])})"
+        draft.script.waiting.append(Wait("node", host.name, Why.DRAIN_GRACE, f"{left}; stopped at {clock(ends)}", ends))
+
+
+def report_nodes(draft: Draft, snapshot: Snapshot) -> None:
+    script = draft.script
+    for host in draft.board.hosts:
+        seen = host.seen
+        if host.lost_at is not None:
+            script.waiting.append(_silence(host, host.lost_at, draft.now))
+            continue
+        if seen.driver_error:
+            script.warnings.append(f"{host.name} shows no cards: {seen.driver_error}")
+        for slot in host.slots.values():
+            if slot.card.error and not host.node.excludes(slot.card.index, slot.card.uuid):
+                script.warnings.append(f"card {slot.card.index} of {host.name} is not used: {slot.card.error}")
+    for seen in sorted(snapshot.nodes, key=lambda seen: seen.name):
+        running = sorted(replica.id for replica in seen.replicas if replica.live)
+        if running and seen.name not in draft.desired.node_named:
+            script.warnings.append(
+                f"{seen.name} is not in cluster.yaml, but was last seen running {some(running)}; "
+                "to stop them, put it back with `state: drained`"
+            )
+
+
+def _silence(host: Host, lost_at: float, now: float) -> Wait:
+    seen = host.seen
+    reason = seen.error or "it does not answer"
+    running = sum(replica.live for replica in seen.replicas)
+    if running and now < lost_at:
+        reason += f"; what ran there ({count(running, 'replica')}) is replaced at {clock(lost_at)}"
+    elif seen.last_seen:
+        reason += f"; last seen at {clock(seen.last_seen)}"
+    return Wait("node", host.name, Why.UNREACHABLE, reason, lost_at if running and now < lost_at else None)

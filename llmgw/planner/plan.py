@@ -1,0 +1,34 @@
+"""The one function that decides."""
+
+from dataclasses import replace
+
+from llmgw.model.desired import Desired, NodeState
+from llmgw.model.plan import Plan
+from llmgw.model.snapshot import Snapshot
+from llmgw.planner.board import Board
+from llmgw.planner.draft import Draft
+from llmgw.planner.models import plan_models
+from llmgw.planner.nodes import plan_drains, report_nodes
+
+
+def plan(desired: Desired, snapshot: Snapshot) -> Plan:
+    """The steps from what is to what the config asks. "Now" is when the snapshot was taken."""
+    draft = Draft(desired, snapshot, Board(desired, snapshot))
+    plan_models(draft)
+    plan_drains(draft)
+    report_nodes(draft, snapshot)
+    script, commit = draft.script, desired.commit
+    return Plan(
+        commit=commit.sha if commit and not commit.dirty else None,
+        steps=tuple(script.steps),
+        waiting=tuple(sorted(script.waiting, key=lambda wait: (wait.kind, wait.name, wait.code))),
+        warnings=tuple(dict.fromkeys(script.warnings)),
+        forget=tuple(sorted(draft.census.forget)),
+    )
+
+
+def plan_destroy(desired: Desired, snapshot: Snapshot) -> Plan:
+    """The steps to a fleet on which nothing of llmgw's runs."""
+    nodes = tuple(replace(node, state=NodeState.READY) for node in desired.nodes)
+    empty = plan(replace(desired, nodes=nodes, models=(), commit=None), snapshot)
+    return replace(empty, steps=tuple(replace(step, reason="destroy was asked for") for step in empty.steps))

@@ -1,0 +1,120 @@
+"""Writes the steps, and works out what each must wait for."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from hashlib import blake2s
+from itertools import count
+from typing import Any
+
+from llmgw.model.plan import Start, Step, Stop, Wait
+from llmgw.planner.board import Board, Claim, Host, Slot
+from llmgw.planner.census import Census, Unit
+from llmgw.planner.search import Placement
+
+Ids = tuple[int, ...]
+
+
+@dataclass(slots=True)
+class _Timeline:
+    """One card. A start that fits in what is free before any step need not wait; any other waits for every stop."""
+
+    spare: int
+    stops: Ids = ()
+
+
+class Script:
+    def __init__(self, board: Board, census: Census) -> None:
+        self.steps: list[Step] = []
+        self.waiting: list[Wait] = []
+        self.warnings: list[str] = []
+        self.starts: dict[str, list[int]] = defaultdict(list)  # by model
+        self.stops: dict[Host, list[int]] = defaultdict(list)
+        self._census = census
+        self._free = [slot.free for slot in board.slots]
+        self._timelines: dict[Slot, _Timeline] = {}
+        self._names: dict[Placement, str] = {}
+
+    def add(self, kind: type[Step], after: Iterable[int] = (), **fields: Any) -> int:
+        self.steps.append(kind(id=len(self.steps) + 1, after=tuple(sorted(set(after))), **fields))
+        return len(self.steps)
+
+    def name(self, placement: Placement) -> str:
+        """The same placement gets the same id in every plan, so a reviewed plan and its apply agree."""
+        if placement not in self._names:
+            host, slots = placement.spots[0]
+            seed = (
+                f"{self._census.digests.of(placement.profile, host.node)} {host.name} {slots and slots[0].card.index}"
+            )
+            ids = (f"{placement.model}-{blake2s(f'{seed} {n}'.encode(), digest_size=3).hexdigest()}" for n in count())
+            self._names[placement] = next(id for id in ids if id not in self._census.ids)
+            self._census.ids.add(self._names[placement])
+        return self._names[placement]
+
+    def start(self, placement: Placement, after: Ids = ()) -> Ids:
+        want, profile, id = placement.want, placement.profile, self.name(placement)
+        after += self._room_for(placement)
+        workflow, failures = profile.workflow, want.herd.failures
+        steps = tuple(
+            self.add(
+                Start,
+                after,
+                node=host.name,
+                reason=want.reason,
+                model=placement.model,
+                replica=id,
+                profile=profile.placed_name(slots[0].kind.klass if slots else ""),
+                gpus=tuple([slot.card.index for slot in slots]),
+                source=profile.source,
+                workflow=workflow and workflow.path,
+                checkpoint=workflow and workflow.checkpoint,
+                share_mib=placement.share,
+                rank=rank,
+                parts=len(placement.spots),
+                digest=self._census.digests.of(profile, host.node),
+                definition=want.herd.definition,
+                attempt=failures.in_a_row + 1,
+                crashes=failures.crashes,
+            )
+            for rank, (host, slots) in enumerate(placement.spots)
+        )
+        self.starts[placement.model] += steps
+        return steps
+
+    def restore(self, unit: Unit, reason: str) -> None:
+        after = self._room_for(unit.claim)
+        for host, part in unit.parts:
+            kept = {
+                key: getattr(part, key) for key in ("model", "profile", "gpus", "share_mib", "rank", "parts", "digest")
+            }
+            self.add(Start, after, node=host.name, reason=reason, replica=unit.id, source=None, restored=True, **kept)
+
+    def stop(
+        self, unit: Unit, reason: str, after: Ids = (), room_for: Placement | None = None, standby: bool = False
+    ) -> Ids:
+        """Parts on unreachable nodes are left for when those return."""
+        steps = []
+        for (host, part), (_, slots) in zip(unit.parts, unit.claim.spots, strict=True):
+            if host.seen.reachable:
+                own = {"model": part.model, "replica": unit.id, "gpus": part.gpus, "standby": standby}
+                steps.append(
+                    self.add(
+                        Stop, after, node=host.name, reason=reason, room_for=room_for and self.name(room_for), **own
+                    )
+                )
+                self.stops[host].append(steps[-1])
+                for slot in slots:
+                    self._timeline(slot).stops += (steps[-1],)
+        return tuple(steps)
+
+    def _timeline(self, slot: Slot) -> _Timeline:
+        return self._timelines.get(slot) or self._timelines.setdefault(slot, _Timeline(self._free[slot.order]))
+
+    def _room_for(self, claim: Claim) -> Ids:
+        after: Ids = ()
+        for slot in claim.slots:
+            timeline, cost = self._timeline(slot), slot.cost(claim.share)
+            if cost > timeline.spare:
+                after += timeline.stops
+            timeline.spare = max(0, timeline.spare - cost)
+        return after

@@ -1,0 +1,146 @@
+"""Finds room for one replica among what is free."""
+
+from collections import Counter, defaultdict
+from collections.abc import Container, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from heapq import merge
+from itertools import chain
+
+from llmgw.model.desired import Model, Profile
+from llmgw.planner.board import Board, Claim, Host, Kind, Slot, Spot, room_on
+from llmgw.planner.census import Herd, Unit
+from llmgw.planner.options import Option, Options, Shape
+
+NOBODY: frozenset[Host] = frozenset()
+NO_SLOTS: frozenset[Slot] = frozenset()
+
+
+@dataclass(eq=False, slots=True)
+class Want:
+    herd: Herd
+    model: Model
+    options: tuple[Option, ...]
+    reason: str
+    replaces: Unit | None = None
+    held: bool = False  # it only keeps the room from lower models, while its own backs off
+
+
+@dataclass(eq=False, slots=True)
+class Placement(Claim):
+    want: Want
+    profile: Profile
+    shape: Shape
+
+
+def placement(want: Want, option: Option, spots: tuple[Spot, ...]) -> Placement:
+    return Placement(want.model.name, want.model.priority, option[1].share, spots, want, *option)
+
+
+@dataclass(frozen=True)
+class Taste:
+    """Which preferences a search indulges. Staying away from earlier failures is no matter of taste."""
+
+    spread: bool = True  # distinct nodes for one model's replicas, and nodes that hold the weights
+    thrifty: bool = False  # the profile that takes the least, before the preferred one
+    by_pressure: bool = True  # the kind of card that is least in demand, before the smallest
+
+
+@dataclass
+class Search:
+    board: Board
+    options: Options
+    taste: Taste = Taste()
+    pressure: dict[Kind, float] = field(default_factory=dict)
+    _ordered: dict[Shape, list[Kind]] = field(default_factory=dict)
+
+    def find(self, want: Want, siblings: Counter[Host]) -> Placement | None:
+        """Another node than where it failed, else another card, else anywhere; within each, the best profile."""
+        failures = want.herd.failures
+        shunned = [(failures.hosts, NO_SLOTS), (NOBODY, failures.slots)] if failures.hosts else []
+        options = sorted(want.options, key=_bulk) if self.taste.thrifty else want.options
+        for hosts, slots in (*shunned, (NOBODY, NO_SLOTS)):
+            for option in options:
+                if spots := self._best(option, siblings, hosts, slots):
+                    return placement(want, option, spots)
+        return None
+
+    def kinds(self, shape: Shape) -> list[Kind]:
+        """The humblest first, so that a card which few can do without is left to them."""
+        if shape not in self._ordered:
+            weigh = self.pressure if self.taste.by_pressure else {}
+            self._ordered[shape] = sorted(shape.kinds, key=lambda kind: weigh.get(kind, 0))
+        return self._ordered[shape]
+
+    def _best(
+        self, option: Option, siblings: Counter[Host], hosts: frozenset[Host], slots: frozenset[Slot]
+    ) -> tuple[Spot, ...]:
+        profile, shape = option
+        anywhere = _gather(shape, self._fits(shape, slots), hosts)
+        if not anywhere or not self.taste.spread:
+            return anywhere
+        holders = self.options.holders(profile.source)
+        if not holders and not any(siblings[host] for host, _ in anywhere):
+            return anywhere
+        # With a replica on every node that has room, the nodes that have the fewest come next.
+        for most in range(min(3, max(siblings[host] for host, _ in anywhere)) + 1):
+            spots = chain(self._on_holders(shape, holders, slots), self._fits(shape, slots))
+            if found := _gather(shape, (spot for spot in spots if siblings[spot[0]] <= most), hosts):
+                return found
+        return anywhere
+
+    def _fits(self, shape: Shape, shunned: frozenset[Slot]) -> Iterator[Spot]:
+        if not shape.width:
+            queues = (self.board.cpu_queues[labels] for labels in shape.cpu_groups)
+            yield from ((self.board.hosts[order], ()) for _, _, order in merge(*queues))
+        for kind in self.kinds(shape):
+            for host, slots in self.board.candidates(kind, shape.width, shape.share):
+                if not shunned or shunned.isdisjoint(slots):
+                    yield host, slots
+                elif others := room_on(host, kind, shape.width, shape.share, shunned):
+                    yield host, others
+
+    def _on_holders(self, shape: Shape, holders: Sequence[Host], shunned: frozenset[Slot]) -> Iterator[Spot]:
+        if not shape.width:
+            fitting = (host for host in holders if host.labels in shape.cpu_groups)
+            yield from ((host, ()) for host in sorted(fitting, key=lambda host: host.cpu_rank))
+        for kind in self.kinds(shape):
+            for host in holders:
+                if kind in host.by_kind and (slots := room_on(host, kind, shape.width, shape.share, shunned)):
+                    yield host, slots
+
+
+def _gather(shape: Shape, spots: Iterable[Spot], shunned: Container[Host]) -> tuple[Spot, ...]:
+    """The first spots that make a whole replica: on distinct nodes, and with cards of one class."""
+    if shape.nodes == 1:
+        for spot in spots:
+            if spot[0] not in shunned:
+                return (spot,)
+        return ()
+    by_class: dict[str, dict[Host, Spot]] = defaultdict(dict)
+    for host, slots in spots:
+        if host not in shunned:
+            gathered = by_class[slots[0].kind.klass if slots else ""]
+            gathered.setdefault(host, (host, slots))
+            if len(gathered) == shape.nodes:
+                return tuple(gathered.values())
+    return ()
+
+
+def _bulk(option: Option) -> float:
+    """The CPU comes last even here: it is never short, so it would take every model that can run there."""
+    shape = option[1]
+    return min((shape.footprint(kind) * kind.memory_gib for kind in shape.kinds), default=float("inf"))
+
+
+def pressure(wants: Iterable[Want]) -> dict[Kind, float]:
+    """How full each kind would be if every want spread itself evenly over the cards that it can use."""
+    total: dict[Kind, float] = defaultdict(float)
+    for shape, number in Counter(want.options[0][1] for want in wants if want.options).items():
+        places = sum(kind.cards / shape.footprint(kind) for kind in shape.kinds)
+        for kind in shape.kinds:
+            total[kind] += number / places
+    return total
+
+
+def occupied(claims: Iterable[Claim]) -> Counter[Host]:
+    return Counter(host for claim in claims for host, _ in claim.spots)

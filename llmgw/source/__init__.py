@@ -1,0 +1,1 @@
+"""Where a config comes from: a folder, or a commit of a git repository."""

@@ -1,0 +1,1 @@
+"""What a controller keeps on its own disk. Losing it changes no plan."""

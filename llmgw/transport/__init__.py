@@ -1,0 +1,1 @@
+"""Reaching a node's agent: over SSH, or as a child process."""

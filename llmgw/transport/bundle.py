@@ -1,0 +1,56 @@
+"""The agent as it is sent to nodes."""
+
+import base64
+import hashlib
+import io
+import json
+import zipfile
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+
+import llmgw.agent
+
+OLDEST_PYTHON = (3, 9)
+_AGENT = Path(llmgw.agent.__file__).parent
+
+# Short, and free of what any login shell treats specially inside single quotes. The rest comes on stdin.
+BOOT_ARGUMENTS = [
+    "-I",
+    "-S",
+    "-c",
+    "import sys,json;exec(json.loads(sys.stdin.buffer.readline().decode()))",
+    "llmgw-agent",
+]
+
+
+@cache
+def _files() -> dict[str, bytes]:
+    pynvml = find_spec("pynvml")
+    assert pynvml and pynvml.origin
+    files = {f"llmgw/agent/{path.relative_to(_AGENT)}": path.read_bytes() for path in sorted(_AGENT.rglob("*.py"))}
+    files["__main__.py"] = files.pop("llmgw/agent/__main__.py")
+    return {**files, "llmgw/__init__.py": b"", "pynvml.py": Path(pynvml.origin).read_bytes()}
+
+
+@cache
+def digest() -> str:
+    hasher = hashlib.sha256()
+    for name, data in _files().items():
+        hasher.update(f"{name}\0{len(data)}\0".encode() + data)
+    return hasher.hexdigest()[:16]
+
+
+def greeting(workdir: str, cluster: str, node: str) -> bytes:
+    """What `BOOT_ARGUMENTS` and then `agent/boot.py` read."""
+    hello = {"python": OLDEST_PYTHON, "digest": digest(), "workdir": workdir, "cluster": cluster, "node": node}
+    return f"{json.dumps(_files()['llmgw/agent/boot.py'].decode())}\n{json.dumps(hello)}\n".encode()
+
+
+@cache
+def archive() -> bytes:
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as zipped:
+        for name, data in _files().items():
+            zipped.writestr(name, data)
+    return base64.b64encode(buffer.getvalue()) + b"\n"

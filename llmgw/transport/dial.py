@@ -1,0 +1,61 @@
+"""From a node of the config to a link with its agent."""
+
+import os
+import shlex
+import sys
+import threading
+from typing import TYPE_CHECKING
+
+from llmgw.model.desired import Node
+from llmgw.transport import bundle
+from llmgw.transport.link import Link
+from llmgw.transport.local import ChildPipe
+from llmgw.transport.pipe import Deadline, Pipe
+from llmgw.transport.sshconfig import resolve
+
+if TYPE_CHECKING:
+    from llmgw.transport.ssh import SshDialer
+
+
+class Dialer:
+    def __init__(self) -> None:
+        self._ssh: SshDialer | None = None
+        self._lock = threading.Lock()
+
+    def dial(self, cluster: str, node: Node) -> Link:
+        """Raises Unreachable, within the node's time-out."""
+        ssh = None if node.local else self._ssh_dialer()
+        with Deadline(node.ssh.timeout) as deadline:
+            pipe = self._over_ssh(ssh, node, deadline) if ssh else self._as_child(node)
+            deadline.guard(pipe.close)
+            link = Link(pipe, node.ssh.timeout)
+            link.boot(node.workdir, cluster, node.name)
+            return link
+
+    def address(self, node: Node) -> str:
+        """How other nodes reach this one."""
+        return node.address or ("127.0.0.1" if node.local else resolve(node.host, node.ssh).host)
+
+    def close(self) -> None:
+        if self._ssh:
+            self._ssh.close()
+
+    def _ssh_dialer(self) -> "SshDialer":
+        with self._lock:
+            from llmgw.transport.ssh import SshDialer  # paramiko takes long to load, and a local node does without
+
+            self._ssh = self._ssh or SshDialer()
+            return self._ssh
+
+    def _as_child(self, node: Node) -> Pipe:
+        # Not the virtual environment's own: supervisors outlive it.
+        python = os.path.expanduser(node.python) if node.python else os.path.realpath(sys.executable)
+        return ChildPipe([python, *bundle.BOOT_ARGUMENTS])
+
+    def _over_ssh(self, ssh: "SshDialer", node: Node, deadline: Deadline) -> Pipe:
+        from llmgw.transport.ssh import SshPipe
+
+        python = node.python or "python3"
+        program = "~/" + shlex.quote(python[2:]) if python.startswith("~/") else shlex.quote(python)
+        connection = ssh.connect(resolve(node.host, node.ssh), node.ssh, deadline)
+        return SshPipe(connection, f"exec {program} {shlex.join(bundle.BOOT_ARGUMENTS)}", deadline)

@@ -1,0 +1,82 @@
+"""Whether a host's key is the one on record. ssh-keygen does the look-up, so hashed and wildcard entries work."""
+
+import os
+import shlex
+import time
+from base64 import b64encode
+
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives import serialization as ssh_format
+from paramiko import PKey
+
+from llmgw.transport.pipe import Unreachable
+from llmgw.transport.sshconfig import Target, openssh
+
+_CERTIFICATE = "-cert-v01@openssh.com"
+
+
+class KnownHost:
+    def __init__(self, target: Target, timeout: float) -> None:
+        self._target = target
+        self._keys: dict[str, tuple[str, str]] = {}  # by the key in base64: its type and its file
+        self._marked: dict[str, set[str]] = {"@revoked": set(), "@cert-authority": set()}
+        for file in filter(os.path.isfile, target.known_hosts):
+            for line in openssh("ssh-keygen", "-F", target.key_name, "-f", file, timeout=timeout).stdout.splitlines():
+                words = line.split()
+                if len(words) > 3 and words[0] in self._marked:
+                    self._marked[words[0]].add(words[3])
+                elif len(words) > 2 and words[0] != "#":
+                    self._keys[words[2]] = words[1], file
+
+    def preferred(self, algorithms: tuple[str, ...]) -> list[str]:
+        """Those on record first, or a host with several keys would offer one that looks changed."""
+        known = {kind for kind, _ in self._keys.values()}
+        ordered = sorted(algorithms, key=lambda name: ("ssh-rsa" if name.startswith("rsa-") else name) not in known)
+        certified = [name + _CERTIFICATE for name in ordered if not name.endswith(_CERTIFICATE)]
+        return [*certified, *ordered] if self._marked["@cert-authority"] and not known else ordered
+
+    def check(self, key: PKey) -> None:
+        target, offered = self._target, key.get_base64()
+        if offered in self._marked["@revoked"]:
+            raise Unreachable(f"the host key of {target.key_name} ({key.fingerprint}) is revoked in known_hosts")
+        if offered in self._keys or self._certified(key):
+            return
+        file = next((file for _, file in self._keys.values()), None) or (*target.known_hosts, "known_hosts")[0]
+        if target.jumps or target.proxy_command or target.host not in target.key_name:
+            add = shlex.join(["echo", f"{target.key_name} {key.get_name()} {offered}"])
+        else:
+            add = shlex.join(["ssh-keyscan", "-p", str(target.port), target.host])
+        add += f" >> {shlex.quote(file)}"
+        if self._keys:
+            remove = shlex.join(["ssh-keygen", "-R", target.key_name, "-f", file])
+            raise Unreachable(
+                f"the host key of {target.key_name} has changed, to {key.fingerprint}. Somebody may be in between; "
+                f"if the machine was reinstalled and that is its key, run: {remove} && {add}"
+            )
+        if not os.path.isdir(os.path.dirname(file)):
+            add = f"mkdir -p {shlex.quote(os.path.dirname(file))} && {add}"
+        raise Unreachable(f"the host key of {target.key_name} is unknown. If it is {key.fingerprint}, run: {add}")
+
+    def _certified(self, key: PKey) -> bool:
+        if not key.public_blob:
+            return False
+        try:
+            certificate = ssh_format.load_ssh_public_identity(_line(key.public_blob.key_blob))
+            assert isinstance(certificate, ssh_format.SSHCertificate)
+            certificate.verify_cert_signature()
+        except (ValueError, InvalidSignature):
+            return False
+        signer = certificate.signature_key().public_bytes(ssh_format.Encoding.OpenSSH, ssh_format.PublicFormat.OpenSSH)
+        name = self._target.host if self._target.key_name.startswith("[") else self._target.key_name
+        return (
+            signer.split()[1].decode() in self._marked["@cert-authority"] - self._marked["@revoked"]
+            and certificate.type is ssh_format.SSHCertificateType.HOST
+            and certificate.valid_after <= time.time() < certificate.valid_before
+            and name.encode() in certificate.valid_principals
+            and not certificate.critical_options
+        )
+
+
+def _line(blob: bytes) -> bytes:
+    """A key's wire form begins with its type."""
+    return blob[4 : 4 + int.from_bytes(blob[:4])] + b" " + b64encode(blob)

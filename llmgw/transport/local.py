@@ -1,0 +1,54 @@
+"""A program as a child process, behind a socket."""
+
+import socket
+import subprocess
+import threading
+from collections import deque
+from contextlib import suppress
+
+from llmgw.transport.pipe import Unreachable
+
+
+class ChildPipe:
+    def __init__(self, argv: list[str]) -> None:
+        self.socket, theirs = socket.socketpair()
+        with theirs:
+            try:
+                # In a session of its own, so that Ctrl-C reaches only the controller.
+                self._child = subprocess.Popen(
+                    argv, stdin=theirs.fileno(), stdout=theirs.fileno(), stderr=subprocess.PIPE, start_new_session=True
+                )
+            except OSError as error:
+                self.socket.close()
+                raise Unreachable(f"{argv[0]} cannot be run: {error.strerror}") from None
+        self._errors: deque[bytes] = deque(maxlen=3)
+        self._reaper = threading.Thread(target=self._reap, daemon=True)
+        self._reaper.start()
+
+    def _reap(self) -> None:
+        assert self._child.stderr
+        with self._child.stderr:
+            self._errors.extend(self._child.stderr)
+        self._child.wait()
+
+    def send(self, data: bytes) -> None:
+        self.socket.sendall(data)
+
+    def receive(self) -> bytes:
+        with suppress(OSError):
+            return self.socket.recv(2**16)
+        return b""
+
+    def last_words(self) -> str:
+        self._reaper.join(1)
+        return " ".join(b"".join(self._errors).decode(errors="replace").split())
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
+        self.socket.close()
+
+    def end(self) -> None:
+        """For a child that would not notice its input closing."""
+        self.close()
+        self._child.terminate()

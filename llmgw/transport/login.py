@@ -1,0 +1,79 @@
+"""Logging in with the keys that ssh would try."""
+
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from functools import lru_cache
+from pathlib import Path
+
+import paramiko
+from cryptography.exceptions import UnsupportedAlgorithm
+from paramiko.agent import AgentSSH
+from paramiko.pkey import UnknownKeyType
+
+from llmgw.transport.pipe import Unreachable
+from llmgw.transport.sshconfig import Target
+
+
+class _Agent(AgentSSH):
+    """paramiko's own knows only SSH_AUTH_SOCK, and not IdentityAgent."""
+
+    def __init__(self, path: str | None) -> None:
+        super().__init__()
+        self._socket = socket.socket(socket.AF_UNIX)
+        if path:
+            with suppress(OSError, paramiko.SSHException):
+                self._socket.connect(path)
+                self._connect(self._socket)  # type: ignore[attr-defined]
+
+    def close(self) -> None:
+        self._socket.close()
+
+
+def log_in(transport: paramiko.Transport, target: Target) -> None:
+    tried: list[str] = []
+    with closing(_Agent(target.agent)) as agent:
+        for name, key in _keys(target, agent, tried):
+            tried.append(name)
+            with suppress(paramiko.SSHException):
+                transport.auth_publickey(target.user, key)
+            if transport.is_authenticated():
+                return
+            if not transport.is_active():
+                break
+    advice = f"tried {'; '.join(tried)}" if tried else "there is no key to try: set ssh.identity_file, or use ssh-add"
+    raise Unreachable(f"{target.user}@{target.host} refused the login ({advice})")
+
+
+def _keys(target: Target, agent: _Agent, notes: list[str]) -> Iterator[tuple[str, paramiko.PKey]]:
+    """The configured keys first, since sshd allows only so many tries."""
+    held = {key.get_base64(): key for key in agent.get_keys()}
+    for path in dict.fromkeys(target.identities):
+        public = Path(f"{path}.pub")
+        blob = (*public.read_text(errors="replace").split()[1:2], "")[0] if os.access(public, os.R_OK) else ""
+        if os.path.isfile(path):
+            key = _load(path, os.stat(path).st_mtime_ns, _certificate_time(path))
+            if key:
+                held.pop(key.get_base64(), None)
+                yield path, key
+            elif blob not in held:
+                notes.append(f"not {path}, which has a passphrase or cannot be read: use ssh-add")
+        if blob in held:
+            yield f"{path} from ssh-agent", held.pop(blob)
+    if not target.identities_only:
+        yield from ((f"{key.fingerprint} from ssh-agent", key) for key in held.values())
+
+
+def _certificate_time(path: str) -> int:
+    with suppress(OSError):
+        return os.stat(f"{path}-cert.pub").st_mtime_ns
+    return 0
+
+
+@lru_cache(maxsize=64)
+def _load(path: str, *_times: int) -> paramiko.PKey | None:
+    """The times are there so that a renewed key or certificate is read again."""
+    with suppress(OSError, TypeError, ValueError, UnsupportedAlgorithm, paramiko.SSHException, UnknownKeyType):
+        return paramiko.PKey.from_path(path)
+    return None

@@ -1,0 +1,166 @@
+"""SSH connections, direct or through jump hosts, and a program at the far end of one."""
+
+import logging
+import random
+import socket
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import paramiko
+
+from llmgw.model.desired import Ssh
+from llmgw.transport.hostkeys import KnownHost
+from llmgw.transport.local import ChildPipe
+from llmgw.transport.login import log_in
+from llmgw.transport.pipe import Deadline, Unreachable
+from llmgw.transport.sshconfig import Target, last_jump
+
+MOST_JUMPS = 8
+HANDSHAKE_TRIES = 8
+
+logging.getLogger("paramiko").addHandler(logging.NullHandler())
+logging.getLogger("paramiko").propagate = False
+
+
+class Connection:
+    def __init__(self, transport: paramiko.Transport, hang_up: Callable[[], None]) -> None:
+        self.transport, self._hang_up = transport, hang_up
+
+    def close(self) -> None:
+        with suppress(OSError, EOFError):
+            self._hang_up()  # first, or the transport would wait for its thread to notice
+            self.transport.close()
+
+    def forward(self, host: str, port: int, timeout: float) -> paramiko.Channel:
+        return self.transport.open_channel("direct-tcpip", (host, port), ("127.0.0.1", 0), timeout=timeout)
+
+
+class SshDialer:
+    """Nodes behind one jump host share one connection to it."""
+
+    def __init__(self) -> None:
+        self._jumps: dict[Target, Connection] = {}
+        self._failed: dict[Target, tuple[float, str]] = {}
+        self._turns: dict[Target, threading.Lock] = defaultdict(threading.Lock)
+
+    def close(self) -> None:
+        for connection in self._jumps.values():
+            connection.close()
+
+    def connect(self, target: Target, ssh: Ssh, deadline: Deadline, depth: int = 0) -> Connection:
+        known = KnownHost(target, ssh.timeout)
+        for tries in range(1, HANDSHAKE_TRIES + 1):
+            sock, hang_up, last_words = self._socket(target, ssh, deadline, depth)
+            connection = Connection(paramiko.Transport(sock), hang_up)
+            transport = connection.transport
+            deadline.guard(connection.close)
+            transport.banner_timeout = transport.handshake_timeout = transport.auth_timeout = ssh.timeout
+            transport._preferred_keys = known.preferred(transport._preferred_keys)  # type: ignore[attr-defined]
+            try:
+                transport.start_client(timeout=deadline.left)
+                known.check(transport.get_remote_server_key())
+                log_in(transport, target)
+            except (paramiko.SSHException, OSError, EOFError) as error:
+                connection.close()
+                # A busy sshd hangs up before its banner (MaxStartups). Anything later is no matter of luck.
+                if transport.remote_version or target.proxy_command or deadline.passed or tries == HANDSHAKE_TRIES:
+                    raise Unreachable(
+                        f"no SSH session with {target.host}:{target.port}: {last_words() or error}"
+                    ) from None
+                time.sleep(min(random.uniform(0.05, 0.15 * tries), deadline.left))
+            else:
+                return connection
+        raise AssertionError
+
+    def _socket(
+        self, target: Target, ssh: Ssh, deadline: Deadline, depth: int
+    ) -> tuple[Any, Callable[[], None], Callable[[], str]]:
+        """Something to speak SSH over, how to hang it up, and what it had to say."""
+        if target.proxy_command:
+            child = ChildPipe(["/bin/sh", "-c", f"exec {target.proxy_command}"])
+            return child.socket, child.end, child.last_words
+        if target.jumps:
+            hop = last_jump(target, ssh)
+            jump = self._jump(hop, ssh, depth + 1)
+            try:
+                channel = jump.forward(target.host, target.port, deadline.left)
+            except (paramiko.SSHException, OSError, EOFError) as error:
+                raise Unreachable(
+                    f"the jump host {hop.alias} cannot reach {target.host}:{target.port}: {error}"
+                ) from None
+            return channel, channel.close, str
+        try:
+            sock = socket.create_connection((target.host, target.port), deadline.left or 0.001)
+        except OSError as error:
+            raise Unreachable(f"{target.host}:{target.port}: {error.strerror or error}") from None
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        # So that a connection into a partition ends, rather than being retried for a quarter of an hour.
+        if hasattr(socket, "TCP_USER_TIMEOUT"):
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(2000 * ssh.timeout))
+        return sock, lambda: _shut(sock), str
+
+    def _jump(self, hop: Target, ssh: Ssh, depth: int) -> Connection:
+        if depth > MOST_JUMPS:
+            raise Unreachable(
+                f"ProxyJump leads through more than {MOST_JUMPS} hosts; does it apply to {hop.alias} itself?"
+            )
+        asked_at = time.monotonic()
+        if hop.jumps:  # outside the turn, lest a loop of jump hosts wait for itself
+            self._jump(last_jump(hop, ssh), ssh, depth + 1)
+        with self._turns[hop]:
+            failed_at, why = self._failed.get(hop, (0, ""))
+            if failed_at > asked_at:  # those who queued behind a try share its outcome
+                raise Unreachable(why)
+            if hop not in self._jumps or not self._jumps[hop].transport.is_active():
+                try:
+                    with Deadline(ssh.timeout * 0.9) as deadline:  # ends first, so that the node's error can name it
+                        self._jumps[hop] = self.connect(hop, ssh, deadline, depth)
+                except Unreachable as error:
+                    self._failed[hop] = time.monotonic(), f"the jump host {hop.alias}: {error}"
+                    raise Unreachable(self._failed[hop][1]) from None
+            return self._jumps[hop]
+
+
+def _shut(sock: socket.socket) -> None:
+    with suppress(OSError):
+        sock.shutdown(socket.SHUT_RDWR)
+
+
+class SshPipe:
+    def __init__(self, connection: Connection, command: str, deadline: Deadline) -> None:
+        self.connection = connection
+        self._errors = b""
+        try:
+            self._channel = connection.transport.open_session(timeout=deadline.left)
+            self._channel.settimeout(deadline.seconds)
+            self._channel.exec_command(command)
+        except (paramiko.SSHException, OSError, EOFError) as error:
+            raise Unreachable(f"sshd would not run the agent: {error}") from None
+
+    def send(self, data: bytes) -> None:
+        try:
+            self._channel.sendall(data)
+        except (EOFError, paramiko.SSHException) as error:
+            raise ConnectionError(error) from None
+
+    def receive(self) -> bytes:
+        while True:
+            self._take_errors()  # unread, they would use up the channel's window
+            with suppress(TimeoutError):
+                return self._channel.recv(2**16)
+
+    def _take_errors(self) -> None:
+        while self._channel.recv_stderr_ready():
+            self._errors = (self._errors + self._channel.recv_stderr(2**16))[-2000:]
+
+    def last_words(self) -> str:
+        self._channel.status_event.wait(1)
+        self._take_errors()
+        return " ".join(b" ".join(self._errors.splitlines()[-3:]).decode(errors="replace").split())
+
+    def close(self) -> None:
+        self.connection.close()
