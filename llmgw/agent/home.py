@@ -15,6 +15,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from llmgw.agent import records
+from llmgw.agent.wire import Json
 
 
 def short_hash(*parts: object) -> str:
@@ -48,6 +49,9 @@ class Home:
         home.replicas.mkdir(exist_ok=True)
         records.keep_ballast(home.folder)
         return home
+
+    def weights(self, settings: Json) -> Path:
+        return Path(settings.get("path") or self.workdir / "weights").expanduser()
 
     def lock(self) -> AbstractContextManager[None]:
         """The node's lock. Whatever checks a precondition and then acts holds it throughout."""

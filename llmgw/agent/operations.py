@@ -12,6 +12,7 @@ from http.client import HTTPException
 from llmgw.agent import claims, fleetrecord, logs, probe, records, replicas
 from llmgw.agent.home import Home
 from llmgw.agent.lease import Lease
+from llmgw.agent.prepare import eviction
 from llmgw.agent.replica import Folder
 from llmgw.agent.reporter import Reporter
 from llmgw.agent.wire import Json, Refusal
@@ -25,7 +26,7 @@ class Operations:
 
     # Reading needs no lease.
 
-    def report(self, weights: str | None = None) -> Json:
+    def report(self, weights: Json) -> Json:
         claims.refuse_rivals(self._home, self._node)
         self._reporter.weights = weights
         with self._home.lock():
@@ -114,6 +115,11 @@ class Operations:
             for id in ids:
                 replicas.forget(self._home, id)
             return self._reporter.report(fresh=False)
+
+    def evict(self, weights: Json) -> list[str]:
+        with self._fenced():
+            pass  # deleting takes long, and needs only the entries' own locks
+        return eviction.evict(self._home.weights(weights), weights)
 
     def drain(self, on: bool) -> Json:
         path = self._home.records / "drain.json"

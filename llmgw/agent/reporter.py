@@ -5,7 +5,6 @@ from __future__ import annotations
 import select
 import time
 from itertools import count
-from pathlib import Path
 from typing import Callable
 
 from llmgw.agent import claims, fleetrecord, hardware, records, replicas
@@ -21,7 +20,7 @@ SURVEY_EVERY = 30.0  # for the cards and the weights, which cost more to look at
 class Reporter:
     def __init__(self, home: Home, node: str) -> None:
         self.home, self.node = home, node
-        self.weights: str | None = None
+        self.weights: Json = {}
         self._sequence = count(1)
         self._survey: Json = {}
         self._surveyed: tuple[float, object] = (0, None)
@@ -31,7 +30,7 @@ class Reporter:
         views = replicas.listing(self.home, self.node)
         states = [(view["id"], view["state"]) for view in views]
         if fresh or states != self._surveyed[1] or time.monotonic() > self._surveyed[0] + SURVEY_EVERY:
-            folder = Path(self.weights).expanduser() if self.weights else self.home.workdir / "weights"
+            folder = self.home.weights(self.weights)
             self._survey = {**hardware.machine(), **replicas.cards(self.home), "weights": downloaded_sources(folder)}
             self._surveyed = time.monotonic(), states
         return {

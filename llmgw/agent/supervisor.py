@@ -220,13 +220,16 @@ class Supervisor:
 
     def _let_requests_end(self, engine: procs.Process, grace: float) -> None:
         deadline = time.monotonic() + grace
-        self._sleep(min(grace, 0.2))  # for a request that was routed here just before the order
+        # Quiet must last a moment: a request may be on its way here, or a queued job's result not yet fetched.
+        queue = self.launch["queue"]
+        busy_at, quiet = time.monotonic(), 1.0 if queue else 0.2
         while engine.alive() and time.monotonic() < deadline:
-            count = probe.open_requests(self.port, self.launch.get("queue")) if self.port else 0
-            if not count:
+            if count := probe.open_requests(self.port, queue) if self.port else 0:
+                busy_at = time.monotonic()
+                self._note(message=f"waiting for open requests: {count}")
+            elif time.monotonic() > busy_at + quiet:
                 return
-            self._note(message=f"waiting for open requests: {count}")
-            self._sleep(0.1)
+            self._sleep(0.05)
 
     def _await_memory(self, before: int) -> None:
         """The driver frees memory a moment after the process ends. What stays longer shows as foreign."""

@@ -12,12 +12,14 @@ from llmgw.model.errors import LlmgwError
 COMMANDS = {
     "init": "write a small working config repo",
     "validate": "check the config; contacts no node",
+    "lock": "pin engine versions and weights in llmgw.lock",
     "observe": "print the fleet's snapshot as JSON",
     "plan": "show the steps from what is to what the config asks",
     "apply": "plan, ask, carry the plan out, and wait until all is ready",
     "status": "show the nodes, their cards and the replicas",
     "logs": "show what a model's engines printed",
     "chat": "get one answer from a ready replica",
+    "generate": "run a ComfyUI model's workflow, and save its images or meshes",
     "retry": "try a parked or backing-off model again at the next apply",
     "destroy": "stop everything that llmgw started",
 }

@@ -4,25 +4,28 @@ from collections.abc import Iterable
 
 from llmgw.config.entry import Entry, Names
 from llmgw.config.files import Files
+from llmgw.config.lock import locked
 from llmgw.config.settings import known_engine, read_env
 from llmgw.config.workflow import read_workflow
 from llmgw.engines import ENGINES
 from llmgw.model.desired import Model, Need, Profile
+from llmgw.model.lock import Lock
 from llmgw.model.source import hub_source
 
 
-def read_catalog(entries: Iterable[Entry], files: Files) -> tuple[Model, ...]:
+def read_catalog(entries: Iterable[Entry], files: Files, lock: Lock | None) -> tuple[Model, ...]:
+    """With no lock at all, as when one is being made, `gpu_memory_mib: auto` is left open."""
     names = Names("a model")
     models = []
     for entry in entries:
         names.claim(entry["name"], entry, "name")
         for index, alias in enumerate(entry.get("aliases", ())):
             names.claim(alias, entry, "aliases", index)
-        models.append(_model(entry, files))
+        models.append(_model(entry, files, lock))
     return tuple(sorted(models, key=lambda model: model.name))
 
 
-def _model(entry: Entry, files: Files) -> Model:
+def _model(entry: Entry, files: Files, lock: Lock | None) -> Model:
     check_source(entry)
     replicas = entry.get("replicas", 1)
     least, most = (replicas["min"], replicas["max"]) if isinstance(replicas, dict) else (replicas, replicas)
@@ -34,7 +37,8 @@ def _model(entry: Entry, files: Files) -> Model:
     profiles = []
     for child in entry.children("profiles"):
         names.claim(child["name"], child, "name")
-        profiles.append(_profile(child, entry, files))
+        profile = _profile(child, entry, files)
+        profiles.append(locked(profile, child, lock) if lock and profile.engine in ENGINES else profile)
     return Model(
         name=entry["name"],
         profiles=tuple(sorted(profiles, key=lambda profile: (-profile.priority, profile.need is None, profile.name))),
@@ -53,7 +57,7 @@ def _profile(entry: Entry, model: Entry, files: Files) -> Profile:
         entry.refuse("name", f'profile "{entry["name"]}" has no weights', 'set "source" on it or on the model')
     if "comfyui" in entry and entry["engine"] != "comfyui":
         entry.refuse("comfyui", f'"comfyui" settings do nothing for the engine {entry["engine"][:60]}')
-    width = entry.get("gpus_per_node", 1)
+    width, share = entry.get("gpus_per_node", 1), entry.get("gpu_memory_mib")
     profile = Profile(
         name=entry["name"],
         engine=entry["engine"],
@@ -64,7 +68,8 @@ def _profile(entry: Entry, model: Entry, files: Files) -> Profile:
         gpus_per_node=width,
         nodes=entry.get("nodes", 1),
         tp=entry.get("tp", width),
-        share_mib=entry.get("gpu_memory_mib"),
+        share_mib=None if share == "auto" else share,
+        auto_share=share == "auto",
         context_length=entry.get("context_length"),
         args=tuple(entry.get("args", ())),
         env=read_env(entry, files) if "env" in entry else {},

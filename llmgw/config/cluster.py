@@ -47,6 +47,8 @@ def _with_settings(base: Node, entry: Entry, files: Files, **own: object) -> Nod
     own |= {key: entry[key] for key in _INHERITED if key in entry}
     if "ssh" in entry:
         own["ssh"] = _ssh(base.ssh, entry.child("ssh"), files)
+    if "weights" in entry:
+        own["weights"] = replace(base.weights, **entry["weights"])
     if "env" in entry:
         own["env"] = {**base.env, **read_env(entry, files)}
     if "engines" in entry:
@@ -71,7 +73,7 @@ def _engine(base: Node, name: str, entry: Entry) -> EngineSettings:
     settings = base.engines.get(name) or EngineSettings()
     if "version" in entry or "command" in entry:
         settings = replace(settings, version=entry.get("version"), command=tuple(entry.get("command", ())))
-    return replace(settings, python=entry.get("python", settings.python))
+    return replace(settings, **{key: entry[key] for key in ("python", "repository") if key in entry})
 
 
 def _policy(entry: Entry) -> Policy:

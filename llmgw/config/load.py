@@ -9,15 +9,20 @@ from llmgw.config.catalog import read_catalog
 from llmgw.config.cluster import read_cluster
 from llmgw.config.entry import Entry, checked
 from llmgw.config.files import Files
+from llmgw.config.lock import read_lock
 from llmgw.config.problems import ConfigError, Problem
 from llmgw.config.tree import Document, documents
-from llmgw.model.desired import Commit, Desired
-from llmgw.model.words import did_you_mean
+from llmgw.model.desired import Commit, Desired, Model
+from llmgw.model.lock import LOCK_FILE, Lock
+from llmgw.model.source import hub_source, pinned
+from llmgw.model.words import did_you_mean, some
 
 CLUSTER_FILE = "cluster.yaml"
 
 
-def load(root: Path, repo: Path | None = None, commit: Commit | None = None, *, catalog: bool = True) -> Desired:
+def load(
+    root: Path, repo: Path | None = None, commit: Commit | None = None, *, catalog: bool = True, lock: bool = True
+) -> Desired:
     """Without `catalog` only cluster.yaml is read: enough to reach the nodes, whatever state the rest is in."""
     files = Files(root, repo)
     if not files.exists(CLUSTER_FILE):
@@ -26,10 +31,18 @@ def load(root: Path, repo: Path | None = None, commit: Commit | None = None, *, 
         raise ConfigError([Problem(CLUSTER_FILE, 0, "there is no such file in the config's root", hint)])
     problems: list[Problem] = []
     cluster = _cluster(files, problems)
-    models = read_catalog(_entries(files, "catalog", "model", problems), files) if catalog else ()
+    pins = read_lock(files, problems) if catalog and lock else None
+    entries = _entries(files, "catalog", "model", problems) if catalog else ()
+    models = read_catalog(entries, files, (pins or Lock()) if lock else None)
     if cluster is None or problems:
         raise ConfigError(problems)
-    return replace(cluster, models=models, commit=commit)
+    return replace(cluster, models=models, commit=commit, warnings=_unpinned(models, pins) if pins else ())
+
+
+def _unpinned(models: tuple[Model, ...], lock: Lock) -> tuple[str, ...]:
+    known = {pinned(source, pin.revision) for source, pin in lock.sources.items()}
+    loose = sorted({p.source for model in models for p in model.profiles if hub_source(p.source)} - known)
+    return (f"{LOCK_FILE} does not pin {some(loose)}; run `llmgw lock`",) if loose else ()
 
 
 def _cluster(files: Files, problems: list[Problem]) -> Desired | None:

@@ -7,8 +7,9 @@ from llmgw.config.entry import Entry
 from llmgw.config.files import Files
 from llmgw.config.jsonfile import parse_json
 from llmgw.config.problems import ConfigError, Problem
-from llmgw.model.desired import Workflow
+from llmgw.model.desired import CustomNode, Workflow
 from llmgw.model.source import hub_source
+from llmgw.model.words import did_you_mean
 
 
 def read_workflow(profile: Entry, model: Entry, source: str, files: Files) -> Workflow | None:
@@ -31,7 +32,25 @@ def read_workflow(profile: Entry, model: Entry, source: str, files: Files) -> Wo
     checkpoint = own.get("checkpoint") or shared.get("checkpoint") or file_name
     if not checkpoint:
         profile.refuse("engine", "the source names no file, so the checkpoint is unknown", "set comfyui.checkpoint")
-    return Workflow(owner["workflow"], graph, checkpoint, shared.get("output", "images"))
+    nodes = tuple(CustomNode(**node) for node in (own if "nodes" in own else shared).get("nodes", ()))
+    if len({node.folder for node in nodes}) < len(nodes):
+        (own if "nodes" in own else shared).refuse("nodes", "two custom nodes have repositories of the same name")
+    inputs = _inputs(graph, owner["workflow"], shared.child("inputs"), own.child("inputs"))
+    return Workflow(owner["workflow"], graph, checkpoint, shared.get("output", "images"), inputs, nodes)
+
+
+def _inputs(graph: dict[str, Any], path: str, shared: Entry, own: Entry) -> dict[str, str]:
+    """Where nothing is said, the checkpoint goes to the workflow's loader if it has only one."""
+    present = [f"{id}.{name}" for id, node in graph.items() for name in node["inputs"]]
+    inputs: dict[str, str] = {}
+    for name in "unet_name", "ckpt_name":
+        loaders = [place for place in present if place.endswith(f".{name}")]
+        inputs |= {"checkpoint": loaders[0]} if len(loaders) == 1 else {}
+    for field, entry in {**dict.fromkeys(shared.data, shared), **dict.fromkeys(own.data, own)}.items():
+        inputs[field] = entry[field]
+        if entry[field] not in present:
+            entry.refuse(field, f'{path} has no input "{entry[field]}"', did_you_mean(entry[field], present))
+    return inputs
 
 
 def _graph(name: str, files: Files) -> dict[str, Any]:

@@ -53,7 +53,7 @@ class Actions:
     def check(self, step: Step) -> None:
         """Raises for what can be known to fail before anything has been touched."""
         if isinstance(step, Start) and not step.restored:
-            reveal_all(launches.environment(launches.placed(self._desired, self._snapshot, step)))
+            reveal_all(launches.placed(self._desired, self._snapshot, step).env)
 
     def run(self, step: Step) -> None:
         if isinstance(step, Start):
@@ -92,6 +92,7 @@ class Actions:
             launch = launches.restored(member.require_link().call("launch", id=step.replica))
         else:
             launch = launches.launch(step, launches.placed(self._desired, self._snapshot, step))
+        launch["weights"] = member.weights
         if step.parts > 1:
             launch["address"] = self._fleet.dialer.address(member.node)
         self._check_abandoned()

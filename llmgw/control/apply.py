@@ -76,6 +76,7 @@ class Apply:
                 lease.take()
             else:
                 forget(self._fleet, plan)
+                evict(self._fleet)
                 self._observer.record.note_applied(Applied(snapshot.taken_at, plan.commit, whoami()), lease.epoch)
                 if self.destroy and (missed := [wait.name for wait in plan.waiting if wait.code is Why.UNREACHABLE]):
                     raise LlmgwError(f"nothing could be stopped on {some(missed)}: {plan.waiting[0].reason}")
@@ -170,6 +171,14 @@ def forget(fleet: Fleet, plan: Plan) -> None:
     for node in ids:
         with suppress(LlmgwError):
             fleet.members[node].change("forget", ids=ids[node])
+
+
+def evict(fleet: Fleet) -> None:
+    """Deleting can take longer than a time-out, so the answers are awaited without one."""
+    calls = [member.link.submit("evict", weights=member.weights) for member in fleet.reachable() if member.link]
+    for call in calls:
+        with suppress(LlmgwError):
+            list(call.chunks())
 
 
 def _starting(snapshot: Snapshot) -> list[Step]:

@@ -76,7 +76,7 @@ class Fleet:
     def _dial(self, member: Member) -> None:
         link = self.dialer.dial(self.desired.name, member.node)
         try:
-            report = link.call("report")
+            report = link.call("report", weights=member.weights)
             with self._attaching:
                 twin = next((m for m in self.reachable() if m.link and m.link.identity == link.identity), None)
                 if twin:
@@ -93,7 +93,9 @@ class Fleet:
         return answers([(member, member.link.submit(op, **args)) for member in members if member.link])
 
     def refresh(self) -> None:
-        for member, report in self.ask(self.reachable(), "report"):
+        for member, report in answers(
+            [(m, m.link.submit("report", weights=m.weights)) for m in self.reachable() if m.link]
+        ):
             if isinstance(report, Refused):
                 member.require_link().close(str(report))
             else:

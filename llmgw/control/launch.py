@@ -7,7 +7,7 @@ from llmgw.agent.wire import Json
 from llmgw.engines import ENGINES
 from llmgw.engines.base import Placed
 from llmgw.model.codec import encode
-from llmgw.model.desired import Desired, Env, Secret
+from llmgw.model.desired import Desired, Secret
 from llmgw.model.plan import Start
 from llmgw.model.snapshot import Snapshot
 
@@ -33,14 +33,10 @@ def placed(desired: Desired, snapshot: Snapshot, step: Start) -> Placed:
     return Placed(step.model, profile, desired.node_named[step.node], cards, step.rank, desired.policy)
 
 
-def environment(part: Placed) -> Env:
-    return {**part.node.env, **part.profile.env}
-
-
 def launch(step: Start, part: Placed) -> Json:
     """It says where its secrets come from, and holds none."""
     recipe = ENGINES[part.profile.engine].recipe(part)
-    env = environment(part)
+    env = part.env
     uuids = [card.uuid for card in part.cards]
     return {
         "replica": {"id": step.replica, **{key: getattr(step, key) for key in _KEPT_OF_THE_STEP}},
@@ -48,6 +44,7 @@ def launch(step: Start, part: Placed) -> Json:
         "command": {"argv": recipe.argv, "env": {**recipe.env, "CUDA_VISIBLE_DEVICES": ",".join(uuids)}},
         "health": recipe.health,
         "queue": recipe.queue,
+        "notes": recipe.notes,
         "port_names": recipe.ports,
         "cards": uuids,
         "reserve_mib": part.node.reserve_mib,

@@ -33,6 +33,13 @@ class Member:
     def reachable(self) -> bool:
         return self.link is not None and not self.link.closed
 
+    @property
+    def weights(self) -> Json:
+        """A site that has moved HF_HOME to a large disk means that disk for weights."""
+        settings, home = self.node.weights, self.node.env.get("HF_HOME")
+        path = settings.path or (f"{home}/llmgw" if isinstance(home, str) and home.startswith(("/", "~/")) else None)
+        return {"path": path, "budget_bytes": int(settings.budget_gb * 1e9), "shared": settings.shared}
+
     def attach(self, link: Link, report: Json) -> None:
         skew = time.time() - report["now"]
         with self._changed:

@@ -5,7 +5,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from llmgw.model.desired import EngineSettings, Node, Policy, Profile
+from llmgw.engines.memory import Estimate, Unknown
+from llmgw.model.desired import EngineSettings, Env, Node, Policy, Profile
+from llmgw.model.lock import Pin
 from llmgw.model.snapshot import Card
 from llmgw.model.source import hub_source
 
@@ -29,6 +31,10 @@ class Placed:
     def settings(self) -> EngineSettings:
         return self.profile.settings_on(self.node)
 
+    @property
+    def env(self) -> Env:
+        return {**self.node.env, **self.profile.env}
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -36,6 +42,7 @@ class Recipe:
     health: str | None  # a path that answers 200 when it is ready; None: it is ready once it runs
     env: Mapping[str, Word] = field(default_factory=dict)
     ports: tuple[str, ...] = ("http",)
+    notes: Mapping[str, Any] = field(default_factory=dict)  # kept on the node, for whoever talks to the replica
     queue: Mapping[str, Any] | None = None  # where it lists jobs that hold no connection: {path, lists}
 
 
@@ -44,11 +51,20 @@ class Engine(ABC):
     default_version: ClassVar[str]
     own_flags: ClassVar[Mapping[str, str]]  # what `args` may not hold, and what to use instead
     own_variables: ClassVar[frozenset[str]] = frozenset()
+    context_flags: ClassVar[tuple[str, ...]] = ()  # its own only where the profile sets context_length
+    abbreviates: ClassVar[bool] = False  # it takes the start of a flag for the flag
     spans_nodes: ClassVar[bool] = False
     chats: ClassVar[bool] = True
 
     @abstractmethod
     def recipe(self, placed: Placed) -> Recipe: ...
+
+    @abstractmethod
+    def cuda_needed(self, version: str) -> float:
+        """The oldest CUDA whose driver runs the build that llmgw installs."""
+
+    def estimate(self, profile: Profile, pin: Pin) -> Estimate:
+        raise Unknown(f"llmgw cannot tell how much {self.name} needs; give a number of MiB")
 
     def version(self, settings: EngineSettings) -> str:
         return settings.version or self.default_version
@@ -56,15 +72,30 @@ class Engine(ABC):
     def objections(self, profile: Profile) -> Iterator[Objection]:
         if profile.nodes > 1 and not self.spans_nodes:
             yield "nodes", f"a {self.name} replica cannot span nodes"
+        own = (
+            {
+                **self.own_flags,
+                **dict.fromkeys(self.context_flags if profile.context_length else (), "it is context_length"),
+            }
+            if profile.args
+            else {}
+        )
         for index, word in enumerate(profile.args):
             flag = word.partition("=")[0].partition(" ")[0].replace("_", "-")
-            if own := self.own_flag(flag):
-                yield ("args", index), f"{flag} would fight llmgw's own setting: {self.own_flags[own]}"
+            shortens = self.abbreviates and len(flag) > 3 and flag.startswith("--")
+            if fought := next((name for name in own if name == flag or (shortens and name.startswith(flag))), None):
+                yield ("args", index), f"{flag} would fight llmgw's own setting: {own[fought]}"
             elif word.startswith("--") and " " in word.partition("=")[0]:
                 yield ("args", index), f"each entry of args is one word; write [{word[:60].replace(' ', ', ', 1)}]"
 
-    def own_flag(self, flag: str) -> str | None:
-        return flag if flag in self.own_flags else None
+
+def argument(profile: Profile, *flags: str) -> str | None:
+    """The value that the profile's args give to one of these flags."""
+    for word, following in zip(profile.args, (*profile.args[1:], ""), strict=False):
+        flag, equals, value = word.partition("=")
+        if flag.replace("_", "-") in flags:
+            return value if equals else following
+    return None
 
 
 def need(kind: str, **arguments: Any) -> Word:

@@ -1,10 +1,13 @@
 """llama.cpp's llama-server, from conda-forge."""
 
 from collections.abc import Iterator
+from math import ceil
 from typing import ClassVar
 
-from llmgw.engines.base import Engine, Objection, Placed, Recipe, Word, need, on_node, weights
+from llmgw.engines import memory
+from llmgw.engines.base import Engine, Objection, Placed, Recipe, Word, argument, need, on_node, weights
 from llmgw.model.desired import EngineSettings, Profile
+from llmgw.model.lock import Pin
 
 # Left to itself it takes the model's longest context, or as much as fills the card: more than a share.
 SHARE_CONTEXT_LENGTH = 4096
@@ -32,9 +35,9 @@ class LlamaCpp(Engine):
         **dict.fromkeys(["--api-key", "--api-key-file", "--ssl-key-file"], "it is reached through SSH"),
         **dict.fromkeys(["-m", "--model", "-mu", "--model-url", "-hf", "-hfr", "--hf-repo"], "use source"),
         **dict.fromkeys(["-a", "--alias"], "use the model's name and aliases"),
-        **dict.fromkeys(["-c", "--ctx-size"], "use context_length"),
         **dict.fromkeys(["-dev", "--device"], "use gpu and gpus_per_node"),
     }
+    context_flags = ("-c", "--ctx-size")
     own_variables = frozenset({"LLAMA_API_KEY", "LLAMA_ARG_API_PREFIX"})
 
     def recipe(self, placed: Placed) -> Recipe:
@@ -43,7 +46,7 @@ class LlamaCpp(Engine):
         argv: list[Word] = [
             *(map(on_node, settings.command) if settings.command else [self._installed(placed)]),
             *("--model", need("gguf", weights=weights(profile.source), python=python(settings), script=script)),
-            *("--alias", placed.model, "--host", "127.0.0.1", "--port", need("port", name="http")),
+            *("--alias", placed.model, "--host", "127.0.0.1", "--port", need("own", name="http")),
             # The builds have Vulkan too, which would reach every card whatever CUDA_VISIBLE_DEVICES says.
             *("--device", ",".join(f"CUDA{index}" for index in range(len(placed.cards))) or "none"),
         ]
@@ -57,6 +60,31 @@ class LlamaCpp(Engine):
         version, build = self.version(placed.settings), "cuda" if placed.cards else "cpu"
         prefix = need("conda", title=f"llama.cpp {version} ({build})", specs=[f"llama.cpp =={version} {build}*"])
         return [prefix, "/bin/llama-server"]
+
+    def cuda_needed(self, version: str) -> float:
+        return 12.0
+
+    def estimate(self, profile: Profile, pin: Pin) -> memory.Estimate:
+        shape = memory.geometry(pin)
+        if argument(profile, *self.context_flags):
+            raise memory.Unknown("its context is set in args; set context_length instead")
+        tokens = profile.context_length or SHARE_CONTEXT_LENGTH
+        # Cards get whole layers, and the output counts as one more.
+        part = min(1, (ceil(shape.layers / profile.gpus_per_node) + 1) / shape.layers)
+        held = memory.loaded_bytes(pin, 2) * 1.01  # conversion widens the norms
+        if profile.gpus_per_node > 1:
+            held = held * part + shape.vocabulary * shape.hidden * 2
+        number = (
+            4
+            if "f32" in (argument(profile, "-ctk", "--cache-type-k"), argument(profile, "-ctv", "--cache-type-v"))
+            else 2
+        )
+        cache = ceil(tokens / 256) * 256 * shape.layers * shape.kv_heads * shape.kv_width * number * part
+        batch = argument(profile, "-ub", "--ubatch-size") or ""
+        buffers = (int(batch) if batch.isdecimal() else 512) * (shape.vocabulary + 16 * shape.hidden + 2 * tokens) * 4
+        return memory.Estimate(
+            memory.mib(held), memory.mib(cache), memory.CUDA_CONTEXT_MIB + memory.mib(buffers), tokens
+        )
 
     def objections(self, profile: Profile) -> Iterator[Objection]:
         yield from super().objections(profile)

@@ -1,7 +1,7 @@
 """What the config asks for, with every default and inheritance resolved."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property
 from typing import Any
@@ -35,6 +35,16 @@ class EngineSettings:
     version: str | None = None
     command: tuple[str, ...] = ()
     python: str | None = None
+    repository: str | None = None
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Where a node keeps what it downloads, and how much of it."""
+
+    path: str | None = None  # None: in the workdir
+    budget_gb: float = 500
+    shared: bool = False
 
 
 class NodeState(StrEnum):
@@ -58,6 +68,7 @@ class Node:
     labels: Mapping[str, str] = field(default_factory=dict)
     env: Env = field(default_factory=dict)
     engines: Mapping[str, EngineSettings] = field(default_factory=dict)
+    weights: Weights = Weights()
     state: NodeState = NodeState.READY
 
     def excludes(self, index: int, uuid: str) -> bool:
@@ -78,6 +89,16 @@ class Need:
 
 
 @dataclass(frozen=True)
+class CustomNode:
+    repo: str
+    revision: str
+
+    @property
+    def folder(self) -> str:
+        return self.repo.rstrip("/").replace(":", "/").rpartition("/")[2].removesuffix(".git")
+
+
+@dataclass(frozen=True)
 class Workflow:
     """What a ComfyUI profile runs."""
 
@@ -85,13 +106,15 @@ class Workflow:
     graph: Mapping[str, Any]
     checkpoint: str
     output: str = "images"
+    inputs: Mapping[str, str] = field(default_factory=dict)  # prompt, image, seed or checkpoint, to "node.input"
+    nodes: tuple[CustomNode, ...] = ()
 
 
 @dataclass(frozen=True)
 class Profile:
     name: str
     engine: str
-    source: str
+    source: str  # with the lock file's revision, if it has one
     version: str | None = None
     priority: int = 0
     need: Need | None = None  # None: it runs on the CPU
@@ -103,11 +126,16 @@ class Profile:
     args: tuple[str, ...] = ()
     env: Env = field(default_factory=dict)
     workflow: Workflow | None = None
+    auto_share: bool = False  # the share is llmgw's estimate
+    locked_version: str | None = None
+    estimate: tuple[int, str] | None = None  # the MiB that it needs of each card, and how they add up
 
     def settings_on(self, node: Node) -> EngineSettings:
-        if self.version:
-            return EngineSettings(self.version)
-        return node.engines.get(self.engine) or EngineSettings()
+        """The profile's version wins, then the node's version or command, then the lock file's version."""
+        settings = node.engines.get(self.engine) or EngineSettings()
+        if self.version or (self.locked_version and not (settings.version or settings.command)):
+            return replace(settings, version=self.version or self.locked_version, command=())
+        return settings
 
     def placed_name(self, card_class: str) -> str:
         """A need stands for one profile per class of card that meets it."""
@@ -159,6 +187,7 @@ class Desired:
     models: tuple[Model, ...] = ()
     policy: Policy = Policy()
     commit: Commit | None = None
+    warnings: tuple[str, ...] = ()
 
     @cached_property
     def node_named(self) -> Mapping[str, Node]:

@@ -26,18 +26,18 @@ def launch_digest(profile: Profile, node: Node) -> str:
         "engine": profile.engine,
         "version": settings.version,
         "command": settings.command,
+        "repository": not settings.command and settings.repository,
         "source": profile.source,
         "cpu": profile.need is None,
         "gpus_per_node": profile.gpus_per_node > 1 and profile.gpus_per_node,
         "nodes": profile.nodes > 1 and profile.nodes,
         "tp": profile.tp != profile.gpus_per_node and profile.tp,
-        "share_mib": profile.share_mib,
+        "share_mib": "auto" if profile.auto_share else profile.share_mib,
         "context_length": profile.context_length,
         "args": profile.args,
         "env": {**node.env, **profile.env},
         "run_as": node.run_as,
-        "checkpoint": workflow and workflow.checkpoint,
-        "graph": workflow and workflow.graph,
+        "workflow": workflow and {**encode(workflow), "path": None},
     }
     return digest({key: value for key, value in written.items() if value})
 

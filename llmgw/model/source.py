@@ -20,3 +20,7 @@ def hub_source(source: str) -> HubSource | None:
     """The parts of `hf://org/repo[/file][@revision]`, or None for anything else. No part can be `..` or a flag."""
     match = _HUB.fullmatch(source)
     return HubSource(**match.groupdict()) if match else None
+
+
+def pinned(source: str, revision: str) -> str:
+    return f"{source.partition('@')[0]}@{revision}"

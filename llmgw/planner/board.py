@@ -8,6 +8,7 @@ from typing import TypeVar
 from llmgw.model.cards import card_class, gib
 from llmgw.model.desired import Desired, Node, NodeState
 from llmgw.model.snapshot import Card, SeenNode, Snapshot
+from llmgw.planner.drivers import Drivers, Unfit
 
 WHOLE_CARD_FOREIGN_MIB = 1024
 
@@ -69,6 +70,7 @@ class Kind:
     klass: str
     capability: str | None
     labels: tuple[tuple[str, str], ...]
+    unfit: Unfit
     memory_gib: int
     hosts: list[Host] = field(default_factory=list)  # the open ones, as is all below
     cards: int = 0
@@ -108,6 +110,7 @@ class Board:
         self.journal: list[tuple[Claim, bool]] = []
         self._kinds: dict[object, Kind] = {}
         self._indexed = False
+        drivers = Drivers(desired)
         asked = sorted({key for model in desired.models for key in model.node_selector})
         for node in desired.nodes:
             seen = snapshot.node_named.get(node.name) or SeenNode(node.name, reachable=False)
@@ -122,12 +125,12 @@ class Board:
                 host.leaving = f"{node.name} is drained"
             self.hosts.append(host)
             for card in sorted(seen.gpus, key=lambda card: card.index):
-                self._add_card(host, card)
+                self._add_card(host, card, drivers.unfit(node, seen, card))
         self.host_named: Mapping[str, Host] = {host.name: host for host in self.hosts}
         self.kinds = sorted(self._kinds.values(), key=lambda kind: kind.humility)
 
-    def _add_card(self, host: Host, card: Card) -> None:
-        key = card_class(card.name, card.memory_mib), card.compute_capability, host.labels
+    def _add_card(self, host: Host, card: Card, unfit: Unfit) -> None:
+        key = card_class(card.name, card.memory_mib), card.compute_capability, host.labels, unfit
         kind = self._kinds.get(key) or self._kinds.setdefault(key, Kind(*key, gib(card.memory_mib)))
         usable = not card.error and not (host.node.excluded and host.node.excludes(card.index, card.uuid))
         capacity = card.memory_mib - card.foreign_mib - host.node.reserve_mib

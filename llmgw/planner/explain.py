@@ -7,9 +7,10 @@ from llmgw.model.cards import shortfall
 from llmgw.model.desired import Model, Profile
 from llmgw.model.words import count, some
 from llmgw.planner.board import Board, Host, Kind, Slot
+from llmgw.planner.drivers import build
 
 # How near a miss each cause is. The first are about what a node is, the last about how it is used now.
-_SELECTOR, _NO_CARD, _CARDS, _TOO_FEW, _CLOSED, _FULL = range(6)
+_SELECTOR, _NO_CARD, _CARDS, _TOO_FEW, _DRIVER, _CLOSED, _FULL = range(7)
 Verdict = tuple[int, str, Kind | None]  # how near, the cause in the plural, and the cards it is about
 _SINGULAR = {"have": "has", "are": "is", "do": "does"}
 
@@ -32,7 +33,14 @@ class Explainer:
         return ". ".join(f"Profile {profile.name} {self._profile(profile, selector)}" for profile in model.profiles)
 
     def _profile(self, profile: Profile, selector: Mapping[str, str]) -> str:
-        key = profile.need, profile.gpus_per_node, profile.nodes, profile.share_mib, tuple(sorted(selector.items()))
+        key = (
+            profile.need,
+            profile.gpus_per_node,
+            profile.nodes,
+            profile.share_mib,
+            build(profile),
+            *sorted(selector.items()),
+        )
         if key not in self._said:
             verdicts = [(_judge(hosts[0], profile, selector), hosts) for hosts in self._groups.values()]
             causes: Counter[str] = Counter()
@@ -89,6 +97,8 @@ def _judge(host: Host, profile: Profile, selector: Mapping[str, str]) -> Verdict
             verdicts.append((_CARDS, f"have {short}", kind))
         elif usable[0].card.memory_mib - host.node.reserve_mib < (profile.share_mib or 1):
             verdicts.append((_CARDS, "have smaller cards", kind))
+        elif build(profile) in dict(kind.unfit):
+            verdicts.append((_DRIVER, "have a driver or cards too old for the engine", kind))
         elif len(usable) < profile.gpus_per_node:
             verdicts.append((_TOO_FEW, "have too few such cards", kind))
         else:
@@ -128,6 +138,8 @@ def _miss(nearness: int, host: Host, kind: Kind | None, profile: Profile) -> str
     if not slots:
         card = next(slot.card for slot in host.slots.values() if slot.kind is kind)
         return f"{host.name}, whose card {card.index} cannot be used: {card.error or 'it is excluded'}"
+    if nearness == _DRIVER:
+        return f"{host.name}, where {dict(kind.unfit)[build(profile)]}"
     if nearness < _FULL:
         cards = count(len(slots), f"{kind.klass} card")
         return f"{host.name}, with {cards} of compute capability {kind.capability or 'unknown'}"

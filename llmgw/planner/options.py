@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from llmgw.model.cards import shortfall
 from llmgw.model.desired import Model, Profile
 from llmgw.planner.board import Board, Host, Kind
+from llmgw.planner.drivers import Build, build
 
 Labels = tuple[tuple[str, str], ...]
 
@@ -37,6 +38,7 @@ class Options:
         for host in board.hosts:
             for source in host.seen.weights if not host.closed else ():
                 self._holders[source].append(host)
+        self._troubled = {unfit for kind in board.kinds for unfit, _ in kind.unfit}
         for kind in board.kinds:
             for label in kind.labels:
                 self._labelled[label].append(kind)
@@ -52,10 +54,14 @@ class Options:
         return self._holders.get(source, [])
 
     def _shape(self, profile: Profile, selector: Labels) -> Shape | None:
-        key = profile.need, selector, profile.gpus_per_node, profile.nodes, profile.share_mib
+        key = profile.need, selector, profile.gpus_per_node, profile.nodes, profile.share_mib, self._build(profile)
         if key not in self._shapes:
             self._shapes[key] = self._new_shape(profile, selector)
         return self._shapes[key]
+
+    def _build(self, profile: Profile) -> Build | None:
+        """It tells shapes apart only if some card cannot run it."""
+        return build(profile) if build(profile) in self._troubled else None
 
     def _new_shape(self, profile: Profile, selector: Labels) -> Shape | None:
         if not profile.need:
@@ -67,6 +73,7 @@ class Options:
             if kind.widest >= profile.gpus_per_node
             and kind.largest >= (profile.share_mib or 1)
             and set(selector) <= set(kind.labels)
+            and build(profile) not in dict(kind.unfit)
             and not shortfall(profile.need, kind.klass, kind.capability)
         )
         return Shape(profile.gpus_per_node, profile.nodes, profile.share_mib, kinds) if kinds else None

@@ -22,7 +22,7 @@ def plan(desired: Desired, snapshot: Snapshot) -> Plan:
         commit=commit.sha if commit and not commit.dirty else None,
         steps=tuple(script.steps),
         waiting=tuple(sorted(script.waiting, key=lambda wait: (wait.kind, wait.name, wait.code))),
-        warnings=tuple(dict.fromkeys(script.warnings)),
+        warnings=tuple(dict.fromkeys([*desired.warnings, *script.warnings])),
         forget=tuple(sorted(draft.census.forget)),
     )
 

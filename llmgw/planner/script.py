@@ -79,7 +79,19 @@ class Script:
             for rank, (host, slots) in enumerate(placement.spots)
         )
         self.starts[placement.model] += steps
+        if profile.estimate and placement.slots:
+            self._check_fit(placement, *profile.estimate)
         return steps
+
+    def _check_fit(self, placement: Placement, needed: int, account: str) -> None:
+        slot = min(placement.slots, key=lambda slot: slot.capacity)
+        if placement.share and needed > placement.share:
+            given = f"its share is {placement.share} MiB; raise gpu_memory_mib, or make it auto"
+        elif needed > slot.capacity:
+            given = f"it is given {slot.kind.klass} cards; raise min_memory_gb or gpus_per_node"
+        else:
+            return
+        self.warnings.append(f"{placement.model} may not fit: it needs about {account} of each card, and {given}")
 
     def restore(self, unit: Unit, reason: str) -> None:
         after = self._room_for(unit.claim)

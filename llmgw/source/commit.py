@@ -23,7 +23,7 @@ def working_commit(root: Path) -> Commit | None:
 
     try:
         changes = git("status", "--porcelain", "--untracked-files=no", "--", ".")
-        changes += git("ls-files", "--others", "--exclude-standard", "--", "cluster.yaml", "catalog")
+        changes += git("ls-files", "--others", "--exclude-standard", "--", "cluster.yaml", "catalog", "llmgw.lock")
         return replace(described(git(*DESCRIBE)), dirty=bool(changes))
     except (OSError, subprocess.CalledProcessError):
         return None

@@ -40,12 +40,15 @@ class Origin:
 
             mirror = Mirror(cache, self.source)
             return self.read_commit(mirror, mirror.fetch(self.ref), catalog=catalog)
+        root, repo = self.folders()
+        return load(root, repo, working_commit(root) if (repo / ".git").exists() else None, catalog=catalog)
+
+    def folders(self) -> tuple[Path, Path]:
+        """For a folder on disk: the config's root, and the repo that its paths may not leave."""
         if not os.path.isdir(self.source):
             raise LlmgwError(f"{self.shown} is neither a folder nor a git URL")
         folder = Path(self.source).resolve()
-        repo = next((parent for parent in (folder, *folder.parents) if (parent / ".git").exists()), None)
-        root = self._root(folder)
-        return load(root, repo or folder, working_commit(root) if repo else None, catalog=catalog)
+        return self._root(folder), next((up for up in (folder, *folder.parents) if (up / ".git").exists()), folder)
 
     def read_commit(self, mirror: "Mirror", commit: Commit, *, catalog: bool = True) -> Desired:
         with mirror.checkout(commit) as folder:

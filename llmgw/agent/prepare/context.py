@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Callable
 
 from llmgw.agent.account import Account
+from llmgw.agent.prepare import cache, eviction
 from llmgw.agent.replica import Folder
 from llmgw.agent.wire import Json, Refusal
 
@@ -21,7 +22,7 @@ class Context:
         self.folder, self.launch = folder, folder.require()
         self.account = Account(self.launch["run_as"], folder.home.workdir)
         self.engines = folder.home.workdir / "engines" / os.uname().machine
-        self.weights = Path(self.launch.get("weights") or folder.home.workdir / "weights").expanduser()
+        self.weights = folder.home.weights(self.launch["weights"])
         self.doing = "preparing"
         self._needs, self._tell = needs, tell
         self._told_at = 0.0
@@ -45,6 +46,12 @@ class Context:
         if time.monotonic() - self._told_at > 0.25:
             self._told_at = time.monotonic()
             self._tell({"message": self.doing, "progress": [done, total]})
+
+    def make_room(self, entry: Path, size: int) -> None:
+        """For this many more bytes in an entry of the weights folder."""
+        for name in eviction.evict(self.weights, self.launch["weights"], size):
+            print(f"llmgw: evicted {name}, to stay within weights.budget_gb", flush=True)
+        cache.require_disk(entry, size, self.doing)
 
     def run(self, argv: list[str], code: str, **options: Any) -> None:
         """Runs a program into the log. `code` says whose fault its failure is."""

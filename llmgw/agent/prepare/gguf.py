@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from llmgw.agent import procs
-from llmgw.agent.prepare import cache
+from llmgw.agent.prepare import cache, eviction
 from llmgw.agent.prepare.context import Context
 from llmgw.agent.wire import Json, Refusal
 
@@ -35,11 +35,12 @@ def gguf(context: Context, weights: Any, python: Any, script: Any) -> Path:
     def build() -> Json:
         command = [context.resolve(python), context.resolve(script)]
         context.announce("converting the weights to GGUF")
-        cache.require_disk(entry, sum(status.st_size for _, status in files), context.doing)
+        context.make_room(entry, sum(status.st_size for _, status in files))
         convert(context, [*command, str(source), "--outtype", "auto"], entry / "model.gguf")
         return {"bytes": (entry / "model.gguf").stat().st_size}
 
-    cache.built(entry, build, context.announce)
+    eviction.note_use(entry, context.folder)
+    cache.built(entry, build, context.announce, resumes=True)
     return entry / "model.gguf"
 
 

@@ -3,18 +3,37 @@
 from __future__ import annotations
 
 import os
-from typing import Callable
+import socket
+from typing import Any, Callable
 
-from llmgw.agent.prepare import conda, gguf, pypi, weights
+from llmgw.agent.prepare import conda, gguf, git, pypi, python, scratch, weights
+from llmgw.agent.prepare.context import Context
+from llmgw.agent.wire import Refusal
+
+
+def _ip(context: Context, host: Any) -> str:
+    name = context.resolve(host)
+    try:
+        return str(socket.getaddrinfo(name, None)[0][4][0])
+    except OSError as error:
+        raise Refusal(f"this node cannot resolve its address {name}: {error.strerror}") from None
+
 
 NEEDS: dict[str, Callable[..., object]] = {
-    "port": lambda context, name: context.launch["ports"][name],
+    # Its own address and ports by name, and those of the first part of a replica that spans nodes.
+    "own": lambda context, name: {"address": context.launch.get("address"), **context.launch["ports"]}[name],
     "head": lambda context, name: context.launch["head"][name],
+    "ip": _ip,
+    "variable": lambda context, name: os.environ.get(name, ""),
     "expand": lambda context, path: os.path.expanduser(path),
     "path": weights.on_node,
     "hub": weights.from_hub,
     "conda": conda.environment,
     "pypi": pypi.unpacked,
+    "python": python.environment,
+    "git": git.checkout,
+    "scratch": scratch.furnished,
+    "within": scratch.within,
     "gguf": gguf.gguf,
     "beside": gguf.beside,
 }

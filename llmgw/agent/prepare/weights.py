@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from llmgw.agent import records
-from llmgw.agent.prepare import cache
+from llmgw.agent.prepare import cache, eviction
 from llmgw.agent.prepare.context import Context
 from llmgw.agent.prepare.download import Denied, download, have
 from llmgw.agent.prepare.hub import Hub, choose
@@ -24,11 +24,14 @@ def from_hub(context: Context, source: str, repo: str, file: str | None, revisio
     """A node keeps the revision that it first got for a source: a restart needs no network, and changes no weights."""
     for entry, manifest in cache.manifests(context.weights):
         if source in manifest.get("sources", ()):
-            return entry / str(manifest["path"])
+            eviction.note_use(entry, context.folder)
+            if (entry / cache.MANIFEST).exists():  # else it was evicted just now
+                return entry / str(manifest["path"])
     context.announce(f"downloading {source}")
     hub = Hub(os.environ)
     commit = hub.commit(repo, revision)
     entry = context.weights / cache.entry_name(repo, repo, file, commit)
+    eviction.note_use(entry, context.folder)
     cache.built(entry, lambda: _download(context, hub, entry, repo, file, commit), context.announce, resumes=True)
     with records.locked(cache.lock_of(entry)):
         manifest = records.read(entry / cache.MANIFEST) or {}
@@ -39,7 +42,7 @@ def from_hub(context: Context, source: str, repo: str, file: str | None, revisio
 def _download(context: Context, hub: Hub, entry: Path, repo: str, file: str | None, commit: str) -> Json:
     files, path = choose(hub.files(repo, commit), repo, file)
     total = sum(item.size for item in files)
-    cache.require_disk(entry, total - sum(have(entry / item.path) for item in files), context.doing)
+    context.make_room(entry, total - sum(have(entry / item.path) for item in files))
     done = 0
     for item in files:
         try:

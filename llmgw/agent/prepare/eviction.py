@@ -1,0 +1,91 @@
+"""Keeps the weights folder within its budget.
+
+A replica leaves a note in `.users/` of every entry that it needs, before it touches the entry. A folder without
+`.users/` is not llmgw's, and is neither counted nor deleted.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from llmgw.agent import records
+from llmgw.agent.home import machine_name, short_hash
+from llmgw.agent.prepare.cache import MANIFEST, lock_of
+from llmgw.agent.replica import Folder
+from llmgw.agent.wire import Json
+
+_USERS = ".users"
+# Anything else may be mounted by other machines too, whose replicas this one cannot see.
+_OWN_DISKS = ("ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "bcachefs", "overlay", "tmpfs")
+
+
+def note_use(entry: Path, folder: Folder) -> None:
+    """A folder that is shared and read-only takes no note, and needs none."""
+    with suppress(OSError):
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        with records.locked(lock_of(entry).with_suffix(".use")):
+            (entry / _USERS).mkdir(parents=True, exist_ok=True)
+            records.write(
+                entry / _USERS / short_hash(folder.path), {"machine": machine_name(), "replica": str(folder.path)}
+            )
+
+
+def evict(weights: Path, settings: Json, incoming: int = 0) -> list[str]:
+    """Deletes what nothing uses, the longest unused first, until there is room for `incoming` bytes."""
+    if settings.get("shared") or not weights.is_dir() or not _on_own_disk(weights):
+        return []
+    entries = sorted(
+        (path.parent for path in weights.glob(f"*/{_USERS}")), key=lambda entry: (entry / _USERS).stat().st_mtime
+    )
+    sizes = {entry: _size(entry) for entry in entries}
+    excess = sum(sizes.values()) + incoming - settings["budget_bytes"]
+    evicted = []
+    for entry in entries:
+        with (
+            suppress(BlockingIOError),
+            records.locked(lock_of(entry).with_suffix(".use"), fcntl.LOCK_EX | fcntl.LOCK_NB),
+        ):
+            if _in_use(entry):
+                os.utime(entry / _USERS)
+            elif excess > 0:
+                (entry / MANIFEST).unlink(missing_ok=True)
+                shutil.rmtree(entry)
+                excess -= sizes[entry]
+                evicted.append(entry.name)
+    return evicted
+
+
+def _in_use(entry: Path) -> bool:
+    try:
+        for note in filter(None, map(records.read, (entry / _USERS).iterdir())):
+            replica = Path(note["replica"])
+            if note["machine"] != machine_name():
+                return True
+            if (
+                records.read(replica / "launch.json")
+                and (records.read(replica / "status.json") or {}).get("state") != "failed"
+            ):
+                return True
+    except OSError:  # another user's replica, or an entry that has just been evicted
+        return True
+    return False
+
+
+def _size(entry: Path) -> int:
+    size = 0
+    for folder, _, names in os.walk(entry):
+        for name in names:
+            with suppress(OSError):
+                size += os.lstat(os.path.join(folder, name)).st_size
+    return size
+
+
+def _on_own_disk(path: Path) -> bool:
+    path = path.resolve()
+    mounts = (line.split()[1:3] for line in Path("/proc/mounts").read_text(errors="replace").splitlines())
+    kinds = {Path(place.replace("\\040", " ")): kind for place, kind in mounts}
+    return next((kinds[place] for place in (path, *path.parents) if place in kinds), "") in _OWN_DISKS

@@ -1,0 +1,32 @@
+"""One revision of a git repository."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+from llmgw.agent.prepare import cache
+from llmgw.agent.prepare.context import Context
+from llmgw.agent.wire import Json
+
+
+def checkout(context: Context, url: str, revision: str, git: Any) -> Path:
+    """`git` is resolved, and so installed, only on a node that has none."""
+    name = url.rstrip("/").rpartition("/")[2].removesuffix(".git")
+    entry = context.engines / cache.entry_name(f"{name} {revision[:12]}", url, revision)
+
+    def build() -> Json:
+        program = [shutil.which("git") or context.resolve(git), "-C", str(entry)]
+        context.announce(f"fetching {name} at {revision}")
+        for words in (
+            ["init", "--quiet", "--template="],
+            ["fetch", "--quiet", "--depth=1", "--", url, revision],
+            ["-c", "advice.detachedHead=false", "checkout", "--quiet", "FETCH_HEAD"],
+        ):
+            context.run([*program, *words], "download", env={**os.environ, "GIT_TERMINAL_PROMPT": "0"})
+        return {"commit": (entry / ".git/HEAD").read_text().strip()}
+
+    cache.built(entry, build, context.announce)
+    return entry

@@ -1,0 +1,47 @@
+"""Python environments: conda-forge's Python, and in it what pip installs."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+from llmgw.agent.prepare import cache, conda
+from llmgw.agent.prepare.context import Context
+from llmgw.agent.wire import Json
+
+# pip cannot say beforehand how much it will write. This keeps it from starting on a disk that is nearly full.
+_DISK_BYTES = 2 * 2**30
+
+
+def environment(
+    context: Context,
+    title: str,
+    specs: list[str],
+    packages: list[str] | None = None,
+    requirements: list[Any] | None = None,
+    constraints: list[str] | None = None,
+) -> Path:
+    """`requirements` are words for files, of which those that do not exist are passed over."""
+    files = [path for path in map(context.resolve, requirements or ()) if os.path.exists(path)]
+    entry = context.engines / cache.entry_name(title, specs, packages, files, constraints)
+
+    def build() -> Json:
+        cache.require_disk(entry, _DISK_BYTES, f"installing {title}")
+        manifest = conda.install(context, title, specs, entry)
+        context.announce(f"installing {title} with pip")
+        (entry / "constraints.txt").write_text("\n".join(constraints or ()))
+        (entry / "tmp").mkdir()  # gigabytes of wheels would not fit in a /tmp that is in memory
+        wanted = [*(packages or ()), *(word for file in files for word in ("-r", file))]
+        pip = [str(entry / "bin/python"), "-I", "-m", "pip", "install", "--no-cache-dir", "--no-input"]
+        env = {**os.environ, "TMPDIR": str(entry / "tmp"), "PIP_ROOT_USER_ACTION": "ignore", "PIP_USER": "0"}
+        if wanted:
+            context.run(
+                [*pip, "--progress-bar=off", "-c", str(entry / "constraints.txt"), *wanted], "download", env=env
+            )
+        shutil.rmtree(entry / "tmp")
+        return manifest
+
+    cache.built(entry, build, context.announce)
+    return entry

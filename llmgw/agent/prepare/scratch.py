@@ -1,0 +1,35 @@
+"""The folder that a replica's engine runs in."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from llmgw.agent.prepare.context import Context
+from llmgw.agent.wire import Refusal
+
+
+def furnished(
+    context: Context,
+    folders: list[str] | None = None,
+    files: dict[str, str] | None = None,
+    links: dict[str, Any] | None = None,
+) -> Path:
+    root = context.folder.scratch
+    root.mkdir(exist_ok=True)
+    for name in folders or ():
+        context.account.folder(root / name)
+    for name, text in (files or {}).items():
+        (root / name).write_text(text)
+    for name, target in (links or {}).items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).symlink_to(context.resolve(target))
+    return root
+
+
+def within(context: Context, path: Any, name: str) -> Path:
+    """The path itself if it is a file, else the named file in it."""
+    found = Path(context.resolve(path))
+    if found.is_dir() and not (found / name).is_file():
+        raise Refusal(f"{found} has no file named {name}")
+    return found / name if found.is_dir() else found

@@ -1,0 +1,54 @@
+import json
+import sys
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from llmgw.cli import options
+from llmgw.cli.render.output import note, show
+from llmgw.config.files import Files
+from llmgw.config.load import load
+from llmgw.config.lock import read_lock
+from llmgw.config.problems import ConfigError, Problem
+from llmgw.control.pins import relock
+from llmgw.control.talk import find_model
+from llmgw.model.codec import encode
+from llmgw.model.errors import LlmgwError
+from llmgw.model.lock import LOCK_FILE, Lock, Pin
+from llmgw.model.words import count
+
+EXAMPLE = "llmgw lock --update llama"
+
+
+def configure(parser: ArgumentParser) -> None:
+    options.add_source(parser)
+    options.add_json(parser)
+    parser.add_argument(
+        "--update", metavar="MODEL", nargs="*", help="move these models' pins to the newest; with none named, every pin"
+    )
+
+
+def run(args: Namespace) -> None:
+    origin = options.origin(args)
+    if origin.is_git:
+        raise LlmgwError(f"lock writes {LOCK_FILE}, so -C must be a folder, with no --ref: clone the repo first")
+    root, repo = origin.folders()
+    desired = load(root, repo, lock=False)
+    problems: list[Problem] = []
+    old = read_lock(Files(root, repo), problems)
+    if problems and args.update != []:
+        raise ConfigError(problems)
+    update = None if args.update is None else [find_model(desired, name).name for name in args.update]
+    lock = relock(desired, old or Lock(), update, _tell)
+    text = json.dumps(encode(lock), indent=2) + "\n"
+    if lock != old:
+        options.write_file(Path(Files(root, repo).path(LOCK_FILE)), text)
+    if args.json:
+        sys.stdout.write(text)
+    else:
+        pins = f"{count(len(lock.sources), 'source')} and {count(len(lock.engines), 'engine')}"
+        show([[f"{LOCK_FILE} pins {pins}; ", "it is unchanged." if lock == old else "commit it."]])
+    load(root, repo)  # raises if some "auto" still cannot be worked out
+
+
+def _tell(source: str, pin: Pin) -> None:
+    note(f"  {source} is at {pin.revision[:12]}, with {pin.bytes / 1e9:.2f} GB of weights")

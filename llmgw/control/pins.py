@@ -1,0 +1,89 @@
+"""Works out llmgw.lock, from the hub's metadata alone."""
+
+import json
+import os
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
+
+from llmgw.agent.prepare.download import Denied, get
+from llmgw.agent.prepare.hub import Hub, HubFile, choose
+from llmgw.agent.wire import Refusal
+from llmgw.control import geometry
+from llmgw.control.secrets import reveal
+from llmgw.engines import ENGINES
+from llmgw.model.desired import Desired, Profile, Secret
+from llmgw.model.errors import LlmgwError
+from llmgw.model.lock import Lock, Pin
+from llmgw.model.source import hub_source
+
+_TENSORS = (".safetensors", ".gguf", ".bin", ".ckpt", ".pt", ".pth")
+_AT_ONCE = 8
+_BLOCK = 2**20
+
+
+def relock(desired: Desired, old: Lock, update: Collection[str] | None, told: Callable[[str, Pin], None]) -> Lock:
+    """What is pinned stays so, but for the models in `update`. An empty `update` means all, and the engines too."""
+    profiles = {p.source: p for model in desired.models for p in model.profiles if hub_source(p.source)}
+    stale = {
+        p.source for m in desired.models if update is not None and (not update or m.name in update) for p in m.profiles
+    }
+    wanted = sorted(source for source in profiles if source in stale or source not in old.sources)
+    pins, errors = dict(old.sources), []
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        for source, future in [(source, pool.submit(_pin, desired, profiles[source])) for source in wanted]:
+            try:
+                pins[source] = future.result()
+                told(source, pins[source])
+            except (Refusal, LlmgwError) as error:
+                errors.append(f"error: {source}: {error}")
+    if errors:
+        raise LlmgwError("\n".join([*errors, "llmgw.lock was left as it was"]))
+    kept = old.engines if update is None or update else {}
+    engines = sorted({profile.engine for model in desired.models for profile in model.profiles})
+    return Lock(
+        engines={name: kept.get(name, ENGINES[name].default_version) for name in engines},
+        sources={source: pins[source] for source in sorted(profiles)},
+    )
+
+
+def _hub(desired: Desired, profile: Profile) -> Hub:
+    """With the token and address that the nodes would use, or else this shell's."""
+    env = dict(os.environ)
+    for name in "HF_TOKEN", "HF_ENDPOINT":
+        value = profile.env.get(name) or next((node.env[name] for node in desired.nodes if name in node.env), None)
+        if value:
+            env[name] = reveal(name, value) if isinstance(value, Secret) else value
+    return Hub(env)
+
+
+def _pin(desired: Desired, profile: Profile) -> Pin:
+    source, hub = hub_source(profile.source), _hub(desired, profile)
+    assert source
+    commit = hub.commit(source.repo, source.revision)
+    files, path = choose(hub.files(source.repo, commit), source.repo, source.file)
+    size = sum(file.size for file in files if file.path.endswith(_TENSORS) or file.path == path)
+    if not size:
+        raise LlmgwError("the hub gives no size for its weights")
+    config = next((file for file in files if file.path == f"{path}/config.json".lstrip("/")), None)
+
+    def read(file: HubFile, start: int = 0, length: int = _BLOCK) -> bytes:
+        span = {"Range": f"bytes={start}-{start + length - 1}"} if start or file.size > length else {}
+        try:
+            data, response = get(hub.url(source.repo, commit, file.path), hub.headers | span, length)
+        except Denied as denied:
+            raise hub.denial(source.repo, denied) from None
+        if start and response.status != 206:
+            raise LlmgwError("the hub does not serve parts of a file")
+        return data
+
+    try:
+        if path.endswith(".gguf"):
+            return Pin(
+                commit, size, None, geometry.of_gguf(lambda at: read(files[0], at) if at < files[0].size else b"")
+            )
+        if config:
+            settings = json.loads(read(config, length=16 * _BLOCK))
+            return Pin(commit, size, geometry.dtype_of(settings), geometry.of_config(settings))
+    except (ValueError, TypeError, AttributeError) as error:
+        raise LlmgwError(f"its metadata cannot be read: {error}") from None
+    return Pin(commit, size)

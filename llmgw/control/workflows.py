@@ -1,0 +1,106 @@
+"""Runs a ComfyUI replica's workflow."""
+
+import copy
+import json
+import secrets
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import Any
+from urllib.parse import quote, urlencode
+
+from llmgw.control.talk import Engine
+from llmgw.model.codec import decode
+from llmgw.model.desired import Workflow
+from llmgw.model.errors import LlmgwError
+
+POLL_EVERY = 0.25
+MAX_IMAGE_BYTES = 32 * 2**20
+_OUTPUT_KEYS = {"images": "images", "meshes": "3d"}
+
+
+@dataclass(frozen=True)
+class Order:
+    prompt: str | None = None
+    image: tuple[str, bytes] | None = None  # its file name and content
+    seed: int | None = None  # None: a new one, if the workflow takes one
+
+
+def workflow_of(engine: Engine) -> Workflow:
+    """The one that the replica was started with, which in a rollout is not the config's."""
+    notes = engine.member.require_link().call("launch", id=engine.replica).get("notes", {})
+    if "workflow" not in notes:
+        raise LlmgwError(f"{engine.replica} runs no workflow")
+    return decode(Workflow, notes["workflow"])
+
+
+def filled(workflow: Workflow, values: dict[str, Any]) -> dict[str, Any]:
+    graph = copy.deepcopy(dict(workflow.graph))
+    for field, value in values.items():
+        if field not in workflow.inputs:
+            raise LlmgwError(f"the workflow takes no {field}; name the input that does under comfyui.inputs.{field}")
+        node, _, name = workflow.inputs[field].partition(".")
+        graph[node]["inputs"][name] = value
+    return graph
+
+
+def run_workflow(engine: Engine, order: Order, timeout: float) -> Iterator[tuple[str, Iterator[bytes]]]:
+    """Each file that it made: a plain name, and the content as it comes."""
+    workflow = workflow_of(engine)
+    values: dict[str, Any] = {"prompt": order.prompt, "image": order.image and "", "seed": order.seed}
+    usual = {"seed": secrets.randbelow(2**32), "checkpoint": workflow.checkpoint}
+    values = {key: value for key, value in usual.items() if key in workflow.inputs} | {
+        k: v for k, v in values.items() if v is not None
+    }
+    filled(workflow, values)  # refuses before anything is uploaded
+    if order.image:
+        values["image"] = _upload(engine, *order.image)
+    queued = engine.json("POST", "/prompt", {"prompt": filled(workflow, values)})
+    if queued.get("node_errors"):  # with 200 too, when only some outputs are valid
+        engine.request("POST", "/queue", json.dumps({"delete": [queued["prompt_id"]]}).encode())
+        raise LlmgwError(f"ComfyUI refuses the workflow: {_node_errors(queued['node_errors'])}")
+    outputs = _await_outputs(engine, queued["prompt_id"], timeout)
+    made = [file for output in outputs.values() for file in output.get(_OUTPUT_KEYS[workflow.output], ())]
+    saved = [file for file in made if file["type"] == "output"] or made  # previews only if there is nothing else
+    if not saved:
+        raise LlmgwError(f"the workflow ran, and saved no {workflow.output}")
+    for file in saved:
+        query = urlencode({key: file[key] for key in ("filename", "subfolder", "type")})
+        yield PurePosixPath(file["filename"]).name.lstrip(".") or "output", engine.request("GET", f"/view?{query}")
+
+
+def _upload(engine: Engine, name: str, content: bytes) -> str:
+    """Returns the name that ComfyUI chose, which may not be the one sent."""
+    boundary = secrets.token_hex(16)
+    suffix = "".join(letter for letter in PurePosixPath(name).suffix if letter.isascii() and letter.isalnum())
+    head = f'--{boundary}\r\nContent-Disposition: form-data; name="image"; filename="input.{suffix or "png"}"\r\n\r\n'
+    body = head.encode() + content + f"\r\n--{boundary}--\r\n".encode()
+    stored = json.loads(
+        b"".join(engine.request("POST", "/upload/image", body, f"multipart/form-data; boundary={boundary}"))
+    )
+    return str(PurePosixPath(stored.get("subfolder", ""), stored["name"]))
+
+
+def _await_outputs(engine: Engine, id: str, timeout: float) -> dict[str, Any]:
+    deadline = time.monotonic() + timeout
+    while not (history := engine.json("GET", f"/history/{quote(id)}")):
+        if time.monotonic() > deadline:
+            raise LlmgwError(f"the workflow has not ended after {timeout:g}s; it goes on running on {engine.replica}")
+        time.sleep(POLL_EVERY)
+    status = history[id].get("status") or {}
+    if status.get("status_str") == "error":
+        details: dict[str, Any] = next((data for event, data in status["messages"] if event == "execution_error"), {})
+        where = f" in node {details['node_id']} ({details['node_type']})" if details else ""
+        raise LlmgwError(
+            f"the workflow failed{where}: {details.get('exception_message', 'it was interrupted').strip()}"
+        )
+    return dict(history[id]["outputs"])
+
+
+def _node_errors(errors: dict[str, Any]) -> str:
+    return "; ".join(
+        f"node {id} ({node['class_type']}): {error['message']}: {error['details']}"
+        for id, node in errors.items()
+        for error in node["errors"]
+    )

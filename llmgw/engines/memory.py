@@ -1,0 +1,47 @@
+"""How much of each card a model needs, from the lock file alone."""
+
+from dataclasses import dataclass
+from math import ceil
+
+from llmgw.model.lock import Geometry, Pin
+
+MIB = 2**20
+CUDA_CONTEXT_MIB = 768  # an allowance for what a process holds on a card before it has allocated anything
+
+
+class Unknown(Exception):
+    """There is no estimate, and the message says why. A guess of zero would overbook a card."""
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """MiB on each card."""
+
+    weights: int
+    cache: int
+    overhead: int
+    context_length: int
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.cache + self.overhead
+
+    def __str__(self) -> str:
+        cache = f"{self.cache} of cache for {self.context_length} tokens"
+        return f"{self.total} MiB ({self.weights} of weights, {cache}, {self.overhead} of overhead)"
+
+
+def geometry(pin: Pin) -> Geometry:
+    if not pin.geometry:
+        raise Unknown("its metadata does not give its layers and heads")
+    return pin.geometry
+
+
+def mib(size: float) -> int:
+    return ceil(size / MIB)
+
+
+def loaded_bytes(pin: Pin, number_bytes: int) -> float:
+    """Engines hold plain tensors at their own precision, whatever the file's. Quantised ones stay as they are."""
+    stored = {"float32": 4, "float16": 2, "bfloat16": 2}.get(pin.dtype or "")
+    return pin.bytes * number_bytes / stored if stored else pin.bytes
