@@ -7,6 +7,7 @@ made; the best one wins, and is then polished.
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 from llmgw.planner.board import Board, Claim
 from llmgw.planner.census import Herd, Unit
@@ -19,6 +20,10 @@ from llmgw.planner.search import Search, Taste, Want, pressure
 
 Successor = Callable[[Unit, Want], Want | None]  # the want that follows from one being displaced by another
 
+_REPAIRED = 2  # how many of the best attempts are made again, with repairs
+_EFFORT = 4000
+_WHOLE = 2**40
+
 
 class Packer:
     def __init__(
@@ -28,43 +33,46 @@ class Packer:
 
     def pack(self, wants: Sequence[Want], successor: Successor) -> Layout:
         """The result is booked on the board."""
-        weights = pressure(wants)
-        mark = self._board.mark()
-        best: tuple[Layout, list[tuple[Claim, bool]]] | None = None
-        for taste in _tastes(wants):
+        weights, mark = pressure(wants), self._board.mark()
+        tried: list[tuple[Layout, list[tuple[Claim, bool]]]] = []
+
+        merit = partial(_merit, {w.model.priority for w in wants} | {claim.priority for claim in self._residents})
+
+        def attempts() -> Iterator[tuple[Taste, bool]]:
+            yield from ((taste, False) for taste in _tastes(wants))
+            ranked = sorted((layout for layout, _ in tried), key=merit, reverse=True)
+            yield from ((layout.search.taste, True) for layout in ranked[:_REPAIRED])
+
+        for taste, repairing in attempts():
             layout = Layout(Search(self._board, self._options, taste, weights), self._settled)
-            self._attempt(layout, wants, successor)
-            if not layout.displaced and not any(want.options and not want.held for want in layout.unplaced):
+            self._attempt(layout, wants, successor, repairing)
+            complete = not layout.displaced and not any(want.options and not want.held for want in layout.unplaced)
+            if complete or not layout.placed:  # if nothing fits, then in no order
                 break
-            if not layout.placed and not best:  # nothing fits, in whatever order
-                break
-            changes = self._board.undo(mark)
-            if not best or _better(layout, best[0]):
-                best = layout, changes
+            tried.append((layout, self._board.undo(mark)))
         else:
-            assert best
-            layout = best[0]
-            self._board.redo(best[1])
+            layout, changes = max(tried, key=lambda attempt: merit(attempt[0]))
+            self._board.redo(changes)
         if layout.search.taste != Taste():
             layout.search = replace(layout.search, taste=Taste(), _ordered={})
             polish(layout)
         layout.unplaced = [want for want in layout.unplaced if not layout.place(want)]
         return layout
 
-    def _attempt(self, layout: Layout, wants: Sequence[Want], successor: Successor) -> None:
+    def _attempt(self, layout: Layout, wants: Sequence[Want], successor: Successor, repairing: bool) -> None:
         tiers: dict[int, list[Want]] = defaultdict(list)
         for want in wants:
             tiers[want.model.priority].append(want)
-        repair = Repair(layout, effort=EFFORT_BASE + EFFORT * len(self._board.hosts))
+        repair = Repair(layout, effort=_EFFORT)
         displacer = Displacer(layout, self._residents)
         while tiers:
-            tier = _in_order(tiers.pop(max(tiers)))
+            tier = _in_order(tiers.pop(max(tiers)), layout.search.taste)
             for held in (False, True):
                 left = [want for want in tier if want.held == held and not layout.place(want)]
                 hopeless: set[tuple[Shape, ...]] = set()
                 for want in left:
                     shapes = tuple(shape for _, shape in want.options)
-                    if shapes not in hopeless and (layout.place(want) or (layout.placed and repair.make_room(want))):
+                    if shapes not in hopeless and (layout.place(want) or (repairing and repair.make_room(want))):
                         continue
                     victims = displacer.make_room(want) if shapes not in hopeless else []
                     for follower in filter(None, (successor(victim, want) for victim in victims)):
@@ -74,37 +82,31 @@ class Packer:
                         layout.unplaced.append(want)
 
 
-EFFORT = 10
-EFFORT_BASE = 5000
-
-
 def _tastes(wants: Sequence[Want]) -> Iterator[Taste]:
     yield Taste()
     yield Taste(spread=False)
-    yield Taste(spread=False, by_pressure=False)
+    if len({bool(shape.share) for want in wants for _, shape in want.options}) > 1:
+        yield Taste(spread=False, shares_on_large=True)
+        yield Taste(spread=False, wholes_first=True)
     if any(len(want.options) > 1 for want in wants):
         yield Taste(spread=False, thrifty=True)
 
 
-def _in_order(wants: list[Want]) -> list[Want]:
-    """A model's first replica before anybody's spare would waste room, so the hardest to place simply go first."""
+def _in_order(wants: list[Want], taste: Taste) -> list[Want]:
+    """The hardest to place go first: those that the fewest cards can take, and of those the largest."""
     keys = {}
     for want in wants:
         if want.herd not in keys:
             shapes = [shape for _, shape in want.options]
             cards = sum(kind.cards for kind in {kind for shape in shapes for kind in shape.kinds})
-            size = min(((shape.width * shape.nodes, shape.share or 2**30) for shape in shapes), default=(0, 0))
-            keys[want.herd] = not size[0], cards, -size[0], -size[1], want.model.name
+            width, share = min(((shape.width * shape.nodes, shape.share or _WHOLE) for shape in shapes), default=(0, 0))
+            keys[want.herd] = not width, taste.wholes_first and share < _WHOLE, cards, -width, -share, want.model.name
     return sorted(wants, key=lambda want: keys[want.herd])
 
 
-def _better(one: Layout, other: Layout) -> bool:
+def _merit(priorities: set[int], layout: Layout) -> tuple[list[int], int]:
     """More replicas running, by priority; then fewer disturbed."""
-    gain: Counter[int] = Counter()
-    for layout, sign in (one, 1), (other, -1):
-        for want in layout.placed:
-            gain[want.model.priority] += sign * (not want.held)
-        for unit in layout.displaced:
-            gain[unit.claim.priority] -= sign
-    deciding = next((gain[priority] for priority in sorted(gain, reverse=True) if gain[priority]), 0)
-    return deciding > 0 or (deciding == 0 and len(one.displaced) < len(other.displaced))
+    running = Counter(dict.fromkeys(priorities, 0))
+    running.update(want.model.priority for want in layout.placed if not want.held)
+    running.subtract(unit.claim.priority for unit in layout.displaced)
+    return [running[priority] for priority in sorted(running, reverse=True)], -len(layout.displaced)

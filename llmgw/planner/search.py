@@ -42,7 +42,10 @@ class Taste:
 
     spread: bool = True  # distinct nodes for one model's replicas, and nodes that hold the weights
     thrifty: bool = False  # the profile that takes the least, before the preferred one
-    by_pressure: bool = True  # the kind of card that is least in demand, before the smallest
+    # A replica that takes whole cards wastes what it does not need of them, and a share wastes nothing. These two
+    # leave the small cards to the former.
+    shares_on_large: bool = False
+    wholes_first: bool = False
 
 
 @dataclass
@@ -67,8 +70,10 @@ class Search:
     def kinds(self, shape: Shape) -> list[Kind]:
         """The humblest first, so that a card which few can do without is left to them."""
         if shape not in self._ordered:
-            weigh = self.pressure if self.taste.by_pressure else {}
-            self._ordered[shape] = sorted(shape.kinds, key=lambda kind: weigh.get(kind, 0))
+            kinds = sorted(shape.kinds, key=lambda kind: self.pressure.get(kind, 0))
+            if self.taste.shares_on_large:
+                kinds.sort(key=lambda kind: -kind.memory_gib if shape.share else kind.memory_gib)
+            self._ordered[shape] = kinds
         return self._ordered[shape]
 
     def _best(

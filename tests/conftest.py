@@ -1,0 +1,54 @@
+import pytest
+
+from tests.standins.hub import Hub
+from tests.support.live import Live
+from tests.support.nvml import Driver, build_library
+from tests.support.offline import Site
+from tests.support.sshd import Sshd
+
+SLOW = {"live", "sshd", "lab"}
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if SLOW & set(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
+
+
+@pytest.fixture(autouse=True)
+def own_store(tmp_path, monkeypatch):
+    monkeypatch.setenv("LLMGW_STATE_DIR", str(tmp_path / "state"))
+    monkeypatch.delenv("SSH_AUTH_SOCK", raising=False)
+
+
+@pytest.fixture
+def site(tmp_path):
+    return Site(tmp_path)
+
+
+@pytest.fixture
+def live(tmp_path):
+    with Live(tmp_path) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def sshd(tmp_path):
+    with Sshd(tmp_path / "sshd") as server:
+        yield server
+
+
+@pytest.fixture
+def hub():
+    with Hub() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def nvml_library(tmp_path_factory):
+    return build_library(tmp_path_factory.mktemp("nvml"))
+
+
+@pytest.fixture
+def driver(tmp_path, nvml_library):
+    return Driver(tmp_path / "driver", nvml_library)

@@ -1,0 +1,110 @@
+"""A cluster of real agents on this machine, driven through the command line."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import urllib.request
+import uuid
+from contextlib import suppress
+
+from llmgw.agent import procs
+from tests.support.config import Config
+from tests.support.tools import PYTHON, STANDINS
+
+ENGINE = [PYTHON, "-I", "-S", str(STANDINS / "engine.py")]
+
+
+class Live(Config):
+    def __init__(self, root):
+        super().__init__(root, f"test-{uuid.uuid4().hex[:8]}")  # a cluster's claims hold across the machine
+        self.cluster["engines"] = {"llamacpp": {"command": ENGINE}, "vllm": {"command": ENGINE}}
+        self.policy(max_backoff="1s")
+        self.weights = root / "tiny.gguf"
+        self.weights.write_bytes(b"GGUF")
+        self.source = None  # what -C gets; the folder, written anew, unless a test says otherwise
+        self.command = [sys.executable, "-m", "llmgw"]
+        self.workdirs, self._children = [], []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for child in self._children:
+            child.kill()
+            child.communicate()
+        for folder in self.records():
+            with suppress(OSError):
+                status, launch = (json.loads((folder / name).read_text()) for name in ("status.json", "launch.json"))
+                roots = [procs.recorded(status, role) for role in ("supervisor", "engine")]
+                procs.kill_all(lambda: procs.family(roots, [launch["mark"]]), 5)  # noqa: B023
+
+    def node(self, name="a", via=None, **settings):
+        reach = {"host": "127.0.0.1", "ssh": via.settings, "python": PYTHON} if via else {"local": True}
+        self.cluster["nodes"].append({"name": name, "workdir": str(self.root / f"node-{name}"), **reach, **settings})
+        self.workdirs.append(self.cluster["nodes"][-1]["workdir"])
+        return self
+
+    def model(self, name="m", replicas=1, source=None, **profile):
+        profiles = [{"name": "p", "engine": "llamacpp", **profile}]
+        self.models[name] = {
+            "name": name,
+            "source": source or str(self.weights),
+            "replicas": replicas,
+            "profiles": profiles,
+        }
+        return self
+
+    def records(self):
+        pattern = f"machines/*/{self.cluster['name']}/records/replicas/*"
+        return [folder for workdir in self.workdirs for folder in (self.root / workdir).glob(pattern)]
+
+    def spawn(self, *words, env=None, **options):
+        source = self.source or str(self.write())
+        streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        command = [*self.command, *map(str, words), "-C", source]
+        self._children.append(
+            subprocess.Popen(command, text=True, env=os.environ | (env or {}), cwd=self.root, **streams | options)
+        )
+        return self._children[-1]
+
+    def run(self, *words, code=0, **options):
+        child = self.spawn(*words, **options)
+        out, errors = child.communicate(timeout=900)
+        assert child.returncode == code and "Traceback" not in errors, f"exit {child.returncode}\n{out}\n{errors}"
+        return subprocess.CompletedProcess(words, code, out, errors)
+
+    def json(self, *words, **options):
+        return json.loads(self.run(*words, "--json", **options).stdout)
+
+    def apply(self, *words, **options):
+        return self.run("apply", "--auto-approve", *words, **options)
+
+    def plan(self):
+        return self.json("plan")
+
+    def seen(self, name="a"):
+        return next(node for node in self.json("observe")["nodes"] if node["name"] == name)
+
+    def replicas(self, state=None):
+        found = [{**r, "node": node["name"]} for node in self.json("observe")["nodes"] for r in node["replicas"]]
+        return [replica for replica in found if state in (None, replica["state"])]
+
+    def ready(self):
+        [replica] = self.replicas("ready")
+        return replica
+
+    def supervisor(self, replica):
+        [folder] = [folder for folder in self.records() if folder.name == replica["id"]]
+        return json.loads((folder / "status.json").read_text())["supervisor"][0]
+
+
+def ask(replica, path="/self"):
+    """What the stand-in engine knows of itself."""
+    with urllib.request.urlopen(f"http://127.0.0.1:{replica['port']}{path}", timeout=30) as response:
+        return json.load(response)
+
+
+def kill(pid, number=signal.SIGKILL):
+    os.kill(pid, number)
