@@ -16,6 +16,7 @@ from llmgw.config.problems import ConfigError, Problem, shortened
 MAX_DEPTH = 32
 MAX_VALUES = 500_000  # in one file, with every alias expanded
 MAX_EXPANDED_CHARACTERS = 32 * 2**20
+_TOO_DEEP = f"this is nested deeper than the limit of {MAX_DEPTH} levels"
 
 Location = Sequence[str | int]
 
@@ -71,6 +72,8 @@ def _syntax_problem(file: File, error: yaml.MarkedYAMLError) -> Problem:
     begun = error.context_mark.line + 1 if error.context_mark else line
     if error.context in ("while scanning a simple key", "while scanning a quoted scalar"):
         line = begun  # the parser notices only on a later line
+    if "nesting depth" in str(error.problem):  # libyaml looks ahead, and has a limit of its own
+        return file.problem(line, _TOO_DEEP)
     text, hint = file.problem(line, "").text, ""
     if text.startswith(("<<<<<<<", "=======", ">>>>>>>")):
         hint = "the file holds an unresolved merge conflict"
@@ -201,7 +204,7 @@ class _Builder:
 
     def _check_depth(self, height: int, line: int) -> None:
         if len(self.open) + height > MAX_DEPTH:
-            raise self._fatal(line, f"this is nested deeper than the limit of {MAX_DEPTH} levels")
+            raise self._fatal(line, _TOO_DEEP)
 
     def _tagged(self, tag: str, line: int) -> ConfigError:
         return self._fatal(line, f'the tag "{shortened(tag)}" is not supported', 'quote text that begins with "!"')

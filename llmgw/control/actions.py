@@ -3,28 +3,17 @@
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 
 from llmgw.agent.wire import Json
 from llmgw.control import launch as launches
 from llmgw.control.fleet import Fleet
 from llmgw.control.secrets import reveal_all
-from llmgw.model.codec import always
 from llmgw.model.desired import Desired
 from llmgw.model.errors import LlmgwError
-from llmgw.model.plan import Drain, Start, Step, Stop, Undrain
+from llmgw.model.plan import Await, Drain, Start, Step, Stop, Undrain
 from llmgw.model.snapshot import Snapshot
 
 Tell = Callable[[Step, str, tuple[int, int] | None], None]  # what a step is doing, with bytes done and in all
-
-
-@dataclass(frozen=True, kw_only=True, slots=True)
-class Await(Step):
-    """No plan has it: apply follows with it a replica that was starting already."""
-
-    action: str = always("await")
-    model: str
-    replica: str
 
 
 class ReplicaFailed(LlmgwError):

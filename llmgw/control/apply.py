@@ -7,14 +7,14 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from llmgw.control.actions import Await, ReplicaFailed
+from llmgw.control.actions import ReplicaFailed
 from llmgw.control.execute import Execution, Listener, Outcome, Result
 from llmgw.control.fleet import Fleet
 from llmgw.control.lease import Lease, whoami
 from llmgw.control.observe import Observer
 from llmgw.model.desired import Desired
 from llmgw.model.errors import LlmgwError
-from llmgw.model.plan import Plan, Start, Step, Wait, Why
+from llmgw.model.plan import Await, Plan, Start, Step, Wait, Why
 from llmgw.model.snapshot import Applied, Snapshot, State
 from llmgw.model.words import count, some
 from llmgw.planner.plan import plan as make_plan

@@ -20,6 +20,7 @@ _KEPT_OF_THE_STEP = (
     "parts",
     "digest",
     "definition",
+    "replaces",
     "attempt",
     "crashes",
 )

@@ -53,6 +53,7 @@ class Engine(ABC):
     own_variables: ClassVar[frozenset[str]] = frozenset()
     context_flags: ClassVar[tuple[str, ...]] = ()  # its own only where the profile sets context_length
     abbreviates: ClassVar[bool] = False  # it takes the start of a flag for the flag
+    installs_for_cpu: ClassVar[bool] = True
     spans_nodes: ClassVar[bool] = False
     chats: ClassVar[bool] = True
 

@@ -19,6 +19,7 @@ class Vllm(Engine):
     name = "vllm"
     default_version = "0.33.0"
     spans_nodes = True
+    installs_for_cpu = False
     own_flags: ClassVar = {
         **dict.fromkeys(["--host", "--port", "--uds", "--grpc"], "it listens for HTTP on a loopback port"),
         **dict.fromkeys(["--api-key", "--ssl-keyfile"], "it is reached through SSH"),

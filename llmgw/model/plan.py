@@ -34,6 +34,7 @@ class Start(Step):
     parts: int = 1
     digest: str | None = None
     definition: str | None = None
+    replaces: str | None = None
     attempt: int = 1
     crashes: int = 0
     restored: bool = False  # started as the node last ran it, whatever the config says now
@@ -49,6 +50,15 @@ class Stop(Step):
     gpus: tuple[int, ...]
     room_for: str | None = None  # a replica whose downloads must succeed before this one is stopped
     standby: bool = False  # keep its launch, so that it can be brought back
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Await(Step):
+    """Changes nothing: it succeeds when a replica that was starting already is ready."""
+
+    action: str = always("await")
+    model: str
+    replica: str
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -61,6 +61,7 @@ class Replica:
     cause: Cause = Cause.ENGINE
     attempt: int | None = None  # 1 + the failures in a row before it started
     crashes: int = 0  # how many of those were the engine's
+    replaces: str | None = None
     restored: bool = False
 
     @property

@@ -14,6 +14,7 @@ from llmgw.planner.board import Board, Claim, Host
 from llmgw.planner.failures import NO_FAILURES, Failed, Failures, judge, was_steady
 
 Parts = list[tuple[Host, Replica]]
+BEING_REPLACED = "another was started to take its place"
 
 
 @dataclass(eq=False, slots=True)
@@ -171,6 +172,14 @@ class Census:
 
     def _trim(self, herd: Herd) -> None:
         """Decides which copies stay when there are too many: the same ones, whoever asks and whenever."""
+        if len(herd.kept) > herd.wanted:
+            replaced = {unit.first.replaces for unit in herd.kept}
+            for unit in [unit for unit in herd.kept if unit.ready and unit.id in replaced][
+                : len(herd.kept) - herd.wanted
+            ]:
+                unit.why = BEING_REPLACED
+                herd.kept.remove(unit)
+                herd.old.append(unit)
         if len(herd.kept) > herd.wanted:
             assert herd.model
             profiles = herd.model.profiles

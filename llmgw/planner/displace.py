@@ -4,7 +4,7 @@ from collections import defaultdict, deque
 from collections.abc import Mapping
 
 from llmgw.planner.board import Claim, Host, Kind, Slot, Spot
-from llmgw.planner.census import Unit
+from llmgw.planner.census import BEING_REPLACED, Unit
 from llmgw.planner.layout import Layout
 from llmgw.planner.options import Shape
 from llmgw.planner.search import Want, placement
@@ -69,10 +69,10 @@ class Displacer:
         chosen: list[Slot] = []
         doomed: dict[Claim, None] = {}
         for _ in range(shape.width):  # a victim on several cards frees the others at no further cost
-            slot = min(cleared, key=lambda slot: _cost([claim for claim in cleared[slot] if claim not in doomed]))
+            slot = min(cleared, key=lambda slot: self._cost([claim for claim in cleared[slot] if claim not in doomed]))
             doomed.update(dict.fromkeys(cleared.pop(slot)))
             chosen.append(slot)
-        return _cost(list(doomed)), tuple(sorted(chosen, key=lambda slot: slot.order)), list(doomed)
+        return self._cost(list(doomed)), tuple(sorted(chosen, key=lambda slot: slot.order)), list(doomed)
 
     def _clear(self, slot: Slot, shape: Shape, priority: int) -> list[Claim] | None:
         if not shape.share and not slot.clean:
@@ -90,9 +90,10 @@ class Displacer:
                 victims.append(claim)
         return victims
 
-
-def _cost(victims: list[Claim]) -> Cost:
-    if not victims:
-        return -(2**63), 0, 0
-    mib = sum(slot.cost(victim.share) for victim in victims for slot in victim.slots)
-    return max(victim.priority for victim in victims), len(victims), mib
+    def _cost(self, victims: list[Claim]) -> Cost:
+        """One that is on its way out anyway costs nothing."""
+        victims = [victim for victim in victims if self._residents[victim].why != BEING_REPLACED]
+        if not victims:
+            return -(2**63), 0, 0
+        mib = sum(slot.cost(victim.share) for victim in victims for slot in victim.slots)
+        return max(victim.priority for victim in victims), len(victims), mib

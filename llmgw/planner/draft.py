@@ -25,6 +25,8 @@ class Draft:
         self.settled: dict[Herd, list[Claim]] = defaultdict(list)
         self.residents: dict[Claim, Unit] = {}  # running, and stopped by no step so far
         self.unplaced: list[Want] = []
+        # Replaced by a rollout, but still booked: a start in their room would hang on another model's success.
+        self.retired: list[Unit] = []
         self.tries: dict[Herd, int] = defaultdict(int)
         for herd in self.census.herds:
             self.settled[herd] = [unit.claim for unit in herd.kept + herd.silent]
@@ -58,12 +60,22 @@ class Draft:
             self.settled[herd].remove(unit.claim)
         return self.script.stop(unit, reason, after, room_for, standby)
 
+    def release(self, units: list[Unit]) -> bool:
+        """Lets later steps count on the room of these stopped replicas, and says whether there were any."""
+        any_ = bool(units)
+        while units:
+            self.board.unbook(units.pop().claim)
+        return any_
+
     def serving(self, herd: Herd) -> list[Unit]:
         """Its ready replicas that no step stops so far."""
         return [unit for unit in herd.kept + herd.old if unit.ready and unit.claim in self.residents]
 
     def fill(self, wants: list[Want], down_to: float) -> None:
         """Places the wants and writes their steps. What is left, or displaced below `down_to`, joins `unplaced`."""
+
+        if wants:
+            self.release(self.retired)
 
         def successor(victim: Unit, _: Want) -> Want | None:
             return self.successor(victim) if victim.claim.priority >= down_to else None
@@ -98,12 +110,13 @@ class Draft:
         for unit, want in layout.displaced.items():
             priorities = f"priority {want.model.priority} over {unit.claim.priority}"
             reason = f"displaced by {want.model.name} ({priorities})"
-            self.stop(unit, reason, after + replacements.get(unit, ()), room_for=layout.placed[want])
-            if (
-                unit.ready
-                and not self.serving(self.herds[unit.claim.model])
-                and not self.script.starts[unit.claim.model]
-            ):
+            herd = self.herds[unit.claim.model]
+            coming = [
+                other for other in herd.starting if other.claim in self.residents and other not in layout.displaced
+            ]
+            first = self.script.await_(coming) if unit in herd.old and unit not in herd.unreplaced else ()
+            self.stop(unit, reason, after + first + replacements.get(unit, ()), room_for=layout.placed[want])
+            if unit.ready and not first and not self.serving(herd) and not self.script.starts[unit.claim.model]:
                 self.script.warnings.append(
                     f"{unit.claim.model} will be down: {want.model.name} takes its last replica's place"
                 )

@@ -93,14 +93,25 @@ def _tastes(wants: Sequence[Want]) -> Iterator[Taste]:
 
 
 def _in_order(wants: list[Want], taste: Taste) -> list[Want]:
-    """The hardest to place go first: those that the fewest cards can take, and of those the largest."""
+    """The hardest to place go first: those that the fewest cards can take, and of those the largest.
+
+    Before them all comes a model that gave up its room for its own next version.
+    """
     keys = {}
     for want in wants:
         if want.herd not in keys:
             shapes = [shape for _, shape in want.options]
             cards = sum(kind.cards for kind in {kind for shape in shapes for kind in shape.kinds})
             width, share = min(((shape.width * shape.nodes, shape.share or _WHOLE) for shape in shapes), default=(0, 0))
-            keys[want.herd] = not width, taste.wholes_first and share < _WHOLE, cards, -width, -share, want.model.name
+            keys[want.herd] = (
+                not want.herd.standby,
+                not width,
+                taste.wholes_first and share < _WHOLE,
+                cards,
+                -width,
+                -share,
+                want.model.name,
+            )
     return sorted(wants, key=lambda want: keys[want.herd])
 
 

@@ -73,6 +73,7 @@ def _started(step: Start, now: float) -> Replica:
         parts=step.parts,
         started_at=now,
         ready_at=now,
+        replaces=step.replaces,
         attempt=step.attempt,
         crashes=step.crashes,
         restored=step.restored,

@@ -51,15 +51,18 @@ class _Rollout:
     def __init__(self, draft: Draft, herd: Herd, after: Ids) -> None:
         self._draft, self._herd, self._after = draft, herd, after
         self._left = to_roll(draft, herd)
+        self._retired: list[Unit] = []
 
     def run(self) -> None:
         draft, herd = self._draft, self._herd
         while self._left and draft.may_try(herd):
             # A lower profile that happens to be free is no reason to leave a better one for good.
-            ways = (self._beside, self._in_place)
-            if not (any(way(True) for way in ways) or any(way(False) for way in ways) or self._displacing()):
+            if self._beside(True) or draft.release(self._retired) or draft.release(draft.retired):
+                continue
+            if not (self._in_place(True) or self._beside(False) or self._in_place(False) or self._displacing()):
                 self._explain()
-                return
+                break
+        draft.retired += self._retired
 
     def _want(self, unit: Unit, keep_rank: bool) -> Want:
         want = self._draft.want(self._herd, f"replaces {unit.id}: {unit.why}", unit)
@@ -69,7 +72,7 @@ class _Rollout:
         return want
 
     def _beside(self, keep_rank: bool) -> bool:
-        """Starts all that fit at once, and only then counts on the room of those that they replace."""
+        """Starts all that fit at once."""
         draft, layout = self._draft, self._draft.layout()
         for unit in self._left:
             if not draft.may_try(self._herd) or not layout.place(self._want(unit, keep_rank)):
@@ -82,7 +85,7 @@ class _Rollout:
 
     def _retire(self, unit: Unit, replacement: Ids) -> None:
         self._draft.stop(unit, "once its replacement is ready", replacement)
-        self._draft.board.unbook(unit.claim)
+        self._retired.append(unit)
         self._left.remove(unit)
 
     def _in_place(self, keep_rank: bool, displacing: bool = False) -> bool:

@@ -7,7 +7,8 @@ from hashlib import blake2s
 from itertools import count
 from typing import Any
 
-from llmgw.model.plan import Start, Step, Stop, Wait
+from llmgw.engines import ENGINES
+from llmgw.model.plan import Await, Start, Step, Stop, Wait
 from llmgw.planner.board import Board, Claim, Host, Slot
 from llmgw.planner.census import Census, Unit
 from llmgw.planner.search import Placement
@@ -31,6 +32,7 @@ class Script:
         self.starts: dict[str, list[int]] = defaultdict(list)  # by model
         self.stops: dict[Host, list[int]] = defaultdict(list)
         self._census = census
+        self._awaited: dict[Unit, list[int]] = {}
         self._free = [slot.free for slot in board.slots]
         self._timelines: dict[Slot, _Timeline] = {}
         self._names: dict[Placement, str] = {}
@@ -73,12 +75,22 @@ class Script:
                 parts=len(placement.spots),
                 digest=self._census.digests.of(profile, host.node),
                 definition=want.herd.definition,
+                replaces=want.replaces and want.replaces.id,
                 attempt=failures.in_a_row + 1,
                 crashes=failures.crashes,
             )
             for rank, (host, slots) in enumerate(placement.spots)
         )
         self.starts[placement.model] += steps
+        if not (
+            profile.need
+            or ENGINES[profile.engine].installs_for_cpu
+            or profile.settings_on(placement.spots[0][0].node).command
+        ):
+            advice = f'add "gpu: {{}}" to its profile, or set engines.{profile.engine}.command'
+            self.warnings.append(
+                f"{placement.model} will fail: the {profile.engine} that llmgw installs needs a card; {advice}"
+            )
         if profile.estimate and placement.slots:
             self._check_fit(placement, *profile.estimate)
         return steps
@@ -92,6 +104,15 @@ class Script:
         else:
             return
         self.warnings.append(f"{placement.model} may not fit: it needs about {account} of each card, and {given}")
+
+    def await_(self, units: list[Unit]) -> Ids:
+        for unit in units:
+            for host, part in unit.parts if unit not in self._awaited else ():
+                step = self.add(
+                    Await, node=host.name, reason="it is starting already", model=part.model, replica=unit.id
+                )
+                self._awaited.setdefault(unit, []).append(step)
+        return tuple(step for unit in units for step in self._awaited[unit])
 
     def restore(self, unit: Unit, reason: str) -> None:
         after = self._room_for(unit.claim)

@@ -63,7 +63,7 @@ class Search:
         options = sorted(want.options, key=_bulk) if self.taste.thrifty else want.options
         for hosts, slots in (*shunned, (NOBODY, NO_SLOTS)):
             for option in options:
-                if spots := self._best(option, siblings, hosts, slots):
+                if spots := self._best(want, option, siblings, hosts, slots):
                     return placement(want, option, spots)
         return None
 
@@ -77,7 +77,7 @@ class Search:
         return self._ordered[shape]
 
     def _best(
-        self, option: Option, siblings: Counter[Host], hosts: frozenset[Host], slots: frozenset[Slot]
+        self, want: Want, option: Option, siblings: Counter[Host], hosts: frozenset[Host], slots: frozenset[Slot]
     ) -> tuple[Spot, ...]:
         profile, shape = option
         anywhere = _gather(shape, self._fits(shape, slots), hosts)
@@ -90,7 +90,7 @@ class Search:
         for most in range(min(3, max(siblings[host] for host, _ in anywhere)) + 1):
             spots = chain(self._on_holders(shape, holders, slots), self._fits(shape, slots))
             if found := _gather(shape, (spot for spot in spots if siblings[spot[0]] <= most), hosts):
-                return found
+                return tuple(_apart(spot, shape, want.model.name, slots) for spot in found) if most else found
         return anywhere
 
     def _fits(self, shape: Shape, shunned: frozenset[Slot]) -> Iterator[Spot]:
@@ -129,6 +129,15 @@ def _gather(shape: Shape, spots: Iterable[Spot], shunned: Container[Host]) -> tu
             if len(gathered) == shape.nodes:
                 return tuple(gathered.values())
     return ()
+
+
+def _apart(spot: Spot, shape: Shape, model: str, shunned: frozenset[Slot]) -> Spot:
+    """On the same node, cards that have no replica of the model yet, if it has such."""
+    host, slots = spot
+    taken = shunned.union(slot for slot in host.slots.values() if any(claim.model == model for claim in slot.claims))
+    if taken.isdisjoint(slots):
+        return spot
+    return host, room_on(host, slots[0].kind, shape.width, shape.share, taken) or slots
 
 
 def _bulk(option: Option) -> float:

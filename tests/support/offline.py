@@ -6,6 +6,7 @@ from dataclasses import replace
 from llmgw.cli.main import main
 from llmgw.config.load import load
 from llmgw.model.codec import encode, read_time
+from llmgw.model.plan import Plan
 from llmgw.model.snapshot import Card, SeenNode, Snapshot, State
 from llmgw.planner.plan import plan
 from llmgw.planner.predict import predict
@@ -61,7 +62,7 @@ class Site(Config):
         return self
 
     def model(self, name, replicas=1, priority=0, selector=None, profiles=None, **profile):
-        usual = {"name": "p", "engine": "vllm"} | ({} if "gpu_class" in profile else {"gpu": {}})
+        usual = {"name": "p", "engine": "vllm"} | ({} if "gpu_class" in (profiles or [profile])[0] else {"gpu": {}})
         profiles = [
             {key: value for key, value in (usual | p).items() if value is not None} for p in profiles or [profile]
         ]
@@ -81,6 +82,10 @@ class Site(Config):
         made = plan(desired, self.snapshot)
         self.snapshot = predict(desired, self.snapshot, made)
         return Steps(made)
+
+    def follow(self, steps):
+        """Moves on as if only these steps had been taken."""
+        self.snapshot = predict(self.desired(), self.snapshot, Plan(steps=tuple(steps)))
 
     def wait(self, seconds):
         self.snapshot = replace(self.snapshot, taken_at=self.snapshot.taken_at + seconds)

@@ -1,0 +1,17 @@
+# yaml-language-server: $schema=../schemas/model.schema.json
+# Embeddings: on a sliver of a card if one is free, else on a CPU.
+name: embed
+source: hf://sentence-transformers/all-MiniLM-L6-v2
+replicas: 2
+profiles:
+  - name: card
+    engine: llamacpp
+    priority: 10
+    gpu: {}
+    gpu_memory_mib: 1200
+    context_length: 512
+    args: &embeddings [--embeddings]
+  - name: cpu
+    engine: llamacpp
+    context_length: 512
+    args: *embeddings

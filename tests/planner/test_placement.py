@@ -1,0 +1,203 @@
+from collections import Counter
+
+import pytest
+
+from llmgw.model.cards import card_class
+from tests.support.offline import A100, H100, L40S, RTX3090, RTX6000, T4
+
+
+@pytest.mark.parametrize(
+    "name, mib, expected",
+    [
+        ("Quadro RTX 6000", 24576, "6000-24g"),
+        ("NVIDIA RTX 6000 Ada Generation", 49140, "6000-48g"),
+        ("NVIDIA RTX PRO 6000 Blackwell Server Edition", 97887, "6000-96g"),
+        ("NVIDIA RTX A6000", 49140, "a6000-48g"),
+        ("NVIDIA RTX A2000 12GB", 12282, "a2000-12g"),
+        ("NVIDIA A100-SXM4-80GB", 81920, "a100-80g"),
+        ("NVIDIA A100 80GB PCIe", 81920, "a100-80g"),
+        ("A100-PCIE-40GB", 40536, "a100-40g"),
+        ("NVIDIA A800-SXM4-80GB", 81920, "a800-80g"),
+        ("NVIDIA A10G", 23028, "a10g-22g"),
+        ("NVIDIA A40", 46068, "a40-45g"),
+        ("NVIDIA H100 80GB HBM3", 81559, "h100-80g"),
+        ("NVIDIA H100 NVL", 95830, "h100-94g"),
+        ("NVIDIA H200", 143771, "h200-140g"),
+        ("NVIDIA GH200 480GB", 97871, "gh200-96g"),
+        ("NVIDIA B200", 183359, "b200-179g"),
+        ("NVIDIA GB10", 122570, "gb10-120g"),
+        ("NVIDIA L4", 23034, "l4-22g"),
+        ("NVIDIA L40S", 46068, "l40s-45g"),
+        ("Tesla T4", 15360, "t4-15g"),
+        ("Tesla V100-SXM2-32GB", 32768, "v100-32g"),
+        ("Tesla V100S-PCIE-32GB", 32768, "v100s-32g"),
+        ("Tesla P100-PCIE-16GB", 16384, "p100-16g"),
+        ("Tesla K80", 11441, "k80-11g"),
+        ("NVIDIA GeForce RTX 3090", 24576, "3090-24g"),
+        ("NVIDIA GeForce RTX 4070 Ti SUPER", 16376, "4070-16g"),
+        ("NVIDIA GeForce RTX 4090 Laptop GPU", 16376, "4090-16g"),
+        ("GeForce GTX 1080 Ti", 11264, "1080-11g"),
+        ("GRID RTX6000-24Q", 24576, "6000-24g"),
+        ("NVIDIA TITAN RTX", 24576, "titan-24g"),
+        ("NVIDIA TITAN Xp", 12288, "titanxp-12g"),
+        ("", 8192, "gpu-8g"),
+    ],
+)
+def test_a_class_is_the_model_token_and_the_rounded_gib(name, mib, expected):
+    assert card_class(name, mib) == expected
+
+
+def places(plan):
+    return {step.model: step.node for step in plan.all("start")}
+
+
+def test_a_need_is_named_after_the_class_that_met_it_and_keeps_its_own_source(site):
+    profiles = [
+        {"name": "fp8", "priority": 1, "gpu": {"min_compute_capability": 8.9}, "source": "/fp8"},
+        {"name": "any"},
+    ]
+    starts = site.node("a", A100).node("b", L40S).model("m", 2, profiles=profiles).plan().all("start")
+    assert {(s.profile, s.source) for s in starts} == {("fp8@l40s-45g", "/fp8"), ("any@a100-80g", "/models/m")}
+
+
+def test_it_is_the_card_itself_that_must_meet_the_need(site):
+    site.node("a", RTX6000, RTX3090, ("Odd 6000", 24576, None), ("Quadro RTX 6000", 24576, "8.6"))
+    starts = site.model("m", 4, gpu={"min_compute_capability": 8.0}).plan().all("start")
+    assert sorted(step.gpus for step in starts) == [(1,), (3,)]
+
+
+def test_several_cards_are_of_one_class(site):
+    assert site.node("a", A100, H100, T4, H100).model("m", gpus_per_node=2).plan().one("start").gpus == (1, 3)
+
+
+def test_shares_fit_around_foreign_and_reserved_memory_to_the_last_mib(site):
+    site.node("a", A100, gpus={"reserve_mib": 1920}).see_card("a", 0, foreign_mib=20000)
+    assert len(site.model("m", 4, gpu_memory_mib=20000).plan().steps) == 3
+    site.see_card("a", 0, foreign_mib=20001)
+    assert len(site.plan().steps) == 2
+
+
+@pytest.mark.parametrize("foreign, whole", [(1024, True), (1025, False)])
+def test_a_card_is_whole_up_to_1024_foreign_mib(site, foreign, whole):
+    site.node("a", A100).see_card("a", 0, foreign_mib=foreign)
+    assert bool(site.model("m").plan().steps) == whole
+
+
+def test_selectors_cordons_drains_and_excluded_cards_are_kept_off(site):
+    room = {"labels": {"room": "b12"}}
+    site.node("elsewhere", A100).node("cordoned", A100, state="cordoned", **room).node(
+        "drained", A100, state="drained", **room
+    )
+    site.node("a", A100, A100, A100, gpus={"exclude": ["GPU-a-0", 2]}, **room)
+    start = site.model("m", 9, selector={"room": "b12"}).plan().one("start")
+    assert (start.node, start.gpus) == ("a", (1,))
+
+
+def test_cpu_replicas_spread_by_load_and_prefer_nodes_without_cards(site):
+    site.node("gpu", A100).node("plain")
+    assert site.model("m", gpu=None).plan().one("start").node == "plain"
+    assert Counter(step.node for step in site.model("m", 4, gpu=None).plan().steps) == {"gpu": 2, "plain": 2}
+
+
+def test_a_replica_across_nodes_has_one_class_or_waits_whole(site):
+    site.node("a", H100).node("b", A100).model("m", nodes=2)
+    plan = site.plan()
+    assert not plan.steps and "on each of 2 nodes: 2 nodes have room for a part" in plan.wait("m", "no_fit").reason
+    assert [(s.node, s.rank) for s in site.node("c", H100).plan().steps] == [("a", 0), ("c", 1)]
+
+
+def test_when_cards_are_short_the_higher_model_wins(site):
+    assert places(site.node("a", A100).model("big", 2, gpu_memory_mib=100).model("urgent", priority=1).plan()) == {
+        "urgent": "a"
+    }
+
+
+def test_a_higher_model_leaves_the_card_that_only_a_lower_one_can_use(site):
+    site.node("a", T4, labels={"disk": "big"}).node("b", H100).model("high", priority=1).model(
+        "low", selector={"disk": "big"}
+    )
+    assert places(site.plan()) == {"high": "b", "low": "a"}
+
+
+def test_a_preferred_profile_gives_way_where_it_would_cost_a_placement(site):
+    profiles = [{"name": "big", "priority": 1, "gpu_class": "h100-80g"}, {"name": "small", "gpu_class": "t4-15g"}]
+    site.node("a", T4).node("b", H100).model("flexible", priority=1, profiles=profiles)
+    assert places(site.plan()) == {"flexible": "b"}
+    assert places(site.model("needy", gpu_class="h100-80g").plan()) == {"flexible": "a", "needy": "b"}
+
+
+def test_replicas_go_to_distinct_nodes_unless_that_costs_a_placement(site):
+    site.node("a", A100, A100).node("b", A100, A100).model("m", 2, priority=1)
+    assert {step.node for step in site.plan().steps} == {"a", "b"}
+    assert len(site.model("wide", gpus_per_node=2).plan().steps) == 3
+
+
+def test_on_one_node_replicas_go_to_distinct_cards(site):
+    assert {step.gpus for step in site.node("a", A100, A100).model("m", 2, gpu_memory_mib=9000).plan().steps} == {
+        (0,),
+        (1,),
+    }
+
+
+def test_a_tight_packing_still_spreads_what_it_can(site):
+    for name in "abc":
+        site.node(name, A100, A100)
+    plan = site.model("m", 2, priority=1).model("n", 2, priority=1).model("wide", gpus_per_node=2).plan()
+    assert len({(step.model, step.node) for step in plan.steps}) == 5
+
+
+def test_a_node_that_holds_the_weights_is_preferred(site):
+    site.node("a", A100).node("b", A100, seen={"weights": ("hf://org/m",)}).node("c", A100)
+    assert site.model("m", source="hf://org/m").plan().one("start").node == "b"
+
+
+def test_a_healthy_replica_is_never_moved_for_tidiness(site):
+    site.node("a", H100).model("m", 1).apply()
+    plan = site.node("b", T4).model("big", gpu_class="h100-80g").plan()
+    assert not plan.steps and plan.wait("big", "no_fit")
+
+
+def test_displacement_is_a_step_and_the_displaced_moves_first_if_it_can(site):
+    site.node("a", H100).model("low").apply()
+    plan = site.node("b", T4).model("high", priority=1, gpu_class="h100-80g").plan()
+    stop = plan.one("stop")
+    assert "displaced by high" in stop.reason and not plan.warnings
+    assert plan.orders(plan.one("start", model="low"), stop) and plan.orders(stop, plan.one("start", model="high"))
+
+
+def test_the_lowest_and_fewest_are_displaced_and_only_when_nothing_is_free(site):
+    site.node("a", A100).model("lowest", priority=-1, gpu_memory_mib=30000).model("low", gpu_memory_mib=30000).apply()
+    assert not site.model("high", priority=1, gpu_memory_mib=20000).plan().all("stop")
+    plan = site.model("high", priority=1, gpu_memory_mib=40000).plan()
+    assert plan.one("stop").model == "lowest" and "lowest will be down" in plan.warnings[0]
+    assert not site.model("high", priority=-1, gpu_memory_mib=40000).plan().steps
+
+
+def test_a_start_waits_for_the_stop_that_frees_its_card(site):
+    site.node("a", A100).model("old").apply()
+    del site.models["old"]
+    plan = site.model("new").plan()
+    assert plan.orders(plan.one("stop"), plan.one("start"))
+
+
+def test_any_count_within_a_range_is_in_sync(site):
+    site.node("a", *[T4] * 4).model("m", 3).apply()
+    assert not site.model("m", {"min": 0, "max": 4}).plan().steps
+    assert len(site.model("m", {"min": 0, "max": 1}).plan().all("stop")) == 2
+
+
+def test_no_fit_counts_the_causes_and_names_the_nearest_miss(site):
+    site.node("cuda02", H100).model("llama").apply()
+    site.node("s1", T4).node("s2", T4).node("s3", RTX3090).node("cpu").node("off", H100, state="cordoned")
+    assert site.model("big", gpu={"min_memory_gb": 80}).plan().wait("big", "no_fit").reason == (
+        "needs 1 whole card with at least 80 GB: 3 nodes have smaller cards, 1 node has no card, 1 node is full, "
+        "1 node is cordoned; nearest is cuda02, whose card 0 is taken by llama"
+    )
+
+
+def test_a_driver_too_old_for_the_engine_is_kept_off_and_explained(site):
+    site.node("old", H100, seen={"cuda": "12.4"}).model("m")
+    assert "the driver runs CUDA 12.4 and vllm 0.33.0 needs 13.0" in site.plan().wait("m", "no_fit").reason
+    assert site.model("m", version="0.19.1").plan().one("start")
+    site.declared("old")["engines"] = {"vllm": {"command": ["vllm"]}}
+    assert site.model("m").plan().one("start")

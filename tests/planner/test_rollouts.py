@@ -1,0 +1,138 @@
+from llmgw.model.snapshot import State
+from tests.support.offline import A100, NOON, T4
+
+NEW = {"args": ["--new"]}
+
+
+def chain(plan):
+    """The actions, if each waits for the one before it."""
+    assert all(plan.orders(first, then) for first, then in zip(plan.steps, plan.steps[1:], strict=False))
+    return [step.action for step in plan.steps]
+
+
+def test_with_room_for_all_every_new_replica_starts_at_once(site):
+    site.node("a", *[A100] * 4).model("m", 2).apply()
+    plan = site.model("m", 2, **NEW).plan()
+    assert [step.after for step in plan.all("start")] == [(), ()] and all(step.after for step in plan.all("stop"))
+
+
+def test_one_spare_card_is_handed_along(site):
+    site.node("a", *[A100] * 3).model("m", 2).apply()
+    assert chain(site.model("m", 2, **NEW).plan()) == ["start", "stop", "start", "stop"]
+
+
+def test_with_no_room_they_go_one_at_a_time(site):
+    site.node("a", A100, A100).model("m", 2).apply()
+    plan = site.model("m", 2, **NEW).plan()
+    assert chain(plan) == ["stop", "start", "stop", "start"] and not plan.warnings
+
+
+def test_the_plan_warns_of_downtime(site):
+    site.node("a", A100).model("m").apply()
+    assert "m will be down" in site.model("m", **NEW).plan().warnings[0]
+
+
+def test_a_version_that_fits_nowhere_stops_nothing(site):
+    site.node("a", A100).model("m").apply()
+    plan = site.model("m", gpus_per_node=2).plan()
+    assert not plan.steps and "goes on serving" in plan.wait("m", "no_fit").reason
+
+
+def test_a_rollout_does_not_trade_a_card_for_the_cpu(site):
+    def profiles(**more):
+        return [{"name": "card", "priority": 1, **more}, {"name": "cpu", "gpu": None, **more}]
+
+    site.node("a", A100).model("m", profiles=profiles()).apply()
+    assert site.model("m", profiles=profiles(**NEW)).plan().one("start").profile == "card@a100-80g"
+
+
+def test_only_a_few_models_roll_at_once(site):
+    site.node("a", *[A100] * 10).policy(max_rollouts=2)
+    for name in "vwxyz":
+        site.model(name)
+    site.apply()
+    site.cluster["env"] = {"NEW": "1"}
+    plan = site.plan()
+    assert [step.model for step in plan.steps if not step.after] == ["v", "w"] and len(plan.all("start")) == 5
+
+
+def test_a_failed_version_halts_and_the_stopped_replica_is_brought_back(site):
+    site.node("a", A100, A100).model("m", 2).apply()
+    before = site.snapshot
+    plan = site.model("m", 2, **NEW).plan()
+    site.follow(plan.steps[:2])
+    site.fail(plan.steps[1].replica, ready_at=None)
+    back = site.apply().one("start")
+    assert (back.replica, back.restored) == (plan.steps[0].replica, True)
+    assert {r.id for _, r in site.replicas()} == {r.id for r in before.nodes[0].replicas}
+    site.wait(7200)
+    assert not site.plan().steps and site.plan().wait("m", "halted")
+    assert chain(site.model("m", 2, args=["--mended"]).plan()) == ["stop", "start", "stop", "start"]
+
+
+def test_a_version_that_has_served_is_not_rolled_back_by_a_later_crash(site):
+    site.node("a", A100).model("m").apply()
+    start = site.model("m", **NEW).apply().one("start")
+    site.wait(86400)
+    site.fail(start.replica)
+    site.wait(10)
+    assert not site.plan().one("start").restored
+
+
+def test_the_room_that_a_rollout_made_is_not_given_to_another_model(site):
+    site.node("a", A100).model("m").apply()
+    site.follow([site.model("m", **NEW).model("aardvark").plan().one("stop")])
+    assert site.plan().one("start").model == "m"
+
+
+def test_an_old_replica_stays_until_the_new_one_is_ready(site):
+    site.node("a", A100, A100).model("m").apply()
+    start = site.model("m", **NEW).plan().one("start")
+    site.follow([start])
+    site.see_replica(start.replica, state=State.STARTING)
+    assert not site.plan().steps and site.plan().wait("m", "starting")
+    site.see_replica(start.replica, state=State.READY)
+    assert site.plan().one("stop").replica != start.replica
+
+
+def test_a_displacement_that_was_begun_is_carried_on(site):
+    old = site.node("a", A100).model("low").apply().one("start")
+    moved = site.node("b", T4).model("high", priority=1, gpu_class="a100-80g").plan().one("start", model="low")
+    site.follow([moved])
+    site.see_replica(moved.replica, state=State.STARTING)
+    assert chain(site.plan()) == ["await", "stop", "start"] and site.plan().one("stop").replica == old.replica
+    site.see_replica(moved.replica, state=State.READY)
+    plan = site.plan()
+    assert plan.orders(plan.one("stop", replica=old.replica), plan.one("start", model="high"))
+
+
+def test_no_replica_is_stopped_early_while_another_is_silent(site):
+    site.node("a", A100).node("b", A100).model("m", 2).apply()
+    site.silence("b")
+    assert not site.model("m", 2, **NEW).plan().steps
+
+
+def test_replicas_leave_a_drained_node_and_stay_on_a_cordoned_one(site):
+    site.node("a", A100).model("m").apply()
+    site.node("b", A100).declared("a")["state"] = "cordoned"
+    assert not site.plan().steps
+    site.declared("a")["state"] = "drained"
+    assert chain(site.plan()) == ["start", "stop"]
+
+
+def test_a_replica_with_nowhere_to_go_is_stopped_at_the_stated_time(site):
+    site.node("a", A100).model("m").apply()
+    site.declared("a")["state"] = "drained"
+    wait = site.apply().wait("a", "drain_grace")
+    assert wait.until == NOON + 300 and "12:05:00" in wait.reason
+    site.wait(299)
+    assert not site.plan().steps
+    site.wait(1)
+    assert site.plan().one("stop")
+
+
+def test_a_replica_moves_off_a_card_that_is_excluded(site):
+    site.node("a", A100, A100).model("m").apply()
+    site.declared("a")["gpus"] = {"exclude": [0]}
+    plan = site.plan()
+    assert chain(plan) == ["start", "stop"] and plan.one("start").gpus == (1,)

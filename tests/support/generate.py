@@ -1,0 +1,68 @@
+"""Random fleets, catalogs and edits, as values."""
+
+from dataclasses import replace
+
+from llmgw.model.desired import Desired, Model, Need, Node, NodeState, Policy, Profile
+from llmgw.model.snapshot import Snapshot
+from tests.support.offline import A100, H100, L40S, NOON, RTX3090, T4, seen_node
+
+
+def random_profile(rng, name, priority):
+    profile = Profile(
+        name, "vllm", rng.choice(["hf://org/a", "hf://org/b"]), priority=priority, args=(str(rng.random()),)
+    )
+    if rng.random() < 0.1:
+        return profile
+    need = Need(None, rng.choice([None, None, 8.0, 8.9]), rng.choice([None, None, 24, 40]))
+    width = rng.choice([1, 1, 1, 2])
+    share = rng.choice([None, None, 5000, 12000, 30000])
+    return replace(profile, need=need, gpus_per_node=width, tp=width, nodes=rng.choice([1] * 7 + [2]), share_mib=share)
+
+
+def random_model(rng, name):
+    profiles = tuple(random_profile(rng, f"p{n}", -n) for n in range(rng.choice([1, 1, 2])))
+    count = rng.randint(0, 4)
+    return Model(name, profiles, (), count, count, rng.choice([0, 0, 1, 2]), rng.choice([{}, {}, {}, {"room": "x"}]))
+
+
+def random_site(rng):
+    nodes, seen = [], []
+    for number in range(rng.randint(1, 7)):
+        cards = [
+            card
+            for card in rng.sample([T4, RTX3090, L40S, A100, H100], rng.choice([1, 1, 2]))
+            for _ in range(rng.randint(0, 3))
+        ]
+        node = seen_node(f"n{number}", *cards)
+        seen.append(
+            replace(node, gpus=tuple(replace(g, foreign_mib=rng.choice([0] * 6 + [500, 9000])) for g in node.gpus))
+        )
+        nodes.append(
+            Node(node.name, node.name, labels={"room": rng.choice("xy")}, reserve_mib=rng.choice([0, 0, 2000]))
+        )
+    models = tuple(random_model(rng, f"m{number}") for number in range(rng.randint(1, 6)))
+    policy = Policy(max_rollouts=rng.randint(1, 3), park_after=3)
+    return Desired("test", tuple(nodes), models, policy), Snapshot(taken_at=NOON, nodes=tuple(seen))
+
+
+def random_edit(rng, desired):
+    nodes, models = list(desired.nodes), {model.name: model for model in desired.models}
+    at, name = rng.randrange(len(nodes)), f"m{rng.randrange(7)}"
+    model = models.get(name) or random_model(rng, name)
+    match rng.randrange(9):
+        case 0:
+            models[name] = random_model(rng, name)
+        case 1:
+            models.pop(name, None)
+        case 2 | 3:
+            models[name] = replace(model, profiles=tuple(replace(p, args=(str(rng.random()),)) for p in model.profiles))
+        case 4:
+            count = rng.randint(0, 4)
+            models[name] = replace(model, min_replicas=count, max_replicas=count, priority=rng.randint(0, 2))
+        case 5 | 6:
+            nodes[at] = replace(nodes[at], state=rng.choice([*NodeState, NodeState.READY]))
+        case 7:
+            nodes[at] = replace(nodes[at], excluded=rng.choice([(), ("0",)]), labels={"room": rng.choice("xy")})
+        case 8:
+            nodes = [replace(node, env={"EPOCH": str(rng.random())}) for node in nodes]
+    return replace(desired, nodes=tuple(nodes), models=tuple(models[key] for key in sorted(models)))
