@@ -1,6 +1,7 @@
 import pytest
 
 from tests.standins.hub import Hub
+from tests.support.lab import Lab
 from tests.support.live import Live
 from tests.support.nvml import Driver, build_library
 from tests.support.offline import Site
@@ -36,6 +37,12 @@ def live(tmp_path):
 def sshd(tmp_path):
     with Sshd(tmp_path / "sshd") as server:
         yield server
+
+
+@pytest.fixture
+def lab(tmp_path):
+    with Lab(tmp_path) as hosts:
+        yield hosts
 
 
 @pytest.fixture

@@ -23,37 +23,44 @@ class Lease:
     def __init__(self, home: Home) -> None:
         self._path = home.records / "lease.json"
 
-    def _read(self) -> tuple[Json, bool]:
-        lease = records.read(self._path) or {"epoch": 0}
-        return lease, bool(procs.recorded(lease, "agent")) and _now() < lease["expires"]
+    def _load(self) -> Json:
+        return records.read(self._path) or {"epoch": 0}
+
+    def _save(self, lease: Json) -> None:
+        records.overwrite(self._path, lease)
+
+    def _agent(self) -> object:
+        return list(procs.find(os.getpid()) or ())
+
+    def _live(self, lease: Json) -> bool:
+        return bool(procs.recorded(lease, "agent")) and _now() < lease["expires"]
 
     def view(self) -> Json:
-        lease, live = self._read()
-        return {"epoch": lease["epoch"], "holder": lease["holder"] if live else None}
+        lease = self._load()
+        return {"epoch": lease["epoch"], "holder": lease["holder"] if self._live(lease) else None}
 
     def take(self, epoch: int, holder: Json, ttl: float, outrank: bool) -> None:
         """With `outrank`, a live lease of a lower epoch gives way: that is how a healed partition ends."""
-        lease, live = self._read()
-        same = lease.get("holder", {}).get("id") == holder["id"]
-        if live and not same and not (outrank and (epoch, holder["id"]) > (lease["epoch"], lease["holder"]["id"])):
+        lease = self._load()
+        rival = self._live(lease) and lease["holder"]["id"] != holder["id"]
+        if rival and not (outrank and (epoch, holder["id"]) > (lease["epoch"], lease["holder"]["id"])):
             raise Refusal(f"{lease['holder']['name']} holds the fleet", "held")
         if epoch < lease["epoch"]:
             raise Refusal(f"{lease['holder']['name']} has held the fleet since (epoch {lease['epoch']})", "fenced")
-        record = {"epoch": epoch, "holder": holder, "ttl": ttl, "expires": _now() + ttl}
-        records.write(self._path, {**record, "agent": procs.find(os.getpid())})
+        self._save({"epoch": epoch, "holder": holder, "ttl": ttl, "expires": _now() + ttl, "agent": self._agent()})
 
     def check(self) -> Json:
-        lease, live = self._read()
-        if not lease.get("agent") or lease["agent"][0] != os.getpid() or not live:
-            now = f"{lease['holder']['name']} holds it" if live else "its heartbeat stopped for too long"
+        lease = self._load()
+        if lease.get("agent") != self._agent() or not self._live(lease):
+            now = f"{lease['holder']['name']} holds it" if self._live(lease) else "its heartbeat stopped for too long"
             raise Refusal(f"this controller does not hold the fleet: {now}", "fenced")
         return lease
 
     def renew(self) -> None:
         lease = self.check()
-        records.write(self._path, {**lease, "expires": _now() + lease["ttl"]})
+        self._save({**lease, "expires": _now() + lease["ttl"]})
 
     def release(self) -> None:
-        lease, _ = self._read()
-        if lease.get("agent") and lease["agent"][0] == os.getpid():
-            records.write(self._path, {**lease, "agent": None})
+        lease = self._load()
+        if lease.get("agent") == self._agent():
+            self._save({**lease, "agent": None})

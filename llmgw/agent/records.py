@@ -13,6 +13,7 @@ from pathlib import Path
 from llmgw.agent.wire import Json, Refusal
 
 FORMAT = 1
+_SECTOR = 512
 _BALLAST = "ballast"
 _BALLAST_BYTES = 2**20
 
@@ -36,6 +37,19 @@ def write(path: Path, record: Json, *, durable: bool = True) -> None:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not _drop_ballast(path):
             raise
         _replace(path, data, durable)
+
+
+def overwrite(path: Path, record: Json) -> None:
+    """In place, for a record of one sector that is only read under its writer's lock. It works on a full disk."""
+    data = json.dumps({**record, "format": FORMAT}, separators=(",", ":")).encode().ljust(_SECTOR)
+    try:
+        with path.open("r+b") as file:
+            file.write(data)
+            file.truncate()
+            file.flush()
+            os.fsync(file.fileno())
+    except FileNotFoundError:
+        write(path, record)
 
 
 def _replace(path: Path, data: bytes, durable: bool) -> None:

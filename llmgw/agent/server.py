@@ -78,6 +78,8 @@ class Server:
     def _exit(self) -> NoReturn:
         """Lets a change in progress finish first, since that holds the lock."""
         threading.Timer(30, os._exit, [1]).start()
+        with suppress(OSError, Refusal):
+            self._operations.release_lease()  # it would end anyway; this tells a standby at once
         with suppress(OSError), self._home.lock():
             os._exit(0)
         os._exit(0)

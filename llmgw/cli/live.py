@@ -1,10 +1,14 @@
-"""A look at the real fleet, for the commands that change nothing."""
+"""The real fleet, for the commands that need no lease."""
 
+from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from llmgw.cli import options
+from llmgw.control.apply import require_a_node
 from llmgw.control.fleet import Fleet
 from llmgw.control.observe import Observer
+from llmgw.control.record import Record
 from llmgw.model.desired import Desired
 from llmgw.model.snapshot import Snapshot
 
@@ -19,3 +23,13 @@ def connected(desired: Desired) -> Iterator[Fleet]:
 def observe(desired: Desired) -> Snapshot:
     with connected(desired) as fleet:
         return Observer(fleet).snapshot()
+
+
+@contextmanager
+def requesting(args: Namespace, *, catalog: bool = False) -> Iterator[tuple[Fleet, Record]]:
+    """For leaving a request in the fleet record, which must work with git down or its newest commit broken."""
+    with connected(options.read_config_anyhow(args, catalog=catalog)) as fleet:
+        require_a_node(fleet)
+        record = Record(fleet)
+        record.read()
+        yield fleet, record

@@ -16,11 +16,17 @@ COMMANDS = {
     "observe": "print the fleet's snapshot as JSON",
     "plan": "show the steps from what is to what the config asks",
     "apply": "plan, ask, carry the plan out, and wait until all is ready",
+    "run": "the loop: pull, observe, plan and apply, until stopped",
     "status": "show the nodes, their cards and the replicas",
+    "history": "show the applies that this controller made",
     "logs": "show what a model's engines printed",
     "chat": "get one answer from a ready replica",
     "generate": "run a ComfyUI model's workflow, and save its images or meshes",
-    "retry": "try a parked or backing-off model again at the next apply",
+    "retry": "try a parked or backing-off model again",
+    "pause": "make the loop let go of the fleet, so that a person can apply",
+    "resume": "end a pause",
+    "approve": "let a commit through that the loop holds",
+    "node": "drain a node for maintenance, or end that",
     "destroy": "stop everything that llmgw started",
 }
 

@@ -1,7 +1,7 @@
 """The person, or the CI job, that watches `apply` and `destroy`."""
 
 import sys
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -11,8 +11,8 @@ from llmgw.cli import options
 from llmgw.cli.render import progress
 from llmgw.cli.render.output import as_json, note, show
 from llmgw.cli.render.plan import plan_lines, step_lines, waiting_lines
-from llmgw.control.apply import Apply
-from llmgw.control.execute import Listener, Outcome
+from llmgw.control.apply import Apply, Listener
+from llmgw.control.journal import outcome_data
 from llmgw.model.codec import encode
 from llmgw.model.desired import Desired
 from llmgw.model.errors import LlmgwError
@@ -30,12 +30,12 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 class Console:
-    def __init__(self, desired: Desired, args: Namespace) -> None:
-        self._desired, self._args = desired, args
+    def __init__(self, desired: Desired, *, ask: bool, as_json: bool = False) -> None:
+        self._desired, self._ask, self._as_json = desired, ask, as_json
 
     def approve(self, plan: Plan) -> None:
-        show([*plan_lines(self._desired, plan), []], sys.stderr if self._args.json else sys.stdout)
-        if self._args.auto_approve:
+        show([*plan_lines(self._desired, plan), []], sys.stderr if self._as_json else sys.stdout)
+        if not self._ask:
             return
         if not (sys.stdin and sys.stdin.isatty()):
             raise LlmgwError("there is no terminal to ask at, so nothing was changed; pass --auto-approve")
@@ -62,11 +62,11 @@ class Console:
             )
         except LlmgwError as failure:
             error = failure
-        if self._args.json:
+        if self._as_json:
             sys.stdout.write(as_json(_data(apply, error)))
         if error:
             raise error
-        if not self._args.json:
+        if not self._as_json:
             done = Counter(_PAST.get(outcome.step.action, outcome.step.action) for outcome in apply.outcomes)
             said = "Done: " + ", ".join(f"{number} {what}" for what, number in done.items()) if done else "No changes"
             waiting = apply.last_plan.waiting
@@ -81,12 +81,7 @@ def _data(apply: Apply, error: LlmgwError | None) -> dict[str, Any]:
         "commit": apply.last_plan.commit,
         "ok": error is None,
         "error": error and str(error),
-        "steps": [_outcome(outcome) for outcome in apply.outcomes],
+        "steps": [outcome_data(outcome) for outcome in apply.outcomes],
         "waiting": [encode(wait) for wait in apply.last_plan.waiting],
         "warnings": list(apply.last_plan.warnings),
     }
-
-
-def _outcome(outcome: Outcome) -> dict[str, Any]:
-    ending = {"result": outcome.result, "seconds": round(outcome.seconds, 2), "message": outcome.message}
-    return {**encode(outcome.step), **ending, "last_lines": list(outcome.last_lines)}

@@ -4,19 +4,22 @@ import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 
+from llmgw.cli.render.output import show_error
 from llmgw.config.entry import seconds
 from llmgw.model.desired import Desired
 from llmgw.model.errors import LlmgwError
+from llmgw.model.snapshot import FleetRecord
 from llmgw.source.origin import Origin
 from llmgw.store.paths import state_dir
 
 
 def add_source(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "-C", dest="source", metavar="SOURCE", default=".", help="a folder as it is on disk, or a git URL (default: .)"
+        "-C", dest="source", metavar="SOURCE", help="a folder as it is on disk, or a git URL (default: .)"
     )
     parser.add_argument("--ref", help="the branch, tag or commit (default: the remote's default branch)")
     parser.add_argument("--path", default="", help="the config's folder inside the repo")
+    parser.add_argument("--signers", metavar="FILE", help="take only commits signed by a key in this file")
 
 
 def add_json(parser: ArgumentParser) -> None:
@@ -24,11 +27,37 @@ def add_json(parser: ArgumentParser) -> None:
 
 
 def origin(args: Namespace) -> Origin:
-    return Origin(args.source, args.ref, args.path)
+    return Origin(args.source or ".", args.ref, args.path, args.signers)
 
 
 def read_config(args: Namespace, *, catalog: bool = True) -> Desired:
-    return origin(args).read(state_dir() / "git", catalog=catalog)
+    return origin(args).read(git_cache(), catalog=catalog)
+
+
+def read_config_anyhow(args: Namespace, *, catalog: bool = True) -> Desired:
+    """For commands that only need to reach the nodes: with git down or its tip broken, an earlier commit will do."""
+    source = origin(args)
+    try:
+        return source.read(git_cache(), catalog=catalog)
+    except LlmgwError as error:
+        earlier = source.last_good(git_cache())
+        nearest = earlier or source.nearest_cluster(git_cache())
+        if catalog and nearest and nearest.commit and not earlier:
+            nearest = source.read_cached(git_cache(), nearest.commit.sha)
+        if not nearest or not nearest.commit:
+            raise
+        show_error(f"{error}\ngoing by the earlier commit {nearest.commit.sha[:7]}")
+        return nearest
+
+
+def read_attempted(args: Namespace, record: FleetRecord) -> Desired:
+    """The config that the fleet last went by if this controller has it, so that no unapplied commit slips in."""
+    cached = record.attempted and origin(args).read_cached(git_cache(), record.attempted.revision)
+    return cached or read_config_anyhow(args)
+
+
+def git_cache() -> Path:
+    return state_dir() / "git"
 
 
 def duration(text: str) -> float:

@@ -8,7 +8,7 @@ from llmgw.config.settings import controller_path, known_engine, read_env
 from llmgw.model.desired import Desired, EngineSettings, Node, NodeState, Policy, Ssh
 
 _INHERITED = ("workdir", "python", "run_as")
-_SHORTEST = {"start_timeout": 1, "hung_after": 1, "max_backoff": 1}
+_SHORTEST = {"start_timeout": 1, "hung_after": 1, "max_backoff": 1, "lease_timeout": 3}
 
 
 def read_cluster(cluster: Entry, files: Files) -> Desired:

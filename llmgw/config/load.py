@@ -36,7 +36,9 @@ def load(
     models = read_catalog(entries, files, (pins or Lock()) if lock else None)
     if cluster is None or problems:
         raise ConfigError(problems)
-    return replace(cluster, models=models, commit=commit, warnings=_unpinned(models, pins) if pins else ())
+    return replace(
+        cluster, models=models, commit=commit, root=files.root, warnings=_unpinned(models, pins) if pins else ()
+    )
 
 
 def _unpinned(models: tuple[Model, ...], lock: Lock) -> tuple[str, ...]:

@@ -2,23 +2,33 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from llmgw.control.actions import ReplicaFailed
-from llmgw.control.execute import Execution, Listener, Outcome, Result
+from llmgw.control import saved
+from llmgw.control.execute import Execution
 from llmgw.control.fleet import Fleet
-from llmgw.control.lease import Lease, whoami
+from llmgw.control.journal import Entry
+from llmgw.control.lease import Lease
 from llmgw.control.observe import Observer
+from llmgw.control.task import Outcome, ReplicaFailed, Result, Setting
 from llmgw.model.desired import Desired
 from llmgw.model.errors import LlmgwError
 from llmgw.model.plan import Await, Plan, Start, Step, Wait, Why
-from llmgw.model.snapshot import Applied, Snapshot, State
-from llmgw.model.words import count, some
+from llmgw.model.snapshot import Snapshot, State
+from llmgw.model.words import count
+from llmgw.planner.massstop import mass_stop
 from llmgw.planner.plan import plan as make_plan
-from llmgw.planner.plan import plan_destroy
+
+Planner = Callable[[Desired, Snapshot], Plan]
+
+
+class Listener(Protocol):
+    def doing(self, step: Step, what: str, progress: tuple[int, int] | None) -> None: ...
+
+    def ended(self, outcome: Outcome) -> None: ...
 
 
 class Operator(Protocol):
@@ -38,55 +48,97 @@ class Operator(Protocol):
 class Apply:
     desired: Desired
     operator: Operator
-    destroy: bool = False
+    command: str = "apply"
+    planner: Planner = make_plan
+    whole: bool = True  # it carries out the config, rather than a part of it or its opposite
+    allow_mass_stop: bool = False
     wait: bool = False  # also sit out drains, and nodes that are not yet lost
     timeout: float | None = None
+    reviewed: saved.SavedPlan | None = None  # carry out exactly this, in one round
     outcomes: list[Outcome] = field(default_factory=list)
     last_plan: Plan = field(default_factory=Plan)
 
     def run(self) -> None:
         """Raises LlmgwError unless it reached a plan with no steps."""
         self._ends = self.timeout and time.monotonic() + self.timeout
+        self._entry: Entry | None = None
         with Fleet(self.desired, watch=True) as self._fleet:
             self._fleet.connect()
             require_a_node(self._fleet)
             self._observer = Observer(self._fleet)
-            with Lease(self._fleet, "destroy" if self.destroy else "apply") as lease:
+            with Lease(self._fleet, self.command) as self._lease:
+                ending = "interrupted"
                 try:
-                    self._converge(lease)
-                except _RoundFailed:
-                    self._recover()
+                    self._carry_out(self.reviewed) if self.reviewed else self._converge()
+                    ending = "done"
+                except LlmgwError as error:
+                    ending = "failed"
+                    if isinstance(error, _RoundFailed):
+                        self._recover()
                     raise
                 finally:
+                    if self._entry:
+                        self._entry.close(ending, self.outcomes)
                     # The keepers should know what runs now, in case a node is silent the next time.
                     with suppress(LlmgwError):
                         self._observer.snapshot()
 
-    def _converge(self, lease: Lease) -> None:
+    def _converge(self) -> None:
         while True:
             snapshot, plan = self._plan()
             self._check_started()
             if plan.steps:
-                self._execute(snapshot, plan.steps, approve=plan)
-            elif starting := _starting(snapshot):
+                self._approve(snapshot, plan)
+                self._execute(snapshot, plan.steps)
+            elif starting := _starting(snapshot, plan):
                 self._execute(snapshot, starting)
             elif wait := self._next_wait(plan):
                 self._sit_out(wait)
                 self._fleet.connect()
-                lease.take()
+                self._lease.take()
             else:
-                forget(self._fleet, plan)
-                evict(self._fleet)
-                self._observer.record.note_applied(Applied(snapshot.taken_at, plan.commit, whoami()), lease.epoch)
-                if self.destroy and (missed := [wait.name for wait in plan.waiting if wait.code is Why.UNREACHABLE]):
-                    raise LlmgwError(f"nothing could be stopped on {some(missed)}: {plan.waiting[0].reason}")
+                self._finish(snapshot, plan)
                 return
             self._fleet.refresh()
 
+    def _carry_out(self, reviewed: saved.SavedPlan) -> None:
+        snapshot = self._observer.snapshot()
+        saved.refuse_if_stale(reviewed, self.desired, snapshot, self._observer.record)
+        self.last_plan = reviewed.plan
+        self._approve(snapshot, reviewed.plan)
+        self._observer.record.put(f"plan/{reviewed.id}", snapshot.taken_at)
+        self._execute(snapshot, reviewed.plan.steps)
+        self._fleet.refresh()
+        snapshot, plan = self._plan()
+        self._check_started()
+        self._finish(snapshot, plan)
+
     def _plan(self) -> tuple[Snapshot, Plan]:
         snapshot = self._observer.snapshot()
-        self.last_plan = (plan_destroy if self.destroy else make_plan)(self.desired, snapshot)
+        self.last_plan = self.planner(self.desired, snapshot)
         return snapshot, self.last_plan
+
+    def _approve(self, snapshot: Snapshot, plan: Plan) -> None:
+        if self.whole and not self.allow_mass_stop and (harm := mass_stop(self.desired, snapshot, plan)):
+            raise LlmgwError(
+                f"this config is held, and nothing was changed: {harm}. If that is meant, pass --allow-mass-stop"
+            )
+        Setting(self._observer, self.desired, snapshot, plan.steps, print).check()
+        self.operator.approve(plan)
+        if self.whole:
+            self._observer.record.note("attempted", self.desired, self._lease.epoch)
+        self._entry = self._entry or Entry(self.desired, self.command)
+        self._drive(forgetting(self._observer, plan))
+
+    def _finish(self, snapshot: Snapshot, plan: Plan) -> None:
+        self._drive(forgetting(self._observer, plan))
+        for call in [m.link.submit("evict", weights=m.weights) for m in self._fleet.reachable() if m.link]:
+            with suppress(LlmgwError):
+                list(call.chunks())  # deleting can take longer than a time-out
+        if self.whole and not plan.steps and not mass_stop(self.desired, snapshot, plan):
+            self._observer.record.note("attempted", self.desired, self._lease.epoch)
+            if plan.settled:
+                self._observer.record.note("applied", self.desired, self._lease.epoch)
 
     def _check_started(self) -> None:
         """An engine that came up and then died at once is this apply's failure, and no backoff to sit out."""
@@ -99,35 +151,34 @@ class Apply:
                     listener.ended(self.outcomes[-1])
                 raise _RoundFailed(f"{view['id']} failed just after it was ready")
 
-    def _execute(self, snapshot: Snapshot, steps: Sequence[Step], approve: Plan | None = None) -> None:
-        following = self.operator.following(steps)
-        if approve:
-            self.operator.approve(approve)
-            forget(self._fleet, approve)
-        with following as listener:
-            execution = Execution(self._fleet, self.desired, snapshot, steps, listener)
-            execution.check()
+    def _execute(self, snapshot: Snapshot, steps: Sequence[Step]) -> None:
+        self._observer.record.write()
+        with self.operator.following(steps) as listener:
+            execution = Execution(
+                Setting(self._observer, self.desired, snapshot, steps, listener.doing), listener.ended
+            )
             try:
-                execution.begin()
-                if not execution.finished.wait(self._time_left()):
-                    raise self._timed_out()
+                self._drive(iter(execution.advance, False))
             finally:
                 execution.abandon("the apply ended first")
-                execution.finished.wait(2)
                 self.outcomes += [outcome for _, outcome in sorted(execution.outcomes.items())]
         results = [outcome.result for outcome in execution.outcomes.values()]
-        if failed := results.count(Result.FAILED):
+        if failed := len(results) - results.count(Result.DONE) - results.count(Result.SKIPPED):
             skipped = results.count(Result.SKIPPED)
             raise _RoundFailed(f"{count(failed, 'step')} failed" + (f", {skipped} skipped" if skipped else ""))
+
+    def _drive(self, work: Iterator[object]) -> None:
+        for _ in work:
+            if self._time_left() == 0:
+                raise self._timed_out()
+            self._fleet.changed.wait(0.25)
+            self._fleet.changed.clear()
 
     def _recover(self) -> None:
         """Brings back what was stopped to make room for a version that failed, rather than leave the model down."""
         self._fleet.refresh()
         snapshot, plan = self._plan()
-        wanted = {
-            id for step in plan.steps if isinstance(step, Start) and step.restored for id in (step.id, *step.after)
-        }
-        if steps := [step for step in plan.steps if step.id in wanted]:
+        if steps := plan.needed_for(lambda step: isinstance(step, Start) and step.restored):
             self.operator.recovering(steps)
             with suppress(_RoundFailed):
                 self._execute(snapshot, steps)
@@ -163,26 +214,26 @@ def require_a_node(fleet: Fleet) -> None:
         raise LlmgwError("\n".join(["no node is reachable", *reasons[:10]]))
 
 
-def forget(fleet: Fleet, plan: Plan) -> None:
+def forgetting(observer: Observer, plan: Plan) -> Iterator[None]:
     """A record that stays does no harm, and the next plan lists it again."""
     ids = defaultdict(list)
     for record in plan.forget:
+        observer.forget_refusal(record)
         ids[record.node].append(record.replica)
-    for node in ids:
+    for member in [observer.fleet.members[node] for node in ids]:
         with suppress(LlmgwError):
-            fleet.members[node].change("forget", ids=ids[node])
+            yield from member.change("forget", ids=ids[member.name])
 
 
-def evict(fleet: Fleet) -> None:
-    """Deleting can take longer than a time-out, so the answers are awaited without one."""
-    calls = [member.link.submit("evict", weights=member.weights) for member in fleet.reachable() if member.link]
-    for call in calls:
-        with suppress(LlmgwError):
-            list(call.chunks())
-
-
-def _starting(snapshot: Snapshot) -> list[Step]:
-    found = [(n.name, r) for n in snapshot.nodes if n.reachable for r in n.replicas if r.state is State.STARTING]
+def _starting(snapshot: Snapshot, plan: Plan) -> list[Step]:
+    models = {wait.name for wait in plan.waiting if wait.code is Why.STARTING}
+    found = [
+        (n.name, r)
+        for n in snapshot.nodes
+        if n.reachable
+        for r in n.replicas
+        if r.state is State.STARTING and r.model in models
+    ]
     return [
         Await(id=id, node=node, reason="it was starting already", model=replica.model, replica=replica.id)
         for id, (node, replica) in enumerate(found, 1)

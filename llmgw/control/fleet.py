@@ -2,42 +2,45 @@
 
 import resource
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, Self
 
 from llmgw.control.member import Member
-from llmgw.model.desired import Desired
+from llmgw.model.desired import Desired, Node
 from llmgw.model.errors import LlmgwError
 from llmgw.transport.dial import Dialer
-from llmgw.transport.link import Call, Refused
+from llmgw.transport.link import Call, Link, Refused
 from llmgw.transport.pipe import Unreachable
 
-PING_EVERY = 5.0
-# Handshakes are work for this process, and too many at once would all time out. A node that hangs must not hold up
-# the others either, so a turn is only waited for so long.
-_HANDSHAKES = 24
-_TURN_PATIENCE = 0.02
+BEATS_PER_LEASE = 3
+LONGEST_REDIAL = 30.0
 
 
 class Fleet:
-    def __init__(self, desired: Desired, *, watch: bool = False) -> None:
-        """With `watch`, agents push their changes."""
+    def __init__(self, desired: Desired, *, watch: bool = False, dialer: Dialer | None = None) -> None:
+        """With `watch`, agents push their changes. As a context manager it also keeps its own heartbeat."""
         self.desired = desired
-        self.dialer = Dialer()
+        self.dialer = dialer or Dialer()
         self.changed = threading.Event()
         self.members = {node.name: Member(node, self.changed.set) for node in desired.nodes}
-        self.heartbeat: Callable[[], None] = self.ping
+        self.leased: set[Link] = set()  # the links whose pings renew a lease
         self._watch = watch
         self._closed = threading.Event()
         self._attaching = threading.Lock()
-        self._turns = threading.Semaphore(_HANDSHAKES)
+        self._beaten_at = time.monotonic()
         with suppress(ValueError, OSError):  # a thousand nodes need more than the usual 1024 descriptors
             hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
             resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
     def __enter__(self) -> Self:
-        threading.Thread(target=self._beat, daemon=True).start()
+        def keep_beating() -> None:
+            while not self._closed.wait(0.25):
+                self.beat()
+
+        threading.Thread(target=keep_beating, daemon=True).start()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -48,17 +51,44 @@ class Fleet:
         self.dialer.close()
 
     def reachable(self) -> list[Member]:
-        return [member for member in self.members.values() if member.reachable]
+        return [member for member in list(self.members.values()) if member.reachable]
+
+    def configure(self, desired: Desired) -> None:
+        """Follows a new list of nodes. A link is kept unless the way to its node has changed."""
+        self.desired = desired
+        for name, member in list(self.members.items()):
+            node = desired.node_named.get(name)
+            if node and _way(node) == _way(member.node):
+                member.node = node
+            elif (link := self.members.pop(name).link) is not None:
+                link.close("its settings changed")
+        for node in desired.nodes:
+            if node.name not in self.members:
+                self.members[node.name] = Member(node, self.changed.set)
 
     def connect(self) -> None:
         """Tries every node that has no link. However many hang, together they cost one time-out."""
-        for thread in [self.start_dialling(member) for member in self.members.values() if not member.reachable]:
-            thread.join()
-        if rivals := [f"{member.name}: {member.error}" for member in self.members.values() if member.rival]:
-            raise LlmgwError("\n".join(rivals))
+        for wait in [self._start_dialling(member) for member in self.members.values() if not member.reachable]:
+            wait()
+        if rivals := self.rivals():
+            raise LlmgwError(rivals)
 
-    def start_dialling(self, member: Member) -> threading.Thread:
-        has_turn = self._turns.acquire(timeout=_TURN_PATIENCE)
+    def rivals(self) -> str:
+        return "\n".join(f"{member.name}: {member.error}" for member in self.members.values() if member.rival)
+
+    def redial(self) -> None:
+        """Like `connect`, but it does not wait, and leaves a node alone for longer after each miss."""
+        now = time.monotonic()
+        for member in self.members.values():
+            if member.reachable:
+                member.misses *= now < member.dialled_at + LONGEST_REDIAL
+            elif not member.dialling and (
+                not member.misses or now >= member.dialled_at + min(2 ** (member.misses - 1), LONGEST_REDIAL)
+            ):
+                self._start_dialling(member)
+
+    def _start_dialling(self, member: Member) -> Callable[[], None]:
+        member.dialling, member.misses = True, min(member.misses + 1, 16)
 
         def dial() -> None:
             try:
@@ -66,12 +96,10 @@ class Fleet:
             except (Unreachable, Refused) as error:
                 member.error, member.rival = str(error), getattr(error, "code", "") == "rival"
             finally:
-                if has_turn:
-                    self._turns.release()
+                member.dialled_at, member.tried, member.dialling = time.monotonic(), True, False
+                member.announce()
 
-        thread = threading.Thread(target=dial, daemon=True)
-        thread.start()
-        return thread
+        return self.dialer.in_background(dial)
 
     def _dial(self, member: Member) -> None:
         link = self.dialer.dial(self.desired.name, member.node)
@@ -81,6 +109,8 @@ class Fleet:
                 twin = next((m for m in self.reachable() if m.link and m.link.identity == link.identity), None)
                 if twin:
                     raise Refused(f"it is the same machine and workdir as {twin.name}; remove one of them", "rival")
+                if self.members.get(member.name) is not member:
+                    raise Unreachable("its settings changed")
                 member.attach(link, report)
             if self._watch:
                 link.call("watch")
@@ -93,21 +123,33 @@ class Fleet:
         return answers([(member, member.link.submit(op, **args)) for member in members if member.link])
 
     def refresh(self) -> None:
-        for member, report in answers(
-            [(m, m.link.submit("report", weights=m.weights)) for m in self.reachable() if m.link]
-        ):
+        calls = [
+            (member, member.link.submit("report", weights=member.weights)) for member in self.reachable() if member.link
+        ]
+        for member, report in answers(calls):
             if isinstance(report, Refused):
                 member.require_link().close(str(report))
             else:
                 member.hear(report)
 
-    def ping(self) -> None:
-        list(self.ask(self.reachable(), "ping"))
+    def beat(self) -> None:
+        """Never waits. It drops the links whose last ping is overdue, and pings again when that is due."""
+        due = time.monotonic() >= self._beaten_at + self.desired.policy.lease_timeout / BEATS_PER_LEASE
+        if due:
+            self._beaten_at = time.monotonic()
+        for member in self.reachable():
+            if member.ping and member.ping.done:
+                # A refusal means that the lease is gone, which the node's next report shows too.
+                list(answers([(member, member.ping)]))
+                member.ping = None
+            if due and member.link and not member.ping:
+                member.ping = member.link.submit("ping", renew=member.link in self.leased)
 
-    def _beat(self) -> None:
-        # Each in a thread of its own, or a node that hangs would delay the next beat of all the others.
-        while not self._closed.wait(PING_EVERY):
-            threading.Thread(target=self.heartbeat, daemon=True).start()
+
+def _way(node: Node) -> object:
+    """Key files are left out: those in the repo have a new path at every commit."""
+    ssh = replace(node.ssh, identity_file=None, known_hosts=None, config_file=None)
+    return node.host, node.local, node.workdir, node.python, node.weights.path, ssh
 
 
 def answers(calls: Iterable[tuple[Member, Call]]) -> Iterator[tuple[Member, Any]]:

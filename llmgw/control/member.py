@@ -2,12 +2,12 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from llmgw.agent.wire import Json
 from llmgw.model.desired import Node
-from llmgw.transport.link import Link
+from llmgw.transport.link import Call, Link
 from llmgw.transport.pipe import Unreachable
 
 SKEW_TOLERATED = 2.0
@@ -18,12 +18,17 @@ class Member:
         self.node = node
         self.link: Link | None = None
         self.report: Json = {}
+        self.news = 0  # rises with every change that could alter a plan
         self.error = "it has not been tried yet"  # why it has no link
         self.rival = False  # the error is that the cluster runs there under another user or workdir
         self.skew = 0.0  # to add to its times
+        self.tried = self.dialling = False
+        self.misses = 0  # tries in a row that brought no lasting link
+        self.dialled_at = 0.0
+        self.ping: Call | None = None
+        self._order: Call | None = None
         self._on_change = on_change
-        self._changed = threading.Condition()
-        self._changing = threading.Lock()
+        self._hearing = threading.Lock()
 
     @property
     def name(self) -> str:
@@ -42,26 +47,28 @@ class Member:
 
     def attach(self, link: Link, report: Json) -> None:
         skew = time.time() - report["now"]
-        with self._changed:
+        with self._hearing:
             self.skew = skew if abs(skew) > SKEW_TOLERATED else 0.0
             self.report, self.link, self.error, self.rival = report, link, "", False
-        link.on_report = self.hear
+        link.on_report = lambda later: self.hear(later) if link is self.link else None
         link.on_close = lambda: self._lost(link)
         self._lost(link)
-        self._on_change()
 
     def _lost(self, link: Link) -> None:
         if link.closed and link is self.link:
-            with self._changed:
-                self.error = link.closed
-                self._changed.notify_all()
-            self._on_change()
+            self.error = link.closed
+            self.announce()
+
+    def announce(self) -> None:
+        self.news += 1
+        self._on_change()
 
     def hear(self, report: Json) -> None:
-        with self._changed:
+        with self._hearing:
             if report["sequence"] > self.report["sequence"]:
+                changed = _gist(report) != _gist(self.report)
                 self.report = report
-                self._changed.notify_all()
+                self.news += changed
         self._on_change()
 
     def require_link(self) -> Link:
@@ -69,16 +76,24 @@ class Member:
             raise Unreachable(f"{self.name} is unreachable: {self.error}")
         return self.link
 
-    def change(self, op: str, **args: Any) -> None:
-        """One at a time, since the agent takes them so and each has its own time-out."""
-        with self._changing:
-            self.hear(self.require_link().call(op, **args))
+    def change(self, op: str, **args: Any) -> Iterator[None]:
+        """Yields until the agent has answered. Orders go one at a time, so that each has its own time-out."""
+        while self._order and not self._order.done:
+            yield
+        link = self.require_link()
+        call = self._order = link.submit(op, **args)
+        call.on_reply = self._on_change
+        while not call.done:
+            yield
+        report = call.result()
+        if link is self.link:
+            self.hear(report)
 
     def replica(self, id: str) -> Json | None:
         return next((view for view in self.report.get("replicas", ()) if view["id"] == id), None)
 
-    def await_news(self, seen: Json, timeout: float) -> None:
-        """Returns when there is a later report than `seen`, or after the time-out."""
-        with self._changed:
-            self._changed.wait_for(lambda: self.report is not seen or not self.reachable, timeout)
-        self.require_link()
+
+def _gist(report: Json) -> object:
+    """All but a download's progress and the like."""
+    replicas = [(view["id"], view["state"]) for view in report["replicas"]]
+    return {**report, "replicas": replicas, "sequence": None, "now": None}

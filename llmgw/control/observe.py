@@ -8,8 +8,10 @@ from llmgw.control.fleet import Fleet
 from llmgw.control.member import Member
 from llmgw.control.record import Record
 from llmgw.model.codec import decode, encode
+from llmgw.model.plan import Forget, Start
 from llmgw.model.snapshot import Card, Cause, Replica, SeenNode, Snapshot, State
 
+RENEWED_AFTER = 300.0  # a sighting that shows nothing new
 _TIMES = ("since", "started_at", "ready_at")
 _FIELDS = frozenset(field.name for field in fields(Replica))
 
@@ -17,6 +19,7 @@ _FIELDS = frozenset(field.name for field in fields(Replica))
 class Observer:
     def __init__(self, fleet: Fleet) -> None:
         self.fleet, self.record = fleet, Record(fleet)
+        self.attentive_since = 0.0  # before this, no silence counts
 
     def snapshot(self) -> Snapshot:
         """Of the latest reports. It also leaves the sightings, and who was missed, with the keepers."""
@@ -26,6 +29,10 @@ class Observer:
         seen = {name: _seen(member, now) for name, member in members.items() if member.reachable}
         for node in seen.values():
             self._note_sighting(node)
+        for key, refused in self.record.under("refused"):
+            host = seen.get(key.partition("/")[0])
+            if host and all(replica.id != refused["id"] for replica in host.replicas):
+                seen[host.name] = replace(host, replicas=(*host.replicas, decode(Replica, refused)))
         missed = [self._missed(member, now) for name, member in members.items() if name not in seen]
         self.record.write()
         nodes = sorted([*seen.values(), *missed, *self._left_behind(seen)], key=lambda node: node.name)
@@ -38,7 +45,27 @@ class Observer:
             replicas=tuple(replace(r, message="") if r.live else r for r in node.replicas),
             weights=(),
         )
-        self.record.put(f"node/{node.name}", encode(brief))
+        key, sighting = f"node/{node.name}", encode(brief)
+        before, rank = self.record.get(key) or {}, self.record.entries.get(key, {"rank": [0]})["rank"][0]
+        missed = self.record.entries.get(f"silence/{node.name}", {"rank": [None]})["rank"][0] == rank
+        if missed or time.time() > rank + RENEWED_AFTER or {**before, "last_seen": sighting["last_seen"]} != sighting:
+            # One with replicas is kept for good, so that a node that leaves the config is not forgotten in silence.
+            self.record.put(key, sighting, lasting=any(replica.live for replica in node.replicas))
+
+    def note_refusal(self, step: Start, message: str) -> None:
+        """A node that will not take a start has no record of it, yet the next try should back off and go elsewhere."""
+        kept = {
+            key: getattr(step, key)
+            for key in ("model", "profile", "gpus", "digest", "definition", "attempt", "crashes")
+        }
+        failed = Replica(
+            step.replica, state=State.FAILED, since=round(time.time(), 3), message=message, cause=Cause.DOWNLOAD, **kept
+        )
+        self.record.put(f"refused/{step.node}/{step.replica}", encode(failed))
+
+    def forget_refusal(self, record: Forget) -> None:
+        if self.record.get(key := f"refused/{record.node}/{record.replica}"):
+            self.record.put(key, None)
 
     def _last_seen(self, name: str) -> SeenNode:
         sighting = self.record.get(f"node/{name}")
@@ -48,7 +75,7 @@ class Observer:
         """Silence counts from when a controller first missed the node, since nobody may have looked before that."""
         sighting = self.record.entries.get(f"node/{member.name}", {"rank": [0]})["rank"][0]
         self.record.put(f"silence/{member.name}", now, [sighting, -now])
-        silent_since = self.record.get(f"silence/{member.name}")
+        silent_since = max(self.record.get(f"silence/{member.name}"), round(self.attentive_since, 3))
         return replace(self._last_seen(member.name), silent_since=silent_since, error=member.error)
 
     def _left_behind(self, seen: dict[str, SeenNode]) -> list[SeenNode]:

@@ -52,7 +52,7 @@ def _hub(desired: Desired, profile: Profile) -> Hub:
     for name in "HF_TOKEN", "HF_ENDPOINT":
         value = profile.env.get(name) or next((node.env[name] for node in desired.nodes if name in node.env), None)
         if value:
-            env[name] = reveal(name, value) if isinstance(value, Secret) else value
+            env[name] = reveal(name, value, desired.root) if isinstance(value, Secret) else value
     return Hub(env)
 
 

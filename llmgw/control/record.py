@@ -1,11 +1,16 @@
 """The fleet record: what must outlive any one node, copied to a few keepers.
 
-| key              | value                                         | the entry that wins                     |
-|------------------|-----------------------------------------------|-----------------------------------------|
-| `node/<name>`    | what was last seen of the node                | the later sighting                      |
-| `silence/<name>` | when it was first missed, after that sighting | the later sighting, then the first miss |
-| `applied`        | the commit last applied, and by whom          | the higher epoch, then the later        |
-| `retry/<model>`  | when an operator asked for another try        | the later                               |
+| key                      | value                                         | the entry that wins                |
+|--------------------------|-----------------------------------------------|------------------------------------|
+| `node/<name>`            | what was last seen of the node                | the later sighting                 |
+| `silence/<name>`         | when it was first missed, after that sighting | the later sighting, then the first |
+| `refused/<node>/<id>`    | a start that the node would not take          | the later                          |
+| `attempted`, `applied`   | a revision, and who went by it                | the higher epoch, then the later   |
+| `fetched`                | the loop's newest, and what is wrong with it  | the later                          |
+| `pause`, `drain/<node>`, | an operator's request; null once withdrawn    | the later                          |
+| `retry/<model>`,         |                                               |                                    |
+| `approved/<revision>`    |                                               |                                    |
+| `plan/<id>`              | when a saved plan was applied                 | the later                          |
 
 Keys that this release does not know are kept and passed on.
 """
@@ -18,10 +23,13 @@ from typing import Any
 from llmgw.agent.fleetrecord import newer
 from llmgw.agent.wire import Json
 from llmgw.control.fleet import Fleet, answers
+from llmgw.control.lease import whoami
 from llmgw.control.member import Member
 from llmgw.model.codec import decode, encode
+from llmgw.model.desired import Desired
+from llmgw.model.digest import revision
 from llmgw.model.errors import LlmgwError
-from llmgw.model.snapshot import Applied, FleetRecord
+from llmgw.model.snapshot import Fetched, FleetRecord, Request, Revision
 
 KEPT_FOR = 30 * 86400.0  # how long an entry that nobody renews is kept
 
@@ -36,8 +44,8 @@ class Record:
         return self.entries.get(key, {}).get("value")
 
     def under(self, prefix: str) -> Iterator[tuple[str, Any]]:
-        found = ((key, entry["value"]) for key, entry in sorted(self.entries.items()) if key.startswith(f"{prefix}/"))
-        return ((key.partition("/")[2], value) for key, value in found if value is not None)
+        keys = sorted(key for key in self.entries if key.startswith(f"{prefix}/"))
+        return ((key.partition("/")[2], self.get(key)) for key in keys if self.get(key) is not None)
 
     def put(self, key: str, value: Any, rank: list[float] | None = None, *, lasting: bool = False) -> None:
         """With no rank, it outranks the entry that it replaces, even if that came from a clock that is ahead."""
@@ -46,20 +54,38 @@ class Record:
         entry = {"rank": rank, "value": value} | ({} if lasting else {"expires": now + KEPT_FOR})
         self.entries |= newer({key: entry}, self.entries)
 
-    def note_applied(self, applied: Applied, epoch: int) -> None:
-        epoch = max(epoch, self.entries.get("applied", {"rank": [0]})["rank"][0])
-        self.put("applied", encode(applied), [epoch, applied.at], lasting=True)
+    def note(self, key: str, desired: Desired, epoch: int) -> None:
+        """As `attempted` or `applied`."""
+        name, now = revision(desired), round(time.time(), 3)
+        if (self.get(key) or {}).get("revision") != name:
+            before = self.entries.get(key, {"rank": [0, 0]})["rank"]
+            value = Revision(name, now, whoami(), desired.commit.subject[:200] if desired.commit else "")
+            self.put(key, encode(value), [max(epoch, before[0]), max(now, before[1] + 0.001)], lasting=True)
+
+    def note_fetched(self, fetched: Fetched) -> None:
+        value = {key: text[:2000] for key, text in encode(fetched).items()}
+        if value != self.get("fetched"):
+            self.put("fetched", value, lasting=True)
+
+    def request(self, key: str, reason: str = "") -> None:
+        lasting = key.partition("/")[0] in ("pause", "drain")
+        self.put(key, encode(Request(round(time.time(), 3), whoami(), reason[:500])), lasting=lasting)
+        self._write_or_raise()
+
+    def withdraw(self, key: str) -> None:
+        """Lasting, or a keeper that was away for long would bring the request back."""
+        self.put(key, None, lasting=True)
+        self._write_or_raise()
 
     def view(self) -> FleetRecord:
-        applied = self.get("applied")
-        return FleetRecord(applied and decode(Applied, applied), dict(self.under("retry")))
+        single = {key: self.get(key) for key in ("fetched", "attempted", "applied", "pause")}
+        prefixes = {"retries": "retry", "drains": "drain", "approved": "approved"}
+        return decode(FleetRecord, single | {field: dict(self.under(prefix)) for field, prefix in prefixes.items()})
 
     def read(self) -> None:
         """From every node that has a copy, keeper or not: the keepers change with the list of nodes."""
         reachable = self._fleet.reachable()
-        for member in reachable:
-            if not member.report["record"]:
-                self._copies.pop(member, None)
+        self._copies = {m: self._copies[m] for m in reachable if m.report["record"] and m in self._copies}
         changed = [m for m in reachable if m.report["record"] != self._copies.get(m, (None,))[0]]
         for member, copy in self._fleet.ask(changed, "read_record"):
             if isinstance(copy, Exception):
@@ -90,6 +116,6 @@ class Record:
                 list(self._fleet.ask([member], "discard_record", stamp=self._copies.pop(member)[0]))
         return len(stored)
 
-    def write_request(self) -> None:
+    def _write_or_raise(self) -> None:
         if not self.write():
             raise LlmgwError("the request was not recorded: no node could store it")

@@ -169,6 +169,7 @@ class Policy:
     start_timeout: float = 900
     hung_after: float = 60
     request_grace: float = 120
+    lease_timeout: float = 30
     keepers: int = 3
 
 
@@ -188,6 +189,7 @@ class Desired:
     policy: Policy = Policy()
     commit: Commit | None = None
     warnings: tuple[str, ...] = ()
+    root: str = field(default="", compare=False)  # the folder that it was read from
 
     @cached_property
     def node_named(self) -> Mapping[str, Node]:

@@ -7,10 +7,11 @@ setting nor a new default alters them.
 
 import hashlib
 import json
+from dataclasses import replace
 from typing import Any
 
 from llmgw.model.codec import encode
-from llmgw.model.desired import Model, Node, Profile
+from llmgw.model.desired import Desired, Model, Node, Profile, Ssh
 
 _canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":"), default=encode).encode
 
@@ -46,3 +47,19 @@ def definition_digest(model: Model) -> str:
     """Changes when the model may be placed differently, which is reason to try a parked one again."""
     choices = [(profile.name, profile.priority, profile.need) for profile in model.profiles]
     return digest([model.priority, model.node_selector, choices])
+
+
+def config_digests(desired: Desired) -> dict[str, str]:
+    """By a name for each part. How to log in is left out: it decides nothing, and differs between checkouts."""
+    return {
+        "the cluster's name": digest(desired.name),
+        "the policy": digest(desired.policy),
+        **{f"node {node.name}": digest(replace(node, ssh=Ssh())) for node in desired.nodes},
+        **{f"model {model.name}": digest(model) for model in desired.models},
+    }
+
+
+def revision(desired: Desired) -> str:
+    """The commit, or for a folder that is not exactly one, a name made from its content."""
+    commit = desired.commit
+    return commit.sha if commit and not commit.dirty else f"folder-{digest(config_digests(desired))}"

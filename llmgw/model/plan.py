@@ -1,5 +1,6 @@
 """The plan, as data. Rendering and carrying it out are elsewhere."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -73,6 +74,9 @@ class Undrain(Step):
     action: str = always("undrain")
 
 
+STEP_KINDS: dict[str, type[Step]] = {"start": Start, "stop": Stop, "await": Await, "drain": Drain, "undrain": Undrain}
+
+
 class Why(StrEnum):
     NO_FIT = "no_fit"
     BACKOFF = "backoff"
@@ -109,3 +113,17 @@ class Plan:
     waiting: tuple[Wait, ...] = always(())
     warnings: tuple[str, ...] = always(())
     forget: tuple[Forget, ...] = ()
+
+    @property
+    def settled(self) -> bool:
+        """Whether all has been done that can be: no step is left, and no replica is about to start or be replaced."""
+        pending = Why.STARTING, Why.BACKOFF, Why.ROLLOUT, Why.HALTED, Why.DRAIN_GRACE
+        return not self.steps and not any(wait.code in pending for wait in self.waiting)
+
+    def needed_for(self, wanted: Callable[[Step], bool]) -> tuple[Step, ...]:
+        """The wanted steps, with those that they wait for."""
+        ids: set[int] = set()
+        for step in reversed(self.steps):
+            if step.id in ids or wanted(step):
+                ids |= {step.id, *step.after}
+        return tuple(step for step in self.steps if step.id in ids)

@@ -1,5 +1,6 @@
 """What was observed of the fleet. It holds no secret, and every optional field has a harmless default."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -90,18 +91,46 @@ class SeenNode:
 
 
 @dataclass(frozen=True)
-class Applied:
+class Request:
+    """Something that an operator asked for."""
+
     at: Time
-    commit: str | None = always(None)
     by: str = ""
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class Revision:
+    """A config that a controller went by."""
+
+    revision: str
+    at: Time
+    by: str = ""
+    subject: str = ""
+
+
+@dataclass(frozen=True)
+class Fetched:
+    """The newest that the loop has fetched, and why it does not go by it."""
+
+    revision: str | None = None
+    error: str | None = None  # of the latest fetch
+    rejected: str | None = None
+    held: str | None = None
+    standstill: str | None = None
 
 
 @dataclass(frozen=True)
 class FleetRecord:
     """What outlives any one node. The roster's part of it shows as the unreachable nodes' last sightings."""
 
-    applied: Applied | None = None
-    retries: Mapping[str, Time] = field(default_factory=dict)
+    fetched: Fetched | None = None
+    attempted: Revision | None = None
+    applied: Revision | None = None
+    pause: Request | None = None
+    retries: Mapping[str, Request] = field(default_factory=dict)  # by model
+    drains: Mapping[str, Request] = field(default_factory=dict)  # by node
+    approved: Mapping[str, Request] = field(default_factory=dict)  # by revision
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,3 +143,14 @@ class Snapshot:
     @cached_property
     def node_named(self) -> Mapping[str, SeenNode]:
         return {node.name: node for node in self.nodes}
+
+
+def ready_counts(snapshot: Snapshot) -> Counter[str]:
+    """By model, the replicas whose every part is ready on a reachable node."""
+    parts = Counter(
+        (replica.model, replica.id, replica.parts)
+        for node in snapshot.nodes
+        for replica in node.replicas
+        if node.reachable and replica.state is State.READY
+    )
+    return Counter(model for (model, _, needed), found in parts.items() if found >= needed)

@@ -41,3 +41,7 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """The question to put under an error, or nothing if no choice is close."""
     close = get_close_matches(word[:100].lower(), list(choices), n=1)
     return f'did you mean "{close[0]}"?' if close else ""
+
+
+def short(revision: str) -> str:
+    return revision[:14] if revision.startswith("folder-") else revision[:7]

@@ -117,11 +117,12 @@ class Board:
             silent_since = seen.silent_since or seen.last_seen or snapshot.taken_at
             labels = tuple((key, node.labels[key]) for key in asked if key in node.labels)
             host = Host(len(self.hosts), node, seen, labels, None)
+            state = NodeState.DRAINED if node.name in snapshot.record.drains else node.state
             if not seen.reachable:
                 host.lost_at, host.closed = silent_since + desired.policy.lost_after, "unreachable"
-            elif node.state is not NodeState.READY:
-                host.closed = node.state.value
-            if node.state is NodeState.DRAINED:
+            elif state is not NodeState.READY:
+                host.closed = state.value
+            if state is NodeState.DRAINED:
                 host.leaving = f"{node.name} is drained"
             self.hosts.append(host)
             for card in sorted(seen.gpus, key=lambda card: card.index):

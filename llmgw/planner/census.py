@@ -210,8 +210,8 @@ class Census:
         latest = max((r.started_at or r.ready_at or r.since or 0 for r in came_up), default=None)
         open_ = [part for part in ours if herd.wanted and (latest is None or latest <= (part[1].since or 0))]
         if open_:
-            retried_at = self._snapshot.record.retries.get(herd.name)
-            herd.failures = judge(open_, herd.definition, retried_at, self._desired.policy, self._now)
+            retry = self._snapshot.record.retries.get(herd.name)
+            herd.failures = judge(open_, herd.definition, retry.at if retry else None, self._desired.policy, self._now)
         # A later failure in the same place carries the count on, so that a parked model's records do not pile up.
         needed = {(host, r.gpus, r.attempt is None and r.id): r for host, r in open_}
         keep = {(host, replica.id) for (host, _, _), replica in needed.items()}

@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from llmgw.model.plan import Drain, Undrain, Wait, Why
-from llmgw.model.snapshot import Snapshot
+from llmgw.model.snapshot import Request, Snapshot
 from llmgw.model.words import clock, count, some
 from llmgw.planner.board import Host
 from llmgw.planner.census import Unit
@@ -42,7 +42,11 @@ def _grace(draft: Draft, host: Host, units: list[Unit], ends: float) -> None:
 
 
 def report_nodes(draft: Draft, snapshot: Snapshot) -> None:
-    script = draft.script
+    script, record = draft.script, snapshot.record
+    if record.pause:
+        script.warnings.append(f"the loop is paused {_by(record.pause)}; `llmgw resume` ends that")
+    for name, request in sorted(record.drains.items()):
+        script.warnings.append(f"{name} is drained {_by(request)}; `llmgw node undrain {name}` ends that")
     for host in draft.board.hosts:
         seen = host.seen
         if host.lost_at is not None:
@@ -58,8 +62,12 @@ def report_nodes(draft: Draft, snapshot: Snapshot) -> None:
         if running and seen.name not in draft.desired.node_named:
             script.warnings.append(
                 f"{seen.name} is not in cluster.yaml, but was last seen running {some(running)}; "
-                "to stop them, put it back with `state: drained`"
+                f"to stop them, put it back with `state: drained`; if it is gone, run `llmgw node forget {seen.name}`"
             )
+
+
+def _by(request: Request) -> str:
+    return f"by {request.by} since {clock(request.at)}" + (f" ({request.reason})" if request.reason else "")
 
 
 def _silence(host: Host, lost_at: float, now: float) -> Wait:

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from llmgw.model.desired import Desired, NodeState
-from llmgw.model.plan import Plan
-from llmgw.model.snapshot import Snapshot
+from llmgw.model.plan import Plan, Why
+from llmgw.model.snapshot import FleetRecord, Snapshot
 from llmgw.planner.board import Board
 from llmgw.planner.draft import Draft
 from llmgw.planner.models import plan_models
@@ -30,5 +30,17 @@ def plan(desired: Desired, snapshot: Snapshot) -> Plan:
 def plan_destroy(desired: Desired, snapshot: Snapshot) -> Plan:
     """The steps to a fleet on which nothing of llmgw's runs."""
     nodes = tuple(replace(node, state=NodeState.READY) for node in desired.nodes)
-    empty = plan(replace(desired, nodes=nodes, models=(), commit=None), snapshot)
+    empty = plan(replace(desired, nodes=nodes, models=(), commit=None), replace(snapshot, record=FleetRecord()))
     return replace(empty, steps=tuple(replace(step, reason="destroy was asked for") for step in empty.steps))
+
+
+def plan_drain(name: str, desired: Desired, snapshot: Snapshot) -> Plan:
+    """Of the whole plan, only what empties this node. Its steps keep their ids."""
+    whole = plan(desired, snapshot)
+    models = {replica.model for replica in snapshot.node_named[name].replicas if replica.live}
+    waiting = (
+        w
+        for w in whole.waiting
+        if (w.name, w.code) == (name, Why.DRAIN_GRACE) or (w.name in models and w.code is Why.STARTING)
+    )
+    return replace(whole, steps=whole.needed_for(lambda step: step.node == name), waiting=tuple(waiting))

@@ -1,6 +1,7 @@
 """Replaces a model's old replicas: new before old where there is room, else one at a time."""
 
 from dataclasses import replace
+from functools import cached_property
 
 from llmgw.model.plan import Wait, Why
 from llmgw.model.snapshot import State
@@ -18,8 +19,15 @@ class Rollouts:
 
     def __init__(self, draft: Draft) -> None:
         self._draft = draft
-        self._under_way = {herd for herd in draft.census.herds if _under_way(herd)}
-        self._lanes: list[Ids] = [()] * max(0, draft.desired.policy.max_rollouts - len(self._under_way))
+        self._lanes: list[Ids] = []
+
+    @cached_property
+    def _under_way(self) -> set[Herd]:
+        """Worked out at the first roll, when it is known which replacements this plan starts. They take their lanes."""
+        draft = self._draft
+        herds = {herd for herd in draft.census.herds if _under_way(herd, bool(draft.script.starts.get(herd.name)))}
+        self._lanes = [()] * max(0, draft.desired.policy.max_rollouts - len(herds))
+        return herds
 
     def roll(self, herd: Herd) -> None:
         draft = self._draft
@@ -41,10 +49,10 @@ def to_roll(draft: Draft, herd: Herd) -> list[Unit]:
     return [unit for unit in herd.unreplaced if not unit.leaving and unit.claim in draft.residents]
 
 
-def _under_way(herd: Herd) -> bool:
+def _under_way(herd: Herd, starts: bool) -> bool:
     stopping = any(unit.first.state is State.DRAINING and not unit.profile for unit in herd.doomed)
     starting = any(not unit.ready for unit in herd.kept) and bool(herd.old or herd.standby)
-    return bool(herd.model) and (stopping or starting) and not herd.failures.unproven
+    return bool(herd.model) and (stopping or starting or (starts and bool(herd.standby))) and not herd.failures.unproven
 
 
 class _Rollout:

@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,11 +18,13 @@ from llmgw.model.desired import Commit
 from llmgw.model.errors import LlmgwError
 from llmgw.model.words import did_you_mean
 from llmgw.source.commit import DESCRIBE, described
+from llmgw.source.signers import trusting
 
 os.environ.setdefault("GIT_PYTHON_REFRESH", "quiet")  # a missing git is reported below, in a sentence
 import git
 
 FETCH_TIMEOUT = 120
+CHECKOUT_KEPT_FOR = 86400
 _HEAD = "refs/llmgw/HEAD"
 _REF = re.compile(r"[\w][\w./+@-]*")
 # Set while a git hook runs, and about that hook's repository.
@@ -36,11 +39,12 @@ class GitError(LlmgwError):
 
 
 class Mirror:
-    """A bare clone, which only ever holds what can be fetched again."""
+    """A bare clone. One that is damaged is made anew."""
 
     def __init__(self, cache: Path, source: str) -> None:
         self._url, self._login = _split_login(os.path.abspath(source) if os.path.isdir(source) else source)
         self._folder = cache / hashlib.sha256(self._url.encode()).hexdigest()[:16]
+        self._trees = self._folder.with_suffix(".trees")
         if not shutil.which("git"):
             raise GitError("reading a git URL needs git, and this controller has none")
         try:
@@ -75,11 +79,10 @@ class Mirror:
         except GitError as error:
             hint = " (it has no commit on its default branch; name one with --ref)" if "ref HEAD" in str(error) else ""
             raise GitError(f"{self._url} cannot be fetched: {error}{hint}") from None
-        branches = self._git("for-each-ref", "--format=%(refname:lstrip=2)", "refs/heads", "refs/tags").split()
-        # git prefers a tag to a branch of the same name, and anyone who may push a tag could use that.
-        for name in [_HEAD] if ref in (None, "HEAD") else [f"refs/heads/{ref}", str(ref)]:
+        for name in _names(ref):
             with suppress(GitError):
                 return self.commit(name)
+        branches = self._git("for-each-ref", "--format=%(refname:lstrip=2)", "refs/heads", "refs/tags").split()
         raise GitError(f'{self._url} has no branch, tag or commit "{ref}". {did_you_mean(ref or "", branches)}'.strip())
 
     def _sound(self) -> bool:
@@ -89,24 +92,79 @@ class Mirror:
         return False
 
     def commit(self, name: str) -> Commit:
-        return described(self._git(*DESCRIBE, f"{name}^{{commit}}", "--"))
+        return described(self._git(*DESCRIBE, "--end-of-options", f"{name}^{{commit}}", "--"))
 
-    @contextmanager
-    def checkout(self, commit: Commit) -> Iterator[Path]:
-        with tempfile.TemporaryDirectory(prefix="llmgw-") as scratch:
-            tree = Path(scratch, "tree")
-            tree.mkdir()
-            with self._locked():
-                index = {"GIT_INDEX_FILE": f"{scratch}/index", "GIT_WORK_TREE": str(tree)}
-                self._git("-c", "core.autocrlf=false", "read-tree", "--reset", "-u", commit.sha, **index)
-                entries = self._git("ls-files", "--stage", "-z", **index).split("\0")
+    def recent(self, ref: str | None, most: int) -> Iterator[Commit]:
+        for name in _names(ref):
+            with suppress(GitError):
+                yield from map(self.commit, self._git("rev-list", "--first-parent", f"-{most}", name, "--").split())
+                return
+
+    def descends(self, newer: str, older: str) -> bool:
+        with suppress(GitError):
+            self._git("merge-base", "--is-ancestor", "--", older, newer)
+            return True
+        return False
+
+    def keep(self, ref: str, commit: Commit) -> None:
+        """Under a ref of llmgw's own, which no force-push takes away."""
+        self._git("update-ref", ref, commit.sha)
+
+    def verify(self, commit: Commit, signers: str) -> None:
+        with trusting(signers) as (options, env):
+            try:
+                self._git(*options, "verify-commit", commit.sha, **env)
+            except GitError:
+                raise LlmgwError(f"commit {commit.sha[:7]} is not signed by a key in {signers}") from None
+
+    def push_file(self, branch: str, name: str, text: str) -> None:
+        """Makes the branch one commit with one file."""
+        with tempfile.TemporaryDirectory(prefix="llmgw-") as scratch, self._locked():
+            Path(scratch, name).write_text(text)
+            env = {"GIT_INDEX_FILE": f"{scratch}/index", "GIT_WORK_TREE": scratch}
+            self._git("-C", scratch, "update-index", "--add", name, **env)
+            identity = ["-c", "user.name=llmgw", "-c", "user.email=llmgw@localhost"]
+            tree = self._git("write-tree", **env).strip()
+            made = self._git(*identity, "commit-tree", "--no-gpg-sign", "-m", f"Publish {name}", tree).strip()
+            self._git("push", "--quiet", "--force", "--no-verify", "--", self._url, f"{made}:refs/heads/{branch}")
+
+    def checkout(self, commit: Commit) -> Path:
+        """The commit's files. They stay a while after their last use, since a config may name key files among them."""
+        tree = self._trees / commit.sha
+        try:
+            if not self.keep_checkout(commit.sha):
+                self._trees.mkdir(exist_ok=True)
+                for old in self._trees.iterdir():
+                    if old.stat().st_mtime < time.time() - CHECKOUT_KEPT_FOR:
+                        # By another name first, so that no half-deleted tree is ever read as a config.
+                        shutil.rmtree(old.rename(old.with_name(f".{old.name.lstrip('.')}")), ignore_errors=True)
+                self._check_out(commit, tree)
+        except OSError as error:
+            if not tree.is_dir():  # else another command was quicker
+                raise GitError(
+                    f"commit {commit.sha[:7]} cannot be checked out in {self._trees}: {error.strerror}"
+                ) from None
+        return tree
+
+    def keep_checkout(self, sha: str) -> bool:
+        with suppress(FileNotFoundError):
+            os.utime(self._trees / sha)
+            return True
+        return False
+
+    def _check_out(self, commit: Commit, tree: Path) -> None:
+        with tempfile.TemporaryDirectory(prefix=".", dir=self._trees) as scratch:
+            staging = Path(scratch, "tree")
+            staging.mkdir()
+            env = {"GIT_INDEX_FILE": f"{scratch}/index", "GIT_WORK_TREE": str(staging)}
+            self._git("-c", "core.autocrlf=false", "read-tree", "--reset", "-u", commit.sha, **env)
             # A submodule checks out as an empty folder, which would read as a catalog with no models.
-            for entry in entries:
+            for entry in self._git("ls-files", "--stage", "-z", **env).split("\0"):
                 if entry.startswith("160000 "):
-                    place = tree / entry.partition("\t")[2]
+                    place = staging / entry.partition("\t")[2]
                     place.rmdir()
                     place.symlink_to(".submodules-are-not-fetched")
-            yield tree
+            staging.rename(tree)
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
@@ -138,6 +196,11 @@ class Mirror:
         if child.returncode:
             raise GitError(" ".join(errors.decode(errors="replace").replace("fatal: ", "").split())[:500])
         return str(out.decode(errors="replace"))
+
+
+def _names(ref: str | None) -> list[str]:
+    """git prefers a tag to a branch of the same name, and anyone who may push a tag could use that."""
+    return [_HEAD] if ref in (None, "HEAD") else [f"refs/heads/{ref}", str(ref)] if _REF.fullmatch(str(ref)) else []
 
 
 def _split_login(url: str) -> tuple[str, dict[str, str]]:

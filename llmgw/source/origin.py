@@ -2,12 +2,14 @@
 
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from llmgw.config.load import load
 from llmgw.model.desired import Commit, Desired
+from llmgw.model.digest import digest
 from llmgw.model.errors import LlmgwError
 from llmgw.source.commit import working_commit
 
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
     from llmgw.source.mirror import Mirror
 
 _URL = re.compile(r"[a-z][a-z0-9+.-]*://|[^/:]+:(?!:)")
+_LOOK_BACK = 50
 
 
 @dataclass(frozen=True)
@@ -22,23 +25,28 @@ class Origin:
     source: str = "."
     ref: str | None = None
     path: str = ""
+    signers: str | None = None  # a file of the keys of which one must have signed the commit
 
     @property
     def is_git(self) -> bool:
-        """A folder is read as it is on disk, unless a ref of it is asked for or it is a bare repository."""
+        """A folder is read as it is on disk, unless a commit of it is asked for or it is a bare repository."""
         if os.path.isdir(self.source):
-            return bool(self.ref) or all(os.path.exists(Path(self.source, name)) for name in ("HEAD", "objects"))
+            bare = all(os.path.exists(Path(self.source, name)) for name in ("HEAD", "objects"))
+            return bool(self.ref or self.signers) or bare
         return bool(_URL.match(self.source))
 
     @property
     def shown(self) -> str:
-        return without_credentials(self.source)
+        return re.sub(r"^(https?://)[^/]+@", r"\1", self.source)
+
+    def mirror(self, cache: Path) -> "Mirror":
+        from llmgw.source.mirror import Mirror  # gitpython takes long to load, and a folder does without
+
+        return Mirror(cache, self.source)
 
     def read(self, cache: Path, *, catalog: bool = True) -> Desired:
         if self.is_git:
-            from llmgw.source.mirror import Mirror  # gitpython takes long to load, and a folder does without
-
-            mirror = Mirror(cache, self.source)
+            mirror = self.mirror(cache)
             return self.read_commit(mirror, mirror.fetch(self.ref), catalog=catalog)
         root, repo = self.folders()
         return load(root, repo, working_commit(root) if (repo / ".git").exists() else None, catalog=catalog)
@@ -51,8 +59,10 @@ class Origin:
         return self._root(folder), next((up for up in (folder, *folder.parents) if (up / ".git").exists()), folder)
 
     def read_commit(self, mirror: "Mirror", commit: Commit, *, catalog: bool = True) -> Desired:
-        with mirror.checkout(commit) as folder:
-            return load(self._root(folder), folder, commit, catalog=catalog)
+        if self.signers:
+            mirror.verify(commit, self.signers)
+        folder = mirror.checkout(commit)
+        return load(self._root(folder), folder, commit, catalog=catalog)
 
     def _root(self, top: Path) -> Path:
         root = (top / self.path).resolve()
@@ -62,6 +72,32 @@ class Origin:
             raise LlmgwError(f"--path {self.path} is no folder of {self.shown}")
         return root
 
+    # With the remote down, or its newest commit broken, the cached clone still has these.
 
-def without_credentials(text: str) -> str:
-    return re.sub(r"(?<=://)[^/\s]+@", "", text)
+    @property
+    def _good_ref(self) -> str:
+        return f"refs/llmgw/good/{digest([self.ref, self.path])}"
+
+    def remember(self, cache: Path, desired: Desired) -> None:
+        if self.is_git and desired.commit:
+            self.mirror(cache).keep(self._good_ref, desired.commit)
+
+    def read_cached(self, cache: Path, name: str) -> Desired | None:
+        with suppress(LlmgwError):
+            if self.is_git:
+                mirror = self.mirror(cache)
+                return self.read_commit(mirror, mirror.commit(name))
+        return None
+
+    def last_good(self, cache: Path) -> Desired | None:
+        """What this controller last applied."""
+        return self.read_cached(cache, self._good_ref)
+
+    def nearest_cluster(self, cache: Path) -> Desired | None:
+        """The nodes, and no models, of the newest cached commit whose cluster.yaml can be read."""
+        mirror = self.mirror(cache) if self.is_git else None
+        for commit in mirror.recent(self.ref, _LOOK_BACK) if mirror else ():
+            with suppress(LlmgwError):
+                assert mirror
+                return self.read_commit(mirror, commit, catalog=False)
+        return None

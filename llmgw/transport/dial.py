@@ -4,6 +4,7 @@ import os
 import shlex
 import sys
 import threading
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from llmgw.model.desired import Node
@@ -16,11 +17,17 @@ from llmgw.transport.sshconfig import resolve
 if TYPE_CHECKING:
     from llmgw.transport.ssh import SshDialer
 
+# Handshakes are work for this process, and too many at once would all time out. A node that hangs must not hold up
+# the others either, so a turn is only waited for so long.
+_HANDSHAKES = 24
+_TURN_PATIENCE = 0.02
+
 
 class Dialer:
     def __init__(self) -> None:
         self._ssh: SshDialer | None = None
         self._lock = threading.Lock()
+        self._turns = threading.Semaphore(_HANDSHAKES)
 
     def dial(self, cluster: str, node: Node) -> Link:
         """Raises Unreachable, within the node's time-out."""
@@ -31,6 +38,21 @@ class Dialer:
             link = Link(pipe, node.ssh.timeout)
             link.boot(node.workdir, cluster, node.name)
             return link
+
+    def in_background(self, dial: Callable[[], None]) -> Callable[[], None]:
+        """Starts a call of `dial`, and returns what waits for its end."""
+        has_turn = self._turns.acquire(timeout=_TURN_PATIENCE)
+
+        def run() -> None:
+            try:
+                dial()
+            finally:
+                if has_turn:
+                    self._turns.release()
+
+        thread = threading.Thread(target=run, daemon=True)
+        thread.start()
+        return thread.join
 
     def address(self, node: Node) -> str:
         """How other nodes reach this one."""

@@ -25,22 +25,31 @@ class Call:
     """A request on its way. Its time-out runs from when it was sent, so many calls can be awaited for one time-out."""
 
     def __init__(self, link: "Link") -> None:
-        self.replies: SimpleQueue[Json] = SimpleQueue()
-        self.sent_at = time.monotonic()
-        self._link = link
+        self._replies: SimpleQueue[Json] = SimpleQueue()
+        self.on_reply: Callable[[], None] = lambda: None
+        self._link, self._answered = link, False
+        self._due_at = time.monotonic() + link.timeout
+
+    def put(self, reply: Json) -> None:
+        self._replies.put(reply)
+        self._answered = True
+        self.on_reply()
+
+    @property
+    def done(self) -> bool:
+        """Whether `result` would return, or raise, at once."""
+        return self._answered or time.monotonic() >= self._due_at
 
     def result(self) -> Any:
         try:
-            return self._checked(
-                self.replies.get(timeout=max(0, self.sent_at + self._link.timeout - time.monotonic()))
-            )["result"]
+            return self._checked(self._replies.get(timeout=max(0, self._due_at - time.monotonic())))["result"]
         except Empty:
             self._link.close(f"no answer within {self._link.timeout:g}s (ssh.timeout)")
             raise Unreachable(self._link.closed) from None
 
     def chunks(self) -> Iterator[Any]:
         """Has no time-out: it ends with the connection, which pings watch over."""
-        while "chunk" in (reply := self._checked(self.replies.get())):
+        while "chunk" in (reply := self._checked(self._replies.get())):
             yield reply["chunk"]
 
     def _checked(self, reply: Json) -> Json:
@@ -88,7 +97,7 @@ class Link:
         except OSError:
             self.close("the connection was lost")
         if self.closed:
-            call.replies.put({"closed": self.closed})
+            call.put({"closed": self.closed})
         return call
 
     def call(self, op: str, **args: Any) -> Any:
@@ -99,7 +108,7 @@ class Link:
             self.closed = why
             self.pipe.close()
             for call in list(self._calls.values()):
-                call.replies.put({"closed": why})
+                call.put({"closed": why})
             self.on_close()
 
     def _read(self) -> Iterator[Json]:
@@ -119,7 +128,7 @@ class Link:
                 if "report" in message:
                     self.on_report(message["report"])
                 elif call := (self._calls.get if "chunk" in message else self._calls.pop)(message["id"], None):
-                    call.replies.put(message)
+                    call.put(message)
             why += f": {words}" if not self.closed and (words := self.pipe.last_words()) else ""
         except (OSError, ValueError) as error:
             why += f": {error}"

@@ -21,6 +21,7 @@ from llmgw.transport.sshconfig import Target, last_jump
 
 MOST_JUMPS = 8
 HANDSHAKE_TRIES = 8
+_IDLE_WAKE = 10.0  # paramiko's own 0.1 s has every idle connection's thread wake ten times a second
 
 logging.getLogger("paramiko").addHandler(logging.NullHandler())
 logging.getLogger("paramiko").propagate = False
@@ -58,6 +59,7 @@ class SshDialer:
             connection = Connection(paramiko.Transport(sock), hang_up)
             transport = connection.transport
             deadline.guard(connection.close)
+            sock.settimeout(_IDLE_WAKE)
             transport.banner_timeout = transport.handshake_timeout = transport.auth_timeout = ssh.timeout
             transport._preferred_keys = known.preferred(transport._preferred_keys)  # type: ignore[attr-defined]
             try:

@@ -5,12 +5,11 @@ import pytest
 
 from llmgw.agent import hardware
 from llmgw.config.load import load
-from llmgw.control.actions import Actions
 from llmgw.control.fleet import Fleet
 from llmgw.control.lease import Lease
 from llmgw.control.observe import Observer
+from llmgw.control.task import Setting, Task
 from llmgw.planner.plan import plan
-from llmgw.transport.link import Refused
 from tests.support.live import ask
 from tests.support.offline import A100, T4
 from tests.support.tools import eventually
@@ -98,9 +97,10 @@ def test_the_agent_refuses_a_start_whose_room_has_gone(live, driver, profile):
     with Fleet(desired, watch=True) as fleet:
         fleet.connect()
         with Lease(fleet, "apply"):
-            snapshot = Observer(fleet).snapshot()
+            observer = Observer(fleet)
+            snapshot = observer.snapshot()
             steps = plan(desired, snapshot).steps
             driver.hold(os.getpid(), 0, 40000)
-            with pytest.raises(Refused, match="40000 MiB are held by"):
-                Actions(fleet, desired, snapshot, steps, print).run(steps[0])
-    assert not live.records()
+            [outcome] = eventually(Task(Setting(observer, desired, snapshot, steps, print), steps[0]).advance)
+            assert "backoff" in {wait.code for wait in plan(desired, observer.snapshot()).waiting}
+    assert "40000 MiB are held by" in outcome.message and not live.records()

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from llmgw.model.snapshot import Cause, FleetRecord, Replica, State
+from llmgw.model.snapshot import Cause, FleetRecord, Replica, Request, State
 from tests.support.offline import A100, NOON
 
 
@@ -77,7 +77,7 @@ def test_a_change_or_a_retry_unparks(site, how):
     site.wait(20)
     assert site.plan().wait("m", "parked")
     if how == "retry":
-        site.snapshot = replace(site.snapshot, record=FleetRecord(retries={"m": site.snapshot.taken_at}))
+        site.snapshot = replace(site.snapshot, record=FleetRecord(retries={"m": Request(site.snapshot.taken_at)}))
     else:
         site.model("m", **({"args": ["--mended"]} if how == "launch" else {"gpu": {"min_memory_gb": 40}}))
     assert site.plan().one("start")

@@ -37,20 +37,16 @@ def real(tmp_path):
 
 
 def test_the_life_of_a_model_through_commits_over_ssh(real, sshd, workdir):
-    def push(message):
-        real.source = f"file://{real.folder}"
-        return commit(real.write(), message)
-
     real.node(via=sshd, workdir=workdir, python=os.environ.get("LLMGW_TEST_PYTHON39", PYTHON))
     real.model("smol", source=SMOL, context_length=1024)
-    first = push("Serve SmolLM2")
+    first = real.push("Serve SmolLM2")
     real.apply()
     assert "Paris" in real.run("chat", "smol", QUESTION).stdout
     assert real.plan() == {"format": 1, "commit": first, "steps": [], "waiting": [], "warnings": []}
 
     old = real.ready()
     real.profile("smol")["context_length"] = 2048
-    push("Double the context")
+    real.push("Double the context")
     assert [step["action"] for step in real.json("apply", "--auto-approve")["steps"]] == ["start", "stop"]
     assert not running(old["pid"])
 
@@ -65,7 +61,7 @@ def test_the_life_of_a_model_through_commits_over_ssh(real, sshd, workdir):
         kill(agent)
     assert following.wait() == 1
     real.model("second", source=SMOL, context_length=512)
-    push("Add a model")
+    real.push("Add a model")
     controller = real.spawn("apply", "--auto-approve")
     eventually(lambda: len(real.records()) == 2)
     controller.send_signal(signal.SIGKILL)
@@ -76,8 +72,8 @@ def test_the_life_of_a_model_through_commits_over_ssh(real, sshd, workdir):
     supervisors = [real.supervisor(replica) for replica in real.replicas()]
     processes = [pid for supervisor in supervisors for pid in (supervisor, *descendants(supervisor))]
     real.models.clear()
-    push("Remove the models")
-    real.apply()
+    real.push("Remove the models")
+    real.apply("--allow-mass-stop")
     eventually(lambda: not any(map(running, processes)))
     assert len(processes) >= 4 and not real.replicas()
 
@@ -127,8 +123,7 @@ def test_installed_outside_the_checkout_it_does_the_main_job(real, sshd, workdir
     subprocess.run([real.root / "venv/bin/pip", "install", "--quiet", package], check=True)
     assert not list((real.root / "venv").glob("lib/*/site-packages/torch*"))
     real.command = [str(real.root / "venv/bin/llmgw")]
-    commit(real.node(via=sshd, workdir=workdir).model("smol", source=SMOL).write())
-    real.source = f"file://{real.folder}"
+    real.node(via=sshd, workdir=workdir).model("smol", source=SMOL).push()
     real.apply()
     assert "Paris" in real.run("chat", "smol", QUESTION).stdout
     real.run("destroy", "--auto-approve")

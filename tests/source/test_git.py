@@ -60,7 +60,7 @@ def test_a_force_push_is_followed(repo, read):
 @pytest.mark.parametrize("damage", ["refs/heads/main.lock", "HEAD", "config", "objects"])
 def test_a_damaged_cache_is_mended(tmp_path, repo, read, damage):
     read()
-    [clone] = [path for path in (tmp_path / "cache").iterdir() if path.is_dir()]
+    [clone] = [path for path in (tmp_path / "cache").iterdir() if not path.suffix]
     for path in [p for p in (clone / "objects").rglob("*") if p.is_file()] if damage == "objects" else [clone / damage]:
         path.unlink(missing_ok=True)
         path.write_text("[damaged")

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from llmgw.agent import procs
 from tests.support.config import Config
-from tests.support.tools import PYTHON, STANDINS
+from tests.support.tools import PYTHON, STANDINS, commit, eventually
 
 ENGINE = [PYTHON, "-I", "-S", str(STANDINS / "engine.py")]
 
@@ -25,6 +25,7 @@ class Live(Config):
         self.weights.write_bytes(b"GGUF")
         self.source = None  # what -C gets; the folder, written anew, unless a test says otherwise
         self.command = [sys.executable, "-m", "llmgw"]
+        self.inside = []  # what runs the command in a test host's namespace
         self.workdirs, self._children = [], []
 
     def __enter__(self):
@@ -56,14 +57,22 @@ class Live(Config):
         }
         return self
 
+    def push(self, message="Change the config"):
+        """Commits the config, and makes its repo the source."""
+        self.source = f"file://{self.folder}"
+        return commit(self.write(), message)
+
+    def loop(self, *words, store=None, **options):
+        return RunningLoop(self, words, store, options)
+
     def records(self):
         pattern = f"machines/*/{self.cluster['name']}/records/replicas/*"
         return [folder for workdir in self.workdirs for folder in (self.root / workdir).glob(pattern)]
 
-    def spawn(self, *words, env=None, **options):
+    def spawn(self, *words, env=None, inside=None, **options):
         source = self.source or str(self.write())
         streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        command = [*self.command, *map(str, words), "-C", source]
+        command = [*(inside or self.inside), *self.command, *map(str, words), "-C", source]
         self._children.append(
             subprocess.Popen(command, text=True, env=os.environ | (env or {}), cwd=self.root, **streams | options)
         )
@@ -98,6 +107,34 @@ class Live(Config):
     def supervisor(self, replica):
         [folder] = [folder for folder in self.records() if folder.name == replica["id"]]
         return json.loads((folder / "status.json").read_text())["supervisor"][0]
+
+
+class RunningLoop:
+    def __init__(self, live, words, store, options):
+        self.log = live.root / f"loop-{uuid.uuid4().hex[:6]}.log"
+        options["env"] = options.get("env", {}) | ({"LLMGW_STATE_DIR": str(live.root / store)} if store else {})
+        with self.log.open("w") as log:
+            self.process = live.spawn(
+                "run", "--interval", "0.2", "--listen", "127.0.0.1:0", *words, stderr=log, **options
+            )
+        self.url = f"http://127.0.0.1:{self.until('listening')['port']}"
+
+    def events(self, event, text=""):
+        lines = [json.loads(line) for line in self.log.read_text().split("\n")[:-1]]
+        assert not any("trace" in line for line in lines), lines
+        return [line for line in lines if line["event"] == event and text in line["message"]]
+
+    def until(self, event, text="", number=1):
+        try:
+            eventually(lambda: len(self.events(event, text)) >= number, 60)
+        except AssertionError:
+            print(self.log.read_text())
+            raise
+        return self.events(event, text)[-1]
+
+    def stop(self):
+        self.process.terminate()
+        assert self.process.wait(30) == 0
 
 
 def ask(replica, path="/self"):

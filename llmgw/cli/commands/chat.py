@@ -22,7 +22,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    desired = options.read_config(args)
+    desired = options.read_config_anyhow(args)
     model = find_model(desired, args.model)
     if not any(ENGINES[profile.engine].chats for profile in model.profiles):
         raise LlmgwError(f"{model.name} runs on {model.profiles[0].engine}, which does not chat")

@@ -2,6 +2,9 @@ from argparse import ArgumentParser, Namespace
 
 from llmgw.cli import operator, options
 from llmgw.control.apply import Apply
+from llmgw.model.errors import LlmgwError
+from llmgw.model.plan import Why
+from llmgw.planner.plan import plan_destroy
 
 EXAMPLE = "llmgw destroy --auto-approve"
 
@@ -11,6 +14,9 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    desired = options.read_config(args, catalog=False)
-    console = operator.Console(desired, args)
-    console.carry_out(Apply(desired, console, destroy=True, timeout=args.timeout))
+    desired = options.read_config_anyhow(args, catalog=False)
+    console = operator.Console(desired, ask=not args.auto_approve, as_json=args.json)
+    apply = Apply(desired, console, "destroy", plan_destroy, whole=False, timeout=args.timeout)
+    console.carry_out(apply)
+    if missed := [wait for wait in apply.last_plan.waiting if wait.code is Why.UNREACHABLE]:
+        raise LlmgwError("\n".join(f"nothing could be stopped on {wait.name}: {wait.reason}" for wait in missed))

@@ -25,7 +25,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    desired = options.read_config(args)
+    desired = options.read_config_anyhow(args)
     model = find_model(desired, args.model)
     try:
         if args.image and args.image.stat().st_size > MAX_IMAGE_BYTES:

@@ -23,7 +23,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    with live.connected(options.read_config(args, catalog=False)) as fleet:
+    with live.connected(options.read_config_anyhow(args, catalog=False)) as fleet:
         sources = _sources(fleet, args.name)
         heard: SimpleQueue[tuple[Member, str, list[str]] | LlmgwError | None] = SimpleQueue()
 

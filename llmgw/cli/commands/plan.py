@@ -2,6 +2,7 @@ import gc
 import sys
 import time
 from argparse import ArgumentParser, Namespace
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -15,6 +16,7 @@ from llmgw.model.errors import LlmgwError
 from llmgw.model.plan import Why
 from llmgw.model.snapshot import Snapshot
 from llmgw.model.words import clock, did_you_mean, span
+from llmgw.planner.massstop import mass_stop
 from llmgw.planner.plan import plan as make_plan
 from llmgw.planner.predict import predict, without
 
@@ -29,12 +31,15 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--observed", metavar="FILE", type=Path, help="plan against a snapshot, and contact no node")
     parser.add_argument("--predict", metavar="FILE", type=Path, help="write the snapshot that the plan leads to")
     parser.add_argument("--without", metavar="NODE", action="append", default=[], help="as if it were lost; repeatable")
+    parser.add_argument("--out", metavar="FILE", type=Path, help="save the plan, for `llmgw apply FILE`")
     parser.add_argument("--detailed-exitcode", action="store_true", help="exit with 2 if there are steps")
     parser.add_argument("--strict", action="store_true", help="exit with 3 if something fits nowhere")
 
 
 def run(args: Namespace) -> int:
     gc.disable()  # all that is built here lives to the end, so looking for garbage would only cost time
+    if args.out and args.without:
+        raise LlmgwError("a plan made with --without is about a fleet that does not exist, and cannot be saved")
     desired = _config(args)
     for name in args.without:
         if name not in desired.node_named:
@@ -45,6 +50,14 @@ def run(args: Namespace) -> int:
     if args.without:
         snapshot = without(desired, snapshot, args.without)
     plan = make_plan(desired, snapshot)
+    if harm := mass_stop(desired, snapshot, plan):
+        plan = replace(
+            plan, warnings=(f"this config needs `llmgw approve` or --allow-mass-stop: {harm}", *plan.warnings)
+        )
+    if args.out:
+        from llmgw.control import saved
+
+        options.write_file(args.out, as_json(saved.to_json(plan, options.origin(args), desired, snapshot)))
     if args.predict:
         options.write_file(args.predict, as_json(encode(predict(desired, snapshot, plan))))
     if args.json:

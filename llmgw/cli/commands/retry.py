@@ -1,10 +1,7 @@
-import time
 from argparse import ArgumentParser, Namespace
 
 from llmgw.cli import live, options
 from llmgw.cli.render.output import show
-from llmgw.control.apply import require_a_node
-from llmgw.control.record import Record
 from llmgw.control.talk import find_model
 
 EXAMPLE = "llmgw retry llama"
@@ -16,12 +13,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    desired = options.read_config(args)
-    model = find_model(desired, args.model)
-    with live.connected(desired) as fleet:
-        require_a_node(fleet)
-        record = Record(fleet)
-        record.read()
-        record.put(f"retry/{model.name}", round(time.time(), 3))
-        record.write_request()
-    show([[f"The failures of {model.name} so far no longer count. The next apply tries it again."]])
+    with live.requesting(args, catalog=True) as (fleet, record):
+        model = find_model(fleet.desired, args.model)
+        record.request(f"retry/{model.name}")
+    show([[f"The failures of {model.name} so far no longer count. The loop or the next apply tries it again."]])

@@ -4,6 +4,7 @@ from argparse import ArgumentParser, Namespace
 from llmgw.cli import live, options
 from llmgw.cli.render.output import as_json, show
 from llmgw.cli.render.status import status_data, status_lines
+from llmgw.control.lease import holder_of
 from llmgw.control.observe import Observer
 from llmgw.planner.plan import plan as make_plan
 
@@ -16,11 +17,10 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    desired = options.read_config(args)
+    desired = options.read_config_anyhow(args)
     with live.connected(desired) as fleet:
         snapshot = Observer(fleet).snapshot()
-        holders = (member.report["lease"]["holder"] for member in fleet.reachable())
-        holder = next((holder["name"] for holder in holders if holder), None)
+        holder = holder_of(fleet)
     plan = make_plan(desired, snapshot)
     if args.json:
         sys.stdout.write(as_json(status_data(desired, snapshot, plan, holder)))

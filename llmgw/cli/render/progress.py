@@ -1,13 +1,13 @@
 """Steps as they run: bars on a terminal, and a line per change anywhere else."""
 
 import sys
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from llmgw.cli.render.output import Line, harmless, is_fancy, show, styled
 from llmgw.cli.render.plan import subject
-from llmgw.control.execute import Listener, Outcome, Result
+from llmgw.control.apply import Listener
+from llmgw.control.task import Outcome, Result
 from llmgw.model.plan import Step
 
 _STYLES = {Result.DONE: "green", Result.FAILED: "bold red", Result.SKIPPED: "yellow", Result.ABANDONED: "yellow"}
@@ -31,21 +31,18 @@ def _size(progress: tuple[int, int]) -> str:
 class _Lines:
     def __init__(self) -> None:
         self._said: dict[int, tuple[str, int]] = {}
-        self._lock = threading.Lock()
 
     def doing(self, step: Step, what: str, progress: tuple[int, int] | None) -> None:
         quarter = 4 * progress[0] // progress[1] if progress and progress[1] else 0
-        with self._lock:
-            if self._said.get(step.id) != (what, quarter):
-                self._said[step.id] = what, quarter
-                show(
-                    [[f"  {'':<8} {_label(step)}: {what}", f", {_size(progress)}" if progress and quarter else ""]],
-                    sys.stderr,
-                )
+        if self._said.get(step.id) != (what, quarter):
+            self._said[step.id] = what, quarter
+            show(
+                [[f"  {'':<8} {_label(step)}: {what}", f", {_size(progress)}" if progress and quarter else ""]],
+                sys.stderr,
+            )
 
     def ended(self, outcome: Outcome) -> None:
-        with self._lock:
-            show(_ending(outcome), sys.stderr)
+        show(_ending(outcome), sys.stderr)
 
 
 class _Bars:
@@ -64,29 +61,24 @@ class _Bars:
             redirect_stdout=False,
         )
         self._tasks: dict[int, tuple[TaskID, str, bool]] = {}
-        self._lock = threading.Lock()
 
     def doing(self, step: Step, what: str, progress: tuple[int, int] | None) -> None:
-        with self._lock:
-            if self._tasks.get(step.id, (None,))[1:] != (what, bool(progress)):
-                self._remove(step)
-                if len(self._tasks) >= _MOST_BARS:
-                    return
-                task = self.display.add_task(harmless(f"{_label(step)}: {what}"), total=None, size="")
-                self._tasks[step.id] = task, what, bool(progress)
-            if progress:
-                self.display.update(
-                    self._tasks[step.id][0], completed=progress[0], total=progress[1], size=_size(progress)
-                )
+        if self._tasks.get(step.id, (None,))[1:] != (what, bool(progress)):
+            self._remove(step)
+            if len(self._tasks) >= _MOST_BARS:
+                return
+            task = self.display.add_task(harmless(f"{_label(step)}: {what}"), total=None, size="")
+            self._tasks[step.id] = task, what, bool(progress)
+        if progress:
+            self.display.update(self._tasks[step.id][0], completed=progress[0], total=progress[1], size=_size(progress))
 
     def _remove(self, step: Step) -> None:
         if step.id in self._tasks:
             self.display.remove_task(self._tasks.pop(step.id)[0])
 
     def ended(self, outcome: Outcome) -> None:
-        with self._lock:
-            self._remove(outcome.step)
-            self.display.console.print(*map(styled, _ending(outcome)), sep="\n")
+        self._remove(outcome.step)
+        self.display.console.print(*map(styled, _ending(outcome)), sep="\n")
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """The fleet as it is."""
 
 from collections import defaultdict
+from dataclasses import replace
 from typing import Any
 
 from llmgw.cli.render.output import Line, Span, columns
@@ -9,8 +10,8 @@ from llmgw.model.cards import card_class
 from llmgw.model.codec import encode
 from llmgw.model.desired import Desired, Model, NodeState
 from llmgw.model.plan import Plan
-from llmgw.model.snapshot import Card, Replica, SeenNode, Snapshot, State
-from llmgw.model.words import cards, count, iso, some, span
+from llmgw.model.snapshot import Card, Replica, SeenNode, Snapshot, State, ready_counts
+from llmgw.model.words import cards, count, iso, short, some, span
 
 _STYLES = {State.READY: "green", State.STARTING: "yellow", State.DRAINING: "yellow", State.FAILED: "red"}
 Placed = list[tuple[SeenNode, Replica]]
@@ -24,25 +25,21 @@ def _by_model(desired: Desired, snapshot: Snapshot) -> dict[str, Placed]:
     return dict(sorted(found.items()))
 
 
-def _ready(placed: Placed) -> int:
-    unready = {replica.id for node, replica in placed if replica.state is not State.READY or not node.reachable}
-    return len({replica.id for _, replica in placed} - unready)
-
-
 def status_data(desired: Desired, snapshot: Snapshot, plan: Plan, holder: str | None) -> dict[str, Any]:
-    models = []
+    models, ready, record = [], ready_counts(snapshot), encode(snapshot.record)
     for name, placed in _by_model(desired, snapshot).items():
         model = desired.model_named.get(name)
         replicas = [{"node": node.name, **encode(replica)} for node, replica in placed]
         models.append(
-            {"name": name, "wanted": model.min_replicas if model else 0, "ready": _ready(placed), "replicas": replicas}
+            {"name": name, "wanted": model.min_replicas if model else 0, "ready": ready[name], "replicas": replicas}
         )
     return {
         "format": 1,
         "cluster": desired.name,
         "taken_at": iso(snapshot.taken_at),
         "commit": plan.commit,
-        "applied": snapshot.record.applied and encode(snapshot.record.applied),
+        **{key: record.get(key) for key in ("fetched", "attempted", "applied", "pause")},
+        "drains": record.get("drains", {}),
         "held_by": holder,
         "in_sync": not plan.steps,
         "models": models,
@@ -54,24 +51,47 @@ def status_data(desired: Desired, snapshot: Snapshot, plan: Plan, holder: str | 
 
 def status_lines(desired: Desired, snapshot: Snapshot, plan: Plan, holder: str | None) -> list[Line]:
     lines: list[Line] = [[(f"Cluster {desired.name}", "bold"), f", config {title(desired)}" if desired.commit else ""]]
-    if applied := snapshot.record.applied:
-        what = applied.commit[:7] if applied.commit else "a folder"
-        lines.append([f"Last applied: {what}, {span(snapshot.taken_at - applied.at)} ago, by {applied.by}"])
+    lines += _revisions(snapshot)
     if holder:
         lines.append([f"Held by {holder}"])
-    nodes = [row for node in snapshot.nodes for row in _node_rows(desired, node)]
+    ready = ready_counts(snapshot)
+    nodes = [row for node in snapshot.nodes for row in _node_rows(desired, node, node.name in snapshot.record.drains)]
     models = [
         row
         for name, placed in _by_model(desired, snapshot).items()
-        for row in _model_rows(name, desired.model_named.get(name), placed, snapshot.taken_at)
+        for row in _model_rows(name, desired.model_named.get(name), placed, ready[name], snapshot.taken_at)
     ]
     for part in columns(nodes), columns(models), waiting_lines(plan):
         lines += [[], *part] if part else []
     return [*lines, [], [(f"Out of sync: {summary(plan)} See `llmgw plan`." if plan.steps else "In sync.", "bold")]]
 
 
-def _node_rows(desired: Desired, seen: SeenNode) -> list[list[Span]]:
+def _revisions(snapshot: Snapshot) -> list[Line]:
+    record, rows, troubles = snapshot.record, [], []
+    if fetched := record.fetched:
+        rows.append(["fetched", short(fetched.revision or "nothing")])
+        held = fetched.held and f"{fetched.held}; `llmgw approve` lets it through"
+        troubles = [
+            ("fetch failed", fetched.error),
+            ("rejected", fetched.rejected),
+            ("held", held),
+            ("standstill", fetched.standstill),
+        ]
+    for label, known in ("attempted", record.attempted), ("applied", record.applied):
+        if known:
+            subject = f'"{known.subject[:72]}", ' if known.subject else ""
+            rows.append(
+                [label, short(known.revision), f"{subject}{span(snapshot.taken_at - known.at)} ago, by {known.by}"]
+            )
+    said: list[Line] = [
+        ["  ", (f"{label}: ", "bold red"), text.replace("\n", "\n    ")] for label, text in troubles if text
+    ]
+    return [*columns(rows), *said]
+
+
+def _node_rows(desired: Desired, seen: SeenNode, drained: bool) -> list[list[Span]]:
     node = desired.node_named.get(seen.name)
+    node = replace(node, state=NodeState.DRAINED) if node and drained else node
     state: Span = (
         ("removed", "red") if not node else (node.state.value, "green" if node.state is NodeState.READY else "yellow")
     )
@@ -94,8 +114,8 @@ def _use(seen: SeenNode, card: Card) -> str:
     return card.error or ", ".join(parts) or "free"
 
 
-def _model_rows(name: str, model: Model | None, placed: Placed, now: float) -> list[list[Span]]:
-    ready, wanted = _ready(placed), model.min_replicas if model else 0
+def _model_rows(name: str, model: Model | None, placed: Placed, ready: int, now: float) -> list[list[Span]]:
+    wanted = model.min_replicas if model else 0
     health = f"{ready} of {max(wanted, min(ready, model.max_replicas))} ready" if model else "not in the catalog"
     rows: list[list[Span]] = [[(name, "bold"), (health, "green" if model and ready >= wanted else "red")]]
     for node, replica in placed:

@@ -1,0 +1,80 @@
+import time
+from argparse import ArgumentParser, Namespace
+from contextlib import suppress
+from functools import partial
+
+from llmgw.cli import live, options
+from llmgw.cli.operator import Console
+from llmgw.cli.render.output import note, show
+from llmgw.control.apply import Apply
+from llmgw.control.fleet import Fleet
+from llmgw.control.lease import Held, holder_of
+from llmgw.control.record import Record
+from llmgw.model.errors import LlmgwError
+from llmgw.model.words import did_you_mean, some
+from llmgw.planner.plan import plan_drain
+
+EXAMPLE = "llmgw node drain cuda01 --wait"
+
+
+def configure(parser: ArgumentParser) -> None:
+    verbs = "drain: move its replicas off. undrain: use it again. forget: stop reporting one that left cluster.yaml"
+    parser.add_argument("verb", choices=["drain", "undrain", "forget"], help=verbs)
+    parser.add_argument("node", metavar="NODE")
+    options.add_source(parser)
+    parser.add_argument("--reason", default="", help="shown in plan and status")
+    parser.add_argument("--wait", action="store_true", help="return only when the node is safe to reboot")
+    parser.add_argument("--timeout", type=options.duration, help="give up waiting after this long, as in 10m")
+
+
+def run(args: Namespace) -> None:
+    name = args.node
+    with live.requesting(args) as (fleet, record):
+        if args.verb == "forget":
+            if name in fleet.members or not record.get(f"node/{name}"):
+                raise LlmgwError(f"{name} is not a node that has left cluster.yaml")
+            record.withdraw(f"node/{name}")
+            said = f"{name} is forgotten. Whatever still runs there is no longer reported."
+        elif args.verb == "undrain" and record.get(f"drain/{name}"):
+            record.withdraw(f"drain/{name}")
+            said = f"{name} is no longer drained."
+        elif name not in fleet.members:
+            raise LlmgwError(f'there is no node named "{name}". {did_you_mean(name, fleet.members)}'.strip())
+        elif args.verb == "undrain":
+            said = (
+                f"{name} was not drained by `llmgw node drain`; in cluster.yaml it is {fleet.members[name].node.state}."
+            )
+        else:
+            record.request(f"drain/{name}", args.reason)
+            said = (
+                f"{name} is drained until `llmgw node undrain {name}`; the loop or the next apply moves its replicas."
+            )
+            if args.wait:
+                _empty(fleet, record, args)
+                said = f"{name} runs nothing, and is safe to reboot. Afterwards: llmgw node undrain {name}"
+    show([[said]])
+
+
+def _empty(fleet: Fleet, record: Record, args: Namespace) -> None:
+    """Leaves the work to whoever holds the fleet. With nobody there it takes the drain's own steps, and no others."""
+    member, ends, said = fleet.members[args.node], args.timeout and time.monotonic() + args.timeout, None
+    while True:
+        member.require_link()
+        left = [view["id"] for view in member.report["replicas"] if view["state"] not in ("failed", "stopped")]
+        if not left:
+            return
+        if ends and time.monotonic() > ends:
+            raise LlmgwError(f"{member.name} still runs {some(left)} after {args.timeout:g}s, and stays drained")
+        if left != said:
+            note(f"Waiting for {some(said := left)} to leave {member.name}")
+        if not holder_of(fleet):
+            record.read()
+            desired = options.read_attempted(args, record.view())
+            planner = partial(plan_drain, args.node)
+            timeout = ends and max(ends - time.monotonic(), 0.001)
+            with suppress(Held):
+                Apply(
+                    desired, Console(desired, ask=False), "node drain", planner, whole=False, wait=True, timeout=timeout
+                ).run()
+        time.sleep(0.25)
+        fleet.refresh()

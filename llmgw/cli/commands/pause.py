@@ -1,0 +1,24 @@
+import time
+from argparse import ArgumentParser, Namespace
+
+from llmgw.cli import live, options
+from llmgw.cli.render.output import show
+from llmgw.control.lease import holder_of
+
+EXAMPLE = 'llmgw pause --reason "hotfix by hand"'
+
+
+def configure(parser: ArgumentParser) -> None:
+    options.add_source(parser)
+    parser.add_argument("--reason", default="", help="shown in plan and status")
+
+
+def run(args: Namespace) -> None:
+    with live.requesting(args) as (fleet, record):
+        record.request("pause", args.reason)
+        deadline = time.monotonic() + fleet.desired.policy.lease_timeout
+        while (holder := holder_of(fleet)) and holder.startswith("`llmgw run`") and time.monotonic() < deadline:
+            time.sleep(0.1)
+            fleet.refresh()
+    still = f" The fleet is still held by {holder}." if holder else ""
+    show([[f"Paused: no loop changes anything until `llmgw resume`, and the engines go on serving.{still}"]])

@@ -1,0 +1,125 @@
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from pathlib import Path
+
+from llmgw.cli import options
+from llmgw.control.fleet import Fleet
+from llmgw.control.loop.endpoint import Endpoint
+from llmgw.control.loop.feed import Feed
+from llmgw.control.loop.loop import Loop
+from llmgw.control.loop.monitor import JsonLines, Monitor, Notifier, log
+from llmgw.control.loop.publish import BRANCH, Publisher
+from llmgw.model.desired import Desired
+from llmgw.model.errors import LlmgwError
+
+EXAMPLE = "llmgw run -C git@example.org:ops/fleet.git --interval 30s"
+DEFAULT_LISTEN = ("127.0.0.1", 9180)
+STUCK_AFTER = 120.0
+_TICK = 0.5
+
+
+def configure(parser: ArgumentParser) -> None:
+    options.add_source(parser)
+    parser.add_argument("--interval", type=options.duration, default=30, help="how often to fetch (default: 30s)")
+    parser.add_argument("--allow-mass-stop", action="store_true", help="hold no commit, however many models it stops")
+    parser.add_argument(
+        "--listen",
+        metavar="HOST:PORT",
+        type=_address,
+        help="for /metrics, /healthz and /webhook (default: 127.0.0.1:9180)",
+    )
+    parser.add_argument("--publish-file", metavar="FILE", type=Path, help="keep the latest snapshot in this file")
+    parser.add_argument(
+        "--publish-branch", action="store_true", help=f"push the latest snapshot to the branch {BRANCH}"
+    )
+
+
+def _address(text: str) -> tuple[str, int]:
+    host, _, port = text.rpartition(":")
+    if not host or not port.isdecimal() or int(port) > 65535:
+        raise ArgumentTypeError(f'"{text}" is not HOST:PORT')
+    return host.strip("[]"), int(port)
+
+
+def run(args: Namespace) -> None:
+    origin = options.origin(args)
+    if not origin.is_git:
+        origin.folders()
+        if args.publish_branch:
+            raise LlmgwError("--publish-branch needs -C to be a git URL")
+    if args.ref == BRANCH:
+        raise LlmgwError(f"{BRANCH} is the branch for snapshots, and holds no config")
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(JsonLines())
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    feed = Feed(origin, options.git_cache(), args.interval)
+    # Taken out of the environment, which a local node's engines inherit.
+    url, secret = os.environ.pop("LLMGW_NOTIFY_URL", ""), os.environ.pop("LLMGW_WEBHOOK_SECRET", "")
+    monitor = Monitor(feed, Notifier(url) if url else None)
+    if args.publish_file or args.publish_branch:
+        feed.after_fetch = Publisher(monitor, args.publish_file, feed.mirror if args.publish_branch else None).publish
+    service = _Service(feed, monitor, args.allow_mass_stop)
+    try:
+        endpoint = Endpoint(args.listen or DEFAULT_LISTEN, monitor, service.healthy, feed.wake, secret)
+        monitor.event("listening", f"listening on port {endpoint.server_port}", port=endpoint.server_port)
+    except OSError as error:
+        if args.listen:
+            raise LlmgwError(f"--listen {args.listen[0]}:{args.listen[1]}: {error.strerror}") from None
+        log.warning(
+            "no metrics and no webhook: port %s cannot be had (%s); set --listen", DEFAULT_LISTEN[1], error.strerror
+        )
+    service.serve()
+
+
+class _Service:
+    def __init__(self, feed: Feed, monitor: Monitor, allow_mass_stop: bool) -> None:
+        self._feed, self._monitor, self._allow_mass_stop = feed, monitor, allow_mass_stop
+        self._stopping = False
+        self._turned_at = time.monotonic()
+
+    def healthy(self) -> bool:
+        return time.monotonic() < self._turned_at + STUCK_AFTER
+
+    def serve(self) -> None:
+        for number in signal.SIGTERM, signal.SIGINT:
+            signal.signal(number, lambda *_: setattr(self, "_stopping", True))
+        if first := self._first_config():
+            self._monitor.cluster = first.name
+            fleet = Fleet(first, watch=True)
+            self._feed.on_change = fleet.changed.set
+            loop = Loop(self._feed, fleet, self._monitor, allow_mass_stop=self._allow_mass_stop)
+            while not self._stopping:
+                fleet.changed.clear()
+                try:
+                    loop.turn()
+                    self._turned_at = time.monotonic()
+                except Exception:
+                    log.exception("a turn of the loop failed; it lets go of the fleet and tries again")
+                    loop.close()
+                    time.sleep(5)
+                    loop.due_at = 0
+                fleet.changed.wait(min(_TICK, max(0.01, loop.due_at - time.monotonic())))
+            loop.close()
+            fleet.__exit__()
+        self._monitor.event("stopped", "stopped; the engines go on serving")
+
+    def _first_config(self) -> Desired | None:
+        """Any config that leads to the nodes. Which one to apply is decided once their record has been read."""
+        feed, fetched, said = self._feed, threading.Event(), None
+        feed.on_change = fetched.set
+        found = feed.last_good()
+        feed.start()
+        while not found and not self._stopping:
+            self._turned_at = time.monotonic()
+            if fetched.wait(_TICK):
+                fetched.clear()
+                found = feed.tip.desired or feed.nearest_cluster()
+                if not found and said != (said := feed.tip.fetch_error or feed.tip.fault):
+                    self._monitor.event("standstill", f"the loop has no config yet, and goes on trying: {said}")
+        return found

@@ -1,0 +1,104 @@
+"""A plan saved for review, with what it was made from, so that it is carried out as it is or not at all."""
+
+import uuid
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from llmgw.config.jsonfile import read_json
+from llmgw.control.record import Record
+from llmgw.model.codec import decode, encode
+from llmgw.model.desired import Desired
+from llmgw.model.digest import config_digests
+from llmgw.model.errors import LlmgwError
+from llmgw.model.plan import STEP_KINDS, Plan, Start
+from llmgw.model.snapshot import SeenNode, Snapshot
+from llmgw.model.words import clock
+from llmgw.source.origin import Origin
+
+FOREIGN_SLACK_MIB = 256  # a desktop's use of a card wavers
+
+
+@dataclass(frozen=True)
+class SavedPlan:
+    id: str
+    plan: Plan
+    origin: Origin
+    config: Mapping[str, str]
+    nodes: tuple[SeenNode, ...]  # those concerned, as they were
+
+
+def to_json(plan: Plan, origin: Origin, desired: Desired, snapshot: Snapshot) -> dict[str, Any]:
+    """The plan as `--json` has it, with one more key."""
+    source = origin.shown if not Path(origin.source).is_dir() else str(Path(origin.source).resolve())
+    made_from = {
+        "id": uuid.uuid4().hex,
+        "origin": encode(replace(origin, source=source, signers=None)),
+        "config": config_digests(desired),
+        "nodes": [encode(node) for node in _concerned(plan, snapshot)],
+    }
+    return {**encode(plan), "made_from": made_from}
+
+
+def read(path: Path) -> SavedPlan:
+    _, data = read_json(path, "plan")
+    try:
+        made_from = data["made_from"]
+        steps = tuple(decode(STEP_KINDS[step["action"]], step) for step in data["steps"])
+        plan = replace(decode(Plan, {**data, "steps": None}), steps=steps)
+        nodes = tuple(decode(SeenNode, node) for node in made_from["nodes"])
+        if [step.id for step in steps] != list(range(1, len(steps) + 1)) or any(
+            not 0 < id < s.id for s in steps for id in s.after
+        ):
+            raise ValueError
+        return SavedPlan(made_from["id"], plan, decode(Origin, made_from["origin"]), dict(made_from["config"]), nodes)
+    except (KeyError, TypeError, ValueError, AttributeError):
+        raise LlmgwError(f"{path} is not a plan as `llmgw plan --out` of this release saves it") from None
+
+
+def refuse_if_stale(saved: SavedPlan, desired: Desired, snapshot: Snapshot, record: Record) -> None:
+    changes = [f"it was applied at {clock(used)}"] if (used := record.get(f"plan/{saved.id}")) else []
+    config = config_digests(desired)
+    for key in sorted(config.keys() | saved.config.keys()):
+        if config.get(key) != saved.config.get(key):
+            changes.append(
+                f"{key} {'was added' if key not in saved.config else 'changed' if key in config else 'was removed'}"
+            )
+    then = {node.name: node for node in saved.nodes}
+    for name in sorted(then.keys() | {node.name for node in _concerned(saved.plan, snapshot)}):
+        now = snapshot.node_named.get(name) or SeenNode(name, reachable=False)
+        changes += [f"on {name}, {change}" for change in _differences(then.get(name), now, saved.plan)]
+    if changes:
+        raise LlmgwError(
+            "\n  ".join(["the plan is stale, and nothing was changed; plan again. Since it was made:", *changes[:20]])
+        )
+
+
+def _concerned(plan: Plan, snapshot: Snapshot) -> list[SeenNode]:
+    """The nodes that a step touches, and those with a replica of a model that a step is about."""
+    names, models = {step.node for step in plan.steps}, {getattr(step, "model", None) for step in plan.steps}
+    return [node for node in snapshot.nodes if node.name in names or any(r.model in models for r in node.replicas)]
+
+
+def _differences(then: SeenNode | None, now: SeenNode, plan: Plan) -> Iterator[str]:
+    if not then:
+        yield "a replica of a model in the plan has appeared"
+        return
+    if then.reachable != now.reachable:
+        yield f"the agent has become {'reachable' if now.reachable else 'unreachable'}"
+        return
+    before, after = ({replica.id: replica.state for replica in node.replicas} for node in (then, now))
+    for id in sorted(before.keys() | after.keys()):
+        if before.get(id) != after.get(id):
+            yield f"{id} was {before.get(id, 'absent')} and is {after.get(id, 'gone')}"
+    if then.draining_since != now.draining_since and not (then.draining_since and now.draining_since):
+        yield "a drain has begun or ended"
+    cards = {card.index: card for card in now.gpus}
+    wanted = {index for step in plan.steps if isinstance(step, Start) and step.node == now.name for index in step.gpus}
+    for card in (card for card in then.gpus if card.index in wanted):
+        present = cards.get(card.index)
+        if not present or present.error or (present.uuid, present.memory_mib) != (card.uuid, card.memory_mib):
+            yield f"card {card.index} is gone, faulty or another"
+        elif present.foreign_mib > card.foreign_mib + FOREIGN_SLACK_MIB:
+            yield f"foreign memory on card {card.index} rose from {card.foreign_mib} to {present.foreign_mib} MiB"

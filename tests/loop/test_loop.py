@@ -1,0 +1,224 @@
+import hmac
+import json
+import shutil
+import subprocess
+import threading
+import urllib.error
+import urllib.request
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+
+from tests.support.live import kill
+from tests.support.sshd import make_key
+from tests.support.tools import commit, eventually, git, running
+
+
+def applied(live, *words, **options):
+    sha = live.push()
+    loop = live.loop(*words, **options)
+    loop.until("applied", sha)
+    return loop
+
+
+def http(url, body=None, **headers):
+    try:
+        with urllib.request.urlopen(urllib.request.Request(url, body, headers), timeout=30) as response:
+            return response.status, response.read().decode()
+    except urllib.error.HTTPError as error:
+        return error.code, ""
+
+
+def test_a_long_download_holds_up_nothing_and_a_newer_commit_supersedes_it(live, hub):
+    hub.publish("org/big", {"w.gguf": b"GGUF"})
+    loop = applied(live.node(env=hub.env).model())
+    old = live.ready()
+    hub.flowing.clear()
+    live.model(source="hf://org/big").push()
+    eventually(hub.downloads)
+    live.model("other").push()
+    loop.until("step_ended", "start other")
+    loop.until("applied", live.model().push("Go back"))
+    assert old in live.replicas() and len(live.replicas()) == 2
+
+
+def test_with_the_remote_gone_the_last_good_commit_is_reconciled_across_a_restart(live):
+    loop = applied(live.node().model())
+    live.folder.rename(live.root / "away")
+    loop.until("fetch_failed")
+    loop.stop()
+    kill(live.ready()["pid"])
+    live.loop().until("step_ended", "done")
+    status = live.run("status")
+    assert (
+        "fetch failed: " in status.stdout and "1 of 1 ready" in status.stdout and "cannot be fetched" in status.stderr
+    )
+
+
+def test_a_commit_without_the_path_changes_nothing(live):
+    live.node().model().write()
+    repo = live.root / "repo"
+    shutil.copytree(live.folder, repo / "site")
+    live.source = f"file://{repo}"
+    commit(repo)
+    loop = live.loop("--path", "site")
+    loop.until("applied")
+    shutil.rmtree(repo / "site")
+    loop.until("commit_rejected", f"{commit(repo)} is rejected: --path site is no folder")
+    assert len(live.records()) == 1
+
+
+def test_a_force_push_is_followed_and_said(live):
+    loop = applied(live.node().model())
+    live.model(replicas=2).write()
+    git(live.folder, "commit", "-a", "--amend", "-m", "Rewritten")
+    loop.until("applied", git(live.folder, "rev-parse", "HEAD"))
+    assert loop.events("fetched", "force-push") and len(live.replicas("ready")) == 2
+
+
+def test_a_commit_that_cuts_the_way_to_the_nodes_can_be_mended_by_the_next(live, sshd):
+    loop = applied(live.node(via=sshd).model())
+    live.declared("a")["ssh"] = sshd.settings | {"user": "no-such-user"}
+    live.push()
+    loop.until("role", "no node is reachable")
+    live.declared("a")["ssh"] = sshd.settings
+    loop.until("applied", live.model(replicas=2).push())
+
+
+def test_a_mass_stop_is_held_until_it_is_approved(live):
+    loop = applied(live.node().model("a").model("b").model("c"))
+    del live.models["a"], live.models["b"]
+    sha = live.push()
+    assert "2 of the 3 served models" in loop.until("commit_held", sha)["message"]
+    assert "held: " in live.run("status").stdout and "llmgw approve" in live.plan()["warnings"][0]
+    kill(next(replica["pid"] for replica in live.replicas() if replica["model"] == "a"))
+    loop.until("step_ended", "start a-", number=2)  # the commit before is still kept up
+    assert "is " + sha in live.run("approve", "0000000", code=1).stderr
+    live.run("approve", sha[:7])
+    loop.until("applied", sha)
+    assert [replica["model"] for replica in live.replicas()] == ["c"]
+
+
+def test_a_commit_that_renames_the_cluster_is_rejected(live):
+    loop = applied(live.node().model())
+    name, live.cluster["name"] = live.cluster["name"], "another"
+    loop.until("commit_rejected", live.push())
+    live.cluster["name"] = name
+    assert not list(live.root.glob("node-a/machines/*/another"))
+
+
+def test_a_node_that_leaves_the_config_with_replicas_is_reported_until_it_is_forgotten(live):
+    loop = applied(live.node("a").node("b").model(replicas=2))
+    live.cluster["nodes"].pop()
+    loop.until("applied", live.push())
+    assert loop.events("warning", "b is not in cluster.yaml") and "removed" in live.run("status").stdout
+    live.run("node", "forget", "b")
+    assert not live.plan()["warnings"]
+
+
+def test_pause_lets_a_person_apply_with_git_down_and_resume_goes_back_to_git(live):
+    loop = applied(live.node().model())
+    url, away = live.source, live.folder.rename(live.root / "away")
+    live.run("pause", "--reason", "hotfix")
+    live.source = str(live.root / "by-hand")
+    live.folder = live.root / "by-hand"
+    live.model(replicas=2).write()
+    live.apply()
+    assert "paused by" in live.run("status").stdout and "(hotfix)" in live.plan()["warnings"][0]
+    live.source = url
+    live.run("resume")
+    loop.until("standstill", "folder-")
+    assert len(live.replicas("ready")) == 2
+    away.rename(live.root / "config")
+    eventually(lambda: len(live.replicas()) == 1)
+
+
+@pytest.mark.parametrize("with_loop", [True, False], ids=["by the loop", "by itself"])
+def test_a_drain_returns_when_the_node_is_empty_with_git_down(live, with_loop):
+    loop = applied(live.node("a").node("b").model())
+    old = live.ready()
+    if not with_loop:
+        loop.stop()
+    live.folder.rename(live.root / "away")
+    assert "safe to reboot" in live.run("node", "drain", "a", "--wait", "--reason", "new fans").stdout
+    assert not running(old["pid"]) and live.ready()["node"] == "b" and "(new fans)" in live.run("status").stdout
+    live.run("node", "undrain", "a")
+    assert not live.json("status")["drains"]
+
+
+def sign(live, key):
+    live.write()
+    git(
+        live.folder,
+        "-c",
+        "gpg.format=ssh",
+        "-c",
+        f"user.signingKey={key}",
+        "commit",
+        "-a",
+        "-S",
+        "--allow-empty",
+        "-m",
+        "Signed",
+    )
+    return git(live.folder, "rev-parse", "HEAD")
+
+
+def test_only_commits_signed_by_a_listed_key_are_applied(live):
+    (live.root / "signers").write_text(f"ops@example.org {make_key(live.root / 'trusted')}\n")
+    make_key(live.root / "other")
+    live.node().model().push()
+    loop = live.loop("--signers", live.root / "signers")
+    loop.until("standstill", "is not signed")
+    loop.until("applied", sign(live, live.root / "trusted"))
+    loop.until("commit_rejected", live.model(replicas=2).push())
+    loop.until("commit_rejected", sign(live, live.root / "other"))
+    assert len(live.replicas()) == 1
+
+
+def test_a_webhook_with_the_secret_wakes_it_and_metrics_and_health_are_served(live):
+    loop = applied(live.node().model(), "--interval", "1h", env={"LLMGW_WEBHOOK_SECRET": "s3cret"})
+    sha = live.model(replicas=2).push()
+    signature = "sha256=" + hmac.new(b"s3cret", b"{}", "sha256").hexdigest()
+    wrong = [{}, {"X-Gitlab-Token": "guess"}, {"X-Hub-Signature-256": signature}]
+    assert [http(f"{loop.url}/webhook", b"{ }", **headers)[0] for headers in wrong] == [403] * 3 and not loop.events(
+        "fetched", sha
+    )
+    assert http(f"{loop.url}/webhook", b"{}", **{"X-Hub-Signature-256": signature})[0] == 202
+    loop.until("applied", sha)
+    eventually(lambda: 'llmgw_replicas_ready{model="m"} 2.0' in http(f"{loop.url}/metrics")[1])
+    assert http(f"{loop.url}/healthz") == (200, '{"healthy": true, "role": "active"}')
+    assert http(f"{loop.url}/webhook", b"", **{"X-Gitlab-Token": "s3cret"})[0] == 202
+
+
+def test_trouble_is_posted_once_to_the_notification_url(live):
+    posted = []
+
+    class Chat(BaseHTTPRequestHandler):
+        def do_POST(self):
+            posted.append(json.loads(self.rfile.read(int(self.headers["Content-Length"])))["event"])
+            self.send_response(204)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Chat) as server:
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        live.policy(park_after=2)
+        live.node().model(env={"STANDIN_EXITS": "1"}).push()
+        loop = live.loop(env={"LLMGW_NOTIFY_URL": f"http://127.0.0.1:{server.server_port}/s3cret"})
+        loop.until("model_parked")
+        live.cluster["typo"] = 1
+        live.push()
+        eventually(lambda: "commit_rejected" in posted)
+        server.shutdown()
+    assert sorted(posted) == ["commit_rejected", "model_parked", "model_short", "step_failed", "step_failed"]
+    assert "s3cret" not in loop.log.read_text()
+    assert {apply["outcome"] for apply in live.json("history")["applies"]} == {"failed"}
+
+
+def test_the_published_snapshot_serves_a_dry_run_with_no_way_to_the_nodes(live):
+    applied(live.node().model(), "--publish-branch", "--publish-file", live.root / "seen.json")
+    show = ["git", "-C", live.folder, "show", "llmgw-snapshot:snapshot.json"]
+    eventually(lambda: b'"ready"' in subprocess.run(show, capture_output=True, check=False).stdout)
+    live.source = None
+    said = live.model(replicas=2).run("plan", "--observed", "seen.json", "--markdown").stdout
+    assert "**1 to start.**" in said and "s old." in said

@@ -1,0 +1,134 @@
+"""Test hosts: each has its own network, processes, mounts and name, and a real sshd.
+
+They hang on a bridge in a namespace of its own, so the machine's network is never touched. A partition moves some of
+them to a second bridge. All of it ends with the process that made it.
+"""
+
+import os
+import shlex
+import subprocess
+from pathlib import Path
+
+from tests.support.live import Live
+from tests.support.sshd import make_key
+from tests.support.tools import PYTHON, eventually, program, require
+
+# Set aside for benchmarks (RFC 2544), and here not routed anywhere.
+NETWORK = "198.18.0"
+
+
+class Namespace:
+    def __init__(self, script, *kinds):
+        command = [
+            program("setpriv"),
+            "--pdeathsig",
+            "KILL",
+            program("unshare"),
+            "--net",
+            *kinds,
+            "bash",
+            "-ec",
+            script,
+        ]
+        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        assert self.process.stdout.readline() == b"up\n"
+        self.enter = [program("nsenter"), "--target", str(self.process.pid), "--net"]
+
+    def ip(self, *commands):
+        subprocess.run([*self.enter, program("ip"), "-batch", "-"], input="\n".join(commands).encode(), check=True)
+
+    def end(self):
+        self.process.kill()
+        self.process.communicate()
+
+
+class Lab(Live):
+    def __init__(self, root):
+        require(os.geteuid() == 0, "root, for namespaces")
+        super().__init__(root)
+        self.switch = Namespace("echo up; read")
+        self.switch.ip(*(f"link add {bridge} up type bridge" for bridge in ("whole", "apart")))
+        self.hosts, self._numbers, self._ports = {}, {}, 0
+        keys = root / "keys"
+        keys.mkdir()
+        (keys / "known_hosts").write_text(f"* {make_key(keys / 'host')}\n")
+        make_key(keys / "id")
+        files = {"identity_file": f"{keys}/id", "known_hosts": f"{keys}/known_hosts", "config_file": os.devnull}
+        self.cluster |= {"ssh": {"user": "root", "timeout": "4s", **files}, "python": PYTHON}
+        self.policy(lost_after="2s", lease_timeout="4s")
+        self.inside = self.desk("desk")
+
+    def __exit__(self, *_):
+        super().__exit__()
+        for namespace in *(host for host, _ in self.hosts.values()), self.switch:
+            namespace.end()
+
+    def desk(self, name):
+        """A place on the network for a controller. Returns what runs a command there."""
+        return self._plug(name, Namespace("echo up; read")).enter
+
+    def host(self, name, disk=None, **settings):
+        """`disk` is the size of a file system of its own for the workdir."""
+        workdir = self.root / f"node-{name}"
+        workdir.mkdir()
+        self._boot(name, f"mount -t tmpfs -o size={disk} none {shlex.quote(str(workdir))}" if disk else "")
+        self.cluster["nodes"].append({"name": name, "host": self.address(name), "workdir": str(workdir), **settings})
+        return self
+
+    def address(self, name):
+        return f"{NETWORK}.{self._numbers.setdefault(name, len(self._numbers) + 1)}"
+
+    def _boot(self, name, mounts=""):
+        keys = self.root / "keys"
+        options = [f"HostKey {keys}/host", f"AuthorizedKeysFile {keys}/id.pub", f"SetEnv HOME={keys}", "UsePAM no"]
+        options += ["StrictModes no", "PidFile none", "Subsystem sftp internal-sftp"]
+        sshd = shlex.join([program("sshd"), "-f", os.devnull, *(f"-o{option}" for option in options)])
+        script = f"""
+            mount -t tmpfs -o ro none /sys/fs/cgroup; mount -t tmpfs none /run; mkdir /run/sshd
+            echo {name} >/proc/sys/kernel/hostname
+            {mounts}
+            {sshd}
+            echo up; exec >&-
+            while sleep 3600 & do wait; done"""
+        self._plug(name, Namespace(script, "--pid", "--fork", "--kill-child", "--mount-proc", "--uts", "--ipc"))
+
+    def _plug(self, name, host):
+        self._ports += 1
+        port, address = f"port{self._ports}", self.address(name)
+        self.switch.ip(
+            f"link add {port} type veth peer name eth0 netns {host.process.pid}", f"link set {port} master whole up"
+        )
+        hardware = f"02:00:00:00:00:{self._numbers[name]:02x}"
+        host.ip("link set lo up", f"link set eth0 address {hardware} up", f"address add {address}/24 dev eth0")
+        self.hosts[name] = host, port
+        return host
+
+    def shell(self, name, command):
+        """Runs in the host, and returns what it printed."""
+        outer = self.hosts[name][0].process.pid
+        first = Path(f"/proc/{outer}/task/{outer}/children").read_text().strip()
+        words = [program("nsenter"), "--target", first, "--net", "--pid", "--mount", "--uts", "bash", "-c", command]
+        return subprocess.run(words, capture_output=True, text=True, check=False).stdout
+
+    def engines(self):
+        """By host, how many engines truly run there."""
+        count = "cat /proc/[0-9]*/cmdline | tr '\\0' '\\n' | grep -c '^--alias$'"
+        return {node["name"]: int(self.shell(node["name"], count)) for node in self.cluster["nodes"]}
+
+    def reboot(self, name):
+        host, port = self.hosts[name]
+        self.switch.ip(f"link delete {port}")
+        host.end()
+        self._boot(name)
+
+    def partition(self, *names):
+        """These on one side and all others on the other; with none, it heals."""
+        self.switch.ip(
+            *(
+                f"link set {port} master {'apart' if name in names else 'whole'}"
+                for name, (_, port) in self.hosts.items()
+            )
+        )
+
+    def until_engines(self, **expected):
+        eventually(lambda: self.engines() == expected, 90)
