@@ -126,7 +126,7 @@ class Apply:
         Setting(self._observer, self.desired, snapshot, plan.steps, print).check()
         self.operator.approve(plan)
         if self.whole:
-            self._observer.record.note("attempted", self.desired, self._lease.epoch)
+            self._observer.record.note("attempted", self.desired)
         self._entry = self._entry or Entry(self.desired, self.command)
         self._drive(forgetting(self._observer, plan))
 
@@ -136,9 +136,9 @@ class Apply:
             with suppress(LlmgwError):
                 list(call.chunks())  # deleting can take longer than a time-out
         if self.whole and not plan.steps and not mass_stop(self.desired, snapshot, plan):
-            self._observer.record.note("attempted", self.desired, self._lease.epoch)
+            self._observer.record.note("attempted", self.desired)
             if plan.settled:
-                self._observer.record.note("applied", self.desired, self._lease.epoch)
+                self._observer.record.note("applied", self.desired)
 
     def _check_started(self) -> None:
         """An engine that came up and then died at once is this apply's failure, and no backoff to sit out."""

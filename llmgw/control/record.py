@@ -5,7 +5,7 @@
 | `node/<name>`            | what was last seen of the node                | the later sighting                 |
 | `silence/<name>`         | when it was first missed, after that sighting | the later sighting, then the first |
 | `refused/<node>/<id>`    | a start that the node would not take          | the later                          |
-| `attempted`, `applied`   | a revision, and who went by it                | the higher epoch, then the later   |
+| `attempted`, `applied`   | a revision, and who went by it                | the later                          |
 | `fetched`                | the loop's newest, and what is wrong with it  | the later                          |
 | `pause`, `drain/<node>`, | an operator's request; null once withdrawn    | the later                          |
 | `retry/<model>`,         |                                               |                                    |
@@ -54,13 +54,12 @@ class Record:
         entry = {"rank": rank, "value": value} | ({} if lasting else {"expires": now + KEPT_FOR})
         self.entries |= newer({key: entry}, self.entries)
 
-    def note(self, key: str, desired: Desired, epoch: int) -> None:
+    def note(self, key: str, desired: Desired) -> None:
         """As `attempted` or `applied`."""
         name, now = revision(desired), round(time.time(), 3)
         if (self.get(key) or {}).get("revision") != name:
-            before = self.entries.get(key, {"rank": [0, 0]})["rank"]
             value = Revision(name, now, whoami(), desired.commit.subject[:200] if desired.commit else "")
-            self.put(key, encode(value), [max(epoch, before[0]), max(now, before[1] + 0.001)], lasting=True)
+            self.put(key, encode(value), lasting=True)
 
     def note_fetched(self, fetched: Fetched) -> None:
         value = {key: text[:2000] for key, text in encode(fetched).items()}

@@ -21,7 +21,7 @@ def test_vllm_serves_an_answer_and_a_stop_leaves_no_process(live, nodes):
     }
     for number in range(nodes):
         live.node(f"n{number}")
-    args = ["--dtype", "float32", "--enforce-eager"]
+    args = ["--dtype", "float32", "--enforce-eager", "--no-async-scheduling"]
     live.model("smol", source=SMOL, engine="vllm", nodes=nodes, context_length=512, args=args, env=ON_THE_CPU).apply()
     assert "Paris" in live.run("chat", "smol", QUESTION, "--max-tokens", "16").stdout
     engines = [part["pid"] for part in live.replicas("ready")]

@@ -16,8 +16,12 @@ class Choice:
     standstill: str | None = None
 
 
-def choose(feed: Feed, cluster: str, snapshot: Snapshot, leased_at: float, allow_mass_stop: bool) -> Choice:
-    """The tip if it may be applied, else what the fleet last went by, and never anything older than that."""
+def choose(feed: Feed, cluster: str, snapshot: Snapshot, since: float, allow_mass_stop: bool) -> Choice:
+    """The tip if it may be applied, else what the fleet last went by, and never anything older than that.
+
+    Another controller may have gone on to a commit that this one lacks. `since` is the last moment at which that could
+    have become known: when the lease was taken, or the record changed. Only a fetch begun later settles the question.
+    """
     tip, record = feed.tip, snapshot.record
     recorded = record.attempted and record.attempted.revision
     rejected, held = tip.fault, None
@@ -26,8 +30,7 @@ def choose(feed: Feed, cluster: str, snapshot: Snapshot, leased_at: float, allow
             f'it renames the cluster "{cluster}" to "{tip.desired.name}", which would start everything a second time; '
             "to do that, destroy the old one and start the loop with an empty store"
         )
-    # While this controller held no lease, another may have gone on to a commit that this one has not fetched.
-    fresh = tip.fetched_at is not None and tip.fetched_at >= leased_at
+    fresh = tip.fetched_at is not None and tip.fetched_at >= since
     if tip.desired and tip.revision and not rejected:
         if tip.revision == recorded:
             return Choice(tip.desired)
@@ -43,9 +46,11 @@ def choose(feed: Feed, cluster: str, snapshot: Snapshot, leased_at: float, allow
     earlier = feed.load(recorded) if recorded else feed.last_good() if fresh else None
     if earlier:
         return Choice(earlier, rejected, held)
+    if not fresh and tip.failed_at < since:
+        return Choice(None, rejected, held)  # a fetch is under way
     why = (
         f"the fleet last went by {recorded}, which this controller does not have"
         if recorded
         else "it has no config to go by"
     )
-    return Choice(None, rejected, held, f"the loop changes nothing: {why}")
+    return Choice(None, rejected, held, f"the loop changes nothing, and leaves the fleet to others: {why}")

@@ -24,6 +24,7 @@ class Tip:
     fault: str | None = None  # why not
     fetched_at: float | None = None  # when the last fetch that succeeded began, by the monotonic clock
     fetch_error: str | None = None
+    failed_at: float = 0  # when the last fetch that failed began
     rewritten: bool = False  # it does not descend from the tip before it
 
 
@@ -46,16 +47,18 @@ class Feed:
     def _poll(self) -> None:
         while True:
             self._woken.clear()
+            began = time.monotonic()
             try:
-                self.tip = self._fetch()
+                self.tip = self._fetch(began)
             except Exception as error:  # whatever it is, the next try may go better
-                self.tip = replace(self.tip, fetch_error=str(error) if isinstance(error, LlmgwError) else repr(error))
+                why = str(error) if isinstance(error, LlmgwError) else repr(error)
+                self.tip = replace(self.tip, fetch_error=why, failed_at=began)
             self.on_change()
             self.after_fetch()
             self._woken.wait(self._interval)
 
-    def _fetch(self) -> Tip:
-        began, before = time.monotonic(), self.tip
+    def _fetch(self, began: float) -> Tip:
+        before = self.tip
         commit = self.mirror and self.mirror.fetch(self._origin.ref)
         rewritten = bool(
             commit
@@ -75,8 +78,8 @@ class Feed:
                 else self._origin.read(self._cache)
             )
         except LlmgwError as error:
-            return Tip(commit.sha if commit else None, None, str(error), began, None, rewritten)
-        return Tip(revision(desired), desired, None, began, None, rewritten)
+            return Tip(commit.sha if commit else None, None, str(error), began, rewritten=rewritten)
+        return Tip(revision(desired), desired, None, began, rewritten=rewritten)
 
     def descends(self, newer: str, older: str) -> bool:
         return bool(self.mirror and self.mirror.descends(newer, older))

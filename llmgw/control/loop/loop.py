@@ -51,6 +51,8 @@ class Loop:
         self._witness, self._allow_mass_stop = witness, allow_mass_stop
         self._config = fleet.desired  # what it last went by
         self._remembered: str | None = None
+        self._recorded: tuple[str | None, float] = None, 0.0  # the fleet's revision, and when that was learnt
+        self._stuck: tuple[object, str] | None = None
         self._configured: object = None
         self._known: object = None
 
@@ -97,7 +99,9 @@ class Loop:
         self.observer.record.read()
         if pause := self.observer.record.view().pause:
             return Role.PAUSED, f"it was paused by {pause.by}"
-        had = self.lease.epoch
+        if self._stuck and self._stuck[0] == self._hope():
+            return Role.BLOCKED, self._stuck[1]
+        had, self._stuck = self.lease.epoch, None
         if not had and (other := holder_of(self.fleet, other_than=self.lease.holder["id"])):
             return Role.STANDBY, f"{other} holds the fleet"
         try:
@@ -117,7 +121,13 @@ class Loop:
 
     def _reconcile(self) -> None:
         snapshot, record, tip = self.observer.snapshot(), self.observer.record, self.feed.tip
-        choice = choose(self.feed, self._config.name, snapshot, self.lease.taken_at, self._allow_mass_stop)
+        recorded = snapshot.record.attempted.revision if snapshot.record.attempted else None
+        if recorded != self._recorded[0]:
+            self._recorded = recorded, time.monotonic()
+            if recorded != tip.revision:
+                self.feed.wake()
+        since = max(self.lease.taken_at, self._recorded[1])
+        choice = choose(self.feed, self._config.name, snapshot, since, self._allow_mass_stop)
         if tip.fetched_at or tip.fetch_error:
             self._witness.chose(choice)
             record.note_fetched(Fetched(tip.revision, tip.fetch_error, choice.rejected, choice.held, choice.standstill))
@@ -130,16 +140,24 @@ class Loop:
         else:
             self._follow(desired, snapshot)
         record.write()
+        if choice.standstill:
+            self._stuck = self._hope(), choice.standstill
+            self.due_at = 0
+
+    def _hope(self) -> object:
+        """What must change before a loop that stood still is worth the lease again."""
+        tip, record = self.feed.tip, self.observer.record.view()
+        return tip.revision, tip.fetch_error is None, record.attempted, record.approved
 
     def _follow(self, desired: Desired, snapshot: Snapshot) -> None:
         record = self.observer.record
         if self._remembered != revision(desired):
             self._remembered = revision(desired)
             self.feed.remember(desired)
-        record.note("attempted", desired, self.lease.epoch)
+        record.note("attempted", desired)
         plan = make_plan(desired, snapshot)
         if plan.settled:
-            record.note("applied", desired, self.lease.epoch)
+            record.note("applied", desired)
         if plan.steps and not record.write():  # before any step, or a successor could go back behind this commit
             self.due_at = time.monotonic() + 1
             return

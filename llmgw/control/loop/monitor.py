@@ -123,7 +123,7 @@ class Monitor:
             ("fetch_failed", ""): tip.fetch_error,
             ("commit_rejected", name): choice.rejected and f"{name} is rejected: {choice.rejected}",
             ("commit_held", name): choice.held and f"{name} is held until `llmgw approve`: {choice.held}",
-            ("standstill", ""): (tip.fetch_error or choice.rejected or choice.held) and choice.standstill,
+            ("standstill", ""): choice.standstill,
         }
         self._stand("source", {key: message for key, message in conditions.items() if message})
         for why, trouble in ("fetch_failed", tip.fetch_error), ("rejected", choice.rejected), ("held", choice.held):

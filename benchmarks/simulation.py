@@ -1,0 +1,30 @@
+"""Many seeded histories of the loop under faults: `python -m benchmarks.simulation [HISTORIES [FIRST]]`."""
+
+import sys
+import time
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+
+from tests.simulation.world import World
+
+
+def history(seed):
+    try:
+        return World(seed).run()
+    except Exception as error:
+        print(f"seed {seed}: {error!r}"[:700], flush=True)
+        return Counter({("violation", ""): 1})
+
+
+def main(histories=10_000, first=0):
+    began = time.perf_counter()
+    with ProcessPoolExecutor() as pool:
+        tally = sum(pool.map(history, range(first, first + histories), chunksize=10), Counter())
+    violations = tally.pop(("violation", ""), 0)
+    print(f"{histories} histories, {violations} violations, {time.perf_counter() - began:.0f} s")
+    print(", ".join(f"{number} {action} {result}" for (action, result), number in sorted(tally.items())))
+    return bool(violations)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*map(int, sys.argv[1:])))

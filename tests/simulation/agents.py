@@ -1,0 +1,256 @@
+"""Nodes in memory. The lease's rules and the record's merge are the agent's own code."""
+
+import copy
+import time
+from itertools import count
+
+from llmgw.agent import fleetrecord
+from llmgw.agent.lease import Lease
+from llmgw.agent.wire import Refusal
+from llmgw.model.codec import encode
+from llmgw.transport.link import Call
+from llmgw.transport.pipe import Unreachable
+
+ORDERS = ("start", "stop", "forget", "drain")
+LIVE = ("starting", "ready", "draining")
+
+
+class Node:
+    def __init__(self, world, seen):
+        self.world, self.name, self.seen = world, seen.name, seen
+        self.cards = [encode(card) for card in seen.gpus]
+        self.up, self.replicas, self.links = True, {}, []
+        self.lease, self.entries, self.stamp, self.draining_since = {"epoch": 0}, {}, None, None
+
+    def live(self):
+        return [r for r in self.replicas.values() if r["state"] in LIVE and not r["prepare_only"]]
+
+    def overbooked(self, *more):
+        for card in self.seen.gpus:
+            shares = [replica["share_mib"] for replica in (*self.live(), *more) if card.index in replica["gpus"]]
+            if (None in shares and len(shares) > 1) or sum(filter(None, shares)) + card.foreign_mib > card.memory_mib:
+                return True
+        return False
+
+    def become(self, replica, state, message="", cause=None):
+        if replica["state"] == "ready":
+            self.world.fell(replica)
+        replica.update(state=state, since=time.time(), message=message, cause=cause)
+
+    def reboot(self, up):
+        self.up = up
+        for link in list(self.links):
+            link.close("the connection was lost")
+        for id, replica in list(self.replicas.items()):
+            if replica["state"] == "draining":
+                self._stopped(id)
+            elif replica["state"] in LIVE:
+                self.become(replica, "failed", "the node restarted", "node")
+
+    def _stopped(self, id):
+        if self.replicas[id].get("standby"):
+            self.become(self.replicas[id], "stopped")
+        else:
+            del self.replicas[id]
+
+    def tick(self):
+        for id, replica in list(self.replicas.items()):
+            if replica["due"] > time.time() or replica["state"] not in ("starting", "draining"):
+                continue
+            if replica["state"] == "draining" or replica["prepare_only"]:
+                self._stopped(id)
+            elif "--broken" in replica["launch"]["command"]["argv"]:
+                self.become(replica, "failed", "it exited", "engine")
+            else:
+                self.become(replica, "ready")
+                replica["ready_at"] = time.time()
+
+
+class _Lease(Lease):
+    def __init__(self, link):
+        self._link = link
+
+    def _load(self):
+        return self._link.node.lease
+
+    def _save(self, lease):
+        self._link.node.lease = lease
+
+    def _agent(self):
+        return self._link
+
+    def _live(self, lease):
+        return lease.get("agent") in self._link.node.links and time.monotonic() < lease["expires"]
+
+
+class Link:
+    """A connection and the agent at its end. Orders and their replies each take a random time, or are lost."""
+
+    timeout = 15
+
+    def __init__(self, controller, node):
+        self.controller, self.node, self.world = controller, node, node.world
+        self.identity, self.closed, self.lease = node.name, "", _Lease(self)
+        self.on_report, self.on_close = lambda _: None, lambda: None
+        self._sequence, self._pushed, self._flight, self._calls = count(1), None, [], []
+        node.links.append(self)
+
+    @property
+    def cut(self):
+        return not self.world.connected(self.controller, self.node)
+
+    def close(self, why="closed"):
+        if not self.closed:
+            self.closed = why
+            if not self.cut or not self.node.up:  # else the agent does not learn of it
+                self.node.links.remove(self)
+            for call in self._calls:
+                call.put({"closed": why})
+            self.on_close()
+
+    def call(self, op, **args):
+        return self.submit(op, **args).result()
+
+    def submit(self, op, **args):
+        call = Call(self)
+        self._calls = [other for other in self._calls if not other._answered] + [call]
+        if self.closed:
+            call.put({"closed": self.closed})
+        elif op in ORDERS:
+            self._flight.append((call, lambda: self._answer(op, args), None))
+        elif not self.cut:
+            self._deliver(call, self._answer(op, args))
+        elif op != "ping":  # whoever asks this waits for the answer, and times out
+            self.close("no answer")
+        return call
+
+    def _deliver(self, call, reply):
+        if self.world.chance(self.world.loss):
+            self.close("the reply was lost")
+        elif not self.closed:
+            call.put(reply)
+
+    def tick(self):
+        """An order may still arrive after its sender has given up on it, for as long as the agent lives."""
+        if self.cut:
+            return
+        if self._flight and self.world.chance(0.8):
+            call, request, reply = self._flight.pop(0)
+            if request:
+                self._flight.insert(0, (call, None, request()))
+            if not request or self.world.chance(0.5):
+                self._deliver(call, reply or self._flight.pop(0)[2])
+        if self.closed and self in self.node.links:
+            self.node.links.remove(self)
+        state = self._state()
+        if state != self._pushed and not self.closed and not self.controller.frozen:
+            self._pushed = state
+            self.on_report(self.op_report())
+
+    def _answer(self, op, args):
+        try:
+            if op in ORDERS:
+                self.lease.check()
+                self.world.ordered(self, op, args)
+            result = getattr(self, f"op_{op}")(**args)
+            return {"result": self.op_report() if op in (*ORDERS, "take_lease") else result}
+        except Refusal as refusal:
+            return {"refusal": str(refusal), "code": refusal.code}
+
+    def _state(self):
+        node = self.node
+        return [(id, r["state"]) for id, r in node.replicas.items()], self.lease.view(), node.stamp, node.draining_since
+
+    def op_report(self, weights=None):
+        node = self.node
+        facts = {"cpus": 8, "memory_mib": 1000, "arch": "x86_64", "gpus": node.cards, "weights": []}
+        state = {"draining_since": node.draining_since, "lease": self.lease.view(), "record": node.stamp}
+        replicas = [dict(replica) for replica in node.replicas.values()]
+        return {**facts, **state, "replicas": replicas, "sequence": next(self._sequence), "now": time.time()}
+
+    def op_watch(self):
+        pass
+
+    def op_evict(self, weights):
+        pass
+
+    def op_ping(self, renew):
+        if renew:
+            self.lease.renew()
+
+    def op_take_lease(self, **terms):
+        self.lease.take(**terms)
+
+    def op_release_lease(self):
+        self.lease.release()
+
+    def op_read_record(self):
+        return {"entries": dict(self.node.entries), "stamp": self.node.stamp}
+
+    def op_merge_record(self, entries, now):
+        before = self.node.stamp
+        if news := fleetrecord.newer(entries, self.node.entries):
+            self.node.entries, self.node.stamp = self.node.entries | news, str(next(self.world.stamps))
+        return [before, self.node.stamp]
+
+    def op_discard_record(self, stamp):
+        if stamp == self.node.stamp:
+            self.node.entries, self.node.stamp = {}, None
+
+    def op_launch(self, id):
+        if id not in self.node.replicas:
+            raise Refusal(f"there is no replica {id}")
+        return copy.copy(self.node.replicas[id]["launch"])
+
+    def op_start(self, launch, secrets):
+        node, replica, preparing = self.node, launch["replica"], launch.get("prepare_only")
+        existing = node.replicas.get(replica["id"], {"state": "absent"})
+        if existing["state"] == "draining":
+            raise Refusal("it is still stopping")
+        if existing["state"] in LIVE and (preparing or not existing["prepare_only"]):
+            return
+        if not preparing and node.overbooked(replica):
+            self.world.refused_for_room(self)
+            raise Refusal("the card is no longer free")
+        times = {"since": time.time(), "started_at": time.time(), "ready_at": None, "due": self.world.soon()}
+        blank = {
+            "state": "starting",
+            "message": "",
+            "cause": None,
+            "progress": None,
+            "tail": None,
+            "ports": {"dist": 1},
+        }
+        node.replicas[replica["id"]] = {**replica, **times, **blank, "prepare_only": preparing, "launch": launch}
+
+    def op_stop(self, id, grace, standby=False):
+        replica = self.node.replicas.get(id)
+        if replica and replica["state"] != "draining":
+            self.node.become(replica, "draining")
+            replica.update(due=self.world.soon(), standby=standby)
+
+    def op_forget(self, ids):
+        for id in ids:
+            if self.node.replicas.get(id, {}).get("state") in ("failed", "stopped"):
+                del self.node.replicas[id]
+
+    def op_drain(self, on):
+        self.node.draining_since = (self.node.draining_since or time.time()) if on else None
+
+
+class Dialer:
+    def __init__(self, controller):
+        self._controller = controller
+
+    def dial(self, cluster, node):
+        target = self._controller.world.nodes[node.name]
+        if not self._controller.world.connected(self._controller, target):
+            raise Unreachable("no answer")
+        return Link(self._controller, target)
+
+    def in_background(self, dial):
+        dial()
+        return lambda: None
+
+    def address(self, node):
+        return node.name

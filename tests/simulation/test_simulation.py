@@ -1,0 +1,60 @@
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+
+from llmgw.agent.lease import Lease
+from llmgw.control.loop import loop
+from llmgw.control.observe import Observer
+from llmgw.planner.plan import plan
+from tests.simulation.world import World
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize("first", range(0, 200, 50))
+def test_no_history_breaks_a_rule_and_all_converge(first):
+    tally = sum((World(seed).run() for seed in range(first, first + 50)), Counter())
+    assert tally["start", "done"] > 200 and tally["stop", "done"] > 100 and tally["start", "failed"] > 10
+
+
+def heedless_of_order(monkeypatch):
+    def planner(desired, snapshot):
+        made = plan(desired, snapshot)
+        return replace(made, steps=tuple(replace(step, after=()) for step in made.steps))
+
+    monkeypatch.setattr(loop, "make_plan", planner)
+
+
+def unfenced(monkeypatch):
+    monkeypatch.setattr(Lease, "check", lambda lease: lease._load())
+    monkeypatch.setattr(Lease, "renew", lambda lease: None)
+    monkeypatch.setattr("llmgw.control.lease.Lease.intact", True)
+
+
+def impatient(monkeypatch):
+    missed = Observer._missed
+    monkeypatch.setattr(Observer, "_missed", lambda *args: replace(missed(*args), silent_since=1.0))
+
+
+def trusts_an_old_fetch(monkeypatch):
+    choose = loop.choose
+    monkeypatch.setattr(
+        loop, "choose", lambda feed, name, snapshot, since, allow: choose(feed, name, snapshot, 0, allow)
+    )
+
+
+@pytest.mark.parametrize(
+    "plant, broken",
+    [
+        (heedless_of_order, "rule 8"),
+        (unfenced, "without the lease"),
+        (impatient, "rule 7"),
+        (trusts_an_old_fetch, "went back"),
+    ],
+)
+def test_it_catches_a_planted_bug(monkeypatch, plant, broken):
+    plant(monkeypatch)
+    with pytest.raises(AssertionError, match=broken):
+        for seed in range(600):
+            World(seed).run()
