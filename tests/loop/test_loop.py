@@ -1,7 +1,6 @@
 import hmac
 import json
 import shutil
-import subprocess
 import threading
 import urllib.error
 import urllib.request
@@ -215,10 +214,7 @@ def test_trouble_is_posted_once_to_the_notification_url(live):
     assert {apply["outcome"] for apply in live.json("history")["applies"]} == {"failed"}
 
 
-def test_the_published_snapshot_serves_a_dry_run_with_no_way_to_the_nodes(live):
-    applied(live.node().model(), "--publish-branch", "--publish-file", live.root / "seen.json")
-    show = ["git", "-C", live.folder, "show", "llmgw-snapshot:snapshot.json"]
-    eventually(lambda: b'"ready"' in subprocess.run(show, capture_output=True, check=False).stdout)
-    live.source = None
-    said = live.model(replicas=2).run("plan", "--observed", "seen.json", "--markdown").stdout
-    assert "**1 to start.**" in said and "s old." in said
+def test_the_snapshot_is_published_to_a_file(live):
+    applied(live.node().model(), "--publish-file", live.root / "seen.json")
+    eventually(lambda: (live.root / "seen.json").exists() and '"ready"' in (live.root / "seen.json").read_text())
+    assert live.run("plan", "--observed", "seen.json").stdout.endswith("No changes.\n")

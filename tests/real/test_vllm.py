@@ -12,7 +12,7 @@ pytestmark = [pytest.mark.real, pytest.mark.skipif(not VLLM, reason="opt in with
 ON_THE_CPU = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "GLOO_SOCKET_IFNAME": "lo"}
 
 
-@pytest.mark.parametrize("nodes", [1, 2])
+@pytest.mark.parametrize("nodes", [1, 3])  # SmolLM2 has nine heads
 def test_vllm_serves_an_answer_and_a_stop_leaves_no_process(live, nodes):
     live.cluster |= {
         "engines": {"vllm": {"command": [VLLM]}},
@@ -21,8 +21,10 @@ def test_vllm_serves_an_answer_and_a_stop_leaves_no_process(live, nodes):
     }
     for number in range(nodes):
         live.node(f"n{number}")
-    args = ["--dtype", "float32", "--enforce-eager", "--no-async-scheduling"]
-    live.model("smol", source=SMOL, engine="vllm", nodes=nodes, context_length=512, args=args, env=ON_THE_CPU).apply()
+    args = ["--dtype", "float32", "--enforce-eager"]
+    live.model(
+        "smol", source=SMOL, engine="vllm", nodes=nodes, tp=nodes, context_length=512, args=args, env=ON_THE_CPU
+    ).apply()
     assert "Paris" in live.run("chat", "smol", QUESTION, "--max-tokens", "16").stdout
     engines = [part["pid"] for part in live.replicas("ready")]
     processes = [pid for engine in engines for pid in (engine, *descendants(engine))]

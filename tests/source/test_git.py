@@ -1,4 +1,5 @@
 import subprocess
+import tempfile
 import threading
 from base64 import b64encode
 from functools import partial
@@ -8,7 +9,7 @@ import pytest
 
 from llmgw.model.errors import LlmgwError
 from llmgw.source.origin import Origin
-from tests.support.tools import commit, git, write_tree
+from tests.support.tools import commit, git, program, write_tree
 
 
 def cluster(name):
@@ -121,3 +122,23 @@ def test_a_token_in_the_url_reaches_the_server_and_no_command_line_message_or_fi
         server.shutdown()
     stored = b"".join(path.read_bytes() for path in (tmp_path / "cache").rglob("*") if path.is_file())
     assert "t0ken" not in f"{caught.value} {commands} {stored}" and any("fetch" in words for words in commands)
+
+
+def test_an_openpgp_signature_counts_only_if_its_key_is_listed(tmp_path, repo, monkeypatch):
+    def gpg(*words):
+        return subprocess.run([program("gpg"), "--batch", *words], capture_output=True, check=True).stdout
+
+    with tempfile.TemporaryDirectory() as home:  # a short path, for the socket of gpg's agent
+        monkeypatch.setenv("GNUPGHOME", home)
+        for name in "listed", "own":
+            gpg("--passphrase", "", "--quick-generate-key", f"{name}@example.org", "ed25519")
+        (tmp_path / "signers").write_bytes(gpg("--armor", "--export", "listed@example.org"))
+        origin = Origin(f"file://{repo}", signers=str(tmp_path / "signers"))
+        try:
+            git(repo, "commit", "--allow-empty", "-Slisted@example.org", "-m", "Listed")
+            assert origin.read(tmp_path / "cache").commit.subject == "Listed"
+            git(repo, "commit", "--allow-empty", "-Sown@example.org", "-m", "In the user's keyring")
+            with pytest.raises(LlmgwError, match="is not signed by a key in"):
+                origin.read(tmp_path / "cache")
+        finally:
+            subprocess.run(["gpgconf", "--kill", "all"], check=False)
