@@ -17,6 +17,7 @@ from llmgw.transport.pipe import Unreachable
 
 BEATS_PER_LEASE = 3
 LONGEST_REDIAL = 30.0
+_DIALS_AT_A_TIME = 50  # each may wait a moment for its turn, and the heartbeat must not
 
 
 class Fleet:
@@ -78,14 +79,15 @@ class Fleet:
 
     def redial(self) -> None:
         """Like `connect`, but it does not wait, and leaves a node alone for longer after each miss."""
-        now = time.monotonic()
+        now, due = time.monotonic(), []
         for member in self.members.values():
-            if member.reachable:
-                member.misses *= now < member.dialled_at + LONGEST_REDIAL
-            elif not member.dialling and (
-                not member.misses or now >= member.dialled_at + min(2 ** (member.misses - 1), LONGEST_REDIAL)
-            ):
-                self._start_dialling(member)
+            pause = min(2 ** (member.misses - 1), LONGEST_REDIAL) if member.misses else 0
+            if member.reachable and now >= member.dialled_at + LONGEST_REDIAL:
+                member.misses = 0
+            elif not member.reachable and not member.dialling and now >= member.dialled_at + pause:
+                due.append(member)
+        for member in sorted(due, key=lambda member: member.dialled_at)[:_DIALS_AT_A_TIME]:
+            self._start_dialling(member)
 
     def _start_dialling(self, member: Member) -> Callable[[], None]:
         member.dialling, member.misses = True, min(member.misses + 1, 16)

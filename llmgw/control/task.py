@@ -151,7 +151,7 @@ class Task:
 
     def _stop(self, step: Stop) -> Waiting:
         if step.room_for:
-            parts = self._setting.starts[step.room_for]
+            parts = self._setting.starts.get(step.room_for, [])
             for part in parts:
                 yield from self._send(part, prepare_only=True, head={})
             yield from self._follow([(step, part.node) for part in parts], step.room_for, until="gone")

@@ -32,9 +32,9 @@ class Node:
                 return True
         return False
 
-    def become(self, replica, state, message="", cause=None):
+    def become(self, replica, state, message="", cause=None, stopper=None):
         if replica["state"] == "ready":
-            self.world.fell(replica)
+            self.world.fell(replica, stopper)
         replica.update(state=state, since=time.time(), message=message, cause=cause)
 
     def reboot(self, up):
@@ -210,7 +210,7 @@ class Link:
         if existing["state"] in LIVE and (preparing or not existing["prepare_only"]):
             return
         if not preparing and node.overbooked(replica):
-            self.world.refused_for_room(self)
+            self.world.tally["start", "refused for room"] += 1
             raise Refusal("the card is no longer free")
         times = {"since": time.time(), "started_at": time.time(), "ready_at": None, "due": self.world.soon()}
         blank = {
@@ -226,7 +226,7 @@ class Link:
     def op_stop(self, id, grace, standby=False):
         replica = self.node.replicas.get(id)
         if replica and replica["state"] != "draining":
-            self.node.become(replica, "draining")
+            self.node.become(replica, "draining", stopper=self)
             replica.update(due=self.world.soon(), standby=standby)
 
     def op_forget(self, ids):

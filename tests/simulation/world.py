@@ -105,7 +105,7 @@ class World:
     def __init__(self, seed):
         self.rng, self.now, self.stamps, self.tally = random.Random(seed), NOON, count(1), Counter()
         desired, snapshot = random_site(self.rng)
-        self.commits, self.apart, self.loss, self.fallen, self.epochs, self.split_at = [], set(), 0.0, {}, {}, 0
+        self.commits, self.apart, self.loss, self.fallen, self.epochs = [], set(), 0.0, {}, {}
         self.nodes = {seen.name: Node(self, seen) for seen in snapshot.nodes}
         self.commit(replace(desired, policy=replace(desired.policy, lost_after=40, drain_grace=40, max_backoff=20)))
 
@@ -170,7 +170,6 @@ class World:
                 self.apart = (
                     set() if self.apart else {name for name in (*self.nodes, "first", "second") if self.chance(0.4)}
                 )
-                self.split_at = self.now
             case 9:
                 controller.store = rng.choice([controller.store, {"has": -1, "good": None}])
                 controller.restart()
@@ -203,7 +202,7 @@ class World:
         self._request(f"approved/c{len(self.commits) - 1}", {"at": "2026-06-01T12:00:00Z"})
 
     def _settle(self):
-        self.apart, self.loss, self.split_at = set(), 0, self.now if self.apart else self.split_at
+        self.apart, self.loss = set(), 0
         for node in self.nodes.values():
             node.up = True
         for controller in self.controllers:
@@ -237,8 +236,8 @@ class World:
 
     # The rules.
 
-    def fell(self, replica):
-        self.fallen[replica["model"], replica["id"]] = self.now
+    def fell(self, replica, stopper):
+        self.fallen[replica["model"], replica["id"]] = self.now, stopper
 
     def check_decision(self, controller, step):
         if step.reason.endswith(" is lost"):
@@ -263,26 +262,20 @@ class World:
         self.epochs[node.name] = epoch
         replica = node.replicas.get(args.get("id"))
         if op == "stop" and replica and replica["state"] == "ready" and args["grace"] and not link.closed:
-            self._check_stop(replica, *link.controller.steps["stop", replica["id"]])
+            self._check_stop(link, replica, *link.controller.steps["stop", replica["id"]])
 
-    def _check_stop(self, replica, step, desired):
+    def _check_stop(self, link, replica, step, desired):
         model = desired.model_named.get(replica["model"])
         if not model or any(word in step.reason for word in ("displaced", "drain_grace", "of its", "has begun")):
             return
         others = {
             r["id"] for n in self.nodes.values() for r in n.live() if r["model"] == model.name and r["state"] == "ready"
         }
-        ours = {id for controller in self.controllers if not self.split_at for _, id in controller.steps if _ == "stop"}
-        others |= {
-            id
-            for (name, id), at in self.fallen.items()
-            if name == model.name and at > self.now - STALE_FOR and id not in ours
-        }
+        own = [member.link for member in link.controller.loop.fleet.reachable()]
+        # Its controller may not have heard yet of a crash, or of a stop by another.
+        for (name, id), (at, stopper) in self.fallen.items():
+            others |= {id} if name == model.name and at > self.now - STALE_FOR and stopper not in own else set()
         if "not ready yet" in step.reason or (replica["ready_at"] > self.now - STALE_FOR and "wanted" in step.reason):
             return  # it came up only as it was being stopped
         floor = 0 if step.standby else model.min_replicas
         assert len(others - {replica["id"]}) >= floor, f"rule 8: {step} leaves {others}"
-
-    def refused_for_room(self, link):
-        """The agent has the last word, but with one controller and no fault it should never need it."""
-        self.tally["refused for room", "failed"] += 1
