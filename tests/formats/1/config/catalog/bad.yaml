@@ -1,0 +1,14 @@
+{
+ "name": "bad",
+ "source": "/srv/llmgw-sample/tiny.gguf",
+ "replicas": 1,
+ "profiles": [
+  {
+   "name": "p",
+   "engine": "llamacpp",
+   "env": {
+    "STANDIN_EXITS": "3"
+   }
+  }
+ ]
+}

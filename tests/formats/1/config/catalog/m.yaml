@@ -1,0 +1,11 @@
+{
+ "name": "m",
+ "source": "/srv/llmgw-sample/tiny.gguf",
+ "replicas": 1,
+ "profiles": [
+  {
+   "name": "p",
+   "engine": "llamacpp"
+  }
+ ]
+}
