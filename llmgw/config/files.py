@@ -19,7 +19,7 @@ class File:
     text: str
 
     def problem(self, line: int, message: str, hint: str = "") -> Problem:
-        lines = self.text.split("\n", line)
+        lines = self.text.split("\n", max(line, 0))
         return Problem(self.name, line, message, hint, lines[line - 1] if 0 < line <= len(lines) else "")
 
 

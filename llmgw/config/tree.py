@@ -79,8 +79,10 @@ def _syntax_problem(file: File, error: yaml.MarkedYAMLError) -> Problem:
         hint = "the file holds an unresolved merge conflict"
     elif "\t" in text[: len(text) - len(text.lstrip())]:
         hint = "indent with spaces, not tabs"
-    elif "\N{NO-BREAK SPACE}" in text:
-        hint = "the line has a no-break space; type it again with plain spaces"
+    elif "\N{NO-BREAK SPACE}" in text + file.problem(line - 1, "").text:
+        hint = "this line or the one before has a no-break space; type it again with plain spaces"
+    elif file.text.lstrip().startswith("```"):
+        hint = "remove the ``` lines, which are Markdown's"
     elif begun != line:
         hint = f"{error.context} that begins on line {begun}"
     return file.problem(line, f"this is not YAML: {error.problem}", hint)

@@ -70,7 +70,7 @@ def _converters(hint: Any) -> tuple[Convert | None, Convert | None]:
         read, write = _converters(args[0])
         if read and write:
             return (lambda items: tuple(map(read, items))), (lambda items: list(map(write, items)))
-        return tuple, list
+        return (lambda items: tuple(map(read, items))) if read else tuple, list
     if origin is Mapping:
         read, write = _converters(args[1])
         if read and write:
@@ -80,7 +80,7 @@ def _converters(hint: Any) -> tuple[Convert | None, Convert | None]:
         return (lambda data: decode(hint, data)), encode
     if isinstance(hint, type) and issubclass(hint, Enum):
         return hint, str
-    return None, None
+    return int if hint is int else None, None  # JSON Schema takes 2.0 for a whole number
 
 
 def _each_value(convert: Convert) -> Convert:

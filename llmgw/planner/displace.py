@@ -10,11 +10,13 @@ from llmgw.planner.options import Shape
 from llmgw.planner.search import Want, placement
 
 Cost = tuple[int, int, int]  # the highest priority among the victims, their number, and their MiB
+Orders = dict[tuple[Shape, int], list[tuple[Host, Kind]]]
 
 
 class Displacer:
-    def __init__(self, layout: Layout, residents: Mapping[Claim, Unit]) -> None:
-        """`residents` are the running replicas that no step stops yet."""
+    def __init__(self, layout: Layout, residents: Mapping[Claim, Unit], orders: Orders | None = None) -> None:
+        """`residents` are the running replicas that no step stops yet. Attempts at one packing share `orders`."""
+        self._orders = {} if orders is None else orders
         self._layout, self._residents = layout, residents
         self._lowest = min((claim.priority for claim in residents), default=None)
         self._queues: dict[tuple[Shape, int], deque[tuple[Host, Kind]]] = {}
@@ -52,11 +54,17 @@ class Displacer:
 
     def _queue(self, shape: Shape, priority: int) -> deque[tuple[Host, Kind]]:
         """The hosts where it could be done, the cheapest first. Each is looked at again when its turn comes."""
-        if (shape, priority) not in self._queues:
+        key = shape, priority
+        if key not in self._orders:
             places = [(host, kind) for kind in self._layout.search.kinds(shape) for host in kind.hosts]
             costs = {place: cleared[0] for place in places if (cleared := self._clear_host(*place, shape, priority))}
-            self._queues[shape, priority] = deque(sorted(costs, key=costs.__getitem__))
-        return self._queues[shape, priority]
+            self._orders[key] = [
+                *sorted(costs, key=costs.__getitem__),
+                *(place for place in places if place not in costs),
+            ]
+        if key not in self._queues:
+            self._queues[key] = deque(self._orders[key])
+        return self._queues[key]
 
     def _clear_host(
         self, host: Host, kind: Kind, shape: Shape, priority: int

@@ -11,7 +11,7 @@ from functools import partial
 
 from llmgw.planner.board import Board, Claim
 from llmgw.planner.census import Herd, Unit
-from llmgw.planner.displace import Displacer
+from llmgw.planner.displace import Displacer, Orders
 from llmgw.planner.layout import Layout
 from llmgw.planner.options import Options, Shape
 from llmgw.planner.polish import polish
@@ -30,6 +30,7 @@ class Packer:
         self, board: Board, options: Options, settled: Mapping[Herd, list[Claim]], residents: Mapping[Claim, Unit]
     ) -> None:
         self._board, self._options, self._settled, self._residents = board, options, settled, residents
+        self._orders: Orders = {}
 
     def pack(self, wants: Sequence[Want], successor: Successor) -> Layout:
         """The result is booked on the board."""
@@ -64,7 +65,7 @@ class Packer:
         for want in wants:
             tiers[want.model.priority].append(want)
         repair = Repair(layout, effort=_EFFORT)
-        displacer = Displacer(layout, self._residents)
+        displacer = Displacer(layout, self._residents, self._orders)
         while tiers:
             tier = _in_order(tiers.pop(max(tiers)), layout.search.taste)
             for held in (False, True):
@@ -90,6 +91,8 @@ def _tastes(wants: Sequence[Want]) -> Iterator[Taste]:
         yield Taste(spread=False, wholes_first=True)
     if any(len(want.options) > 1 for want in wants):
         yield Taste(spread=False, thrifty=True)
+    if len({want.herd for want in wants}) > 1 and any(want.herd.wanted > 1 for want in wants):
+        yield Taste(spread=False, fair=True)
 
 
 def _in_order(wants: list[Want], taste: Taste) -> list[Want]:
@@ -112,12 +115,19 @@ def _in_order(wants: list[Want], taste: Taste) -> list[Want]:
                 -share,
                 want.model.name,
             )
-    return sorted(wants, key=lambda want: keys[want.herd])
+    ordered = sorted(wants, key=lambda want: keys[want.herd])
+    firsts = {want.herd: want for want in reversed(ordered) if taste.fair and not (want.herd.kept or want.herd.old)}
+    return (
+        sorted(ordered, key=lambda want: (not want.herd.standby, firsts.get(want.herd) is not want))
+        if firsts
+        else ordered
+    )
 
 
-def _merit(priorities: set[int], layout: Layout) -> tuple[list[int], int]:
-    """More replicas running, by priority; then fewer disturbed."""
+def _merit(priorities: set[int], layout: Layout) -> tuple[list[int], int, int]:
+    """More replicas running, by priority; then fewer disturbed; then more models served."""
     running = Counter(dict.fromkeys(priorities, 0))
     running.update(want.model.priority for want in layout.placed if not want.held)
     running.subtract(unit.claim.priority for unit in layout.displaced)
-    return [running[priority] for priority in sorted(running, reverse=True)], -len(layout.displaced)
+    served = {want.herd for want in layout.placed if not (want.held or want.herd.kept or want.herd.old)}
+    return [running[priority] for priority in sorted(running, reverse=True)], -len(layout.displaced), len(served)

@@ -60,6 +60,9 @@ class _Rollout:
         self._draft, self._herd, self._after = draft, herd, after
         self._left = to_roll(draft, herd)
         self._retired: list[Unit] = []
+        self._layout = draft.layout()
+        self._last_stop: Ids = ()
+        self._awaited = 0  # how many of the model's starts the last stop waits for, directly or not
 
     def run(self) -> None:
         draft, herd = self._draft, self._herd
@@ -72,6 +75,12 @@ class _Rollout:
                 break
         draft.retired += self._retired
 
+    def _next_layout(self) -> Layout:
+        """The same one, emptied: it has counted the model's replicas on each node."""
+        for part in self._layout.placed, self._layout.displaced, self._layout.pinned:
+            part.clear()
+        return self._layout
+
     def _want(self, unit: Unit, keep_rank: bool) -> Want:
         want = self._draft.want(self._herd, f"replaces {unit.id}: {unit.why}", unit)
         rank = next((profile.priority for profile, _ in want.options if meets(profile, unit.parts)), None)
@@ -81,7 +90,7 @@ class _Rollout:
 
     def _beside(self, keep_rank: bool) -> bool:
         """Starts all that fit at once."""
-        draft, layout = self._draft, self._draft.layout()
+        draft, layout = self._draft, self._next_layout()
         for unit in self._left:
             if not draft.may_try(self._herd) or not layout.place(self._want(unit, keep_rank)):
                 break
@@ -98,18 +107,21 @@ class _Rollout:
 
     def _in_place(self, keep_rank: bool, displacing: bool = False) -> bool:
         draft, herd = self._draft, self._herd
-        if self._hindrance():
+        if self._hindrance:
             return False
         for unit in self._left:
-            layout, mark, want = draft.layout(), draft.board.mark(), self._want(unit, keep_rank)
+            layout, mark, want = self._next_layout(), draft.board.mark(), self._want(unit, keep_rank)
             draft.board.unbook(unit.claim)
             if layout.place(want) or (displacing and Displacer(layout, draft.residents).make_room(want)):
-                after = (*self._after, *draft.script.starts[herd.name])
-                if draft.serving(herd) == [unit] and not draft.script.starts[herd.name]:
+                starts = draft.script.starts[herd.name]
+                after, self._awaited = (*self._after, *self._last_stop, *starts[self._awaited :]), len(starts)
+                if not starts and draft.serving(herd) == [unit]:
                     draft.script.warnings.append(
                         f"{herd.name} will be down while it restarts: there is no room for a second replica"
                     )
-                draft.stop(unit, "to make room for its replacement", after, layout.placed[want], standby=True)
+                self._last_stop = draft.stop(
+                    unit, "to make room for its replacement", after, layout.placed[want], standby=True
+                )
                 self._left.remove(unit)
                 self._write(layout)
                 return True
@@ -119,11 +131,11 @@ class _Rollout:
     def _displacing(self) -> bool:
         """A lower model gives way only to a version that fits in no other way."""
         draft, unit = self._draft, self._left[0]
-        if self._herd.failures.halts_rollout or self._hindrance():
+        if self._herd.failures.halts_rollout or self._hindrance:
             return False
         if self._in_place(keep_rank=False, displacing=True):
             return True
-        layout = draft.layout()
+        layout = self._next_layout()
         if not Displacer(layout, draft.residents).make_room(self._want(unit, keep_rank=False)):
             return False
         self._retire(unit, self._write(layout))
@@ -135,6 +147,7 @@ class _Rollout:
         draft.unplaced += filter(None, map(draft.successor, layout.displaced))
         return draft.write(layout, self._after)
 
+    @cached_property
     def _hindrance(self) -> Wait | None:
         """Why no replica may be stopped ahead of its replacement."""
         herd = self._herd
@@ -151,7 +164,7 @@ class _Rollout:
         return None
 
     def _explain(self) -> None:
-        hindrance = self._hindrance()
+        hindrance = self._hindrance
         if hindrance:
             self._draft.script.waiting.append(hindrance)
         else:

@@ -1,16 +1,17 @@
 """Finds room for one replica among what is free."""
 
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from heapq import merge
-from itertools import chain
+from itertools import chain, islice
 
 from llmgw.model.desired import Model, Profile
 from llmgw.planner.board import Board, Claim, Host, Kind, Slot, Spot, room_on
 from llmgw.planner.census import Herd, Unit
 from llmgw.planner.options import Option, Options, Shape
 
+_LOOKS = 24  # how far a preference is searched for, so that a model with a replica on every node stays cheap
 NOBODY: frozenset[Host] = frozenset()
 NO_SLOTS: frozenset[Slot] = frozenset()
 
@@ -46,6 +47,7 @@ class Taste:
     # leave the small cards to the former.
     shares_on_large: bool = False
     wholes_first: bool = False
+    fair: bool = False  # every model's first replica before any model's second
 
 
 @dataclass
@@ -84,34 +86,49 @@ class Search:
         if not anywhere or not self.taste.spread:
             return anywhere
         holders = self.options.holders(profile.source)
-        if not holders and not any(siblings[host] for host, _ in anywhere):
-            return anywhere
-        # With a replica on every node that has room, the nodes that have the fewest come next.
-        for most in range(min(3, max(siblings[host] for host, _ in anywhere)) + 1):
-            spots = chain(self._on_holders(shape, holders, slots), self._fits(shape, slots))
-            if found := _gather(shape, (spot for spot in spots if siblings[spot[0]] <= most), hosts):
-                return tuple(_apart(spot, shape, want.model.name, slots) for spot in found) if most else found
-        return anywhere
+        rank = {}
+        for spot in chain(
+            anywhere, self._on_holders(shape, holders, len(siblings), slots), self._fits(shape, slots, _LOOKS)
+        ):
+            host = spot[0]
+            if host not in hosts and spot not in rank:
+                rank[spot] = siblings.get(host, 0), bool(holders) and profile.source not in host.seen.weights
+                if shape.nodes == 1 and rank[spot] == (0, False):
+                    return (spot,)
+        found = _gather(shape, sorted(rank, key=rank.__getitem__), hosts)
+        return tuple(_apart(spot, shape, want.model.name, slots) for spot in found)
 
-    def _fits(self, shape: Shape, shunned: frozenset[Slot]) -> Iterator[Spot]:
+    def _fits(self, shape: Shape, shunned: frozenset[Slot], looks: int | None = None) -> Iterator[Spot]:
+        """With `looks`, only so many of each kind's tightest fits, and as many of its emptiest nodes."""
         if not shape.width:
             queues = (self.board.cpu_queues[labels] for labels in shape.cpu_groups)
-            yield from ((self.board.hosts[order], ()) for _, _, order in merge(*queues))
+            yield from ((self.board.hosts[order], ()) for _, _, order in islice(merge(*queues), looks))
         for kind in self.kinds(shape):
-            for host, slots in self.board.candidates(kind, shape.width, shape.share):
+            for host, slots in islice(self.board.candidates(kind, shape.width, shape.share), looks):
                 if not shunned or shunned.isdisjoint(slots):
                     yield host, slots
                 elif others := room_on(host, kind, shape.width, shape.share, shunned):
                     yield host, others
+            emptiest = (
+                (self.board.hosts[order] for wholes, order in kind.wholes[: -looks - 1 : -1] if wholes) if looks else ()
+            )
+            yield from _on(emptiest, kind, shape, shunned)
 
-    def _on_holders(self, shape: Shape, holders: Sequence[Host], shunned: frozenset[Slot]) -> Iterator[Spot]:
+    def _on_holders(self, shape: Shape, holders: list[Host], turn: int, shunned: frozenset[Slot]) -> Iterator[Spot]:
+        """Of many holders, each of a model's replicas looks at a different few."""
+        if len(holders) > _LOOKS:
+            holders = [holders[(turn + at) % len(holders)] for at in range(_LOOKS)]
         if not shape.width:
             fitting = (host for host in holders if host.labels in shape.cpu_groups)
             yield from ((host, ()) for host in sorted(fitting, key=lambda host: host.cpu_rank))
-        for kind in self.kinds(shape):
-            for host in holders:
-                if kind in host.by_kind and (slots := room_on(host, kind, shape.width, shape.share, shunned)):
-                    yield host, slots
+        for kind in self.kinds(shape) if holders else ():
+            yield from _on(holders, kind, shape, shunned)
+
+
+def _on(hosts: Iterable[Host], kind: Kind, shape: Shape, shunned: frozenset[Slot]) -> Iterator[Spot]:
+    for host in hosts:
+        if kind in host.by_kind and (slots := room_on(host, kind, shape.width, shape.share, shunned)):
+            yield host, slots
 
 
 def _gather(shape: Shape, spots: Iterable[Spot], shunned: Container[Host]) -> tuple[Spot, ...]:

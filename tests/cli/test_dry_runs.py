@@ -75,7 +75,7 @@ def snapshot(node):
 
 
 def test_a_snapshot_needs_few_fields_and_may_have_unknown_ones(site):
-    card = '{"index": 0, "name": "Tesla T4", "memory_mib": 15360}'
+    card = '{"index": 0, "name": "Tesla T4", "memory_mib": 15360.0}'
     replica = '{"id": "m-1", "model": "m", "profile": "p@t4-15g", "gpus": [0], "state": "ready", "later": 1}'
     site.node("a").model("m", gpu_memory_mib=9000)
     assert hand_written(site, snapshot(f'{{"name": "a", "gpus": [{card}], "replicas": [{replica}]}}')) == 0

@@ -104,6 +104,7 @@ def test_an_empty_need_is_any_card_and_never_the_cpu(read):
         ("replicas: -1\n", 6, "at least 0"),
         ("replicas: {min: 3, max: 2}\n", 6, 'more than "max"'),
         ("gpu: {}\n", 6, 'indent it under "profiles"'),
+        ("priority:\N{NO-BREAK SPACE}1\nreplicas: 2\n", 6, "no-break space"),
         ("\tpriority: 1\n", 6, "not tabs"),
         ("<<<<<<< HEAD\npriority: 1\n", 6, "merge conflict"),
         ("priority: !!python/object/apply:os.system [id]\n", 6, "is not supported"),

@@ -112,6 +112,10 @@ def test_when_cards_are_short_the_higher_model_wins(site):
     }
 
 
+def test_among_equals_every_model_gets_a_replica_before_one_gets_a_spare(site):
+    assert set(places(site.node("a", A100, A100).model("m", 2).model("n", 2).plan())) == {"m", "n"}
+
+
 def test_a_higher_model_leaves_the_card_that_only_a_lower_one_can_use(site):
     site.node("a", T4, labels={"disk": "big"}).node("b", H100).model("high", priority=1).model(
         "low", selector={"disk": "big"}

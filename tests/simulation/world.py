@@ -237,7 +237,7 @@ class World:
     # The rules.
 
     def fell(self, replica, stopper):
-        self.fallen[replica["model"], replica["id"]] = self.now, stopper
+        self.fallen[replica["model"], replica["id"]] = self.now, None if replica.get("excused") else stopper
 
     def check_decision(self, controller, step):
         if step.reason.endswith(" is lost"):
@@ -266,7 +266,12 @@ class World:
 
     def _check_stop(self, link, replica, step, desired):
         model = desired.model_named.get(replica["model"])
-        if not model or any(word in step.reason for word in ("displaced", "drain_grace", "of its", "has begun")):
+        # These are the stops that may break the floor, and the plan says so. They do not count against other stops.
+        allowed = step.standby or any(
+            word in step.reason for word in ("displaced", "drain_grace", "of its", "has begun")
+        )
+        replica["excused"] = allowed
+        if not model or allowed:
             return
         others = {
             r["id"] for n in self.nodes.values() for r in n.live() if r["model"] == model.name and r["state"] == "ready"
@@ -277,5 +282,4 @@ class World:
             others |= {id} if name == model.name and at > self.now - STALE_FOR and stopper not in own else set()
         if "not ready yet" in step.reason or (replica["ready_at"] > self.now - STALE_FOR and "wanted" in step.reason):
             return  # it came up only as it was being stopped
-        floor = 0 if step.standby else model.min_replicas
-        assert len(others - {replica["id"]}) >= floor, f"rule 8: {step} leaves {others}"
+        assert len(others - {replica["id"]}) >= model.min_replicas, f"rule 8: {step} leaves {others}"
