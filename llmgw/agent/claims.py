@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 import socket
 from contextlib import suppress
+from functools import lru_cache
 from itertools import chain
 from pathlib import Path
 
@@ -37,14 +38,25 @@ def _unique() -> str:
     return os.urandom(4).hex()
 
 
+@lru_cache(maxsize=2**14)
+def node_key(cluster: str, node: str) -> str:
+    return f"{short_hash(cluster)}:{short_hash(node)}"
+
+
+def neighbours(home: Home) -> dict[str, str]:
+    """By `node_key`, the users under whom this cluster runs here from other records. A machine may be several nodes."""
+    claims = (name.split(":") for name in _held(f"node:{short_hash(home.cluster)}:"))
+    return {":".join(words[1:3]): procs.user_name(int(words[4])) for words in claims if words[3] != home.identity}
+
+
 def presence(home: Home, node: str) -> socket.socket | None:
     """Says that this user and workdir run the cluster's replicas on this node."""
-    return take(f"node:{short_hash(home.cluster, node)}:{home.identity}:{os.geteuid()}:{_unique()}")
+    return take(f"node:{node_key(home.cluster, node)}:{home.identity}:{os.geteuid()}:{_unique()}")
 
 
 def refuse_rivals(home: Home, node: str) -> None:
-    for name in _held(f"node:{short_hash(home.cluster, node)}:"):
-        identity, uid = name.split(":")[2:4]
+    for name in _held(f"node:{node_key(home.cluster, node)}:"):
+        identity, uid = name.split(":")[3:5]
         if identity != home.identity:
             user = procs.user_name(int(uid))
             raise Refusal(

@@ -32,6 +32,7 @@ class Reporter:
         if fresh or states != self._surveyed[1] or time.monotonic() > self._surveyed[0] + SURVEY_EVERY:
             folder = self.home.weights(self.weights)
             self._survey = {**hardware.machine(), **replicas.cards(self.home), "weights": downloaded_sources(folder)}
+            self._survey["neighbours"] = claims.neighbours(self.home)
             self._surveyed = time.monotonic(), states
         return {
             **self._survey,

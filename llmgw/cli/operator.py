@@ -40,7 +40,12 @@ class Console:
         if not (sys.stdin and sys.stdin.isatty()):
             raise LlmgwError("there is no terminal to ask at, so nothing was changed; pass --auto-approve")
         print('Carry out these steps? Only "yes" does: ', end="", file=sys.stderr, flush=True)
-        if sys.stdin.readline().strip().lower() != "yes":
+        try:
+            answer = sys.stdin.readline()
+        except KeyboardInterrupt:
+            answer = ""
+            print(file=sys.stderr)
+        if answer.strip().lower() != "yes":
             raise LlmgwError("the plan was not approved, and none of its steps was taken")
 
     def following(self, steps: Sequence[Step]) -> AbstractContextManager[Listener]:

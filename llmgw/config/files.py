@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import stat
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from llmgw.config.problems import ConfigError, Problem
 
 MAX_FILE_BYTES = 4 * 2**20
 MAX_FILES = 20_000
+_ALMOST_YAML = re.compile(r"\.(yam|ymal|yalm|ya?ml\.txt)$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -104,6 +106,10 @@ class Files:
                     if not entry.is_symlink():
                         self._plain.add(name)
                     yield name
+                elif _ALMOST_YAML.search(entry.name):
+                    problems.append(
+                        Problem(name, 0, "it would not be read", "end its name with .yaml, or move it away")
+                    )
 
 
 def _refusal(name: str, message: str) -> ConfigError:

@@ -16,7 +16,9 @@ def parse_json(file: File) -> Any:
     try:
         return json.loads(file.text)
     except json.JSONDecodeError as error:
-        raise ConfigError([file.problem(error.lineno, f"this is not JSON: {error.msg}")]) from None
+        raise ConfigError(
+            [file.problem(error.lineno, f"this is not JSON: {error.msg.removesuffix(' at').removesuffix(' starting')}")]
+        ) from None
     except (RecursionError, ValueError):
         raise ConfigError([Problem(file.name, 0, "it is nested too deeply, or has too long a number")]) from None
 
@@ -32,6 +34,9 @@ def read_json(path: Path, kind: str) -> tuple[File, Any]:
         raise ConfigError([Problem(str(path), 0, f"it is larger than the limit of {MAX_JSON_BYTES // 2**20} MiB")])
     file = decoded(str(path), raw)
     data = parse_json(file)
+    for other, key in ("snapshot", "taken_at"), ("plan", "steps"):
+        if other != kind and isinstance(data, dict) and key in data:
+            raise ConfigError([Problem(file.name, 0, f"it is a {other}, and a {kind} is needed here")])
     refuse(file, faults(kind, data))
     return file, data
 

@@ -3,6 +3,7 @@
 import time
 from dataclasses import fields, replace
 
+from llmgw.agent.claims import node_key
 from llmgw.agent.wire import Json
 from llmgw.control.fleet import Fleet
 from llmgw.control.member import Member
@@ -26,7 +27,9 @@ class Observer:
         self.record.read()
         now = round(time.time(), 3)
         members = self.fleet.members
-        seen = {name: _seen(member, now) for name, member in members.items() if member.reachable}
+        names = {*members, *(key[5:] for key in self.record.entries if key.startswith("node/"))}
+        known = {node_key(self.fleet.desired.name, name) for name in names}
+        seen = {name: _seen(member, now, known) for name, member in members.items() if member.reachable}
         for node in seen.values():
             self._note_sighting(node)
         for key, refused in self.record.under("refused"):
@@ -36,7 +39,7 @@ class Observer:
         missed = [self._missed(member, now) for name, member in members.items() if name not in seen]
         self.record.write()
         nodes = sorted([*seen.values(), *missed, *self._left_behind(seen)], key=lambda node: node.name)
-        return Snapshot(taken_at=now, nodes=tuple(nodes), record=self.record.view())
+        return Snapshot(cluster=self.fleet.desired.name, taken_at=now, nodes=tuple(nodes), record=self.record.view())
 
     def _note_sighting(self, node: SeenNode) -> None:
         brief = replace(
@@ -88,7 +91,7 @@ class Observer:
         return [node for node in gone if self.record.get(f"node/{node.name}") and any(r.live for r in node.replicas)]
 
 
-def _seen(member: Member, now: float) -> SeenNode:
+def _seen(member: Member, now: float, known: set[str]) -> SeenNode:
     report, skew = member.report, member.skew
     # While it only downloads for a replica that is to come, a record holds no card. Its failure does count.
     replicas = [
@@ -103,6 +106,7 @@ def _seen(member: Member, now: float) -> SeenNode:
         replicas=tuple(replica for replica in replicas if replica.state is not State.STOPPED),
         standby=tuple(replica for replica in replicas if replica.state is State.STOPPED),
         weights=tuple(report["weights"]),
+        strays=tuple(sorted({user for key, user in report.get("neighbours", {}).items() if key not in known})),
         arch=report["arch"],
         cuda=report.get("cuda"),
         driver_error=report.get("driver_error"),

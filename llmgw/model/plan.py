@@ -120,6 +120,11 @@ class Plan:
         pending = Why.STARTING, Why.BACKOFF, Why.ROLLOUT, Why.HALTED, Why.DRAIN_GRACE
         return not self.steps and not any(wait.code in pending for wait in self.waiting)
 
+    @property
+    def in_sync(self) -> bool:
+        """Whether every model runs as the config asks."""
+        return self.settled and all(wait.kind != "model" for wait in self.waiting)
+
     def needed_for(self, wanted: Callable[[Step], bool]) -> tuple[Step, ...]:
         """The wanted steps, with those that they wait for."""
         ids: set[int] = set()

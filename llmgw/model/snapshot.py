@@ -85,6 +85,7 @@ class SeenNode:
     arch: str | None = None
     cuda: str | None = None  # the newest CUDA that its driver runs
     driver_error: str | None = None
+    strays: tuple[str, ...] = ()  # users who run this cluster there under a node's name that nobody knows
     draining_since: Time | None = None
     silent_since: Time | None = None  # when a controller first missed it; absent: `last_seen`
     error: str | None = None  # why it is unreachable
@@ -136,6 +137,7 @@ class FleetRecord:
 @dataclass(frozen=True, kw_only=True)
 class Snapshot:
     format: int = always(SNAPSHOT_FORMAT)
+    cluster: str | None = None
     taken_at: Time
     nodes: tuple[SeenNode, ...] = always(())
     record: FleetRecord = field(default_factory=FleetRecord)

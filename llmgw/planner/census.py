@@ -265,4 +265,4 @@ def _staleness(model: Model, unit: Unit) -> str:
         for slot in slots:
             if not slot.usable and not slot.card.error:
                 return f"card {slot.card.index} of {host.name} is excluded"
-    return "" if unit.profile else "its settings changed"
+    return "" if unit.profile else "its launch settings or pins changed"

@@ -101,7 +101,7 @@ def _say_what_waits(draft: Draft, herds: list[Herd]) -> None:
         assert herd.model
         failures = herd.failures
         if explainer and herd in unplaced:
-            share = f"{unplaced[herd]} of its {herd.wanted} replicas: each " if herd.wanted > 1 else ""
+            share = f"no room for {unplaced[herd]} of its {herd.wanted} replicas: each " if herd.wanted > 1 else ""
             reason = explainer.why(herd.model)
             reason = f"{share}{reason}" if len(herd.model.profiles) == 1 else f"{share.removesuffix('each ')}{reason}"
             if any(unit.claim in draft.residents for unit in herd.unreplaced):

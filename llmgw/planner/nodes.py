@@ -1,6 +1,7 @@
 """What a plan does and says about nodes: drains, silence, and faults of their cards."""
 
 from collections import defaultdict
+from dataclasses import replace
 
 from llmgw.model.plan import Drain, Undrain, Wait, Why
 from llmgw.model.snapshot import Request, Snapshot
@@ -43,6 +44,9 @@ def _grace(draft: Draft, host: Host, units: list[Unit], ends: float) -> None:
 
 def report_nodes(draft: Draft, snapshot: Snapshot) -> None:
     script, record = draft.script, snapshot.record
+    if snapshot.cluster not in (None, draft.desired.name):
+        names = f'the snapshot is of the cluster "{snapshot.cluster}", and the config names "{draft.desired.name}"'
+        script.warnings.append(f"{names}: a new name is a second cluster, and a running loop rejects it")
     if record.pause:
         script.warnings.append(f"the loop is paused {_by(record.pause)}; `llmgw resume` ends that")
     for name, request in sorted(record.drains.items()):
@@ -52,6 +56,14 @@ def report_nodes(draft: Draft, snapshot: Snapshot) -> None:
         if host.lost_at is not None:
             script.waiting.append(_silence(host, host.lost_at, draft.now))
             continue
+        if seen.strays:
+            script.warnings.append(
+                f"this cluster also runs on {host.name} as user {some(seen.strays)}, under another node name and "
+                "workdir; to stop that, put those back in cluster.yaml with `state: drained`"
+            )
+        for entry in host.node.excluded if not seen.driver_error else ():
+            if not any(replace(host.node, excluded=(entry,)).excludes(card.index, card.uuid) for card in seen.gpus):
+                script.warnings.append(f"{host.name} has no card {entry}, so gpus.exclude protects nothing with it")
         if seen.driver_error:
             script.warnings.append(f"{host.name} shows no cards: {seen.driver_error}")
         for slot in host.slots.values():

@@ -112,7 +112,8 @@ class _Rollout:
         for unit in self._left:
             layout, mark, want = self._next_layout(), draft.board.mark(), self._want(unit, keep_rank)
             draft.board.unbook(unit.claim)
-            if layout.place(want) or (displacing and Displacer(layout, draft.residents).make_room(want)):
+            placed = layout.place(want) or (displacing and Displacer(layout, draft.residents).make_room(want))
+            if placed and not set(unit.claim.slots).isdisjoint(layout.placed[want].slots):
                 starts = draft.script.starts[herd.name]
                 after, self._awaited = (*self._after, *self._last_stop, *starts[self._awaited :]), len(starts)
                 if not starts and draft.serving(herd) == [unit]:
@@ -125,7 +126,7 @@ class _Rollout:
                 self._left.remove(unit)
                 self._write(layout)
                 return True
-            draft.board.undo(mark)
+            layout.undo(mark)
         return False
 
     def _displacing(self) -> bool:

@@ -8,6 +8,7 @@ from itertools import count
 from typing import Any
 
 from llmgw.engines import ENGINES
+from llmgw.engines.memory import CUDA_CONTEXT_MIB
 from llmgw.model.plan import Await, Start, Step, Stop, Wait
 from llmgw.planner.board import Board, Claim, Host, Slot
 from llmgw.planner.census import Census, Unit
@@ -93,6 +94,10 @@ class Script:
             )
         if profile.estimate and placement.slots:
             self._check_fit(placement, *profile.estimate)
+        elif placement.share and placement.share < CUDA_CONTEXT_MIB:
+            self.warnings.append(
+                f"{placement.model} may not fit: its share is {placement.share} MiB, and CUDA alone takes more"
+            )
         return steps
 
     def _check_fit(self, placement: Placement, needed: int, account: str) -> None:

@@ -38,6 +38,8 @@ def openssh(*argv: str, timeout: float) -> subprocess.CompletedProcess[str]:
 
 
 def resolve(alias: str, ssh: Ssh) -> Target:
+    if ssh.identity_file and not os.path.isfile(os.path.expanduser(ssh.identity_file)):
+        raise Unreachable(f"ssh.identity_file is {ssh.identity_file}, and this controller has no such file")
     options = _options(alias, ssh)
     first = {key: values[0] for key, values in options.items()}
     host, port, user = first["hostname"], int(first["port"]), first["user"]

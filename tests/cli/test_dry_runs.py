@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -63,6 +64,20 @@ def test_the_markdown_of_a_large_plan_fits_in_a_comment(site, capsys):
     site.node("a").model("m", 2000, gpu=None).cli("plan", "--markdown")
     said = capsys.readouterr().out
     assert len(said) < 65536 and "more steps" in said
+
+
+def test_likely_slips_are_warned_of(site):
+    site.node("a", A100, gpus={"exclude": ["GPU-typo"]}).model("m", gpu_memory_mib=7)
+    site.snapshot = replace(site.snapshot, cluster="before")
+    assert [
+        word in text for word, text in zip(["7 MiB", "second cluster", "GPU-typo"], site.plan().warnings, strict=True)
+    ] == [True] * 3
+
+
+def test_a_slip_of_the_file_name_costs_no_config_and_no_model(site, capsys):
+    assert site.node("a").cli("plan", "--predict", site.folder / "cluster.yaml") == 1 and site.cli("validate") == 0
+    site.files["catalog/m.yam"] = "name: m"
+    assert site.cli("validate") == 1 and "catalog/m.yam: it would not be read" in capsys.readouterr().err
 
 
 def hand_written(site, text):

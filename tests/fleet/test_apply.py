@@ -50,6 +50,7 @@ def test_a_failure_shows_exit_code_and_last_lines_and_skips_what_depended_on_it(
     errors = live.apply(code=1).stderr
     assert "exited with code 7" in errors and "| out of memory, says the stand-in" in errors
     assert f"skipped  stop {old['id']}" in errors and "1 step failed, 1 skipped" in errors
+    assert not live.json("status")["in_sync"]
     assert {replica["model"] for replica in live.replicas("ready")} == {"m", "other"} and running(old["pid"])
 
 

@@ -56,6 +56,8 @@ def test_a_second_workdir_for_the_cluster_is_told_so(live):
     live.declared("a")["workdir"] = str(live.root / "second")
     errors = live.apply(code=1).stderr
     assert "already runs here" in errors and first in errors
+    live.declared("a")["name"] = "renamed"
+    assert "under another node name and workdir" in live.plan()["warnings"][0]
 
 
 def test_two_names_for_one_machine_are_refused(live):

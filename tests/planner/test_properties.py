@@ -124,6 +124,14 @@ def test_a_rollout_keeps_its_floor_of_ready_replicas(batch):
             ]
             if any("displaced" in stop.reason or "drain_grace" in stop.reason for stop in stops):
                 continue
+            for stop in (stop for stop in stops if stop.standby):
+                room = {(s.node, index) for s in stops if s.replica == stop.replica for index in s.gpus}
+                assert room & {
+                    (s.node, i)
+                    for s in made.steps
+                    if isinstance(s, Start) and s.replica == stop.room_for
+                    for i in s.gpus
+                }
             had = sum(name == model.name for name, _ in ready)
             floor = min(had, model.min_replicas) - any(stop.standby for stop in stops)
             # Each stop alone, and then with every stop that does not wait for it.

@@ -131,6 +131,13 @@ def test_a_replica_with_nowhere_to_go_is_stopped_at_the_stated_time(site):
     assert site.plan().one("stop")
 
 
+def test_no_replica_is_stopped_early_unless_its_room_is_what_is_needed(site):
+    site.node("a", A100).model("m", priority=1).apply()
+    site.node("b", A100).model("low").apply()
+    site.declared("a")["gpus"] = {"exclude": [0]}
+    assert [(step.action, step.model) for step in site.plan().steps] == [("stop", "low"), ("start", "m"), ("stop", "m")]
+
+
 def test_a_replica_moves_off_a_card_that_is_excluded(site):
     site.node("a", A100, A100).model("m").apply()
     site.declared("a")["gpus"] = {"exclude": [0]}

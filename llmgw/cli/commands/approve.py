@@ -8,7 +8,13 @@ EXAMPLE = "llmgw approve 4f2a9c1"
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("commit", metavar="COMMIT", nargs="?", default="", help="approve only if this is the one held")
+    parser.add_argument(
+        "commit",
+        metavar="COMMIT",
+        nargs="?",
+        default="",
+        help="the first digits of a commit: approve only if it is the one held",
+    )
     options.add_source(parser)
 
 

@@ -38,6 +38,9 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     gc.disable()  # all that is built here lives to the end, so looking for garbage would only cost time
+    for path in filter(None, (args.out, args.predict)):
+        if path.suffix in (".yaml", ".yml", ".lock") and path.exists():
+            raise LlmgwError(f"{path} looks like a part of the config, and is not overwritten")
     if args.out and args.without:
         raise LlmgwError("a plan made with --without is about a fleet that does not exist, and cannot be saved")
     desired = _config(args)

@@ -19,7 +19,8 @@ def _label(step: Step) -> str:
 
 
 def _ending(outcome: Outcome) -> list[Line]:
-    detail = f": {outcome.message}" if outcome.message else f" ({outcome.seconds:.1f}s)"
+    message = outcome.message.removeprefix(f"{subject(outcome.step)} on {outcome.step.node}: ")
+    detail = f": {message}" if message else f" ({outcome.seconds:.1f}s)"
     head: Line = ["  ", (f"{outcome.result:<8} ", _STYLES[outcome.result]), _label(outcome.step), detail]
     return [head, *((("    | ", "dim"), line) for line in outcome.last_lines)]
 

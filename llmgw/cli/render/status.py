@@ -41,7 +41,7 @@ def status_data(desired: Desired, snapshot: Snapshot, plan: Plan, holder: str | 
         **{key: record.get(key) for key in ("fetched", "attempted", "applied", "pause")},
         "drains": record.get("drains", {}),
         "held_by": holder,
-        "in_sync": not plan.steps,
+        "in_sync": plan.in_sync,
         "models": models,
         "nodes": [encode(node) for node in snapshot.nodes],
         "waiting": [encode(wait) for wait in plan.waiting],
@@ -53,7 +53,7 @@ def status_lines(desired: Desired, snapshot: Snapshot, plan: Plan, holder: str |
     lines: list[Line] = [[(f"Cluster {desired.name}", "bold"), f", config {title(desired)}" if desired.commit else ""]]
     lines += _revisions(snapshot)
     if holder:
-        lines.append([f"Held by {holder}"])
+        lines.append([f"The lease is with {holder}"])
     ready = ready_counts(snapshot)
     nodes = [row for node in snapshot.nodes for row in _node_rows(desired, node, node.name in snapshot.record.drains)]
     models = [
@@ -63,7 +63,20 @@ def status_lines(desired: Desired, snapshot: Snapshot, plan: Plan, holder: str |
     ]
     for part in columns(nodes), columns(models), waiting_lines(plan):
         lines += [[], *part] if part else []
-    return [*lines, [], [(f"Out of sync: {summary(plan)} See `llmgw plan`." if plan.steps else "In sync.", "bold")]]
+    return [*lines, [], [(_verdict(snapshot, plan), "bold")]]
+
+
+def _verdict(snapshot: Snapshot, plan: Plan) -> str:
+    fetched = snapshot.record.fetched
+    if plan.steps:
+        return f"Out of sync: {summary(plan)} See `llmgw plan`."
+    if not plan.in_sync:
+        return f"Out of sync, with no step to take now; {len(plan.waiting)} waiting."
+    return (
+        "In sync, but not with the loop's newest commit."
+        if fetched and (fetched.rejected or fetched.held)
+        else "In sync."
+    )
 
 
 def _revisions(snapshot: Snapshot) -> list[Line]:

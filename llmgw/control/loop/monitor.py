@@ -73,7 +73,7 @@ class Monitor:
             return Gauge(f"llmgw_{name}", text, labels, registry=self.registry)
 
         self._active = gauge("active", "1 while this loop holds the fleet")
-        self._in_sync = gauge("in_sync", "1 while the plan has no step and waits for no start")
+        self._in_sync = gauge("in_sync", "1 while every model runs as the config asks")
         self._troubles = gauge("source_trouble", "1 while the newest config cannot be followed", "why")
         self._nodes = gauge("nodes", "Nodes of the config", "state")
         self._wanted = gauge("replicas_wanted", "The fewest replicas that the config asks for", "model")
@@ -162,7 +162,7 @@ class Monitor:
     def _measure(self, desired: Desired, snapshot: Snapshot, plan: Plan, ready: Tally[str]) -> None:
         self._plans.inc()
         self._planned_at.set(snapshot.taken_at)
-        self._in_sync.set(plan.settled)
+        self._in_sync.set(plan.in_sync)
         for gauge in self._wanted, self._ready, self._waiting:
             gauge.clear()
         for model in desired.models:
