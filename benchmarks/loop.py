@@ -76,7 +76,7 @@ def hosts(root):
             lab.host(f"h{number}")
         lab.model(replicas=20).push()
         lab.apply()
-        plan = partial(once, [*lab.inside, *LLMGW, "plan", "--detailed-exitcode", "-C", lab.source])
+        plan = partial(once, [*lab.inside, *LLMGW, "plan", "--detailed-exitcode", "-C", lab.folder])
         results = in_turns({"llmgw": plan, **peers(lab)}, 3)
         cold = results["llmgw"][0]
         for name, (seconds, _) in results.items():

@@ -18,11 +18,11 @@ def once(command, cwd=None, env=None):
     began = time.perf_counter()
     quiet = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
     variables = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"} | (env or {})
-    with subprocess.Popen(command, cwd=cwd, env=variables, **quiet) as child:
+    # By GNU time, since a child of this process would start out with this process's own peak.
+    with subprocess.Popen(["/usr/bin/time", "--format=\n%M", *command], cwd=cwd, env=variables, **quiet) as child:
         errors = child.stderr.read()
-        _, status, usage = os.wait4(child.pid, 0)
-    assert status == 0, errors.decode()
-    return time.perf_counter() - began, usage.ru_maxrss * 1024 / 1e6
+    assert child.returncode == 0, errors.decode()
+    return time.perf_counter() - began, int(errors.split()[-1]) * 1024 / 1e6
 
 
 def in_turns(runs, rounds=5):

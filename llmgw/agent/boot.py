@@ -3,14 +3,9 @@
 It keeps to syntax that any Python 3 can parse, so that an old one gets a sentence instead of a SyntaxError.
 """
 
-import base64
-import io
 import json
 import os
-import shutil
 import sys
-import tempfile
-import zipfile
 
 
 def say(message: object) -> None:
@@ -19,6 +14,12 @@ def say(message: object) -> None:
 
 
 def unpack(folder: str) -> None:
+    import base64
+    import io
+    import shutil
+    import tempfile
+    import zipfile
+
     say({"boot": "send"})
     archive = zipfile.ZipFile(io.BytesIO(base64.b64decode(sys.stdin.buffer.readline())))
     os.makedirs(os.path.dirname(folder), exist_ok=True)

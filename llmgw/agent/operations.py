@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import base64
 import socket
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from http.client import HTTPException
 
-from llmgw.agent import claims, fleetrecord, logs, probe, records, replicas
+from llmgw.agent import claims, fleetrecord, records, replicas
 from llmgw.agent.home import Home
 from llmgw.agent.lease import Lease
-from llmgw.agent.prepare import eviction
 from llmgw.agent.replica import Folder
 from llmgw.agent.reporter import Reporter
 from llmgw.agent.wire import Json, Refusal
@@ -41,12 +38,19 @@ class Operations:
         return Folder(self._home, id).require()
 
     def logs(self, id: str, lines: int, follow: bool = False) -> Iterator[list[str]]:
+        from llmgw.agent import logs
+
         folder = Folder(self._home, id)
         folder.require()
         yield from filter(None, logs.follow(folder.log, lines) if follow else [logs.tail(folder.log, lines)])
 
     def http(self, id: str, method: str, path: str, headers: Json, body: str, timeout: float) -> Iterator[int | str]:
         """The status, then the body in base64 as it comes."""
+        import base64
+        from http.client import HTTPException
+
+        from llmgw.agent import probe
+
         folder = Folder(self._home, id)
         if folder.read("status").get("state") != "ready":  # or its port might be another program's by now
             raise Refusal(f"{id} is not ready")
@@ -117,6 +121,8 @@ class Operations:
             return self._reporter.report(fresh=False)
 
     def evict(self, weights: Json) -> list[str]:
+        from llmgw.agent.prepare import eviction
+
         with self._fenced():
             pass  # deleting takes long, and needs only the entries' own locks
         return eviction.evict(self._home.weights(weights), weights)

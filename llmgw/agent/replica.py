@@ -9,7 +9,6 @@ log, pipe    what the engine printed, and the pipe that it prints to
 from __future__ import annotations
 
 import re
-import shutil
 import time
 
 from llmgw.agent import claims, procs, records
@@ -48,6 +47,8 @@ class Folder:
         return launch
 
     def remove(self) -> None:
+        import shutil
+
         # Without its launch a folder is known to be debris, should this be cut short.
         (self.path / "launch.json").unlink(missing_ok=True)
         shutil.rmtree(self.scratch, ignore_errors=True)

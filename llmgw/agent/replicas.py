@@ -5,14 +5,12 @@ from __future__ import annotations
 import os
 import signal
 import socket
-import subprocess
 import threading
 import time
 from collections.abc import Iterable
 from contextlib import suppress
 
 from llmgw.agent import claims, hardware, procs
-from llmgw.agent.account import Account
 from llmgw.agent.home import Home
 from llmgw.agent.replica import ENDED, Folder, ended
 from llmgw.agent.wire import Json, Refusal, frame
@@ -68,6 +66,8 @@ def _settled(folder: Folder, launch: Json, stop: Json, node: str) -> Json:
 
 def _supervise(folder: Folder, node: str, status: Json, handover: Json, held: list[socket.socket]) -> Json:
     """Starts a supervisor, which does nothing until it is on record and has read its handover."""
+    import subprocess
+
     presence = claims.presence(folder.home, node)
     held = [*held, presence] if presence else held
     descriptors = [claim.fileno() for claim in held]
@@ -142,6 +142,8 @@ def _check_room(home: Home, launch: Json) -> None:
 
 def start(home: Home, node: str, launch: Json, secrets: dict[str, str]) -> None:
     """Asking again for a replica that runs changes nothing."""
+    from llmgw.agent.account import Account
+
     folder = Folder(home, launch["replica"]["id"])
     existing = next((view for view in listing(home, node) if view["id"] == folder.id), None)
     if existing and existing["state"] not in ENDED:

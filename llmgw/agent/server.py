@@ -6,7 +6,6 @@ import os
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, Callable, NoReturn
@@ -55,6 +54,8 @@ class Server:
         except OSError as error:
             self._send({"id": id, "refusal": _os_error(error), "code": "refused"})
         except Exception:
+            import traceback
+
             self._send({"id": id, "refusal": f"the agent failed:\n{traceback.format_exc()}", "code": "bug"})
 
     def _watch(self) -> NoReturn:

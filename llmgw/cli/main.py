@@ -1,6 +1,8 @@
 """Finds the command, and turns errors into messages. Only the command that is asked for is imported."""
 
 import argparse
+import atexit
+import gc
 import os
 import sys
 from importlib import import_module
@@ -64,6 +66,7 @@ def main(argv: list[str] | None = None) -> int:
     if argv and argv[0].startswith(("-C", "--ref", "--path", "--json")):
         parser.error(f"{argv[0]} goes after the command's name, as in: llmgw plan -C SOURCE")
     args = parser.parse_args(argv)
+    atexit.register(gc.freeze)  # or Python would search a large fleet's objects for garbage as it exits
     try:
         code: int = args.run(args) or 0
         sys.stdout.flush()

@@ -24,10 +24,14 @@ _FLOAT = re.compile(r"[-+]?((0|[1-9][0-9]{0,17})(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
+def _written(name: str) -> Any:
+    return json.loads((FOLDER / f"{name}.schema.json").read_bytes())
+
+
 @cache
 def schema(name: str) -> Schema:
     """The named schema with its references filled in."""
-    whole = json.loads((FOLDER / f"{name}.schema.json").read_bytes())
+    whole = _written(name)
     definitions = whole.pop("definitions")
 
     def inline(part: Any) -> Any:
@@ -62,7 +66,9 @@ def faults(name: str, data: Any) -> list[Fault]:
 
 @cache
 def _compiled(name: str) -> Callable[[Any], Any]:
-    validate: Callable[[Any], Any] = fastjsonschema.compile(schema(name), use_default=False, detailed_exceptions=False)
+    validate: Callable[[Any], Any] = fastjsonschema.compile(
+        _written(name), use_default=False, detailed_exceptions=False
+    )
     return validate
 
 

@@ -49,9 +49,12 @@ class Script:
             seed = (
                 f"{self._census.digests.of(placement.profile, host.node)} {host.name} {slots and slots[0].card.index}"
             )
-            ids = (f"{placement.model}-{blake2s(f'{seed} {n}'.encode(), digest_size=3).hexdigest()}" for n in count())
-            self._names[placement] = next(id for id in ids if id not in self._census.ids)
-            self._census.ids.add(self._names[placement])
+            for n in count():
+                id = f"{placement.model}-{blake2s(f'{seed} {n}'.encode(), digest_size=3).hexdigest()}"
+                if id not in self._census.ids:
+                    break
+            self._names[placement] = id
+            self._census.ids.add(id)
         return self._names[placement]
 
     def start(self, placement: Placement, after: Ids = ()) -> Ids:

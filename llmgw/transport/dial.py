@@ -63,8 +63,14 @@ class Dialer:
             self._ssh.close()
 
     def _ssh_dialer(self) -> "SshDialer":
+        """paramiko takes long to load, and a local node does without."""
         with self._lock:
-            from llmgw.transport.ssh import SshDialer  # paramiko takes long to load, and a local node does without
+            # Nearly half of that is for a package that serves only paramiko's own reading of ssh's config.
+            unwanted = sys.modules.setdefault("invoke", None) is None  # type: ignore[arg-type]
+            from llmgw.transport.ssh import SshDialer
+
+            if unwanted:
+                del sys.modules["invoke"]
 
             self._ssh = self._ssh or SshDialer()
             return self._ssh

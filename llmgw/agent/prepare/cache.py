@@ -6,8 +6,8 @@ An entry counts only once it has its manifest, which is written last. Its lock i
 from __future__ import annotations
 
 import fcntl
+import os
 import re
-import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -44,6 +44,8 @@ def built(entry: Path, build: Callable[[], Json], announce: Callable[[str], None
         manifest = records.read(entry / MANIFEST)
         if not manifest:
             if not resumes:
+                import shutil
+
                 shutil.rmtree(entry, ignore_errors=True)
             entry.mkdir(exist_ok=True)
             manifest = build()
@@ -64,7 +66,8 @@ def downloaded_sources(folder: Path) -> list[str]:
 
 
 def require_disk(folder: Path, needed: int, doing: str) -> None:
-    free = shutil.disk_usage(folder).free
+    room = os.statvfs(folder)
+    free = room.f_bavail * room.f_frsize
     if needed and needed + MARGIN_BYTES > free:
         sizes = f"{(needed + MARGIN_BYTES) / 1e9:.2f} GB, and {folder} has {free / 1e9:.2f} GB free"
         raise Refusal(f"not enough disk: {doing} needs {sizes}", "download")
