@@ -146,7 +146,7 @@ def memory(root, passes=10_000):
         _many(live, sshd, 200).push()
         feed = Feed(Origin(live.source), root / "cache", 30)
         feed.start()
-        monitor, fleet = Monitor(feed, None), Fleet(load(live.folder), watch=True)
+        monitor, fleet = Monitor(None), Fleet(load(live.folder), watch=True)
         loop = Loop(feed, fleet, monitor)
         eventually(lambda: loop.turn() or (monitor.snapshot and monitor.snapshot.record.applied), 300)
         with patch("llmgw.control.loop.loop.PLAN_AT_LEAST_EVERY", 0):

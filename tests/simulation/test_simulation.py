@@ -39,9 +39,7 @@ def impatient(monkeypatch):
 
 def trusts_an_old_fetch(monkeypatch):
     choose = loop.choose
-    monkeypatch.setattr(
-        loop, "choose", lambda feed, name, snapshot, since, allow: choose(feed, name, snapshot, 0, allow)
-    )
+    monkeypatch.setattr(loop, "choose", lambda *args: choose(*args[:4], 0, args[5]))
 
 
 @pytest.mark.parametrize(

@@ -87,7 +87,7 @@ class Controller:
     def role(self, role, why):
         self.is_ = role
 
-    def chose(self, choice):
+    def chose(self, tip, choice):
         self.desired = choice.desired
 
     def planned(self, desired, snapshot, plan):

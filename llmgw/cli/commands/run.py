@@ -61,7 +61,7 @@ def run(args: Namespace) -> None:
     feed = Feed(origin, options.git_cache(), args.interval)
     # Taken out of the environment, which a local node's engines inherit.
     url, secret = os.environ.pop("LLMGW_NOTIFY_URL", ""), os.environ.pop("LLMGW_WEBHOOK_SECRET", "")
-    monitor = Monitor(feed, Notifier(url) if url else None)
+    monitor = Monitor(Notifier(url) if url else None)
     if args.publish_file or args.publish_branch:
         feed.after_fetch = Publisher(monitor, args.publish_file, feed.mirror if args.publish_branch else None).publish
     service = _Service(feed, monitor, args.allow_mass_stop)

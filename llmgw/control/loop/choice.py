@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from llmgw.control.loop.feed import Feed
+from llmgw.control.loop.feed import Feed, Tip
 from llmgw.model.desired import Desired
 from llmgw.model.snapshot import Snapshot
 from llmgw.planner.massstop import mass_stop
@@ -16,13 +16,13 @@ class Choice:
     standstill: str | None = None
 
 
-def choose(feed: Feed, cluster: str, snapshot: Snapshot, since: float, allow_mass_stop: bool) -> Choice:
+def choose(feed: Feed, tip: Tip, cluster: str, snapshot: Snapshot, since: float, allow_mass_stop: bool) -> Choice:
     """The tip if it may be applied, else what the fleet last went by, and never anything older than that.
 
     Another controller may have gone on to a commit that this one lacks. `since` is the last moment at which that could
     have become known: when the lease was taken, or the record changed. Only a fetch begun later settles the question.
     """
-    tip, record = feed.tip, snapshot.record
+    record = snapshot.record
     recorded = record.attempted and record.attempted.revision
     rejected, held = tip.fault, None
     if tip.desired and tip.desired.name != cluster:

@@ -8,7 +8,7 @@ from typing import Protocol
 from llmgw.control.fleet import Fleet
 from llmgw.control.lease import Held, Lease, holder_of
 from llmgw.control.loop.choice import Choice, choose
-from llmgw.control.loop.feed import Feed
+from llmgw.control.loop.feed import Feed, Tip
 from llmgw.control.loop.work import Work
 from llmgw.control.observe import Observer
 from llmgw.control.task import Outcome
@@ -33,7 +33,7 @@ class Witness(Protocol):
 
     def role(self, role: Role, why: str) -> None: ...
 
-    def chose(self, choice: Choice) -> None: ...
+    def chose(self, tip: Tip, choice: Choice) -> None: ...
 
     def planned(self, desired: Desired, snapshot: Snapshot, plan: Plan) -> None: ...
 
@@ -55,8 +55,10 @@ class Loop:
         self._stuck: tuple[object, str] | None = None
         self._configured: object = None
         self._known: object = None
+        self._tip = feed.tip
 
     def turn(self) -> None:
+        self._tip = self.feed.tip  # one for the whole turn: a tip is judged only once its nodes have been tried
         self._configure()
         self.fleet.redial()
         self.fleet.beat()
@@ -64,7 +66,7 @@ class Loop:
             self._let_go("the lease was lost")
         moved = self.work.advance()
         members = self.fleet.members.values()
-        known = sum(member.news for member in members), len(members), self.feed.tip
+        known = sum(member.news for member in members), len(members), self._tip
         if (moved or known != self._known or time.monotonic() >= self.due_at) and all(m.tried for m in members):
             self._known, self.due_at = known, time.monotonic() + PLAN_AT_LEAST_EVERY
             role, why = self._take_role()
@@ -80,7 +82,7 @@ class Loop:
 
     def _configure(self) -> None:
         """The tip's new nodes are needed to judge it. So is its way to a node that the present config cannot reach."""
-        tip = self.feed.tip.desired
+        tip = self._tip.desired
         newer = tip.nodes if tip and tip.name == self._config.name and tip is not self._config else ()
         members, nodes = self.fleet.members, dict(self._config.node_named)
         for node in newer:
@@ -120,16 +122,16 @@ class Loop:
         self.lease.release()
 
     def _reconcile(self) -> None:
-        snapshot, record, tip = self.observer.snapshot(), self.observer.record, self.feed.tip
+        snapshot, record, tip = self.observer.snapshot(), self.observer.record, self._tip
         recorded = snapshot.record.attempted.revision if snapshot.record.attempted else None
         if recorded != self._recorded[0]:
             self._recorded = recorded, time.monotonic()
             if recorded != tip.revision:
                 self.feed.wake()
         since = max(self.lease.taken_at, self._recorded[1])
-        choice = choose(self.feed, self._config.name, snapshot, since, self._allow_mass_stop)
+        choice = choose(self.feed, tip, self._config.name, snapshot, since, self._allow_mass_stop)
         if tip.fetched_at or tip.fetch_error:
-            self._witness.chose(choice)
+            self._witness.chose(tip, choice)
             record.note_fetched(Fetched(tip.revision, tip.fetch_error, choice.rejected, choice.held, choice.standstill))
         desired = choice.desired
         if not desired:
@@ -146,7 +148,7 @@ class Loop:
 
     def _hope(self) -> object:
         """What must change before a loop that stood still is worth the lease again."""
-        tip, record = self.feed.tip, self.observer.record.view()
+        tip, record = self._tip, self.observer.record.view()
         return tip.revision, tip.fetch_error is None, record.attempted, record.approved
 
     def _follow(self, desired: Desired, snapshot: Snapshot) -> None:

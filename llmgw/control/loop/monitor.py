@@ -12,7 +12,7 @@ from contextlib import suppress
 from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector
 
 from llmgw.control.loop.choice import Choice
-from llmgw.control.loop.feed import Feed
+from llmgw.control.loop.feed import Tip
 from llmgw.control.loop.loop import Role
 from llmgw.control.task import Outcome, Result
 from llmgw.model.codec import encode
@@ -61,11 +61,11 @@ class Notifier:
 
 
 class Monitor:
-    def __init__(self, feed: Feed, notifier: Notifier | None) -> None:
+    def __init__(self, notifier: Notifier | None) -> None:
         self.registry = CollectorRegistry()
         self.snapshot: Snapshot | None = None  # the latest, while this loop is the active one
         self.cluster, self.state = "", "starting"
-        self._feed, self._notifier = feed, notifier
+        self._notifier = notifier
         self._standing: dict[str, dict[tuple[str, str], str]] = {}
         ProcessCollector(registry=self.registry)
 
@@ -114,8 +114,7 @@ class Monitor:
         self.snapshot = self.snapshot if role is Role.ACTIVE else None
         self._stand("role", {("role", role): f"{role}: {why}"})
 
-    def chose(self, choice: Choice) -> None:
-        tip = self._feed.tip
+    def chose(self, tip: Tip, choice: Choice) -> None:
         name = tip.revision or "the config"
         conditions = {
             ("fetched", name): tip.revision
