@@ -9,6 +9,7 @@ import yaml
 from tests.support.tools import ROOT, eventually, git, program
 
 
+@pytest.mark.slow
 def test_the_github_workflow_passes_actionlint():
     done = subprocess.run(
         [program("actionlint"), ROOT / "examples/github-actions.yaml"], capture_output=True, text=True, check=False
