@@ -5,7 +5,7 @@
 | `node/<name>`            | what was last seen of the node                | the later sighting                 |
 | `silence/<name>`         | when it was first missed, after that sighting | the later sighting, then the first |
 | `refused/<node>/<id>`    | a start that the node would not take          | the later                          |
-| `attempted`, `applied`   | a revision, and who went by it                | the later                          |
+| `attempted`, `applied`   | a revision, and who went by it                | the later fetched                  |
 | `fetched`                | the loop's newest, and what is wrong with it  | the later                          |
 | `pause`, `drain/<node>`, | an operator's request; null once withdrawn    | the later                          |
 | `retry/<model>`,         |                                               |                                    |
@@ -54,12 +54,16 @@ class Record:
         entry = {"rank": rank, "value": value} | ({} if lasting else {"expires": now + KEPT_FOR})
         self.entries |= newer({key: entry}, self.entries)
 
-    def note(self, key: str, desired: Desired) -> None:
-        """As `attempted` or `applied`."""
+    def note(self, key: str, desired: Desired, newest_at: float | None = None) -> None:
+        """As `attempted` or `applied`. It ranks by when the revision was last known to be the newest; by default now.
+
+        So a controller that takes up an old fetch on its side of a partition does not outrank the other side's.
+        """
         name, now = revision(desired), round(time.time(), 3)
         if (self.get(key) or {}).get("revision") != name:
             value = Revision(name, now, whoami(), desired.commit.subject[:200] if desired.commit else "")
-            self.put(key, encode(value), lasting=True)
+            before = self.entries.get(key, {"rank": [0]})["rank"][0]
+            self.put(key, encode(value), [max(now if newest_at is None else newest_at, before + 0.001)], lasting=True)
 
     def note_fetched(self, fetched: Fetched) -> None:
         value = {key: text[:2000] for key, text in encode(fetched).items()}

@@ -18,6 +18,10 @@ def test_no_history_breaks_a_rule_and_all_converge(first):
     assert tally["start", "done"] > 200 and tally["stop", "done"] > 100 and tally["start", "failed"] > 10
 
 
+def test_an_old_fetch_taken_up_in_a_partition_does_not_outrank_a_newer_one():
+    assert World(3872).run()
+
+
 def heedless_of_order(monkeypatch):
     def planner(desired, snapshot):
         made = plan(desired, snapshot)

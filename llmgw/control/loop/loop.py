@@ -156,10 +156,12 @@ class Loop:
         if self._remembered != revision(desired):
             self._remembered = revision(desired)
             self.feed.remember(desired)
-        record.note("attempted", desired)
+        fetched_at = self._tip.fetched_at if desired is self._tip.desired else None
+        newest_at = 0 if fetched_at is None else time.time() - (time.monotonic() - fetched_at)
+        record.note("attempted", desired, newest_at)
         plan = make_plan(desired, snapshot)
         if plan.settled:
-            record.note("applied", desired)
+            record.note("applied", desired, newest_at)
         if plan.steps and not record.write():  # before any step, or a successor could go back behind this commit
             self.due_at = time.monotonic() + 1
             return
