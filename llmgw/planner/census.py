@@ -173,7 +173,10 @@ class Census:
     def _trim(self, herd: Herd) -> None:
         """Decides which copies stay when there are too many: the same ones, whoever asks and whenever."""
         if len(herd.kept) > herd.wanted:
-            replaced = {unit.first.replaces for unit in herd.kept}
+            # An id comes back once its replica is gone, so only an older replica can be the one that is meant.
+            began = {unit.id: unit.first.started_at or 0 for unit in herd.kept}
+            named = ((unit.first.replaces or "", began[unit.id]) for unit in herd.kept)
+            replaced = {id for id, successor_began in named if began.get(id, 0) <= successor_began}
             for unit in [unit for unit in herd.kept if unit.ready and unit.id in replaced][
                 : len(herd.kept) - herd.wanted
             ]:

@@ -22,6 +22,10 @@ def test_an_old_fetch_taken_up_in_a_partition_does_not_outrank_a_newer_one():
     assert World(3872).run()
 
 
+def test_two_replicas_do_not_take_turns_replacing_each_other():
+    assert World(7173).run()
+
+
 def heedless_of_order(monkeypatch):
     def planner(desired, snapshot):
         made = plan(desired, snapshot)
