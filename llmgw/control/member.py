@@ -71,6 +71,11 @@ class Member:
                 self.news += changed
         self._on_change()
 
+    def wrote_record(self, stamp: str | None) -> None:
+        """This controller's own write is no news to it."""
+        with self._hearing:
+            self.report = {**self.report, "record": stamp}
+
     def require_link(self) -> Link:
         if not self.link or self.link.closed:
             raise Unreachable(f"{self.name} is unreachable: {self.error}")

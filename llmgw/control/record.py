@@ -113,7 +113,7 @@ class Record:
                 stored.add(member)
                 in_step = stamps[0] == self._copies.get(member, (None,))[0]
                 self._copies[member] = stamps[1] if in_step else "", dict(self.entries)
-                member.report = {**member.report, "record": stamps[1]}
+                member.wrote_record(stamps[1])
         if stored == set(ranked[:number]):
             for member in [member for member in self._copies if member not in stored and member.reachable]:
                 list(self._fleet.ask([member], "discard_record", stamp=self._copies.pop(member)[0]))

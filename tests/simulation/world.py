@@ -92,6 +92,7 @@ class Controller:
 
     def planned(self, desired, snapshot, plan):
         self.plan = desired, plan
+        assert not plan.settled or snapshot.record.applied.revision == desired.commit.sha, "applied is told late"
 
     def began(self, step):
         self.steps[step.action, getattr(step, "replica", None)] = step, self.desired

@@ -170,4 +170,4 @@ class Loop:
             self.due_at = 0
         timers = [time.monotonic() + wait.until - time.time() + 0.01 for wait in plan.waiting if wait.until]
         self.due_at = min([self.due_at, *timers, *self.work.retry_at.values()])
-        self._witness.planned(desired, snapshot, plan)
+        self._witness.planned(desired, replace(snapshot, record=record.view()), plan)
