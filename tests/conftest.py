@@ -5,9 +5,10 @@ from tests.support.lab import Lab
 from tests.support.live import Live
 from tests.support.nvml import Driver, build_library
 from tests.support.offline import Site
+from tests.support.slurm import SlurmLab
 from tests.support.sshd import Sshd
 
-SLOW = {"live", "sshd", "lab"}
+SLOW = {"live", "sshd", "lab", "slurm"}
 
 
 def pytest_collection_modifyitems(items):
@@ -42,6 +43,12 @@ def sshd(tmp_path):
 @pytest.fixture
 def lab(tmp_path):
     with Lab(tmp_path) as hosts:
+        yield hosts
+
+
+@pytest.fixture
+def slurm(tmp_path):
+    with SlurmLab(tmp_path) as hosts:
         yield hosts
 
 

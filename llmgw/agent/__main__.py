@@ -3,6 +3,10 @@ from __future__ import annotations
 import sys
 from importlib import import_module
 
-PROGRAMS = {"supervise": "llmgw.agent.supervisor", "prepare": "llmgw.agent.prepare.main"}
+PROGRAMS = {
+    "supervise": "llmgw.agent.supervisor",
+    "prepare": "llmgw.agent.prepare.main",
+    "slurm-setup": "llmgw.agent.slurm.setup",
+}
 
 import_module(PROGRAMS[sys.argv[1]]).main(*sys.argv[2:])

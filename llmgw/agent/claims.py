@@ -54,6 +54,15 @@ def presence(home: Home, node: str) -> socket.socket | None:
     return take(f"node:{node_key(home.cluster, node)}:{home.identity}:{os.geteuid()}:{_unique()}")
 
 
+def busy() -> socket.socket | None:
+    """Held for as long as a replica or a training job has a process. Slurm's guard looks for it."""
+    return take(f"busy:{_unique()}")
+
+
+def anything_runs() -> bool:
+    return bool(_held("busy:"))
+
+
 def refuse_rivals(home: Home, node: str) -> None:
     for name in _held(f"node:{node_key(home.cluster, node)}:"):
         identity, uid = name.split(":")[3:5]

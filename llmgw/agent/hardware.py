@@ -87,6 +87,8 @@ def _card(nvml: Any, index: int, own_pids: Collection[int], booked: Mapping[str,
         card.update(uuid=nvml.nvmlDeviceGetUUID(handle), name=nvml.nvmlDeviceGetName(handle))
         capability = optional(nvml.nvmlDeviceGetCudaComputeCapability)
         card["compute_capability"] = capability and f"{capability[0]}.{capability[1]}"
+        minor = optional(nvml.nvmlDeviceGetMinorNumber)
+        card["minor"] = None if minor == index else minor
         # The second version leaves what the driver reserves for itself out of `used`.
         memory = optional(nvml.nvmlDeviceGetMemoryInfo, nvml.nvmlMemory_v2) or optional(nvml.nvmlDeviceGetMemoryInfo)
         users = optional(nvml.nvmlDeviceGetGraphicsRunningProcesses) or []

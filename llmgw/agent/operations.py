@@ -6,6 +6,7 @@ import socket
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 from llmgw.agent import claims, fleetrecord, records, replicas
 from llmgw.agent.home import Home
@@ -18,15 +19,18 @@ from llmgw.agent.wire import Json, Refusal
 class Operations:
     def __init__(self, home: Home, node: str, reporter: Reporter) -> None:
         self._home, self._node, self._reporter = home, node, reporter
-        self._lease = Lease(home)
+        self._lease, self._slurm = Lease(home), reporter.slurm
         self._presence: socket.socket | None = None
 
     # Reading needs no lease.
 
-    def report(self, weights: Json) -> Json:
+    def report(self, weights: Json, slurm: Json) -> Json:
         claims.refuse_rivals(self._home, self._node)
-        self._reporter.weights = weights
+        self._reporter.weights, self._slurm.interest = weights, slurm
+        self._slurm.look()
         with self._home.lock():
+            if self._presence:
+                self._slurm.remember()
             return self._reporter.report()
 
     def ping(self, renew: bool = False) -> None:
@@ -85,6 +89,8 @@ class Operations:
         claims.refuse_rivals(self._home, self._node)
         with self._home.lock():
             self._lease.take(epoch, holder, ttl, outrank)
+            with suppress(OSError):
+                self._slurm.remember()
             claims.ring(self._home)
             return self._reporter.report()
 
@@ -105,7 +111,10 @@ class Operations:
             yield
 
     def start(self, launch: Json, secrets: dict[str, str]) -> Json:
+        from llmgw.agent.slurm import orders
+
         with self._fenced():
+            orders.admit(self._slurm)
             replicas.start(self._home, self._node, launch, secrets)
             return self._reporter.report(fresh=False)
 
@@ -126,6 +135,31 @@ class Operations:
         with self._fenced():
             pass  # deleting takes long, and needs only the entries' own locks
         return eviction.evict(self._home.weights(weights), weights)
+
+    def slurm(self, action: str, forget: bool = False, **terms: Any) -> Json:
+        from llmgw.agent.slurm import orders
+
+        with self._fenced():
+            try:
+                getattr(orders, action)(self._slurm, **terms)
+                if forget:
+                    self._slurm.forget()
+            finally:
+                self._slurm.look()
+            return self._reporter.report(fresh=False)
+
+    def slurm_configure(self, order: Json) -> Json:
+        from llmgw.agent.slurm import configure
+
+        with self._fenced():
+            configure.begin(self._home, order, ended=lambda: claims.ring(self._home))
+            return self._reporter.report(fresh=False)
+
+    def munge_key(self) -> str:
+        from llmgw.agent.slurm import configure
+
+        with self._fenced():
+            return configure.munge_key(self._home)
 
     def drain(self, on: bool) -> Json:
         path = self._home.records / "drain.json"

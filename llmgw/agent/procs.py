@@ -65,6 +65,23 @@ def recorded(record: Json | None, key: str) -> Process | None:
     return process if process and process.alive() else None
 
 
+def named(*names: str) -> dict[str, list[Process]]:
+    found: dict[str, list[Process]] = {name: [] for name in names}
+    for pid in _pids():
+        name = os.fsdecode(_read(pid, "comm")).strip()
+        if name in found and (process := find(pid)):
+            found[name].append(process)
+    return found
+
+
+def _pids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+
+
+def command_line(pid: int) -> str:
+    return os.fsdecode(_read(pid, "cmdline"))
+
+
 def environment(pid: int) -> dict[str, str]:
     pairs = (os.fsdecode(entry).partition("=") for entry in _read(pid, "environ").split(b"\0"))
     return {name: value for name, _, value in pairs}
@@ -78,7 +95,7 @@ def family(roots: Iterable[Process | None], marks: Iterable[str]) -> set[Process
     wanted = [f"{MARK_VARIABLE}={mark}".encode() for mark in marks]
     todo = [root for root in roots if root and root.alive()]
     children = defaultdict(list)
-    for pid in (int(name) for name in os.listdir("/proc") if name.isdigit()):
+    for pid in _pids():
         found = _stat(pid)
         if found:
             children[found[1]].append(found[0])

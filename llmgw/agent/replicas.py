@@ -13,9 +13,9 @@ from contextlib import suppress
 from llmgw.agent import claims, hardware, procs
 from llmgw.agent.home import Home
 from llmgw.agent.replica import ENDED, Folder, ended
+from llmgw.agent.rules import WHOLE_CARD_FOREIGN_MIB
 from llmgw.agent.wire import Json, Refusal, frame
 
-WHOLE_CARD_FOREIGN_MIB = 1024
 WAKE = signal.SIGURG  # ignored by default, so it cannot kill a supervisor that has not set its handler yet
 _SHOWN = ("state", "since", "message", "ready_at", "cause", "progress", "tail")
 
@@ -68,8 +68,7 @@ def _supervise(folder: Folder, node: str, status: Json, handover: Json, held: li
     """Starts a supervisor, which does nothing until it is on record and has read its handover."""
     import subprocess
 
-    presence = claims.presence(folder.home, node)
-    held = [*held, presence] if presence else held
+    held = [*held, *filter(None, (claims.presence(folder.home, node), claims.busy()))]
     descriptors = [claim.fileno() for claim in held]
     with (folder.path / "supervisor.err").open("ab") as errors:
         child = subprocess.Popen(

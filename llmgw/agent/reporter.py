@@ -11,6 +11,7 @@ from llmgw.agent import claims, fleetrecord, hardware, records, replicas
 from llmgw.agent.home import Home
 from llmgw.agent.lease import Lease
 from llmgw.agent.prepare.cache import downloaded_sources
+from llmgw.agent.slurm.lookout import Lookout
 from llmgw.agent.wire import Json
 
 LOOK_EVERY = 3.0  # for what rings no bell: a supervisor that was killed, a lease that ran out
@@ -21,6 +22,7 @@ class Reporter:
     def __init__(self, home: Home, node: str) -> None:
         self.home, self.node = home, node
         self.weights: Json = {}
+        self.slurm = Lookout(home)
         self._sequence = count(1)
         self._survey: Json = {}
         self._surveyed: tuple[float, object] = (0, None)
@@ -38,6 +40,7 @@ class Reporter:
             **self._survey,
             "replicas": views,
             "draining_since": (records.read(self.home.records / "drain.json") or {}).get("since"),
+            "slurm": self.slurm.report(),
             "lease": Lease(self.home).view(),
             "record": fleetrecord.stamp(self.home),
             "sequence": next(self._sequence),

@@ -42,7 +42,8 @@ class Server:
         try:
             if operation == "watch":
                 self._send({"id": id, "result": None})
-                self._watch()
+                _background(self._watch, self._reporter.slurm.watch)
+                self._watch(lambda: self._reporter.watch(lambda report: self._send({"report": report})))
             result = getattr(self._operations, operation)(**request["args"])
             if isinstance(result, Iterator):
                 for chunk in result:
@@ -58,10 +59,10 @@ class Server:
 
             self._send({"id": id, "refusal": f"the agent failed:\n{traceback.format_exc()}", "code": "bug"})
 
-    def _watch(self) -> NoReturn:
+    def _watch(self, watch: Callable[[], object]) -> NoReturn:
         """A controller that would hear of no more changes is better off with no connection."""
         try:
-            self._reporter.watch(lambda report: self._send({"report": report}))
+            watch()
         except Exception as error:
             print(f"the agent cannot watch: {error}", file=sys.stderr, flush=True)
         self._exit()

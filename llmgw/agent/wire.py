@@ -14,6 +14,7 @@ Json = dict[str, Any]
 
 MARK = b"@llmgw "
 MAX_FRAME_BYTES = 64 * 2**20
+MOVED = "moved"  # the code of a refusal that is nobody's fault, and that the next plan takes into account
 
 
 class Refusal(Exception):

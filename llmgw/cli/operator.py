@@ -13,13 +13,25 @@ from llmgw.cli.render.output import as_json, note, show
 from llmgw.cli.render.plan import plan_lines, step_lines, waiting_lines
 from llmgw.control.apply import Apply, Listener
 from llmgw.control.journal import outcome_data
+from llmgw.control.task import Result
 from llmgw.model.codec import encode
 from llmgw.model.desired import Desired
 from llmgw.model.errors import LlmgwError
 from llmgw.model.plan import Plan, Step, Wait
 from llmgw.model.words import clock
 
-_PAST = {"start": "started", "stop": "stopped", "drain": "drained", "undrain": "undrained", "await": "came up"}
+_PAST = {
+    "start": "started",
+    "stop": "stopped",
+    "drain": "drained",
+    "undrain": "undrained",
+    "await": "came up",
+    "slurm_configure": "configured",
+    "lend": "lent",
+    "reclaim": "reclaimed",
+    "offer": "offered",
+    "requeue": "requeued",
+}
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -52,7 +64,7 @@ class Console:
         return progress.following(steps)
 
     def sitting_out(self, wait: Wait) -> None:
-        note(f"Waiting until {clock(wait.until or 0)} for {wait.name}: {wait.reason}")
+        note(f"Waiting{f' until {clock(wait.until)}' if wait.until else ''} for {wait.name}: {wait.reason}")
 
     def recovering(self, steps: Sequence[Step]) -> None:
         show([[], ["Bringing back what was stopped to make room:"], *step_lines(steps), []], sys.stderr)
@@ -72,7 +84,11 @@ class Console:
         if error:
             raise error
         if not self._as_json:
-            done = Counter(_PAST.get(outcome.step.action, outcome.step.action) for outcome in apply.outcomes)
+            done = Counter(
+                _PAST.get(outcome.step.action, outcome.step.action)
+                for outcome in apply.outcomes
+                if outcome.result is Result.DONE
+            )
             said = "Done: " + ", ".join(f"{number} {what}" for what, number in done.items()) if done else "No changes"
             waiting = apply.last_plan.waiting
             show(

@@ -5,6 +5,7 @@ from dataclasses import replace
 from llmgw.config.entry import Entry, Names, seconds
 from llmgw.config.files import Files
 from llmgw.config.settings import controller_path, known_engine, read_env
+from llmgw.config.slurm import read_slurm
 from llmgw.model.desired import Desired, EngineSettings, Node, NodeState, Policy, Ssh
 
 _INHERITED = ("workdir", "python", "run_as")
@@ -19,7 +20,14 @@ def read_cluster(cluster: Entry, files: Files) -> Desired:
         names.claim(entry["name"], entry, "name")
         nodes.append(_node(entry, defaults, files))
     nodes.sort(key=lambda node: node.name)
-    return Desired(cluster["name"], tuple(nodes), policy=_policy(cluster.child("policy")))
+    named = {node.name: node for node in nodes}
+    return Desired(
+        cluster["name"],
+        tuple(nodes),
+        policy=_policy(cluster.child("policy")),
+        slurm=read_slurm(cluster.child("slurm"), named) if "slurm" in cluster else None,
+        shared_path=cluster.get("shared_path"),
+    )
 
 
 def _node(entry: Entry, defaults: Node, files: Files) -> Node:

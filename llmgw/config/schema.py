@@ -91,7 +91,7 @@ def _typed(value: Any, rule: Schema) -> Any:
 def _scalar(text: str, rule: Schema) -> Any:
     types = rule.get("type", ())
     if text in ("", "~", "null", "Null", "NULL"):
-        return {} if types == "object" else [] if types == "array" else None
+        return {} if types == "object" else [] if "array" in types else None
     if "x-text" in rule:
         return text
     if "integer" in types or "number" in types:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
+from math import inf
 from typing import Protocol
 
 from llmgw.control import saved
@@ -23,6 +24,10 @@ from llmgw.planner.massstop import mass_stop
 from llmgw.planner.plan import plan as make_plan
 
 Planner = Callable[[Desired, Snapshot], Plan]
+# What every apply sits out, and what only --wait does.
+_BRIEF: tuple[Why, ...] = Why.BACKOFF, Why.NO_HARDWARE, Why.SLURM_UNKNOWN
+_LONG: tuple[Why, ...] = Why.DRAIN_GRACE, Why.UNREACHABLE
+_ENDLESS: tuple[Why, ...] = (Why.SLURM_JOBS,)
 
 
 class Listener(Protocol):
@@ -62,6 +67,7 @@ class Apply:
         """Raises LlmgwError unless it reached a plan with no steps."""
         self._ends = self.timeout and time.monotonic() + self.timeout
         self._entry: Entry | None = None
+        self._sitting_out: object = None
         with Fleet(self.desired, watch=True) as self._fleet:
             self._fleet.connect()
             require_a_node(self._fleet)
@@ -114,6 +120,7 @@ class Apply:
         self._finish(snapshot, plan)
 
     def _plan(self) -> tuple[Snapshot, Plan]:
+        self._planned_on = self._fleet.news
         snapshot = self._observer.snapshot()
         self.last_plan = self.planner(self.desired, snapshot)
         return snapshot, self.last_plan
@@ -184,16 +191,16 @@ class Apply:
                 self._execute(snapshot, steps)
 
     def _next_wait(self, plan: Plan) -> Wait | None:
-        codes = (Why.BACKOFF, Why.DRAIN_GRACE, Why.UNREACHABLE) if self.wait else (Why.BACKOFF,)
-        timed = [wait for wait in plan.waiting if wait.code in codes and wait.until]
-        return min(timed, key=lambda wait: wait.until or 0, default=None)
+        timed, endless = (_BRIEF + _LONG, _ENDLESS) if self.wait else (_BRIEF, ())
+        waits = [wait for wait in plan.waiting if wait.code in endless or (wait.code in timed and wait.until)]
+        return min(waits, key=lambda wait: wait.until or inf, default=None)
 
     def _sit_out(self, wait: Wait) -> None:
-        self.operator.sitting_out(wait)
-        pause, left = max(0, (wait.until or 0) - time.time()) + 0.01, self._time_left()
-        time.sleep(pause if left is None else min(pause, left))
-        if left is not None and left < pause:
-            raise self._timed_out()
+        """Until its time, or until a node has said something that the last plan did not know."""
+        if (wait.name, wait.code) != self._sitting_out:
+            self._sitting_out = wait.name, wait.code
+            self.operator.sitting_out(wait)
+        self._drive(iter(lambda: time.time() > (wait.until or inf) or self._fleet.news != self._planned_on, True))
 
     def _time_left(self) -> float | None:
         return max(0, self._ends - time.monotonic()) if self._ends else None

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any, Self
 
 from llmgw.control.member import Member
+from llmgw.control.slurm import interest
 from llmgw.model.desired import Desired, Node
 from llmgw.model.errors import LlmgwError
 from llmgw.transport.dial import Dialer
@@ -26,12 +27,13 @@ class Fleet:
         self.desired = desired
         self.dialer = dialer or Dialer()
         self.changed = threading.Event()
-        self.members = {node.name: Member(node, self.changed.set) for node in desired.nodes}
+        self.members: dict[str, Member] = {}
         self.leased: set[Link] = set()  # the links whose pings renew a lease
         self._watch = watch
         self._closed = threading.Event()
         self._attaching = threading.Lock()
         self._beaten_at = time.monotonic()
+        self.configure(desired)
         with suppress(ValueError, OSError):  # a thousand nodes need more than the usual 1024 descriptors
             hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
             resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
@@ -54,9 +56,14 @@ class Fleet:
     def reachable(self) -> list[Member]:
         return [member for member in list(self.members.values()) if member.reachable]
 
+    @property
+    def news(self) -> int:
+        """Rises with every change that could alter a plan."""
+        return sum(member.news for member in list(self.members.values()))
+
     def configure(self, desired: Desired) -> None:
         """Follows a new list of nodes. A link is kept unless the way to its node has changed."""
-        self.desired = desired
+        self.desired, changed = desired, []
         for name, member in list(self.members.items()):
             node = desired.node_named.get(name)
             if node and _way(node) == _way(member.node):
@@ -66,6 +73,10 @@ class Fleet:
         for node in desired.nodes:
             if node.name not in self.members:
                 self.members[node.name] = Member(node, self.changed.set)
+            member, slurm = self.members[node.name], interest(desired, node.name)
+            changed += [member] if slurm != member.slurm else []
+            member.slurm = slurm
+        self.refresh(changed)
 
     def connect(self) -> None:
         """Tries every node that has no link. However many hang, together they cost one time-out."""
@@ -104,9 +115,9 @@ class Fleet:
         return self.dialer.in_background(dial)
 
     def _dial(self, member: Member) -> None:
-        link = self.dialer.dial(self.desired.name, member.node)
+        link, asked = self.dialer.dial(self.desired.name, member.node), member.slurm
         try:
-            report = link.call("report", weights=member.weights)
+            report = member.ask_for_report(link).result()
             with self._attaching:
                 twin = next((m for m in self.reachable() if m.link and m.link.identity == link.identity), None)
                 if twin:
@@ -119,15 +130,16 @@ class Fleet:
         except (Unreachable, Refused) as error:
             link.close(str(error))
             raise
+        if asked != member.slurm:
+            self.refresh([member])
 
     def ask(self, members: Iterable[Member], op: str, **args: Any) -> Iterator[tuple[Member, Any]]:
         """Each member's result, or its refusal. One that does not answer loses its link, and is left out."""
         return answers([(member, member.link.submit(op, **args)) for member in members if member.link])
 
-    def refresh(self) -> None:
-        calls = [
-            (member, member.link.submit("report", weights=member.weights)) for member in self.reachable() if member.link
-        ]
+    def refresh(self, members: Iterable[Member] | None = None) -> None:
+        chosen = self.members.values() if members is None else members
+        calls = [(member, member.ask_for_report(member.link)) for member in chosen if member.link and member.reachable]
         for member, report in answers(calls):
             if isinstance(report, Refused):
                 member.require_link().close(str(report))

@@ -16,6 +16,7 @@ SKEW_TOLERATED = 2.0
 class Member:
     def __init__(self, node: Node, on_change: Callable[[], None]) -> None:
         self.node = node
+        self.slurm: Json = {}  # what its agent is to look at in Slurm
         self.link: Link | None = None
         self.report: Json = {}
         self.news = 0  # rises with every change that could alter a plan
@@ -44,6 +45,9 @@ class Member:
         settings, home = self.node.weights, self.node.env.get("HF_HOME")
         path = settings.path or (f"{home}/llmgw" if isinstance(home, str) and home.startswith(("/", "~/")) else None)
         return {"path": path, "budget_bytes": int(settings.budget_gb * 1e9), "shared": settings.shared}
+
+    def ask_for_report(self, link: Link) -> Call:
+        return link.submit("report", weights=self.weights, slurm=self.slurm)
 
     def attach(self, link: Link, report: Json) -> None:
         skew = time.time() - report["now"]

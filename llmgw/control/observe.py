@@ -10,7 +10,9 @@ from llmgw.control.member import Member
 from llmgw.control.record import Record
 from llmgw.model.codec import decode, encode
 from llmgw.model.plan import Forget, Start
+from llmgw.model.slurm import SeenSlurm
 from llmgw.model.snapshot import Card, Cause, Replica, SeenNode, Snapshot, State
+from llmgw.model.words import iso
 
 RENEWED_AFTER = 300.0  # a sighting that shows nothing new
 _TIMES = ("since", "started_at", "ready_at")
@@ -47,6 +49,7 @@ class Observer:
             gpus=tuple(replace(card, foreign_mib=0, foreign_processes=()) for card in node.gpus),
             replicas=tuple(replace(r, message="") if r.live else r for r in node.replicas),
             weights=(),
+            slurm=_lasting(node.slurm),
         )
         key, sighting = f"node/{node.name}", encode(brief)
         before, rank = self.record.get(key) or {}, self.record.entries.get(key, {"rank": [0]})["rank"][0]
@@ -111,7 +114,27 @@ def _seen(member: Member, now: float, known: set[str]) -> SeenNode:
         cuda=report.get("cuda"),
         driver_error=report.get("driver_error"),
         draining_since=report["draining_since"] and round(report["draining_since"] + skew, 3),
+        address=member.link.address if member.link and member.link.address != member.node.host else None,
+        slurm=decode(SeenSlurm, _timed(report["slurm"], skew)) if report["slurm"] else None,
     )
+
+
+def _timed(data: Json, skew: float) -> Json:
+    """A reservation's start is the controller's own time."""
+
+    def value(key: str, item: object) -> object:
+        if isinstance(item, int | float) and (key in ("at", "jobs_end", "reserved_from") or key.endswith("_at")):
+            return iso(item if key == "reserved_from" else item + skew)
+        return _timed(item, skew) if isinstance(item, dict) else item
+
+    return {key: value(key, item) for key, item in data.items()}
+
+
+def _lasting(slurm: SeenSlurm | None) -> SeenSlurm | None:
+    """What is still true of a node that has fallen silent."""
+    if not slurm or not slurm.setup:
+        return None
+    return SeenSlurm(slurm.hardware, slurm.hostname, containers=slurm.containers, setup=replace(slurm.setup, listed=()))
 
 
 def _replica(view: Json, skew: float) -> Replica:

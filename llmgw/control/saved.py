@@ -13,6 +13,7 @@ from llmgw.model.desired import Desired
 from llmgw.model.digest import config_digests
 from llmgw.model.errors import LlmgwError
 from llmgw.model.plan import STEP_KINDS, Plan, Start
+from llmgw.model.slurm import SeenSlurm
 from llmgw.model.snapshot import SeenNode, Snapshot
 from llmgw.model.words import clock
 from llmgw.source.origin import Origin
@@ -94,6 +95,13 @@ def _differences(then: SeenNode | None, now: SeenNode, plan: Plan) -> Iterator[s
             yield f"{id} was {before.get(id, 'absent')} and is {after.get(id, 'gone')}"
     if then.draining_since != now.draining_since and not (then.draining_since and now.draining_since):
         yield "a drain has begun or ended"
+    had, has = (node.slurm or SeenSlurm() for node in (then, now))
+    if then.slurm and (had.state, had.reason, had.setup and had.setup.digest) != (
+        has.state,
+        has.reason,
+        has.setup and has.setup.digest,
+    ):
+        yield f"its state, reason or setup in Slurm has changed, and it is {has.state or 'without slurmd'}"
     cards = {card.index: card for card in now.gpus}
     wanted = {index for step in plan.steps if isinstance(step, Start) and step.node == now.name for index in step.gpus}
     for card in (card for card in then.gpus if card.index in wanted):

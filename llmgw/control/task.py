@@ -10,13 +10,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from enum import StrEnum
 
-from llmgw.agent.wire import Json
+from llmgw.agent.wire import MOVED, Json
 from llmgw.control import launch as launches
+from llmgw.control import slurm
 from llmgw.control.observe import Observer
 from llmgw.control.secrets import MissingSecret, reveal_all
 from llmgw.model.desired import Desired
 from llmgw.model.errors import LlmgwError
-from llmgw.model.plan import Await, Drain, Start, Step, Stop, Undrain
+from llmgw.model.plan import Await, Drain, SlurmConfigure, Start, Step, Stop, Undrain
 from llmgw.model.snapshot import Snapshot
 from llmgw.transport.link import Refused
 
@@ -89,6 +90,8 @@ class Task:
         except Withdrawn as error:
             return self.ending(Result.ABANDONED, str(error))
         except LlmgwError as error:
+            if isinstance(error, Refused) and error.code == MOVED:
+                return self.ending(Result.SKIPPED, str(error))
             return self.ending(Result.FAILED, str(error), getattr(error, "last_lines", ()))
         return None
 
@@ -103,9 +106,36 @@ class Task:
         elif isinstance(step, Await):
             self.committed = True
             yield from self._follow([(step, step.node)], step.replica, until="ready")
-        else:
-            assert isinstance(step, Drain | Undrain)
+        elif isinstance(step, Drain | Undrain):
             yield from self._order(step.node, "drain", on=isinstance(step, Drain))
+        elif isinstance(step, SlurmConfigure):
+            yield from self._configure(step)
+        else:
+            yield from self._order(step.node, "slurm", action=step.action, **slurm.terms(step))
+
+    def _configure(self, step: SlurmConfigure) -> Waiting:
+        setting, member = self._setting, self._members[step.node]
+
+        def until_idle() -> Waiting:
+            while member.require_link() and (doing := (member.report["slurm"] or {}).get("doing")):
+                setting.tell(step, doing, None)
+                yield
+
+        yield from until_idle()
+        own, keepers = self._setup_of(step.node), self._setup_of(step.key_from or step.node)
+        if own.get("digest") == step.digest and own.get("key") == keepers.get("key"):
+            return  # an earlier apply began it
+        copied = step.key_from and step.key_from != step.node
+        key = self._members[step.key_from].require_link().call("munge_key") if step.key_from and copied else None
+        order = slurm.configuration(setting.desired, setting.snapshot, step, key)
+        yield from self._order(step.node, "slurm_configure", order=order)
+        self.committed = True
+        yield from until_idle()
+        if failed := (member.report["slurm"] or {}).get("failed"):
+            raise LlmgwError(failed["message"])
+
+    def _setup_of(self, node: str) -> Json:
+        return dict((self._members[node].report["slurm"] or {}).get("setup", {}))
 
     def _order(self, node: str, op: str, **args: object) -> Waiting:
         self.ordering = True
@@ -138,7 +168,7 @@ class Task:
             launch = launches.restored(member.require_link().call("launch", id=step.replica))
         else:
             launch = launches.launch(step, launches.placed(setting.desired, setting.snapshot, step))
-        address = setting.observer.fleet.dialer.address(member.node) if step.parts > 1 else None
+        address = setting.snapshot.node_named[step.node].address_of(member.node) if step.parts > 1 else None
         launch |= {"weights": member.weights, "address": address, **extra}
         try:
             secrets = reveal_all(launches.secrets_of(launch), setting.desired.root)

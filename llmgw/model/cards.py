@@ -27,6 +27,13 @@ def card_class(name: str, memory_mib: int) -> str:
     return f"{token or 'gpu'}-{gib(memory_mib)}g"
 
 
+def gres_type(name: str) -> str:
+    """What Slurm's users call the card: `a100`, `rtx3090`."""
+    token = card_class(name, 0).rpartition("-")[0]
+    series = re.search(r"[rg]tx", name.lower())
+    return (series[0] if series and token[0].isdigit() else "") + token
+
+
 def shortfall(need: Need, klass: str, capability: str | None) -> str | None:
     """Why cards of this class and capability do not meet the need, or None if they do."""
     if need.gpu_class and need.gpu_class != klass:

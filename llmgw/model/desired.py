@@ -6,6 +6,8 @@ from enum import StrEnum
 from functools import cached_property
 from typing import Any
 
+from llmgw.model.slurm import Slurm
+
 
 @dataclass(frozen=True)
 class Secret:
@@ -190,6 +192,8 @@ class Desired:
     commit: Commit | None = None
     warnings: tuple[str, ...] = ()
     root: str = field(default="", compare=False)  # the folder that it was read from
+    slurm: Slurm | None = None
+    shared_path: str | None = None
 
     @cached_property
     def node_named(self) -> Mapping[str, Node]:

@@ -51,8 +51,10 @@ def definition_digest(model: Model) -> str:
 
 def config_digests(desired: Desired) -> dict[str, str]:
     """By a name for each part. How to log in is left out: it decides nothing, and differs between checkouts."""
+    optional = {"slurm": desired.slurm, "shared_path": desired.shared_path}
     return {
         "the cluster's name": digest(desired.name),
+        **{name: digest(value) for name, value in optional.items() if value},
         "the policy": digest(desired.policy),
         **{f"node {node.name}": digest(replace(node, ssh=Ssh())) for node in desired.nodes},
         **{f"model {model.name}": digest(model) for model in desired.models},

@@ -1,10 +1,11 @@
 """The plan, as data. Rendering and carrying it out are elsewhere."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 from llmgw.model.codec import Time, always
+from llmgw.model.slurm import SlurmOutlook
 
 PLAN_FORMAT = 1
 
@@ -74,7 +75,54 @@ class Undrain(Step):
     action: str = always("undrain")
 
 
-STEP_KINDS: dict[str, type[Step]] = {"start": Start, "stop": Stop, "await": Await, "drain": Drain, "undrain": Undrain}
+@dataclass(frozen=True, kw_only=True, slots=True)
+class SlurmConfigure(Step):
+    """Gives a machine its whole part in llmgw's own Slurm. With no daemon to run, it stops those that it ran."""
+
+    action: str = always("slurm_configure")
+    controller: bool
+    slurmd: bool
+    containers: bool
+    conf_server: str | None = always(None)
+    files: Mapping[str, str] = field(default_factory=dict, metadata={"always": True})
+    head: str | None = None
+    key_from: str | None = None  # the node whose munge key it gets. None: it makes one, if it runs a daemon
+    digest: str
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Lend(Step):
+    """Lifts llmgw's drain."""
+
+    action: str = always("lend")
+    reserve_from: Time | None = None  # Slurm starts no job that would run past this
+    forget: bool = False  # llmgw has done with the node
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Reclaim(Step):
+    """Drains the node in Slurm."""
+
+    action: str = always("reclaim")
+    withdraw: bool = True  # it is not about to be lent either
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Offer(Step):
+    """Marks a node of the pool as the one to lend, so that later plans choose the same."""
+
+    action: str = always("offer")
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Requeue(Step):
+    action: str = always("requeue")
+
+
+STEP_KINDS: dict[str, type[Step]] = {
+    kind.__dataclass_fields__["action"].default: kind  # type: ignore[misc]
+    for kind in (Start, Stop, Await, Drain, Undrain, SlurmConfigure, Lend, Reclaim, Offer, Requeue)
+}
 
 
 class Why(StrEnum):
@@ -86,6 +134,13 @@ class Why(StrEnum):
     ROLLOUT = "rollout"
     UNREACHABLE = "unreachable"
     DRAIN_GRACE = "drain_grace"
+    NO_HARDWARE = "no_hardware"
+    NO_CONTAINERS = "no_containers"
+    SLURM_JOBS = "slurm_jobs"
+    SLURM_UNKNOWN = "slurm_unknown"
+    SLURM_DRAINED = "slurm_drained"
+    SLURM_KEY = "slurm_key"
+    SLURM_QUEUE = "slurm_queue"
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,12 +168,20 @@ class Plan:
     waiting: tuple[Wait, ...] = always(())
     warnings: tuple[str, ...] = always(())
     forget: tuple[Forget, ...] = ()
+    slurm: SlurmOutlook = field(default_factory=SlurmOutlook, metadata={"always": True})
+
+    @property
+    def timers(self) -> list[float]:
+        """The times at which the same snapshot may give another plan."""
+        times = [*(wait.until for wait in self.waiting), *(loan.changes_at for loan in self.slurm.nodes.values())]
+        return [time for time in times if time]
 
     @property
     def settled(self) -> bool:
         """Whether all has been done that can be: no step is left, and no replica is about to start or be replaced."""
-        pending = Why.STARTING, Why.BACKOFF, Why.ROLLOUT, Why.HALTED, Why.DRAIN_GRACE
-        return not self.steps and not any(wait.code in pending for wait in self.waiting)
+        pending = Why.STARTING, Why.BACKOFF, Why.ROLLOUT, Why.HALTED, Why.DRAIN_GRACE, Why.SLURM_KEY, Why.SLURM_QUEUE
+        joining = Why.NO_HARDWARE, Why.SLURM_UNKNOWN
+        return not self.steps and not any(w.code in pending or (w.code in joining and w.until) for w in self.waiting)
 
     @property
     def in_sync(self) -> bool:

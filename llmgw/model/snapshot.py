@@ -7,6 +7,8 @@ from enum import StrEnum
 from functools import cached_property
 
 from llmgw.model.codec import Time, always
+from llmgw.model.desired import Node
+from llmgw.model.slurm import SeenSlurm
 
 SNAPSHOT_FORMAT = 1
 
@@ -21,6 +23,7 @@ class Card:
     compute_capability: str | None = always(None)
     foreign_processes: tuple[str, ...] = ()
     error: str | None = None  # why nothing may be placed on it
+    minor: int | None = None  # of its device file; absent: its index
 
 
 class State(StrEnum):
@@ -89,6 +92,12 @@ class SeenNode:
     draining_since: Time | None = None
     silent_since: Time | None = None  # when a controller first missed it; absent: `last_seen`
     error: str | None = None  # why it is unreachable
+    address: str | None = None  # its host as ssh resolves it, where that is another name
+    slurm: SeenSlurm | None = None
+
+    def address_of(self, node: Node) -> str:
+        """How other nodes reach it."""
+        return node.address or self.address or ("127.0.0.1" if node.local else node.host)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from difflib import get_close_matches
 
+DAYS = ("mon", "tue", "wed", "thu", "fri", "sat", "sun")
+
 
 def iso(time: float) -> str:
     moment = datetime.fromtimestamp(round(time, 3), UTC)
@@ -41,6 +43,10 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """The question to put under an error, or nothing if no choice is close."""
     close = get_close_matches(word[:100].lower(), list(choices), n=1)
     return f'did you mean "{close[0]}"?' if close else ""
+
+
+def no_node(name: str, nodes: Iterable[str]) -> tuple[str, str]:
+    return f'there is no node named "{name[:100]}"', did_you_mean(name, nodes)
 
 
 def short(revision: str) -> str:

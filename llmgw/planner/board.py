@@ -5,12 +5,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from llmgw.agent.rules import WHOLE_CARD_FOREIGN_MIB
 from llmgw.model.cards import card_class, gib
 from llmgw.model.desired import Desired, Node, NodeState
 from llmgw.model.snapshot import Card, SeenNode, Snapshot
 from llmgw.planner.drivers import Drivers, Unfit
-
-WHOLE_CARD_FOREIGN_MIB = 1024
 
 Key = TypeVar("Key", tuple[int, int], tuple[float, bool, int])
 
@@ -22,6 +21,8 @@ class Host:
     seen: SeenNode
     labels: tuple[tuple[str, str], ...]  # those that some selector asks about
     lost_at: float | None  # None: it is reachable
+    state: NodeState  # by the config or by an operator's request
+    undecided: bool = False  # it cannot be told whether its replicas must move off
     closed: str | None = None  # why nothing new lands here
     leaving: str | None = None  # why its replicas must move off
     slots: dict[int, "Slot"] = field(default_factory=dict)
@@ -116,8 +117,8 @@ class Board:
             seen = snapshot.node_named.get(node.name) or SeenNode(node.name, reachable=False)
             silent_since = seen.silent_since or seen.last_seen or snapshot.taken_at
             labels = tuple((key, node.labels[key]) for key in asked if key in node.labels)
-            host = Host(len(self.hosts), node, seen, labels, None)
             state = NodeState.DRAINED if node.name in snapshot.record.drains else node.state
+            host = Host(len(self.hosts), node, seen, labels, None, state)
             if not seen.reachable:
                 host.lost_at, host.closed = silent_since + desired.policy.lost_after, "unreachable"
             elif state is not NodeState.READY:

@@ -4,18 +4,21 @@ from collections import defaultdict
 
 from llmgw.model.desired import Desired
 from llmgw.model.snapshot import Snapshot
-from llmgw.planner.board import Board, Claim
+from llmgw.planner.board import Board, Claim, Host
 from llmgw.planner.census import Census, Herd, Unit
 from llmgw.planner.layout import Layout
 from llmgw.planner.options import Options
 from llmgw.planner.packing import Packer
 from llmgw.planner.script import Ids, Script
 from llmgw.planner.search import Placement, Search, Want
+from llmgw.planner.slurm.lending import AS_IT_IS, Demand, Lending
 
 
 class Draft:
-    def __init__(self, desired: Desired, snapshot: Snapshot, board: Board) -> None:
+    def __init__(self, desired: Desired, snapshot: Snapshot, demand: Demand = AS_IT_IS) -> None:
+        board = Board(desired, snapshot)
         self.desired, self.board, self.now = desired, board, snapshot.taken_at
+        self.lending = Lending(desired, snapshot, board, demand)
         self.census = Census(desired, snapshot, board)
         board.index()
         self.options = Options(board)
@@ -27,6 +30,7 @@ class Draft:
         self.unplaced: list[Want] = []
         # Replaced by a rollout, but still booked: a start in their room would hang on another model's success.
         self.retired: list[Unit] = []
+        self.evicted: set[Host] = set()  # where a replica is stopped with nowhere to go
         self.tries: dict[Herd, int] = defaultdict(int)
         for herd in self.census.herds:
             self.settled[herd] = [unit.claim for unit in herd.kept + herd.silent]
@@ -66,6 +70,15 @@ class Draft:
         while units:
             self.board.unbook(units.pop().claim)
         return any_
+
+    def stranded(self, herd: Herd) -> dict[Host, list[Unit]]:
+        """Its replicas that must leave their nodes, and that no step moves."""
+        found: dict[Host, list[Unit]] = defaultdict(list)
+        for unit in herd.unreplaced:
+            for host in unit.hosts:
+                if host.leaving and unit.claim in self.residents:
+                    found[host].append(unit)
+        return found
 
     def serving(self, herd: Herd) -> list[Unit]:
         """Its ready replicas that no step stops so far."""

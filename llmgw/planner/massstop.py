@@ -21,10 +21,15 @@ def mass_stop(desired: Desired, snapshot: Snapshot, plan: Plan | None = None) ->
         return None
     passed = {*record.approved, *([record.attempted.revision] if record.attempted else [])}
     # An operator's drain is not the config's doing. One in the config is, though its stops come only after the grace.
-    if not plan or record.drains:
-        plan = make_plan(desired, replace(snapshot, record=replace(record, drains={})))
+    # Nor is what a window or Slurm's demand does.
+    slurm = desired.slurm
+    if not plan or record.drains or (slurm and (slurm.windows or slurm.pool)):
+        fixed = replace(desired, slurm=slurm and replace(slurm, windows=(), pool=()))
+        plan = make_plan(fixed, replace(snapshot, record=replace(record, drains={})))
     steps = plan.steps
-    drained = {node.name for node in desired.nodes if node.state is NodeState.DRAINED}
+    drained = {node.name for node in desired.nodes if node.state is NodeState.DRAINED} | set(
+        slurm.lent if slurm else ()
+    )
     doomed = {step.replica for step in steps if isinstance(step, Stop)} | {
         r.id for node, r in running if node in drained
     }

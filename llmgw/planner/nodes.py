@@ -15,17 +15,15 @@ def plan_drains(draft: Draft) -> None:
     """Replicas that could move have their steps by now. The others get `drain_grace`, which the node itself times."""
     stranded: dict[Host, list[Unit]] = defaultdict(list)
     for herd in draft.census.herds:
-        for unit in herd.unreplaced if herd.old else ():
-            for host in unit.hosts:
-                if host.leaving and unit.claim in draft.residents:
-                    stranded[host].append(unit)
+        for host, units in draft.stranded(herd).items() if herd.old else ():
+            stranded[host] += units
     for host in draft.board.hosts:
         since = host.seen.draining_since
         if not host.seen.reachable:
             continue
         if not host.leaving:
-            if since is not None:
-                draft.script.add(Undrain, node=host.name, reason="it is no longer drained")
+            if since is not None and not host.undecided:
+                draft.script.add(Undrain, node=host.name, reason="its replicas no longer have to leave")
             continue
         if since is None and stranded[host] and draft.desired.policy.drain_grace:
             draft.script.add(Drain, node=host.name, reason="starts the drain_grace of replicas with nowhere to go")
@@ -36,6 +34,7 @@ def _grace(draft: Draft, host: Host, units: list[Unit], ends: float) -> None:
     units = [unit for unit in units if unit.claim in draft.residents]
     if draft.now >= ends:
         for unit in units:
+            draft.evicted.add(host)
             draft.stop(unit, f"{host.leaving}, and it has nowhere to go: drain_grace ended at {clock(ends)}")
     elif units:
         left = f"{count(len(units), 'replica')} left with nowhere to go ({some([unit.id for unit in units])})"

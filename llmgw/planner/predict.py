@@ -5,11 +5,26 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from llmgw.model.desired import Desired
-from llmgw.model.plan import Drain, Forget, Plan, Start, Step, Stop, Undrain
+from llmgw.model.plan import (
+    Drain,
+    Forget,
+    Lend,
+    Offer,
+    Plan,
+    Reclaim,
+    Requeue,
+    SlurmConfigure,
+    Start,
+    Step,
+    Stop,
+    Undrain,
+)
+from llmgw.model.slurm import SeenSlurm
 from llmgw.model.snapshot import Replica, SeenNode, Snapshot, State
 from llmgw.model.source import hub_source
 from llmgw.planner.board import Board
 from llmgw.planner.census import Census
+from llmgw.planner.slurm.predict import slurm_after
 
 
 def predict(desired: Desired, snapshot: Snapshot, plan: Plan) -> Snapshot:
@@ -17,7 +32,10 @@ def predict(desired: Desired, snapshot: Snapshot, plan: Plan) -> Snapshot:
     steps: dict[str, list[Step]] = defaultdict(list)
     for step in plan.steps:
         steps[step.node].append(step)
-    nodes = [_after(seen, steps[seen.name], snapshot.taken_at) if seen.reachable else seen for seen in snapshot.nodes]
+    nodes = [
+        _after(desired, seen, steps[seen.name], snapshot.taken_at) if seen.reachable else seen
+        for seen in snapshot.nodes
+    ]
     predicted = _without_records(replace(snapshot, nodes=tuple(nodes)), plan.forget)
     if not any(seen.standby or not all(replica.live for replica in seen.replicas) for seen in predicted.nodes):
         return predicted
@@ -33,13 +51,16 @@ def without(desired: Desired, snapshot: Snapshot, names: Collection[str]) -> Sna
     return replace(snapshot, nodes=tuple(nodes))
 
 
-def _after(seen: SeenNode, steps: list[Step], now: float) -> SeenNode:
+def _after(desired: Desired, seen: SeenNode, steps: list[Step], now: float) -> SeenNode:
     up = {"state": State.READY, "since": now, "ready_at": now, "message": ""}
     replicas = {r.id: replace(r, **up) if r.state is State.STARTING else r for r in seen.replicas}  # type: ignore[arg-type]
     standby = {replica.id: replica for replica in seen.standby}
     weights, draining_since = set(seen.weights), seen.draining_since
+    slurm = seen.slurm
     for step in steps:
-        if isinstance(step, Start):
+        if isinstance(step, SlurmConfigure | Lend | Reclaim | Offer | Requeue):
+            slurm = slurm_after(desired, slurm or SeenSlurm(), step, now)
+        elif isinstance(step, Start):
             standby.pop(step.replica, None)
             replicas[step.replica] = _started(step, now)
             weights.update([step.source] if step.source and hub_source(step.source) else [])
@@ -56,6 +77,7 @@ def _after(seen: SeenNode, steps: list[Step], now: float) -> SeenNode:
         standby=tuple(standby.values()),
         weights=tuple(sorted(weights)),
         draining_since=draining_since,
+        slurm=slurm,
     )
 
 

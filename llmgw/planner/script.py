@@ -32,6 +32,7 @@ class Script:
         self.warnings: list[str] = []
         self.starts: dict[str, list[int]] = defaultdict(list)  # by model
         self.stops: dict[Host, list[int]] = defaultdict(list)
+        self.gates: dict[str, Ids] = {}  # by node, what must succeed before anything starts there
         self._census = census
         self._awaited: dict[Unit, list[int]] = {}
         self._free = [slot.free for slot in board.slots]
@@ -59,7 +60,7 @@ class Script:
 
     def start(self, placement: Placement, after: Ids = ()) -> Ids:
         want, profile, id = placement.want, placement.profile, self.name(placement)
-        after += self._room_for(placement)
+        after += self.room_for(placement)
         workflow, failures = profile.workflow, want.herd.failures
         steps = tuple(
             self.add(
@@ -123,7 +124,7 @@ class Script:
         return tuple(step for unit in units for step in self._awaited[unit])
 
     def restore(self, unit: Unit, reason: str) -> None:
-        after = self._room_for(unit.claim)
+        after = self.room_for(unit.claim)
         for host, part in unit.parts:
             kept = {
                 key: getattr(part, key) for key in ("model", "profile", "gpus", "share_mib", "rank", "parts", "digest")
@@ -151,8 +152,8 @@ class Script:
     def _timeline(self, slot: Slot) -> _Timeline:
         return self._timelines.get(slot) or self._timelines.setdefault(slot, _Timeline(self._free[slot.order]))
 
-    def _room_for(self, claim: Claim) -> Ids:
-        after: Ids = ()
+    def room_for(self, claim: Claim) -> Ids:
+        after = tuple(id for host, _ in claim.spots for id in self.gates.get(host.name, ())) if self.gates else ()
         for slot in claim.slots:
             timeline, cost = self._timeline(slot), slot.cost(claim.share)
             if cost > timeline.spare:

@@ -12,7 +12,7 @@ from llmgw.transport import bundle
 from llmgw.transport.link import Link
 from llmgw.transport.local import ChildPipe
 from llmgw.transport.pipe import Deadline, Pipe
-from llmgw.transport.sshconfig import resolve
+from llmgw.transport.sshconfig import Target, resolve
 
 if TYPE_CHECKING:
     from llmgw.transport.ssh import SshDialer
@@ -33,9 +33,11 @@ class Dialer:
         """Raises Unreachable, within the node's time-out."""
         ssh = None if node.local else self._ssh_dialer()
         with Deadline(node.ssh.timeout) as deadline:
-            pipe = self._over_ssh(ssh, node, deadline) if ssh else self._as_child(node)
+            target = resolve(node.host, node.ssh) if ssh else None
+            pipe = self._over_ssh(ssh, node, target, deadline) if ssh and target else self._as_child(node)
             deadline.guard(pipe.close)
             link = Link(pipe, node.ssh.timeout)
+            link.address = target.host if target else None
             link.boot(node.workdir, cluster, node.name)
             return link
 
@@ -53,10 +55,6 @@ class Dialer:
         thread = threading.Thread(target=run, daemon=True)
         thread.start()
         return thread.join
-
-    def address(self, node: Node) -> str:
-        """How other nodes reach this one."""
-        return node.address or ("127.0.0.1" if node.local else resolve(node.host, node.ssh).host)
 
     def close(self) -> None:
         if self._ssh:
@@ -80,10 +78,10 @@ class Dialer:
         python = os.path.expanduser(node.python) if node.python else os.path.realpath(sys.executable)
         return ChildPipe([python, *bundle.BOOT_ARGUMENTS])
 
-    def _over_ssh(self, ssh: "SshDialer", node: Node, deadline: Deadline) -> Pipe:
+    def _over_ssh(self, ssh: "SshDialer", node: Node, target: Target, deadline: Deadline) -> Pipe:
         from llmgw.transport.ssh import SshPipe
 
         python = node.python or "python3"
         program = "~/" + shlex.quote(python[2:]) if python.startswith("~/") else shlex.quote(python)
-        connection = ssh.connect(resolve(node.host, node.ssh), node.ssh, deadline)
+        connection = ssh.connect(target, node.ssh, deadline)
         return SshPipe(connection, f"exec {program} {shlex.join(bundle.BOOT_ARGUMENTS)}", deadline)

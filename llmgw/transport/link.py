@@ -64,6 +64,7 @@ class Link:
     def __init__(self, pipe: Pipe, timeout: float) -> None:
         self.pipe, self.timeout = pipe, timeout
         self.identity = ""  # the same for two links only if they lead to the same records on the same machine
+        self.address: str | None = None  # its host as ssh resolves it
         self.closed = ""  # why
         self.on_report: Callable[[Json], None] = lambda _: None
         self.on_close: Callable[[], None] = lambda: None

@@ -31,7 +31,7 @@ def settings(rule):
 
 
 def test_every_setting_and_default_version_is_documented():
-    text = PAGES[ROOT / "docs/config.md"] + PAGES[ROOT / "docs/engines.md"]
+    text = "".join(PAGES[ROOT / f"docs/{name}.md"] for name in ("config", "engines", "lending"))
     words = {word for code in re.findall(r"`([^`\n]+)`", text) for word in re.findall(r"\w+", code)}
     assert {*settings(schema("cluster")), *settings(schema("model"))} - words == set()
     assert all(f"| `{name}` | {engine.default_version} |" in text for name, engine in ENGINES.items())

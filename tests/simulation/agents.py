@@ -3,15 +3,18 @@
 import copy
 import time
 from itertools import count
+from unittest.mock import patch
 
 from llmgw.agent import fleetrecord
 from llmgw.agent.lease import Lease
+from llmgw.agent.slurm import orders
 from llmgw.agent.wire import Refusal
 from llmgw.model.codec import encode
 from llmgw.transport.link import Call
 from llmgw.transport.pipe import Unreachable
+from tests.simulation.slurm import Slurmd
 
-ORDERS = ("start", "stop", "forget", "drain")
+ORDERS = ("start", "stop", "forget", "drain", "slurm")
 LIVE = ("starting", "ready", "draining")
 
 
@@ -21,6 +24,7 @@ class Node:
         self.cards = [encode(card) for card in seen.gpus]
         self.up, self.replicas, self.links = True, {}, []
         self.lease, self.entries, self.stamp, self.draining_since = {"epoch": 0}, {}, None, None
+        self.slurm = Slurmd(self) if world.has_slurm else None
 
     def live(self):
         return [r for r in self.replicas.values() if r["state"] in LIVE and not r["prepare_only"]]
@@ -39,6 +43,8 @@ class Node:
 
     def reboot(self, up):
         self.up = up
+        if self.slurm:
+            self.slurm.reboot()
         for link in list(self.links):
             link.close("the connection was lost")
         for id, replica in list(self.replicas.items()):
@@ -54,6 +60,8 @@ class Node:
             del self.replicas[id]
 
     def tick(self):
+        if self.slurm:
+            self.slurm.tick()
         for id, replica in list(self.replicas.items()):
             if replica["due"] > time.time() or replica["state"] not in ("starting", "draining"):
                 continue
@@ -86,7 +94,7 @@ class _Lease(Lease):
 class Link:
     """A connection and the agent at its end. Orders and their replies each take a random time, or are lost."""
 
-    timeout = 15
+    timeout, address = 15, None
 
     def __init__(self, controller, node):
         self.controller, self.node, self.world = controller, node, node.world
@@ -159,12 +167,14 @@ class Link:
 
     def _state(self):
         node = self.node
-        return [(id, r["state"]) for id, r in node.replicas.items()], self.lease.view(), node.stamp, node.draining_since
+        states = [(id, r["state"]) for id, r in node.replicas.items()]
+        return states, self.lease.view(), node.stamp, node.draining_since, node.slurm and node.slurm.report()
 
-    def op_report(self, weights=None):
+    def op_report(self, weights=None, slurm=None):
         node = self.node
         facts = {"cpus": 8, "memory_mib": 1000, "arch": "x86_64", "gpus": node.cards, "weights": []}
         state = {"draining_since": node.draining_since, "lease": self.lease.view(), "record": node.stamp}
+        state["slurm"] = node.slurm and node.slurm.report()
         replicas = [dict(replica) for replica in node.replicas.values()]
         return {**facts, **state, "replicas": replicas, "sequence": next(self._sequence), "now": time.time()}
 
@@ -204,6 +214,8 @@ class Link:
 
     def op_start(self, launch, secrets):
         node, replica, preparing = self.node, launch["replica"], launch.get("prepare_only")
+        if node.slurm:
+            orders.admit(node.slurm)
         existing = node.replicas.get(replica["id"], {"state": "absent"})
         if existing["state"] == "draining":
             raise Refusal("it is still stopping")
@@ -234,6 +246,12 @@ class Link:
             if self.node.replicas.get(id, {}).get("state") in ("failed", "stopped"):
                 del self.node.replicas[id]
 
+    def op_slurm(self, action, forget=False, **terms):
+        slurm = self.node.slurm
+        with patch.object(orders.claims, "anything_runs", self.node.live):
+            getattr(orders, action)(slurm, **terms)
+        slurm.look()
+
     def op_drain(self, on):
         self.node.draining_since = (self.node.draining_since or time.time()) if on else None
 
@@ -251,6 +269,3 @@ class Dialer:
     def in_background(self, dial):
         dial()
         return lambda: None
-
-    def address(self, node):
-        return node.name

@@ -4,6 +4,7 @@ from dataclasses import replace
 import pytest
 
 from llmgw.agent.lease import Lease
+from llmgw.agent.rules import Standing
 from llmgw.control.loop import loop
 from llmgw.control.observe import Observer
 from llmgw.planner.plan import plan
@@ -16,6 +17,7 @@ pytestmark = pytest.mark.slow
 def test_no_history_breaks_a_rule_and_all_converge(first):
     tally = sum((World(seed).run() for seed in range(first, first + 50)), Counter())
     assert tally["start", "done"] > 200 and tally["stop", "done"] > 100 and tally["start", "failed"] > 10
+    assert min(tally["lend", "done"], tally["reclaim", "done"], tally["Slurm job", "ended"]) > 10
 
 
 def test_an_old_fetch_taken_up_in_a_partition_does_not_outrank_a_newer_one():
@@ -50,6 +52,15 @@ def trusts_an_old_fetch(monkeypatch):
     monkeypatch.setattr(loop, "choose", lambda *args: choose(*args[:4], 0, args[5]))
 
 
+def trusts_the_drain(monkeypatch):
+    read = Standing.__init__
+    monkeypatch.setattr(
+        Standing,
+        "__init__",
+        lambda self, state, reason, jobs: read(self, state and state.replace("MIXED", "IDLE"), reason, jobs and 0),
+    )
+
+
 @pytest.mark.parametrize(
     "plant, broken",
     [
@@ -57,6 +68,7 @@ def trusts_an_old_fetch(monkeypatch):
         (unfenced, "without the lease"),
         (impatient, "rule 7"),
         (trusts_an_old_fetch, "went back"),
+        (trusts_the_drain, "both sides"),
     ],
 )
 def test_it_catches_a_planted_bug(monkeypatch, plant, broken):

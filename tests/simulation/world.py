@@ -14,7 +14,7 @@ from llmgw.control.loop.feed import Tip
 from llmgw.control.loop.loop import Loop, Role
 from llmgw.model.desired import Commit
 from tests.simulation.agents import Dialer, Node
-from tests.support.generate import random_edit, random_site
+from tests.support.generate import random_edit, random_site, random_slurm
 from tests.support.offline import NOON
 
 EVENTS = 20
@@ -107,7 +107,9 @@ class World:
         self.rng, self.now, self.stamps, self.tally = random.Random(seed), NOON, count(1), Counter()
         desired, snapshot = random_site(self.rng)
         self.commits, self.apart, self.loss, self.fallen, self.epochs = [], set(), 0.0, {}, {}
+        self.has_slurm, self.pending, self.slurm_down = seed % 3 == 1, 0, False
         self.nodes = {seen.name: Node(self, seen) for seen in snapshot.nodes}
+        desired = replace(desired, slurm=random_slurm(self.rng, desired) if self.has_slurm else None)
         self.commit(replace(desired, policy=replace(desired.policy, lost_after=40, drain_grace=40, max_backoff=20)))
 
     def chance(self, odds):
@@ -138,6 +140,8 @@ class World:
             for _ in range(EVENTS):
                 self._pass_time(self.rng.choice([1, 1, 2, 4, 10]))
                 self._disturb()
+                if self.has_slurm:
+                    self._disturb_slurm()
             self._settle()
         return self.tally
 
@@ -149,6 +153,7 @@ class World:
                 for link in list(node.links):
                     link.tick()
                 assert not node.overbooked(), f"{node.name} is overbooked"
+                assert not (node.slurm and node.slurm.running and node.live()), f"{node.name} holds work of both sides"
             for controller in self.controllers:
                 if not controller.frozen:
                     controller.tick()
@@ -185,6 +190,18 @@ class World:
             case 14:
                 self._approve()
 
+    def _disturb_slurm(self):
+        slurmd = self.rng.choice(list(self.nodes.values())).slurm
+        match self.rng.randrange(8):
+            case 0 | 1:
+                self.commit(replace(self.newest, slurm=random_slurm(self.rng, self.newest)))
+            case 2 | 3 | 4:
+                self.pending += self.rng.randint(1, 3)
+            case 5:
+                self.slurm_down = not self.slurm_down
+            case 6:
+                slurmd.reason = "bad fan"
+
     def _with_args(self, word, only=None):
         models = [
             replace(model, profiles=tuple(replace(p, args=(word,)) for p in model.profiles))
@@ -203,7 +220,7 @@ class World:
         self._request(f"approved/c{len(self.commits) - 1}", {"at": "2026-06-01T12:00:00Z"})
 
     def _settle(self):
-        self.apart, self.loss = set(), 0
+        self.apart, self.loss, self.slurm_down, self.pending = set(), 0, False, 0
         for node in self.nodes.values():
             node.up = True
         for controller in self.controllers:
@@ -218,8 +235,18 @@ class World:
         raise AssertionError(f"no convergence: {[(c.is_, c.plan and c.plan[1]) for c in self.controllers]}")
 
     def _converged(self, controller, desired, plan):
-        if desired is not self.newest or not plan.settled or any(wait.kind == "node" for wait in plan.waiting):
+        if (
+            desired is not self.newest
+            or not plan.settled
+            or any(w.kind == "node" and w.code != "slurm_drained" for w in plan.waiting)
+        ):
             return False
+        for name in desired.slurm.lent if desired.slurm else ():
+            if plan.slurm.nodes[name].reason != "it is drained" and self.nodes[name].slurm.reason not in (
+                None,
+                "bad fan",
+            ):
+                return False
         if controller.loop.work.tasks:
             return False
         truth = [replica for node in self.nodes.values() for replica in node.live()]

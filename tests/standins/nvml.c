@@ -59,6 +59,7 @@ int nvmlDeviceGetCount_v2(unsigned *number) { *number = count; return OK; }
 int nvmlDeviceGetUUID(Card *card, char *text, unsigned size) { snprintf(text, size, "%s", card->uuid); return OK; }
 int nvmlDeviceGetName(Card *card, char *text, unsigned size) { snprintf(text, size, "%s", card->name); return OK; }
 int nvmlDeviceGetCudaComputeCapability(Card *card, int *major, int *minor) { *major = card->major; *minor = card->minor; return OK; }
+int nvmlDeviceGetMinorNumber(Card *card, unsigned *minor) { *minor = has(card, "reordered") ? 7 : card - cards; return OK; }
 int nvmlDeviceGetMigMode(Card *card, unsigned *now, unsigned *next) { *now = *next = 1; return has(card, "mig") ? OK : NOT_SUPPORTED; }
 int nvmlDeviceGetMemoryInfo(Card *card, void *memory) { return NOT_SUPPORTED; }
 int nvmlDeviceGetGraphicsRunningProcesses_v3(Card *card, unsigned *number, Process *found) { *number = 0; return OK; }

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from llmgw.model.desired import Desired, Model, Need, Node, NodeState, Policy, Profile
+from llmgw.model.slurm import Slurm, Window
 from llmgw.model.snapshot import Snapshot
 from tests.support.offline import A100, H100, L40S, NOON, RTX3090, T4, seen_node
 
@@ -66,3 +67,23 @@ def random_edit(rng, desired):
         case 8:
             nodes = [replace(node, env={"EPOCH": str(rng.random())}) for node in nodes]
     return replace(desired, nodes=tuple(nodes), models=tuple(models[key] for key in sorted(models)))
+
+
+def random_slurm(rng, desired):
+    names = [node.name for node in desired.nodes]
+
+    def some(odds):
+        return tuple(name for name in members if rng.random() < odds)
+
+    members = [name for name in names if rng.random() < 0.9]
+    opens = 12 * 60 + rng.randint(-2, 4)  # the histories begin at noon
+    window = Window(some(0.3), tuple(range(7)), opens, opens + rng.randint(1, 4), "UTC", reserve=rng.random() < 0.5)
+    return Slurm(
+        managed=False,
+        nodes={name: name for name in members},
+        lent=some(0.3),
+        windows=(window,),
+        pool=some(0.5),
+        min_stay=30,
+        requeue_after=rng.choice([None, 20]),
+    )

@@ -48,7 +48,7 @@ class Lab(Live):
         super().__init__(root)
         self.switch = Namespace("echo up; read")
         self.switch.ip(*(f"link add {bridge} up type bridge" for bridge in ("whole", "apart")))
-        self.hosts, self._numbers, self._ports = {}, {}, 0
+        self.hosts, self._numbers, self._mounts, self._ports = {}, {}, {}, 0
         keys = root / "keys"
         keys.mkdir()
         (keys / "known_hosts").write_text(f"* {make_key(keys / 'host')}\n")
@@ -67,26 +67,33 @@ class Lab(Live):
         """A place on the network for a controller. Returns what runs a command there."""
         return self._plug(name, Namespace("echo up; read")).enter
 
-    def host(self, name, disk=None, **settings):
-        """`disk` is the size of a file system of its own for the workdir."""
+    def host(self, name, disk=None, own=(), **settings):
+        """`disk` is the size of a file system for the workdir. What it writes in the `own` folders, only it sees."""
         workdir = self.root / f"node-{name}"
         workdir.mkdir()
-        self._boot(name, f"mount -t tmpfs -o size={disk} none {shlex.quote(str(workdir))}" if disk else "")
+        mounts = [f"mount -t tmpfs -o size={disk} none {shlex.quote(str(workdir))}"] if disk else []
+        for folder in own:
+            upper, work = (self.root / f"disk-{name}" / part / folder[1:] for part in ("upper", "work"))
+            upper.mkdir(parents=True), work.mkdir(parents=True)
+            mounts.append(f"mount -t overlay -o lowerdir={folder},upperdir={upper},workdir={work} none {folder}")
+        self._mounts[name] = "\n".join(mounts)
+        self._boot(name)
         self.cluster["nodes"].append({"name": name, "host": self.address(name), "workdir": str(workdir), **settings})
         return self
 
     def address(self, name):
         return f"{NETWORK}.{self._numbers.setdefault(name, len(self._numbers) + 1)}"
 
-    def _boot(self, name, mounts=""):
+    def _boot(self, name):
         keys = self.root / "keys"
-        options = [f"HostKey {keys}/host", f"AuthorizedKeysFile {keys}/id.pub", f"SetEnv HOME={keys}", "UsePAM no"]
+        options = [f"HostKey {keys}/host", "AuthorizedKeysFile /run/authorized", f"SetEnv HOME={keys}", "UsePAM no"]
         options += ["StrictModes no", "PidFile none", "Subsystem sftp internal-sftp"]
         sshd = shlex.join([program("sshd"), "-f", os.devnull, *(f"-o{option}" for option in options)])
         script = f"""
             mount -t tmpfs -o ro none /sys/fs/cgroup; mount -t tmpfs none /run; mkdir /run/sshd
+            cp {keys}/id.pub /run/authorized
             echo {name} >/proc/sys/kernel/hostname
-            {mounts}
+            {self._mounts[name]}
             {sshd}
             echo up; exec >&-
             while sleep 3600 & do wait; done"""
@@ -107,8 +114,11 @@ class Lab(Live):
         """Runs in the host, and returns what it printed."""
         outer = self.hosts[name][0].process.pid
         first = Path(f"/proc/{outer}/task/{outer}/children").read_text().strip()
-        words = [program("nsenter"), "--target", first, "--net", "--pid", "--mount", "--uts", "bash", "-c", command]
-        return subprocess.run(words, capture_output=True, text=True, check=False).stdout
+        words = [program("nsenter"), "--target", first, "--net", "--pid", "--mount", "--uts", "--ipc"]
+        env = {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin", "HOME": "/tmp"}
+        done = subprocess.run([*words, "bash", "-c", command], env=env, capture_output=True, text=True, check=False)
+        print(done.stderr, end="")
+        return done.stdout
 
     def engines(self):
         """By host, how many engines truly run there."""

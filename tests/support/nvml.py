@@ -23,7 +23,7 @@ class Driver:
         self.python.chmod(0o755)
 
     def cards(self, *cards, cuda=13000):
-        """Each is (name, MiB, capability) and, if it has one, a fault: lost, mig, unified or hangs."""
+        """Each is (name, MiB, capability) and, if it has one, a fault: lost, mig, unified, hangs or reordered."""
         lines = [
             f"GPU-{at:04x}-standin {mib} {capability} {(*fault, 'none')[0]} {name}"
             for at, (name, mib, capability, *fault) in enumerate(cards)

@@ -3,6 +3,7 @@ from argparse import ArgumentParser, Namespace
 from contextlib import suppress
 from functools import partial
 
+from llmgw.agent.rules import Standing
 from llmgw.cli import live, options
 from llmgw.cli.operator import Console
 from llmgw.cli.render.output import note, show
@@ -11,7 +12,7 @@ from llmgw.control.fleet import Fleet
 from llmgw.control.lease import Held, holder_of
 from llmgw.control.record import Record
 from llmgw.model.errors import LlmgwError
-from llmgw.model.words import did_you_mean, some
+from llmgw.model.words import count, no_node, some
 from llmgw.planner.plan import plan_drain
 
 EXAMPLE = "llmgw node drain cuda01 --wait"
@@ -39,7 +40,7 @@ def run(args: Namespace) -> None:
             record.withdraw(f"drain/{name}")
             said = f"{name} is no longer drained."
         elif name not in fleet.members:
-            raise LlmgwError(f'there is no node named "{name}". {did_you_mean(name, fleet.members)}'.strip())
+            raise LlmgwError(". ".join(no_node(name, fleet.members)).strip())
         elif args.verb == "undrain":
             said = (
                 f"{name} was not drained by `llmgw node drain`; in cluster.yaml it is {fleet.members[name].node.state}."
@@ -61,6 +62,9 @@ def _empty(fleet: Fleet, record: Record, args: Namespace) -> None:
     while True:
         member.require_link()
         left = [view["id"] for view in member.report["replicas"] if view["state"] not in ("failed", "stopped")]
+        slurm = member.report["slurm"]
+        if slurm and not Standing(slurm.get("state"), slurm.get("reason"), slurm.get("jobs")).free:
+            left.append(count(slurm["jobs"], "Slurm job") if slurm.get("jobs") else "whatever Slurm may run")
         if not left:
             return
         if ends and time.monotonic() > ends:

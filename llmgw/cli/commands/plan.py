@@ -15,7 +15,7 @@ from llmgw.model.desired import Desired
 from llmgw.model.errors import LlmgwError
 from llmgw.model.plan import Why
 from llmgw.model.snapshot import Snapshot
-from llmgw.model.words import clock, did_you_mean, span
+from llmgw.model.words import clock, no_node, span
 from llmgw.planner.massstop import mass_stop
 from llmgw.planner.plan import plan as make_plan
 from llmgw.planner.predict import predict, without
@@ -46,9 +46,7 @@ def run(args: Namespace) -> int:
     desired = _config(args)
     for name in args.without:
         if name not in desired.node_named:
-            raise LlmgwError(
-                f'--without: there is no node named "{name}". {did_you_mean(name, desired.node_named)}'.strip()
-            )
+            raise LlmgwError("--without: " + ". ".join(no_node(name, desired.node_named)).strip())
     snapshot = _snapshot(args, desired)
     if args.without:
         snapshot = without(desired, snapshot, args.without)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from llmgw.cli.render.output import Line, Span, columns, harmless
 from llmgw.model.desired import Desired
-from llmgw.model.plan import Plan, Start, Step, Stop, Wait
+from llmgw.model.plan import Lend, Plan, SlurmConfigure, Start, Step, Stop, Wait
 from llmgw.model.words import cards, clock, count, some
 
 _SIGNS = {"start": ("+", "green"), "stop": ("-", "red")}
@@ -34,6 +34,10 @@ def place(step: Step) -> str:
 
 
 def _how(step: Step) -> str:
+    if isinstance(step, SlurmConfigure):
+        return ", ".join(part for part in ("controller", "slurmd", "containers") if getattr(step, part)) or "off"
+    if isinstance(step, Lend):
+        return "to Slurm" + (f", reserved from {clock(step.reserve_from)}" if step.reserve_from else "")
     if not isinstance(step, Start):
         return ""
     part = f", part {step.rank + 1} of {step.parts}" if step.parts > 1 else ""
@@ -52,7 +56,7 @@ def _wait(wait: Wait) -> str:
 def summary(plan: Plan) -> str:
     actions = Counter(step.action for step in plan.steps)
     steps = ", ".join(
-        f"{number} to {action}"
+        f"{number} to {action.removeprefix('slurm_')}"
         for action, number in sorted(actions.items(), key=lambda item: (item[0] not in _SIGNS, item[0]))
     )
     return (steps or "No changes") + (f"; {len(plan.waiting)} waiting." if plan.waiting else ".")

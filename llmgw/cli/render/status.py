@@ -10,8 +10,9 @@ from llmgw.model.cards import card_class
 from llmgw.model.codec import encode
 from llmgw.model.desired import Desired, Model, NodeState
 from llmgw.model.plan import Plan
+from llmgw.model.slurm import Phase, SeenSlurm
 from llmgw.model.snapshot import Card, Replica, SeenNode, Snapshot, State, ready_counts
-from llmgw.model.words import cards, count, iso, short, some, span
+from llmgw.model.words import cards, clock, count, iso, short, some, span
 
 _STYLES = {State.READY: "green", State.STARTING: "yellow", State.DRAINING: "yellow", State.FAILED: "red"}
 Placed = list[tuple[SeenNode, Replica]]
@@ -46,6 +47,7 @@ def status_data(desired: Desired, snapshot: Snapshot, plan: Plan, holder: str | 
         "nodes": [encode(node) for node in snapshot.nodes],
         "waiting": [encode(wait) for wait in plan.waiting],
         "warnings": list(plan.warnings),
+        "slurm": encode(plan.slurm),
     }
 
 
@@ -61,7 +63,7 @@ def status_lines(desired: Desired, snapshot: Snapshot, plan: Plan, holder: str |
         for name, placed in _by_model(desired, snapshot).items()
         for row in _model_rows(name, desired.model_named.get(name), placed, ready[name], snapshot.taken_at)
     ]
-    for part in columns(nodes), columns(models), waiting_lines(plan):
+    for part in columns(nodes), columns(models), columns(_slurm_rows(snapshot, plan)), waiting_lines(plan):
         lines += [[], *part] if part else []
     return [*lines, [], [(_verdict(snapshot, plan), "bold")]]
 
@@ -117,6 +119,18 @@ def _node_rows(desired: Desired, seen: SeenNode, drained: bool) -> list[list[Spa
         use = "excluded" if node and node.excludes(card.index, card.uuid) else _use(seen, card)
         rows.append(["", f"card {card.index}", card_class(card.name, card.memory_mib) if card.name else "", use])
     return rows
+
+
+def _slurm_rows(snapshot: Snapshot, plan: Plan) -> list[list[Span]]:
+    rows: list[list[Span]] = []
+    for name, loan in plan.slurm.nodes.items():
+        slurm = (seen.slurm if (seen := snapshot.node_named.get(name)) else None) or SeenSlurm()
+        jobs = count(slurm.jobs, "job") if slurm.jobs else ""
+        why = loan.reason + (f"; expected back at {clock(loan.back_at)}" if loan.back_at else "")
+        phase = loan.phase.value, "green" if loan.phase in (Phase.LLMGW, Phase.LENT) else "yellow"
+        rows.append([f"  {name}", phase, slurm.state or "", jobs, why])
+    title: list[Span] = [(f"Slurm, containers {plan.slurm.containers}", "bold")]
+    return rows and [title, *rows]
 
 
 def _use(seen: SeenNode, card: Card) -> str:

@@ -66,7 +66,7 @@ class Loop:
             self._let_go("the lease was lost")
         moved = self.work.advance()
         members = self.fleet.members.values()
-        known = sum(member.news for member in members), len(members), self._tip
+        known = self.fleet.news, len(members), self._tip
         if (moved or known != self._known or time.monotonic() >= self.due_at) and all(m.tried for m in members):
             self._known, self.due_at = known, time.monotonic() + PLAN_AT_LEAST_EVERY
             role, why = self._take_role()
@@ -168,6 +168,6 @@ class Loop:
         self.work.follow(desired, snapshot, plan)
         if self.work.advance():
             self.due_at = 0
-        timers = [time.monotonic() + wait.until - time.time() + 0.01 for wait in plan.waiting if wait.until]
+        timers = [time.monotonic() + due - time.time() + 0.01 for due in plan.timers]
         self.due_at = min([self.due_at, *timers, *self.work.retry_at.values()])
         self._witness.planned(desired, replace(snapshot, record=record.view()), plan)

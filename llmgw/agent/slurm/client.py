@@ -1,0 +1,84 @@
+"""Slurm's commands, and what their output means."""
+
+from __future__ import annotations
+
+import os
+import re
+import subprocess
+
+from llmgw.agent.rules import OWN_REASON
+from llmgw.agent.wire import Json, Refusal
+
+TIMEOUT = 4.0  # with the controller down they would try for longer than a controller waits for a report
+_HOLDING = "RUNNING,COMPLETING,CONFIGURING,SUSPENDED,STOPPED"
+_STARVED = re.compile(r"Resources|ReqNodeNotAvail|NodeDown|Nodes required for job are")
+_DENIED = re.compile(r"Invalid user id|Access/permission denied")
+# A user's defaults for these commands would change what they print.
+_PERSONAL = ("SQUEUE_", "SINFO_", "SCONTROL_")
+
+
+class Client:
+    def __init__(self, folder: str | None = None, conf_server: str | None = None) -> None:
+        self._folder = os.path.expanduser(folder or "")
+        self._own = {"SLURM_CONF_SERVER": conf_server} if conf_server else {}
+
+    def ask(self, program: str, *words: str, sudo: bool = False) -> str:
+        env = {name: value for name, value in os.environ.items() if not name.startswith(_PERSONAL)}
+        env.update(self._own, SLURM_TIME_FORMAT="%s", LC_ALL="C")
+        variables = ["env", *(f"{name}={value}" for name, value in self._own.items())] if self._own else []
+        argv = [*(["sudo", "-n", *variables] if sudo else []), os.path.join(self._folder, program), *words]
+        try:
+            done = subprocess.run(
+                argv, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=TIMEOUT, check=False
+            )
+        except OSError as error:
+            raise Refusal(f"{argv[0]} cannot be run: {error.strerror}") from None
+        except subprocess.TimeoutExpired:
+            raise Refusal(f"Slurm's controller does not answer {program}") from None
+        if done.returncode:
+            said = (done.stderr.strip() or done.stdout).decode(errors="replace")
+            raise Refusal(f"{program} says: {' '.join(said.split())[:300]}")
+        return done.stdout.decode(errors="replace")
+
+    def control(self, *words: str) -> None:
+        """The SSH user may be one of Slurm's administrators, and then needs no sudo."""
+        try:
+            self.ask("scontrol", *words)
+        except Refusal as refusal:
+            if not _DENIED.search(str(refusal)) or not os.geteuid():
+                raise
+            try:
+                self.ask("scontrol", *words, sudo=True)
+            except Refusal as second:
+                needs = (
+                    "the SSH user must be root, one of Slurm's administrators, or have passwordless sudo for scontrol"
+                )
+                raise Refusal(f"{needs} ({second})") from None
+
+    def node(self, name: str) -> Json:
+        """The jobs are asked for last, so that one which started before a drain is not missed."""
+        shown = self.ask("scontrol", "show", "node", name)
+        state = re.search(r"^\s+State=(\S+)", shown, re.MULTILINE)
+        reason = re.search(r"^\s+Reason=(.*?)(?: \[[^][]*@[^][]*\])?$", shown, re.MULTILINE)
+        if not state:
+            raise Refusal(f"scontrol shows no state for {name}")
+        ends = list(self.jobs(name).values())
+        limited = ends and all(end.isdigit() for end in ends)
+        jobs = {"jobs": len(ends), "jobs_end": max(map(int, ends)) if limited else None}
+        return {"state": state[1], "reason": reason and reason[1], **jobs}
+
+    def jobs(self, nodes: str) -> dict[str, str]:
+        """Each job that holds one of the nodes, with the end of its time limit."""
+        listed = self.ask("squeue", "--all", "--noheader", "--nodelist", nodes, "--states", _HOLDING, "-o", "%A %l %e")
+        rows = (line.split() for line in listed.splitlines())
+        return {row[0]: "" if row[1] == "UNLIMITED" else row[2] for row in rows if len(row) == 3}
+
+    def queue(self) -> Json:
+        rows = [line.split(" ", 2) for line in self.ask("squeue", "--all", "--noheader", "-o", "%t %D %r").splitlines()]
+        widths = [int(row[1]) for row in rows if row[0] == "PD" and _STARVED.match(row[-1]) and row[1].isdigit()]
+        states = self.ask("sinfo", "--all", "--noheader", "--Node", "-o", "%N %T") if rows else ""
+        busy = set(re.findall(r"^(\S+) (?:allocated|mixed|completing|draining)", states, re.MULTILINE))
+        return {"jobs": len(rows), "starved": len(widths), "widest": max(widths, default=0), "busy": sorted(busy)}
+
+    def drain(self, nodes: str) -> None:
+        self.control("update", f"NodeName={nodes}", "State=DRAIN", f"Reason={OWN_REASON} serving models")

@@ -1,0 +1,68 @@
+"""Runs `setup` as root, detached, since installing can take longer than a connection lasts."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import threading
+from typing import Callable
+
+from llmgw.agent import logs, procs, records
+from llmgw.agent.home import Home
+from llmgw.agent.slurm import machine
+from llmgw.agent.wire import MOVED, Json, Refusal, frame, unframe
+
+NEEDS_ROOT = '"managed: true" needs the SSH user to be root, or to have passwordless sudo'
+
+
+def _as_root(*argv: str) -> list[str]:
+    return [*(["sudo", "-n"] if os.geteuid() else []), *argv]
+
+
+def begin(home: Home, order: Json, ended: Callable[[], object]) -> None:
+    if "doing" in status(home):
+        raise Refusal("Slurm is being set up here already", MOVED)
+    python, *words = procs.own_program("slurm-setup")
+    with (home.records / "slurm-setup.log").open("wb") as output:
+        try:
+            child = subprocess.Popen(
+                _as_root(python, "-B", *words),
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+        except FileNotFoundError:
+            records.write(home.records / "slurm-setup.json", {"digest": order["digest"]})
+            output.write(b"sudo: it is not installed\n")
+            return
+    records.write(home.records / "slurm-setup.json", {"digest": order["digest"], "process": procs.find(child.pid)})
+
+    def attend() -> None:
+        child.communicate(frame({**order, "cluster": home.cluster}))
+        ended()
+
+    threading.Thread(target=attend, daemon=True).start()
+
+
+def status(home: Home) -> Json:
+    """What the latest run is `doing`, or how it `failed`."""
+    run, log = records.read(home.records / "slurm-setup.json"), home.records / "slurm-setup.log"
+    if not run or not log.exists():
+        return {}
+    running, lines = procs.recorded(run, "process"), logs.tail(log, 2000)
+    last = next(filter(None, (unframe(line.encode()) for line in reversed(lines))), {})
+    if running:
+        return {"doing": last.get("doing", "setting up Slurm")}
+    if last.get("done"):
+        return {}
+    said = next((line for line in reversed(lines) if line.strip()), "")
+    message = last.get("refusal") or (f"{NEEDS_ROOT} ({said})" if said.startswith("sudo") else "it was cut off")
+    return {"failed": {"digest": run["digest"], "at": log.stat().st_mtime, "message": message}}
+
+
+def munge_key(home: Home) -> str:
+    done = subprocess.run(_as_root("cat", str(machine.KEY)), stdin=subprocess.DEVNULL, capture_output=True, check=False)
+    if done.returncode or not machine.state(home.cluster).get("key"):
+        raise Refusal(f"its munge key cannot be read: {done.stderr.decode(errors='replace').strip() or 'it has none'}")
+    return done.stdout.hex()

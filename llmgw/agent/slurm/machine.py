@@ -1,0 +1,106 @@
+"""What llmgw's own Slurm keeps on a machine, and what anyone there can see of Slurm without asking it."""
+
+from __future__ import annotations
+
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from llmgw.agent import procs, records
+from llmgw.agent.home import short_hash
+from llmgw.agent.wire import Json
+
+ROOT = Path("/var/lib/llmgw-slurm")
+STATE = ROOT / "setup.json"
+JOINING = ROOT / "joining"  # while it exists, slurmd may start only once its node is drained
+CONFIG = Path("/etc/slurm")
+LOGS = Path("/var/log/llmgw-slurm")
+KEY = Path("/etc/munge/munge.key")
+PLUGIN = Path("/usr/local/lib/slurm/spank_pyxis.so")
+PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+PATIENCE = 120.0  # for daemons to come up after a boot, or to join
+
+
+def has_systemd() -> bool:
+    return os.path.isdir("/run/systemd/system")
+
+
+def state(cluster: str) -> Json:
+    found = records.read(STATE) or {}
+    return found if found.get("cluster") == cluster else {}
+
+
+def presence() -> tuple[bool, int]:
+    """Whether a slurmd runs, and how many jobs have processes here."""
+    found = procs.named("slurmd", "slurmstepd")
+    titles = (procs.command_line(process.pid) for process in found["slurmstepd"])
+    # With cgroup v2 one slurmstepd stays for good, and names no job. With hidepid no process of root's shows at all.
+    jobs = {title.partition("[")[2].partition(".")[0] for title in titles if "[" in title}
+    return bool(found["slurmd"]) or not procs.find(1), len(jobs)
+
+
+def fingerprint(path: Path) -> str | None:
+    try:
+        return short_hash(path.read_bytes().hex())
+    except FileNotFoundError:
+        return None
+
+
+def build_of(program: str) -> str | None:
+    """Changes when the program's package is upgraded."""
+    for folder in PATH.split(":"):
+        with suppress(OSError):
+            status = os.stat(f"{folder}/{program}")
+            return f"{status.st_size}-{status.st_mtime:.0f}"
+    return None
+
+
+def containers(state: Json) -> str | None:
+    """pyxis works only with the Slurm that it was built against."""
+    built = state.get("built", {})
+    whole = built and built["slurm"] == build_of("scontrol") and PLUGIN.exists() and build_of("enroot")
+    return str(built["title"]) if whole else None
+
+
+def setup(state: Json) -> Json:
+    """As a snapshot has it. The digest is left out once anything that it stands for is gone."""
+    key = state.get("key")
+    with suppress(PermissionError):
+        key = key if key == fingerprint(KEY) else None
+    texts = {}
+    for name in ("slurm.conf", "gres.conf") if state.get("controller") else ():
+        with suppress(OSError):
+            texts[name] = (CONFIG / name).read_text(errors="replace")
+    whole = (
+        all(fingerprint(Path(path)) == mark for path, mark in state.get("files", {}).items())
+        and (not state.get("containers") or containers(state))
+        and (not state.get("daemons") or (key and _kept_running(state["daemons"])))
+    )
+    return {
+        **{name: state.get(name) for name in ("controller", "slurmd", "head", "plugstack", "at")},
+        "digest": state.get("digest") if whole else None,
+        "key": key,
+        "listed": [line for text in texts.values() for line in text.splitlines() if line.startswith("NodeName=")],
+    }
+
+
+def _kept_running(daemons: Json) -> bool:
+    """slurmd may be waiting for the controller, and is started again for as long as it fails."""
+    running = procs.named(*daemons)
+    watched = has_systemd() or all(procs.recorded(daemon, "warden") for daemon in daemons.values())
+    others = all(running[name] for name in daemons if name != "slurmd")
+    return bool(watched and (others or just_booted() or not procs.find(1)))
+
+
+def just_booted() -> bool:
+    return has_systemd() and time.clock_gettime(time.CLOCK_BOOTTIME) < PATIENCE
+
+
+def last_words(daemon: str) -> str:
+    from llmgw.agent.logs import tail
+
+    if has_systemd():
+        return f"see `journalctl -u {'munge' if daemon == 'munged' else daemon}`"
+    lines = tail(LOGS / f"{daemon}.log", 20)
+    return ([line for line in lines if "fatal" in line] or lines or ["it printed nothing"])[-1][:300]

@@ -1,0 +1,239 @@
+"""Gives this machine its part in llmgw's own Slurm. It runs as root, reads its order on stdin, and can be repeated."""
+
+from __future__ import annotations
+
+import os
+import pwd
+import shlex
+import shutil
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Callable
+
+from llmgw.agent import logs, procs, records
+from llmgw.agent.rules import OWN_REASON
+from llmgw.agent.slurm import containers, daemons, machine, system
+from llmgw.agent.slurm.client import Client
+from llmgw.agent.wire import Json, Refusal, unframe
+
+KEY_BYTES = 1024
+START_PATIENCE = 20.0
+_SLURM_UID = "64030"  # Debian's. It must be the same on every machine
+_CACHED_CONFIG = Path("/run/slurm/conf")
+# Slurm runs this before a job's first process. It holds even if a drain is lost, or lifted by hand.
+_GUARD = """#!/bin/sh
+# Written by llmgw. No job starts while a replica or a training job runs here.
+PATH={path}
+grep -q ' @llmgw:busy:' /proc/net/unix || exit 0
+{drain}
+exit 1
+"""
+_GATE = """#!/bin/sh
+# Written by llmgw. A node that joins is drained before its slurmd starts.
+[ -e {joining} ] || exit 0
+export SLURM_CONF_SERVER={server}
+shown=$(scontrol show node {name}) || {{ echo "{name} is not in slurm.conf yet, or the controller is down"; exit 1; }}
+case "$shown" in
+  *State=*DRAIN*) ;;
+  *"Reason=Not responding"* | *"Reason=Node unexpectedly rebooted"*) {drain} || exit ;;
+  *Reason=*) ;;
+  *) {drain} || exit ;;
+esac
+rm {joining}
+"""
+
+
+class Setup:
+    def __init__(self, order: Json) -> None:
+        self.order, self.client = order, Client()
+        self.state = records.read(machine.STATE) or {"cluster": order["cluster"], "daemons": {}}
+        self.commands: dict[str, list[str]] = {}
+        if order["controller"] or order["slurmd"]:
+            self.commands["munged"] = ["--foreground"]
+        if order["controller"]:
+            self.commands["slurmctld"] = ["-D"]
+        if order["slurmd"]:
+            self.commands["slurmd"] = ["-D", "-N", order["name"], "--conf-server", order["conf_server"]]
+
+    def run(self) -> None:
+        self._refuse_what_is_not_ours()
+        self._refuse_to_lose_jobs()
+        self._save(digest=None)
+        try:
+            if self.commands:
+                self._install()
+            self._run_daemons()
+            containers.configure(self.state, self.order)
+            self.state.update(digest=self.order["digest"], containers=bool(self.order["containers"]))
+        finally:
+            self._save(at=time.time())
+
+    def _save(self, **changes: object) -> None:
+        self.state.update(changes)
+        records.write(machine.STATE, self.state)
+
+    def _refuse_what_is_not_ours(self) -> None:
+        advice = 'llmgw overwrites no such Slurm: use it with "managed: false", or move it away'
+        if self.state["cluster"] != self.order["cluster"]:
+            if self.state["daemons"]:
+                raise Refusal(f'the cluster "{self.state["cluster"]}" runs its Slurm on this machine')
+            self.state["cluster"] = self.order["cluster"]
+        for path in machine.CONFIG / "slurm.conf", Path("/etc/slurm-llnl/slurm.conf"), _CACHED_CONFIG / "slurm.conf":
+            with suppress(FileNotFoundError):
+                ours = path.read_bytes().startswith(b"# Written by llmgw") or str(path) in self.state.get("files", ())
+                if not ours and not self.state.get("installing"):
+                    raise Refusal(f"{path} was not written by llmgw; {advice}")
+        for name, running in procs.named("slurmd", "slurmctld").items():
+            if running and not machine.STATE.exists():
+                raise Refusal(f"a {name} runs here that llmgw did not start; {advice}")
+
+    def _refuse_to_lose_jobs(self) -> None:
+        if self.state.get("slurmd") and not self.order["slurmd"] and machine.presence()[1]:
+            raise Refusal("Slurm jobs still run here")
+        dropped = _nodes(self._present_files()) - _nodes(self.order["files"])
+        matters = dropped and procs.named("slurmctld")["slurmctld"] and not self.order["abandon"]
+        if matters and (jobs := self.client.jobs(",".join(sorted(dropped)))):
+            raise Refusal(f"job {min(jobs)} still runs on a node that would leave slurm.conf")
+
+    def _present_files(self) -> dict[str, str]:
+        paths = [Path(name) for name in self.state.get("files", ())]
+        return {path.name: path.read_text() for path in paths if path.parent == machine.CONFIG and path.exists()}
+
+    def _install(self) -> None:
+        missing = [name for name in (*self.commands, "scontrol") if not shutil.which(name)]
+        if missing or self.state.get("installing"):
+            self._save(installing=True)  # a slurm.conf that appears from here on is a package's sample
+            servers = [name for name in self.commands if name != "munged"]
+            rpms = [f"slurm-{name}" for name in servers]
+            try:
+                system.install("Slurm", ["munge", "slurm-client", *servers], ["munge", "slurm", *rpms])
+            finally:
+                if str(machine.CONFIG / "slurm.conf") not in self.state.get("files", ()):
+                    system.set_aside(machine.CONFIG / "slurm.conf")
+                self._save(installing=False)
+        try:
+            pwd.getpwnam("slurm")
+        except KeyError:
+            system.run("useradd", "--system", "--user-group", "--uid", _SLURM_UID, "--shell", "/sbin/nologin", "slurm")
+        system.folder(machine.ROOT / "state", 0o700, "slurm")
+        system.folder(machine.ROOT / "spool")
+        if self.order["slurmd"]:
+            found = [line for line in system.run("slurmd", "-C").splitlines() if line.startswith("NodeName=")]
+            self.state["hardware"] = found[0] if found else None
+
+    def _put_key(self) -> bool:
+        """Says whether it is another than before. The one that a package makes differs from machine to machine."""
+        present, given = machine.fingerprint(machine.KEY), self.order["key"]
+        ours = present is not None and present == self.state.get("key")
+        key = bytes.fromhex(given) if given else machine.KEY.read_bytes() if ours else os.urandom(KEY_BYTES)
+        if ours and key == machine.KEY.read_bytes():
+            return False
+        system.folder(machine.KEY.parent, 0o700, "munge")
+        system.set_aside(machine.KEY)
+        system.put(machine.KEY, key, 0o400, "munge")
+        self._save(key=machine.fingerprint(machine.KEY))
+        return True
+
+    def _run_daemons(self) -> None:
+        order, state = self.order, self.state
+        system.tell(doing="starting Slurm" if self.commands else "stopping Slurm")
+        moved = (state.get("conf_server"), state.get("slurmd")) != (order["conf_server"], order["slurmd"])
+        for name in reversed(list(state["daemons"])):
+            if name not in self.commands or (name == "slurmd" and moved):
+                daemons.stop(state, name)
+        if moved:
+            shutil.rmtree(_CACHED_CONFIG, ignore_errors=True)
+            machine.JOINING.touch() if order["slurmd"] else machine.JOINING.unlink(missing_ok=True)
+        system.sync(state, self._scripts(), (f"{machine.ROOT}/",))
+        if system.sync(state, daemons.drop_ins(self.commands), (daemons.UNITS,)):
+            system.run("systemctl", "daemon-reload")
+        self._save(**{key: order[key] for key in ("name", "controller", "slurmd", "head", "conf_server")})
+        if self.commands:
+            daemons.keep(state, "munged", self.commands["munged"], restart=self._put_key())
+            _await("munged", lambda: system.run("munge", "--no-input"))
+        self._run_controller()
+        if order["slurmd"]:
+            daemons.keep(state, "slurmd", self.commands["slurmd"], restart=False)
+
+    def _scripts(self) -> dict[str, str]:
+        if not self.order["slurmd"]:
+            return {}
+        name = self.order["name"]
+        drain = shlex.join(
+            ["scontrol", "update", f"NodeName={name}", "State=DRAIN", f"Reason={OWN_REASON} serving models"]
+        )
+        words = {"joining": machine.JOINING, "server": shlex.quote(self.order["conf_server"]), "name": name}
+        return {
+            str(machine.ROOT / "guard"): _GUARD.format(path=machine.PATH, drain=drain),
+            str(daemons.GATE): _GATE.format(drain=drain, **words),
+        }
+
+    def _run_controller(self) -> None:
+        """A change is a restart, since `scontrol reconfigure` after adding a node kills slurmctld."""
+        before, wanted = self._present_files(), self.order["files"]
+        try:
+            self._start_controller(wanted)
+        except Refusal:
+            if before and before != wanted:  # the queue must not stand still for a slip in a setting
+                with suppress(Refusal):
+                    self._start_controller(before)
+            raise
+        if added := _nodes(wanted) - _nodes(before):
+            # Slurm's saved state may know one from earlier, with an administrator's drain.
+            explained = self.client.ask("sinfo", "--noheader", "--Node", "--list-reasons", "-o", "%N").split()
+            if new := added.difference(explained):
+                self.client.drain(",".join(sorted(new)))
+        if wanted and wanted != before:
+            with suppress(Refusal):  # it returns only when every node has answered
+                self.client.control("reconfigure")  # or the nodes would keep their old files
+
+    def _start_controller(self, files: dict[str, str]) -> None:
+        texts = {str(machine.CONFIG / Path(name).name): text for name, text in files.items()}
+        changed = system.sync(self.state, texts, (f"{machine.CONFIG}/",))
+        self._save(plugstack="plugstack.conf" in files)
+        if files:
+            daemons.keep(self.state, "slurmctld", self.commands["slurmctld"], restart=bool(changed))
+            _await("slurmctld", lambda: self.client.ask("sinfo", "--noheader"))
+
+
+def _nodes(files: dict[str, str]) -> set[str]:
+    lines = [line for line in files.get("slurm.conf", "").splitlines() if "State=FUTURE" not in line]
+    return {line.split()[0].partition("=")[2] for line in lines if line.startswith("NodeName=")}
+
+
+def _await(daemon: str, answers: Callable[[], object]) -> None:
+    """One that has failed at once is not waited for."""
+    began = time.monotonic()
+    seen_at = began
+    while True:
+        if procs.named(daemon)[daemon]:
+            with suppress(Refusal):
+                answers()
+                return
+            seen_at = time.monotonic()
+        if time.monotonic() > min(seen_at + 3, began + START_PATIENCE):
+            raise Refusal(f"{daemon} did not come up: {machine.last_words(daemon)}")
+        time.sleep(0.1)
+
+
+def main() -> None:
+    order = unframe(sys.stdin.buffer.read().strip())
+    if not order:
+        return
+    os.umask(0o022)
+    os.environ.update({**order["env"], **order["secrets"], "DEBIAN_FRONTEND": "noninteractive", "LC_ALL": "C"})
+    os.environ["PATH"] = machine.PATH
+    for name in [name for name in os.environ if name.startswith("SLURM_")]:
+        del os.environ[name]
+    for name in "http_proxy", "https_proxy":  # apt knows only these spellings
+        if name.upper() in os.environ:
+            os.environ.setdefault(name, os.environ[name.upper()])
+    try:
+        system.folder(machine.ROOT)
+        with records.locked(machine.ROOT / "lock"):
+            Setup(order).run()
+        system.tell(done=True)
+    except (Refusal, OSError) as error:
+        system.tell(refusal=logs.Redactor(order["secrets"].values()).clean_text(str(error)))

@@ -1,0 +1,2 @@
+spank_pyxis.so: plugin.c
+	$(CC) -shared -fPIC -o $@ $<
