@@ -7,6 +7,7 @@ from tests.support.nvml import Driver, build_library
 from tests.support.offline import Site
 from tests.support.slurm import SlurmLab
 from tests.support.sshd import Sshd
+from tests.support.tools import DOWNLOAD_ENV
 
 SLOW = {"live", "sshd", "lab", "slurm"}
 
@@ -50,6 +51,21 @@ def lab(tmp_path):
 def slurm(tmp_path):
     with SlurmLab(tmp_path) as hosts:
         yield hosts
+
+
+@pytest.fixture(scope="session")
+def workdir(tmp_path_factory, worker_id):
+    """One for all workers, so that llama.cpp and torch are installed once."""
+    base = tmp_path_factory.getbasetemp()
+    return str((base if worker_id == "master" else base.parent) / "workdir")
+
+
+@pytest.fixture
+def real(tmp_path):
+    with Live(tmp_path) as live:
+        del live.cluster["engines"]
+        live.cluster["env"] = DOWNLOAD_ENV
+        yield live
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import sys
 from importlib import import_module
 
 PROGRAMS = {
-    "supervise": "llmgw.agent.supervisor",
+    "supervise": "llmgw.agent.supervise",
     "prepare": "llmgw.agent.prepare.main",
     "slurm-setup": "llmgw.agent.slurm.setup",
 }

@@ -47,8 +47,11 @@ class Account:
     def folder(self, path: Path) -> Path:
         """Makes a folder that the user may write."""
         path.mkdir(parents=True, exist_ok=True)
+        return self.give(path)
+
+    def give(self, path: Path) -> Path:
         if self._other:
-            os.chown(path, self._other.pw_uid, self._other.pw_gid)
+            os.chown(path, self._other.pw_uid, self._other.pw_gid, follow_symlinks=False)
         return path
 
     def check_reach(self) -> None:

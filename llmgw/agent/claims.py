@@ -86,10 +86,15 @@ def _workdir_of(home: Home, identity: str, uid: str) -> str:
     return ", from another workdir"
 
 
-def free_port() -> tuple[int, socket.socket]:
+def free_port(usual: int | None = None) -> tuple[int, socket.socket]:
     """A port that nothing listens on, no other replica has claimed, and no outgoing connection can take."""
     low, high = map(int, Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split())
-    for port in chain(range(_FIRST_PORT, low), range(high + 1, 65536), range(min(low, _FIRST_PORT) - 1, 1023, -1)):
+    for port in chain(
+        [usual] if usual else [],
+        range(_FIRST_PORT, low),
+        range(high + 1, 65536),
+        range(min(low, _FIRST_PORT) - 1, 1023, -1),
+    ):
         claim = take(f"port:{port}")
         if claim:
             with socket.socket() as probe, suppress(OSError):

@@ -105,7 +105,7 @@ def _card(nvml: Any, index: int, own_pids: Collection[int], booked: Mapping[str,
         # In a container the driver gives the host's pids, or none. What we booked is then taken to be ours.
         ours, held = booked[card["uuid"]] or total, {}
     foreign = sorted((-mib, pid) for pid, mib in held.items() if pid not in own_pids)
-    card.update(memory_mib=total, foreign_mib=max(0, used - ours))
+    card.update(memory_mib=total, foreign_mib=max(0, used - ours), own_mib=ours)
     card["foreign_processes"] = [procs.describe(pid) for _, pid in foreign[:4]]
     return card
 

@@ -4,6 +4,7 @@ agent/<digest>/                       this code
 engines/, weights/                    caches, which machines may share
 machines/<machine>/<cluster>/records/ the truth about one cluster on one machine
 machines/<machine>/<cluster>/scratch/ a folder per replica that its engine may write
+machines/<machine>/<cluster>/shelf/   what jobs made, and what they need
 """
 
 from __future__ import annotations
@@ -39,6 +40,7 @@ class Home:
         self.records = folder / "records"
         self.replicas = self.records / "replicas"
         self.scratch = folder / "scratch"
+        self.shelf = folder / "shelf"
         self.identity = short_hash(folder, os.geteuid())
 
     @classmethod

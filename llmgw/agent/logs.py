@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Callable
 
 MAX_BYTES = 8 * 2**20  # of the log, and of the one before it
 _TAIL_BYTES = 2**20
@@ -93,15 +94,18 @@ def tail(path: Path, lines: int, until: int | None = None) -> list[str]:
     return data.decode(errors="replace").splitlines()[-lines:] if lines else []
 
 
-def follow(path: Path, lines: int) -> Iterator[list[str]]:
-    """The last lines, then new ones as they come, across rotations, until the replica's folder goes."""
-    while path.parent.exists():
+def follow(path: Path, lines: int, over: Callable[[], bool] = bool) -> Iterator[list[str]]:
+    """The last lines, then new ones as they come, across rotations, until the folder goes or it is `over`."""
+    ended = False
+    while path.parent.exists() and not ended:
+        ended = over()
         with suppress(FileNotFoundError), path.open("rb") as file:
             if lines >= 0:
                 yield tail(path, lines, file.seek(0, os.SEEK_END))
             current = True
             while current:
-                current = path.exists() and path.stat().st_ino == os.fstat(file.fileno()).st_ino
+                ended = over()
+                current = not ended and path.exists() and path.stat().st_ino == os.fstat(file.fileno()).st_ino
                 yield file.read().decode(errors="replace").splitlines()
                 time.sleep(0.1)
         lines = -1  # a log that follows a rotation is read from its start

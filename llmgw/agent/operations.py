@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import re
 import socket
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from llmgw.agent import claims, fleetrecord, records, replicas
 from llmgw.agent.home import Home
 from llmgw.agent.lease import Lease
-from llmgw.agent.replica import Folder
+from llmgw.agent.replica import ENDED, Folder
 from llmgw.agent.reporter import Reporter
+from llmgw.agent.shelf import Shelf
 from llmgw.agent.wire import Json, Refusal
+
+_SPENT = re.compile(r".+\.(files|dataset|model|checkpoint\d+)")  # never an artifact, whose name ends in a digest
 
 
 class Operations:
@@ -45,8 +50,12 @@ class Operations:
         from llmgw.agent import logs
 
         folder = Folder(self._home, id)
-        folder.require()
-        yield from filter(None, logs.follow(folder.log, lines) if follow else [logs.tail(folder.log, lines)])
+        is_job = "job" in folder.require()["replica"]
+
+        def over() -> bool:
+            return is_job and folder.read("status").get("state") in ENDED
+
+        yield from filter(None, logs.follow(folder.log, lines, over) if follow else [logs.tail(folder.log, lines)])
 
     def http(self, id: str, method: str, path: str, headers: Json, body: str, timeout: float) -> Iterator[int | str]:
         """The status, then the body in base64 as it comes."""
@@ -127,7 +136,31 @@ class Operations:
         with self._fenced():
             for id in ids:
                 replicas.forget(self._home, id)
+                if _SPENT.fullmatch(id):
+                    Shelf(self._home.shelf).drop(id)
             return self._reporter.report(fresh=False)
+
+    def release(self, id: str) -> Json:
+        with self._fenced():
+            replicas.tell(self._home, id, "go", {})
+            return self._reporter.report(fresh=False)
+
+    def load(self, id: str, adapters: Json) -> Json:
+        with self._fenced():
+            replicas.tell(self._home, id, "load", {"adapters": adapters})
+            return self._reporter.report(fresh=False)
+
+    def shelf(self, method: str, item: str, **args: Any) -> Any:
+        """An item never changes, so bringing one needs no lease."""
+        import base64
+
+        if "piece" in args:
+            args["piece"] = base64.b64decode(args["piece"])
+        answer = getattr(Shelf(self._home.shelf), method)(item, **args)
+        return base64.b64encode(answer).decode() if isinstance(answer, bytes) else answer
+
+    def shelf_link(self, item: str, shared: str) -> bool:
+        return Shelf(self._home.shelf).link(item, Path(shared))
 
     def evict(self, weights: Json) -> list[str]:
         from llmgw.agent.prepare import eviction

@@ -1,8 +1,10 @@
-"""One replica's folder. Each file has one writer at a time, and is replaced whole.
+"""One replica's folder, or a trainer's. Each file has one writer at a time, and is replaced whole.
 
 launch.json  the agent's intent, written before any process exists
 status.json  the supervisor's account; the agent writes it only while there is no supervisor
 stop.json    the agent's order to stop
+go.json      its order that a trainer of a gang begin
+load.json    its order of the adapters to serve
 log, pipe    what the engine printed, and the pipe that it prints to
 """
 
@@ -15,7 +17,7 @@ from llmgw.agent import claims, procs, records
 from llmgw.agent.home import Home
 from llmgw.agent.wire import Json, Refusal
 
-ENDED = ("failed", "stopped")
+ENDED = ("failed", "stopped", "done")
 _ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
 
 

@@ -14,10 +14,11 @@ from llmgw.agent import claims, hardware, procs
 from llmgw.agent.home import Home
 from llmgw.agent.replica import ENDED, Folder, ended
 from llmgw.agent.rules import WHOLE_CARD_FOREIGN_MIB
-from llmgw.agent.wire import Json, Refusal, frame
+from llmgw.agent.wire import MOVED, Json, Refusal, frame
 
 WAKE = signal.SIGURG  # ignored by default, so it cannot kill a supervisor that has not set its handler yet
 _SHOWN = ("state", "since", "message", "ready_at", "cause", "progress", "tail")
+_IF_KNOWN = ("training", "adapters", "lora_rank", "ranks", "refused")
 
 
 def listing(home: Home, node: str) -> list[Json]:
@@ -36,6 +37,9 @@ def _view(folder: Folder, node: str) -> Json | None:
         folder.remove()
         return None
     view = {**launch["replica"], **{key: status.get(key) for key in _SHOWN}}
+    view.update({key: status[key] for key in _IF_KNOWN if key in status})
+    if status["state"] == "ready" and "followed" in status and status["followed"] != folder.read("load").get("number"):
+        view["loading"] = True
     view.update(started_at=launch["started_at"], ports=launch["ports"], prepare_only=launch.get("prepare_only"))
     if status["state"] not in ENDED:
         view.update(pid=status.get("engine", [None])[0], port=launch["ports"].get("http"))
@@ -98,7 +102,8 @@ def cards(home: Home) -> Json:
     live = list(_live(home)) if hardware.has_driver() else []
     roots = [procs.recorded(status, role) for _, status in live for role in ("supervisor", "engine")]
     own = {process.pid for process in procs.family(roots, [launch["mark"] for launch, _ in live])} if live else set()
-    return hardware.cards(own, _booked(launch for launch, status in live if status.get("engine")))
+    found = hardware.cards(own, _booked(launch for launch, status in live if status.get("engine")))
+    return {**found, "gpus": [{**card, "own_mib": None} for card in found["gpus"]]}  # it would be news at every look
 
 
 def _live(home: Home) -> Iterable[tuple[Json, Json]]:
@@ -130,7 +135,7 @@ def _check_room(home: Home, launch: Json) -> None:
             )
         holders = ", ".join(card["foreign_processes"]) or "other processes"
         if uuid in booked and not (share and booked[uuid]):
-            raise Refusal(f"card {card['index']} is no longer free: another replica is on it")
+            raise Refusal(f"card {card['index']} is no longer free: a replica or a job is on it")
         if not share and card["foreign_mib"] > WHOLE_CARD_FOREIGN_MIB:
             raise Refusal(f"card {card['index']} is no longer free: {card['foreign_mib']} MiB are held by {holders}")
         free = card["memory_mib"] - card["foreign_mib"] - launch["reserve_mib"] - (booked.get(uuid) or 0)
@@ -144,7 +149,10 @@ def start(home: Home, node: str, launch: Json, secrets: dict[str, str]) -> None:
     from llmgw.agent.account import Account
 
     folder = Folder(home, launch["replica"]["id"])
-    existing = next((view for view in listing(home, node) if view["id"] == folder.id), None)
+    views, run = listing(home, node), launch["replica"].get("run")
+    if run and any(view.get("run", run) != run and view["state"] not in ENDED for view in views):
+        raise Refusal("another job trains on this node", MOVED)
+    existing = next((view for view in views if view["id"] == folder.id), None)
     if existing and existing["state"] not in ENDED:
         if existing["state"] == "draining":
             raise Refusal(f"{folder.id} is still stopping")
@@ -155,13 +163,15 @@ def start(home: Home, node: str, launch: Json, secrets: dict[str, str]) -> None:
     Account(launch["run_as"], home.workdir).check_reach()
     if launch["cards"] and not launch.get("prepare_only"):
         _check_room(home, launch)
-    ports = {name: claims.free_port() for name in launch["port_names"]}
+    ports = {name: claims.free_port(launch.get("usual_ports", {}).get(name)) for name in launch["port_names"]}
     now = time.time()
     folder.remove()
     folder.path.mkdir()
     own = {"ports": {name: port for name, (port, _) in ports.items()}, "mark": os.urandom(12).hex(), "started_at": now}
     folder.write("launch", {**launch, **own})
     status = {"state": "starting", "since": now}
+    if launch.get("loading") or launch["replica"].get("lora_rank"):
+        folder.write("load", {"adapters": launch["loading"], "number": 0})
     _supervise(folder, node, status, {"secrets": secrets}, [claim for _, claim in ports.values()])
 
 
@@ -177,9 +187,20 @@ def stop(home: Home, id: str, grace: float, standby: bool) -> None:
         folder.write(
             "stop", {"at": time.time(), "grace": grace, **earlier, "standby": standby or earlier.get("standby")}
         )
-        supervisor = procs.recorded(folder.read("status"), "supervisor")
-        if supervisor:
-            supervisor.signal(WAKE)
+        _wake(folder)
+
+
+def _wake(folder: Folder) -> None:
+    if supervisor := procs.recorded(folder.read("status"), "supervisor"):
+        supervisor.signal(WAKE)
+
+
+def tell(home: Home, id: str, name: str, order: Json) -> None:
+    """Leaves an order for the supervisor, numbered so that it can say which it has followed."""
+    folder = Folder(home, id)
+    folder.require()
+    folder.write(name, {**order, "number": folder.read(name).get("number", 0) + 1})
+    _wake(folder)
 
 
 def forget(home: Home, id: str) -> None:

@@ -11,6 +11,7 @@ from llmgw.agent import claims, fleetrecord, hardware, records, replicas
 from llmgw.agent.home import Home
 from llmgw.agent.lease import Lease
 from llmgw.agent.prepare.cache import downloaded_sources
+from llmgw.agent.shelf import Shelf
 from llmgw.agent.slurm.lookout import Lookout
 from llmgw.agent.wire import Json
 
@@ -38,7 +39,9 @@ class Reporter:
             self._surveyed = time.monotonic(), states
         return {
             **self._survey,
-            "replicas": views,
+            "replicas": [view for view in views if "job" not in view],
+            "trainers": [view for view in views if "job" in view],
+            "shelf": Shelf(self.home.shelf).items(),
             "draining_since": (records.read(self.home.records / "drain.json") or {}).get("since"),
             "slurm": self.slurm.report(),
             "lease": Lease(self.home).view(),

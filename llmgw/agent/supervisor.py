@@ -12,16 +12,14 @@ import os
 import select
 import signal
 import subprocess
-import sys
 import time
 import traceback
 from contextlib import ExitStack, suppress
-from pathlib import Path
 from typing import Any
 
 from llmgw.agent import claims, hardware, logs, probe, procs
 from llmgw.agent.account import Account
-from llmgw.agent.home import Home
+from llmgw.agent.adapters import Loader
 from llmgw.agent.replica import Folder, ended
 from llmgw.agent.replicas import WAKE
 from llmgw.agent.wire import Json, Refusal, unframe
@@ -39,6 +37,8 @@ class Stop(Exception):
 
 
 class Supervisor:
+    what = "the engine"
+
     def __init__(self, folder: Folder, handover: Json) -> None:
         self.folder, self.launch, self.status = folder, folder.require(), folder.read("status")
         self.claims: list[int] = handover["claims"]
@@ -91,6 +91,7 @@ class Supervisor:
             command = self._prepare()
             if self.launch.get("prepare_only"):
                 return
+            self._note(lora_rank=int(command["facts"].get("lora_rank", 0)))
             with ExitStack() as turns:
                 self._wait_for_turn(turns)
                 self._start_engine(command)
@@ -99,8 +100,8 @@ class Supervisor:
             self._await_ready()
         self._watch()
 
-    def _prepare(self) -> Json:
-        program = procs.own_program("prepare", str(self.folder.home.folder), self.folder.id)
+    def _prepare(self, *adapter: str) -> Json:
+        program = procs.own_program("prepare", str(self.folder.home.folder), self.folder.id, *adapter)
         child = self._spawn(program, dict(os.environ), stdout=subprocess.PIPE)
         assert child.stdout
         pending = b""
@@ -127,9 +128,9 @@ class Supervisor:
                 self._pause(0.2)
             turns.enter_context(turn)
 
-    def _start_engine(self, command: Json) -> None:
+    def _start_engine(self, command: Json, within: str = "") -> None:
         account = Account(self.launch["run_as"], self.folder.home.workdir)
-        options = {"cwd": account.folder(self.folder.scratch), "pass_fds": self.claims, **account.switch()}
+        options = {"cwd": account.folder(self.folder.scratch / within), "pass_fds": self.claims, **account.switch()}
         try:
             child = self._spawn(command["argv"], account.environment(), command["env"], **options)
         except OSError as error:
@@ -140,6 +141,7 @@ class Supervisor:
     def _spawn(
         self, argv: list[str], base: dict[str, str], own: Json | None = None, **options: Any
     ) -> subprocess.Popen[bytes]:
+        base = {name: value for name, value in base.items() if name not in self.launch.get("withheld", ())}
         env = {**base, **self.launch["env"], **self.secrets, **(own or {}), procs.MARK_VARIABLE: self.launch["mark"]}
         streams = {"stdin": subprocess.DEVNULL, "stdout": self.pipe, "stderr": self.pipe}
         self.children.append(subprocess.Popen(argv, env=env, start_new_session=True, **{**streams, **options}))
@@ -153,14 +155,21 @@ class Supervisor:
             if waited > limit:
                 raise Refusal(f"the engine was not ready after {limit:.0f}s (policy.start_timeout): {complaint}")
             self._pause(min(0.05 + waited / 20, 1))
+        self._follow_load()
         now = time.time()
         self._note(state="ready", since=now, ready_at=now, message="")
+
+    def _follow_load(self) -> None:
+        order = self.folder.read("load")
+        if order and order["number"] != self.status.get("followed"):
+            Loader(self.port, self.folder.scratch, self.status, self._note).follow(order, self._prepare, self._pause)
 
     def _watch(self) -> None:
         limit = self.launch["hung_after"]
         healthy_at = time.monotonic()
         while True:
             self._pause(min(PROBE_EVERY, limit / 4))
+            self._follow_load()
             asked_at = time.monotonic()
             complaint = self._complaint()
             if not complaint:
@@ -175,7 +184,7 @@ class Supervisor:
         assert self.engine
         if not self.engine.alive():
             self._reap()
-            raise Refusal(_death(self.exits.get(self.engine.pid)), "node" if self.terminated else "engine")
+            raise Refusal(death(self.exits.get(self.engine.pid), self.what), "node" if self.terminated else "engine")
         return complaint
 
     def _pause(self, seconds: float, *descriptors: int) -> bool:
@@ -203,8 +212,9 @@ class Supervisor:
                     self.exits[waited[0]] = os.waitstatus_to_exitcode(waited[1])
 
     def _stop(self) -> None:
-        if self.engine and self.status["state"] == "ready":
-            self._let_requests_end(self.engine, self.folder.read("stop")["grace"])
+        working = self.status["state"] in ("ready", "running")
+        if self.engine and working:
+            self._let_work_end(self.engine, self.folder.read("stop")["grace"])
         members = self.folder.processes()
         before = hardware.used_mib(self.launch["cards"]) if self.launch["cards"] and self.engine else 0
         if self.engine:
@@ -214,11 +224,11 @@ class Supervisor:
                 self._sleep(0.1)
         while stuck := procs.kill_all(lambda: self.folder.processes() | _alive(members), patience=5):
             self._note(message=f"waiting for pid {min(stuck).pid}, which SIGKILL has not ended")
-        if before and self.status["state"] == "ready":
+        if before and working:
             self._await_memory(before)
         self._end("stopped")
 
-    def _let_requests_end(self, engine: procs.Process, grace: float) -> None:
+    def _let_work_end(self, engine: procs.Process, grace: float) -> None:
         deadline = time.monotonic() + grace
         # Quiet must last a moment: a request may be on its way here, or a queued job's result not yet fetched.
         queue = self.launch["queue"]
@@ -265,15 +275,9 @@ def _alive(members: set[procs.Process]) -> set[procs.Process]:
     return {member for member in members if member.alive()}
 
 
-def _death(code: int | None) -> str:
+def death(code: int | None, what: str) -> str:
     if code is None:
-        return "the engine exited"
+        return f"{what} exited"
     if code >= 0:
-        return f"the engine exited with code {code}"
-    return f"the engine was killed by signal {-code} ({signal.strsignal(-code)})"
-
-
-def main(home: str, id: str) -> None:
-    handover = unframe(sys.stdin.buffer.read().strip())
-    if handover:  # else the agent died before this process was on record
-        Supervisor(Folder(Home(Path(home)), id), handover).run()
+        return f"{what} exited with code {code}"
+    return f"{what} was killed by signal {-code} ({signal.strsignal(-code)})"

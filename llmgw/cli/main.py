@@ -24,6 +24,7 @@ COMMANDS = {
     "logs": "show what a model's engines printed",
     "chat": "get one answer from a ready replica",
     "generate": "run a ComfyUI model's workflow, and save its images or meshes",
+    "train": "list, show, follow, download, cancel or retry training jobs",
     "retry": "try a parked or backing-off model again",
     "pause": "make the loop let go of the fleet, so that a person can apply",
     "resume": "end a pause",

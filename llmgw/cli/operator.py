@@ -31,6 +31,14 @@ _PAST = {
     "reclaim": "reclaimed",
     "offer": "offered",
     "requeue": "requeued",
+    "load": "loaded",
+    "train": "sent to train",
+    "initialize": "initialized",
+    "release": "released",
+    "cancel": "cancelled",
+    "conclude": "concluded",
+    "collect": "collected",
+    "promote": "promoted",
 }
 
 

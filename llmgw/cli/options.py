@@ -26,6 +26,11 @@ def add_json(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="report as JSON")
 
 
+def add_log_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("-f", "--follow", action="store_true", help="go on printing until they have ended")
+    parser.add_argument("-n", "--lines", type=whole_number, default=100, help="of each log (default: 100)")
+
+
 def origin(args: Namespace) -> Origin:
     return Origin(args.source or ".", args.ref, args.path, args.signers)
 

@@ -9,8 +9,10 @@ from llmgw.config.settings import known_engine, read_env
 from llmgw.config.workflow import read_workflow
 from llmgw.engines import ENGINES
 from llmgw.model.desired import Model, Need, Profile
+from llmgw.model.digest import digest
 from llmgw.model.lock import Lock
 from llmgw.model.source import hub_source
+from llmgw.model.training import Adapter
 
 
 def read_catalog(entries: Iterable[Entry], files: Files, lock: Lock | None) -> tuple[Model, ...]:
@@ -39,15 +41,31 @@ def _model(entry: Entry, files: Files, lock: Lock | None) -> Model:
         names.claim(child["name"], child, "name")
         profile = _profile(child, entry, files)
         profiles.append(locked(profile, child, lock) if lock and profile.engine in ENGINES else profile)
+    ordered = tuple(sorted(profiles, key=lambda profile: (-profile.priority, profile.need is None, profile.name)))
+    written = next(child.get("source", "") for child in entry.children("profiles") if child["name"] == ordered[0].name)
     return Model(
         name=entry["name"],
-        profiles=tuple(sorted(profiles, key=lambda profile: (-profile.priority, profile.need is None, profile.name))),
+        profiles=ordered,
         aliases=tuple(entry.get("aliases", ())),
         min_replicas=least,
         max_replicas=most,
         priority=entry.get("priority", 0),
         node_selector=entry.get("node_selector", {}),
+        adapters=_adapters(entry, lock or Lock()) if "adapters" in entry else {},
+        source=entry.get("source", written),
     )
+
+
+def _adapters(model: Entry, lock: Lock) -> dict[str, Adapter]:
+    if all(profile["engine"] in ENGINES and not ENGINES[profile["engine"]].chats for profile in model["profiles"]):
+        model.refuse("adapters", f"{model['name']} runs on an engine that serves no adapters")
+    names, adapters = Names("an adapter of this model"), {}
+    for entry in model.children("adapters"):
+        names.claim(entry["name"], entry, "name")
+        check_source(entry)
+        source = lock.pin(entry["source"])
+        adapters[entry["name"]] = Adapter(f"{entry['name']}-{digest(source)[:12]}", source)
+    return adapters
 
 
 def _profile(entry: Entry, model: Entry, files: Files) -> Profile:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from llmgw.config.problems import Problem
+from llmgw.config.problems import ConfigError, Problem
 from llmgw.config.schema import faults, typed
 from llmgw.config.tree import Document
 
@@ -42,6 +42,14 @@ class Entry:
     def refuse(self, key: str | tuple[str | int, ...], message: str, hint: str = "", *, quote: bool = True) -> None:
         problem = self.document.problem((*self.location, *((key,) if isinstance(key, str) else key)), message, hint)
         self.problems.append(problem if quote else replace(problem, text=""))
+
+    def refuse_file(self, key: str | tuple[str | int, ...], error: ConfigError) -> None:
+        """What is wrong with a file as a whole is said where the file is named."""
+        for problem in error.problems:
+            if problem.line:
+                self.problems.append(problem)
+            else:
+                self.refuse(key, f'"{problem.file}" cannot be used: {problem.message}', problem.hint)
 
 
 def checked(kind: str, document: Document, problems: list[Problem]) -> Entry | None:

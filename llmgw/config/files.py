@@ -57,6 +57,19 @@ class Files:
         return path
 
     def read(self, name: str, limit: int = MAX_FILE_BYTES) -> File:
+        return decoded(name, self.read_bytes(name, limit))
+
+    def below(self, name: str) -> list[str]:
+        """The file, or those in the folder, less hidden ones and Python's caches."""
+        if not os.path.isdir(self.path(name)):
+            return [name]
+        problems: list[Problem] = []
+        names = self._listed(name, problems, only_yaml=False)
+        if problems:
+            raise ConfigError(problems)
+        return [name for name in names if "/__pycache__/" not in name]
+
+    def read_bytes(self, name: str, limit: int) -> bytes:
         try:
             # Without O_NONBLOCK, opening a pipe would wait for ever.
             descriptor = os.open(self.path(name), os.O_RDONLY | os.O_NONBLOCK)
@@ -68,20 +81,23 @@ class Files:
                 raise _refusal(name, "it is not a file")
             if status.st_size > limit:
                 raise _refusal(name, f"it is larger than the limit of {limit // 2**20} MiB")
-            return decoded(name, os.read(descriptor, status.st_size))
+            return os.read(descriptor, status.st_size)
         finally:
             os.close(descriptor)
 
     def yaml_in(self, folder: str, problems: list[Problem]) -> list[str]:
         """The YAML files below a folder, which may be absent. Hidden files, such as editors leave, are passed over."""
+        return self._listed(folder, problems, only_yaml=True) if self.exists(folder) else []
+
+    def _listed(self, folder: str, problems: list[Problem], only_yaml: bool) -> list[str]:
         names = []
-        for name in self._walk(folder, set(), problems) if self.exists(folder) else ():
+        for name in self._walk(folder, set(), problems, only_yaml):
             names.append(name)
             if len(names) > MAX_FILES:
                 raise _refusal(folder, f"it holds more than the limit of {MAX_FILES} files")
         return sorted(names)
 
-    def _walk(self, top: str, visited: set[str], problems: list[Problem]) -> Iterator[str]:
+    def _walk(self, top: str, visited: set[str], problems: list[Problem], only_yaml: bool) -> Iterator[str]:
         # A folder that cannot be listed is an error, never empty: an empty catalog would stop every model.
         folders = [top]
         while folders:
@@ -102,7 +118,7 @@ class Files:
                     continue
                 if os.path.isdir(entry) or (entry.is_symlink() and not os.path.exists(entry)):
                     folders.append(name)
-                elif entry.name.lower().endswith((".yaml", ".yml")):
+                elif not only_yaml or entry.name.lower().endswith((".yaml", ".yml")):
                     if not entry.is_symlink():
                         self._plain.add(name)
                     yield name

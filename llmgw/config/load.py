@@ -11,8 +11,9 @@ from llmgw.config.entry import Entry, checked
 from llmgw.config.files import Files
 from llmgw.config.lock import read_lock
 from llmgw.config.problems import ConfigError, Problem
+from llmgw.config.training import read_jobs
 from llmgw.config.tree import Document, documents
-from llmgw.model.desired import Commit, Desired, Model
+from llmgw.model.desired import Commit, Desired
 from llmgw.model.lock import LOCK_FILE, Lock
 from llmgw.model.source import hub_source, pinned
 from llmgw.model.words import did_you_mean, some
@@ -34,16 +35,24 @@ def load(
     pins = read_lock(files, problems) if catalog and lock else None
     entries = _entries(files, "catalog", "model", problems) if catalog else ()
     models = read_catalog(entries, files, (pins or Lock()) if lock else None)
-    if cluster is None or problems:
+    desired = replace(cluster or Desired("", ()), models=models, commit=commit, root=files.root)
+    if catalog:
+        runtimes, jobs = (
+            list(_entries(files, *kind, problems)) for kind in (("runtimes", "runtime"), ("training", "job"))
+        )
+        # What a job names may be in a document that was refused, and that is one mistake.
+        others = len(problems)
+        desired = replace(desired, jobs=read_jobs(runtimes, jobs, desired, files, pins or Lock()))
+        if others:
+            problems[others:] = [problem for problem in problems[others:] if " named " not in problem.message]
+    if problems:
         raise ConfigError(problems)
-    return replace(
-        cluster, models=models, commit=commit, root=files.root, warnings=_unpinned(models, pins) if pins else ()
-    )
+    return replace(desired, warnings=_unpinned(desired, pins)) if pins else desired
 
 
-def _unpinned(models: tuple[Model, ...], lock: Lock) -> tuple[str, ...]:
+def _unpinned(desired: Desired, lock: Lock) -> tuple[str, ...]:
     known = {pinned(source, pin.revision) for source, pin in lock.sources.items()}
-    loose = sorted({p.source for model in models for p in model.profiles if hub_source(p.source)} - known)
+    loose = sorted({source for source in desired.sources if hub_source(source)} - known)
     return (f"{LOCK_FILE} does not pin {some(loose)}; run `llmgw lock`",) if loose else ()
 
 

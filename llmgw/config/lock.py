@@ -12,7 +12,7 @@ from llmgw.engines.memory import Unknown
 from llmgw.model.codec import decode
 from llmgw.model.desired import Profile
 from llmgw.model.lock import LOCK_FILE, Lock
-from llmgw.model.source import hub_source, pinned
+from llmgw.model.source import hub_source
 
 
 def read_lock(files: Files, problems: list[Problem]) -> Lock | None:
@@ -46,7 +46,7 @@ def locked(profile: Profile, entry: Entry, lock: Lock) -> Profile:
             entry.refuse("gpu_memory_mib", f'"auto" cannot be worked out: {why}')
     return replace(
         profile,
-        source=pinned(profile.source, pin.revision) if pin else profile.source,
+        source=lock.pin(profile.source),
         locked_version=lock.engines.get(profile.engine),
         share_mib=estimate.total if estimate and profile.auto_share else profile.share_mib,
         estimate=(estimate.total, str(estimate)) if estimate else None,

@@ -6,7 +6,7 @@ from llmgw.config.entry import Entry
 from llmgw.config.files import Files
 from llmgw.config.problems import ConfigError
 from llmgw.engines import ENGINES
-from llmgw.model.desired import Secret
+from llmgw.model.secret import Secret
 from llmgw.model.words import did_you_mean
 
 _SECRET_NAME = re.compile(r"HF_TOKEN|HUGGING_FACE_HUB_TOKEN|.*_(API_KEY|PASSWORD|SECRET|SECRET_ACCESS_KEY)")

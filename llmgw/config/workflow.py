@@ -21,11 +21,7 @@ def read_workflow(profile: Entry, model: Entry, source: str, files: Files) -> Wo
     try:
         graph = _graph(owner["workflow"], files)
     except ConfigError as error:
-        [problem] = error.problems
-        if problem.line:
-            profile.problems.append(problem)
-        else:
-            owner.refuse("workflow", f'"{problem.file}" cannot be used: {problem.message}', problem.hint)
+        owner.refuse_file("workflow", error)
         return None
     hub = hub_source(source)
     file_name = ((hub.file or "") if hub else source).rpartition("/")[2]

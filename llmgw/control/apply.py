@@ -9,15 +9,17 @@ from math import inf
 from typing import Protocol
 
 from llmgw.control import saved
+from llmgw.control.errand import Setting
 from llmgw.control.execute import Execution
 from llmgw.control.fleet import Fleet
 from llmgw.control.journal import Entry
 from llmgw.control.lease import Lease
 from llmgw.control.observe import Observer
-from llmgw.control.task import Outcome, ReplicaFailed, Result, Setting
+from llmgw.control.replicas import ReplicaFailed
+from llmgw.control.task import Outcome, Result
 from llmgw.model.desired import Desired
 from llmgw.model.errors import LlmgwError
-from llmgw.model.plan import Await, Plan, Start, Step, Wait, Why
+from llmgw.model.plan import Await, Conclude, Plan, Start, Step, Train, Wait, Why
 from llmgw.model.snapshot import Snapshot, State
 from llmgw.model.words import count
 from llmgw.planner.massstop import mass_stop
@@ -27,7 +29,9 @@ Planner = Callable[[Desired, Snapshot], Plan]
 # What every apply sits out, and what only --wait does.
 _BRIEF: tuple[Why, ...] = Why.BACKOFF, Why.NO_HARDWARE, Why.SLURM_UNKNOWN
 _LONG: tuple[Why, ...] = Why.DRAIN_GRACE, Why.UNREACHABLE
-_ENDLESS: tuple[Why, ...] = (Why.SLURM_JOBS,)
+_FORMING: tuple[Why, ...] = (Why.FORMING,)  # a gang needs a controller to release it
+_ENDLESS: tuple[Why, ...] = Why.SLURM_JOBS, Why.TRAINING, Why.NODE_BUSY
+_TELL_EVERY = 10.0
 
 
 class Listener(Protocol):
@@ -104,6 +108,7 @@ class Apply:
                 self._lease.take()
             else:
                 self._finish(snapshot, plan)
+                self._check_jobs(plan)
                 return
             self._fleet.refresh()
 
@@ -146,6 +151,13 @@ class Apply:
             self._observer.record.note("attempted", self.desired)
             if plan.settled:
                 self._observer.record.note("applied", self.desired)
+
+    def _check_jobs(self, plan: Plan) -> None:
+        """A job's failure is this apply's only if it started the job, or was asked to follow it and saw it end."""
+        kinds = (Train, Conclude) if self.wait else (Train,)
+        own = {outcome.step.subject for outcome in self.outcomes if isinstance(outcome.step, kinds)}
+        if failed := [wait for wait in plan.waiting if wait.code is Why.FAILED and wait.name in own]:
+            raise LlmgwError("\n".join(f"the job {wait.name} failed: {wait.reason}" for wait in failed))
 
     def _check_started(self) -> None:
         """An engine that came up and then died at once is this apply's failure, and no backoff to sit out."""
@@ -191,16 +203,17 @@ class Apply:
                 self._execute(snapshot, steps)
 
     def _next_wait(self, plan: Plan) -> Wait | None:
-        timed, endless = (_BRIEF + _LONG, _ENDLESS) if self.wait else (_BRIEF, ())
+        timed, endless = (_BRIEF + _LONG, _FORMING + _ENDLESS) if self.wait else (_BRIEF, _FORMING)
         waits = [wait for wait in plan.waiting if wait.code in endless or (wait.code in timed and wait.until)]
         return min(waits, key=lambda wait: wait.until or inf, default=None)
 
     def _sit_out(self, wait: Wait) -> None:
         """Until its time, or until a node has said something that the last plan did not know."""
-        if (wait.name, wait.code) != self._sitting_out:
-            self._sitting_out = wait.name, wait.code
+        if wait != self._sitting_out:
+            self._sitting_out = wait
             self.operator.sitting_out(wait)
-        self._drive(iter(lambda: time.time() > (wait.until or inf) or self._fleet.news != self._planned_on, True))
+        ends = min(wait.until or inf, time.time() + _TELL_EVERY)
+        self._drive(iter(lambda: time.time() > ends or self._fleet.news != self._planned_on, True))
 
     def _time_left(self) -> float | None:
         return max(0, self._ends - time.monotonic()) if self._ends else None

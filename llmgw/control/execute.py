@@ -3,7 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable
 
-from llmgw.control.task import Outcome, Result, Setting, Task
+from llmgw.control.errand import Setting
+from llmgw.control.task import Outcome, Result, Task
 from llmgw.model.plan import Step
 
 

@@ -8,8 +8,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Self
 
+from llmgw.agent.wire import Json
 from llmgw.control.member import Member
-from llmgw.control.slurm import interest
 from llmgw.model.desired import Desired, Node
 from llmgw.model.errors import LlmgwError
 from llmgw.transport.dial import Dialer
@@ -73,7 +73,7 @@ class Fleet:
         for node in desired.nodes:
             if node.name not in self.members:
                 self.members[node.name] = Member(node, self.changed.set)
-            member, slurm = self.members[node.name], interest(desired, node.name)
+            member, slurm = self.members[node.name], _interest(desired, node.name)
             changed += [member] if slurm != member.slurm else []
             member.slurm = slurm
         self.refresh(changed)
@@ -158,6 +158,16 @@ class Fleet:
                 member.ping = None
             if due and member.link and not member.ping:
                 member.ping = member.link.submit("ping", renew=member.link in self.leased)
+
+
+def _interest(desired: Desired, node: str) -> Json:
+    """What its agent is to look at in Slurm. The queue is watched by the controller, or else by two of the pool."""
+    slurm = desired.slurm
+    if not slurm or (node not in slurm.nodes and node != slurm.controller):
+        return {}
+    scouts = (slurm.controller,) if slurm.controller else slurm.pool[:2]
+    queue = bool(slurm.pool and not slurm.managed and node in scouts)
+    return {"name": slurm.nodes.get(node), "managed": slurm.managed, "bin": slurm.bin, "queue": queue}
 
 
 def _way(node: Node) -> object:

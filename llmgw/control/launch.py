@@ -7,8 +7,9 @@ from llmgw.agent.wire import Json
 from llmgw.engines import ENGINES
 from llmgw.engines.base import Placed
 from llmgw.model.codec import encode
-from llmgw.model.desired import Desired, Secret
+from llmgw.model.desired import Desired, Node
 from llmgw.model.plan import Start
+from llmgw.model.secret import Env, Secret
 from llmgw.model.snapshot import Snapshot
 
 _KEPT_OF_THE_STEP = (
@@ -31,29 +32,48 @@ def placed(desired: Desired, snapshot: Snapshot, step: Start) -> Placed:
     assert profile
     seen = snapshot.node_named[step.node]
     cards = tuple(card for card in seen.gpus if card.index in step.gpus)
-    return Placed(step.model, profile, desired.node_named[step.node], cards, step.rank, desired.policy)
+    return Placed(
+        step.model,
+        profile,
+        desired.node_named[step.node],
+        cards,
+        step.rank,
+        desired.policy,
+        step.adapters,
+        step.lora_rank,
+    )
 
 
 def launch(step: Start, part: Placed) -> Json:
-    """It says where its secrets come from, and holds none."""
-    recipe = ENGINES[part.profile.engine].recipe(part)
-    env = part.env
+    engine = ENGINES[part.profile.engine]
+    recipe = engine.recipe(part)
     uuids = [card.uuid for card in part.cards]
+    adapters = {"adapters": {name: one.id for name, one in step.adapters.items()}, "lora_rank": step.lora_rank}
+    # By UUID, since CUDA and NVML may number a mixed set of cards differently.
+    env = {**recipe.env, "CUDA_VISIBLE_DEVICES": ",".join(uuids)}
     return {
-        "replica": {"id": step.replica, **{key: getattr(step, key) for key in _KEPT_OF_THE_STEP}},
-        # By UUID, since CUDA and NVML may number a mixed set of cards differently.
-        "command": {"argv": recipe.argv, "env": {**recipe.env, "CUDA_VISIBLE_DEVICES": ",".join(uuids)}},
+        **common(part.node, part.env, uuids),
+        "replica": {"id": step.replica, **{key: getattr(step, key) for key in _KEPT_OF_THE_STEP}, **adapters},
+        "engine": engine.name,
+        "command": {"argv": recipe.argv, "env": env, "facts": recipe.facts},
+        "loading": engine.loading(step.model, step.adapters),
         "health": recipe.health,
         "queue": recipe.queue,
         "notes": recipe.notes,
         "port_names": recipe.ports,
-        "cards": uuids,
-        "reserve_mib": part.node.reserve_mib,
-        "run_as": part.node.run_as,
-        "env": {name: value for name, value in env.items() if isinstance(value, str)},
-        "secrets": {name: encode(value) for name, value in env.items() if isinstance(value, Secret)},
         "start_timeout": part.policy.start_timeout,
         "hung_after": part.policy.hung_after,
+    }
+
+
+def common(node: Node, env: Env, cards: list[str]) -> Json:
+    """What any launch has. It says where its secrets come from, and holds none."""
+    return {
+        "cards": cards,
+        "reserve_mib": node.reserve_mib,
+        "run_as": node.run_as,
+        "env": {name: value for name, value in env.items() if isinstance(value, str)},
+        "secrets": {name: encode(value) for name, value in env.items() if isinstance(value, Secret)},
         "package_index": _package_index(),
     }
 

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 from llmgw.agent.wire import Json
@@ -98,11 +98,23 @@ class Member:
         if link is self.link:
             self.hear(report)
 
+    def ask(self, op: str, **args: Any) -> Generator[None, None, Any]:
+        """Yields until the agent has answered something that is no order."""
+        call = self.require_link().submit(op, **args)
+        call.on_reply = self._on_change
+        while not call.done:
+            yield
+        return call.result()
+
+    def trainer(self, id: str) -> Json | None:
+        return next((view for view in self.report.get("trainers", ()) if view["id"] == id), None)
+
     def replica(self, id: str) -> Json | None:
         return next((view for view in self.report.get("replicas", ()) if view["id"] == id), None)
 
 
 def _gist(report: Json) -> object:
     """All but a download's progress and the like."""
-    replicas = [(view["id"], view["state"]) for view in report["replicas"]]
-    return {**report, "replicas": replicas, "sequence": None, "now": None}
+    views = (*report["replicas"], *report["trainers"])
+    states = [(view["id"], view["state"], view.get("adapters"), view.get("loading")) for view in views]
+    return {**report, "replicas": states, "trainers": None, "sequence": None, "now": None}

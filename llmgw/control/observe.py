@@ -10,8 +10,9 @@ from llmgw.control.member import Member
 from llmgw.control.record import Record
 from llmgw.model.codec import decode, encode
 from llmgw.model.plan import Forget, Start
-from llmgw.model.slurm import SeenSlurm
+from llmgw.model.slurm import Attempt, SeenSlurm
 from llmgw.model.snapshot import Card, Cause, Replica, SeenNode, Snapshot, State
+from llmgw.model.training import Trainer
 from llmgw.model.words import iso
 
 RENEWED_AFTER = 300.0  # a sighting that shows nothing new
@@ -48,6 +49,7 @@ class Observer:
             node,
             gpus=tuple(replace(card, foreign_mib=0, foreign_processes=()) for card in node.gpus),
             replicas=tuple(replace(r, message="") if r.live else r for r in node.replicas),
+            trainers=tuple(replace(t, message="", training=None) if t.live else t for t in node.trainers),
             weights=(),
             slurm=_lasting(node.slurm),
         )
@@ -56,7 +58,7 @@ class Observer:
         missed = self.record.entries.get(f"silence/{node.name}", {"rank": [None]})["rank"][0] == rank
         if missed or time.time() > rank + RENEWED_AFTER or {**before, "last_seen": sighting["last_seen"]} != sighting:
             # One with replicas is kept for good, so that a node that leaves the config is not forgotten in silence.
-            self.record.put(key, sighting, lasting=any(replica.live for replica in node.replicas))
+            self.record.put(key, sighting, lasting=bool(node.occupants))
 
     def note_refusal(self, step: Start, message: str) -> None:
         """A node that will not take a start has no record of it, yet the next try should back off and go elsewhere."""
@@ -91,7 +93,7 @@ class Observer:
         for node in gone:
             if any(replica.id in ids and replica.parts == 1 for replica in node.replicas):
                 self.record.put(f"node/{node.name}", None)
-        return [node for node in gone if self.record.get(f"node/{node.name}") and any(r.live for r in node.replicas)]
+        return [node for node in gone if self.record.get(f"node/{node.name}") and node.occupants]
 
 
 def _seen(member: Member, now: float, known: set[str]) -> SeenNode:
@@ -115,6 +117,8 @@ def _seen(member: Member, now: float, known: set[str]) -> SeenNode:
         driver_error=report.get("driver_error"),
         draining_since=report["draining_since"] and round(report["draining_since"] + skew, 3),
         address=member.link.address if member.link and member.link.address != member.node.host else None,
+        trainers=tuple(decode(Trainer, _timed(view, skew)) for view in report["trainers"]),
+        shelf=tuple(report["shelf"]),
         slurm=decode(SeenSlurm, _timed(report["slurm"], skew)) if report["slurm"] else None,
     )
 
@@ -123,7 +127,9 @@ def _timed(data: Json, skew: float) -> Json:
     """A reservation's start is the controller's own time."""
 
     def value(key: str, item: object) -> object:
-        if isinstance(item, int | float) and (key in ("at", "jobs_end", "reserved_from") or key.endswith("_at")):
+        if isinstance(item, int | float) and (
+            key in ("at", "since", "jobs_end", "reserved_from") or key.endswith("_at")
+        ):
             return iso(item if key == "reserved_from" else item + skew)
         return _timed(item, skew) if isinstance(item, dict) else item
 
@@ -141,4 +147,6 @@ def _replica(view: Json, skew: float) -> Replica:
     values = {key: value for key, value in view.items() if key in _FIELDS and value is not None}
     values |= {key: round(values[key] + skew, 3) for key in _TIMES if key in values}
     values |= {"gpus": tuple(view["gpus"]), "state": State(view["state"]), "cause": Cause(view["cause"] or "engine")}
+    if "refused" in values:
+        values["refused"] = decode(Attempt, _timed(values["refused"], skew))
     return Replica(**values)

@@ -11,9 +11,10 @@ from llmgw.agent.wire import Refusal
 from llmgw.control import geometry
 from llmgw.control.secrets import reveal
 from llmgw.engines import ENGINES
-from llmgw.model.desired import Desired, Profile, Secret
+from llmgw.model.desired import Desired
 from llmgw.model.errors import LlmgwError
 from llmgw.model.lock import Lock, Pin
+from llmgw.model.secret import Env, Secret
 from llmgw.model.source import hub_source
 
 _TENSORS = (".safetensors", ".gguf", ".bin", ".ckpt", ".pt", ".pth")
@@ -23,14 +24,15 @@ _BLOCK = 2**20
 
 def relock(desired: Desired, old: Lock, update: Collection[str] | None, told: Callable[[str, Pin], None]) -> Lock:
     """What is pinned stays so, but for the models in `update`. An empty `update` means all, and the engines too."""
-    profiles = {p.source: p for model in desired.models for p in model.profiles if hub_source(p.source)}
+    sources = {source: user for source, user in desired.sources.items() if hub_source(source)}
     stale = {
         p.source for m in desired.models if update is not None and (not update or m.name in update) for p in m.profiles
     }
-    wanted = sorted(source for source in profiles if source in stale or source not in old.sources)
+    stale |= {source for source, (name, _) in sources.items() if update is not None and (not update or name in update)}
+    wanted = sorted(source for source in sources if source in stale or source not in old.sources)
     pins, errors = dict(old.sources), []
     with ThreadPoolExecutor(_AT_ONCE) as pool:
-        for source, future in [(source, pool.submit(_pin, desired, profiles[source])) for source in wanted]:
+        for source, future in [(source, pool.submit(_pin, desired, source, sources[source][1])) for source in wanted]:
             try:
                 pins[source] = future.result()
                 told(source, pins[source])
@@ -42,22 +44,22 @@ def relock(desired: Desired, old: Lock, update: Collection[str] | None, told: Ca
     engines = sorted({profile.engine for model in desired.models for profile in model.profiles})
     return Lock(
         engines={name: kept.get(name, ENGINES[name].default_version) for name in engines},
-        sources={source: pins[source] for source in sorted(profiles)},
+        sources={source: pins[source] for source in sorted(sources)},
     )
 
 
-def _hub(desired: Desired, profile: Profile) -> Hub:
+def _hub(desired: Desired, own: Env) -> Hub:
     """With the token and address that the nodes would use, or else this shell's."""
     env = dict(os.environ)
     for name in "HF_TOKEN", "HF_ENDPOINT":
-        value = profile.env.get(name) or next((node.env[name] for node in desired.nodes if name in node.env), None)
+        value = own.get(name) or next((node.env[name] for node in desired.nodes if name in node.env), None)
         if value:
             env[name] = reveal(name, value, desired.root) if isinstance(value, Secret) else value
     return Hub(env)
 
 
-def _pin(desired: Desired, profile: Profile) -> Pin:
-    source, hub = hub_source(profile.source), _hub(desired, profile)
+def _pin(desired: Desired, written: str, env: Env) -> Pin:
+    source, hub = hub_source(written), _hub(desired, env)
     assert source
     commit = hub.commit(source.repo, source.revision)
     files, path = choose(hub.files(source.repo, commit), source.repo, source.file)

@@ -10,6 +10,10 @@
 | `pause`, `drain/<node>`, | an operator's request; null once withdrawn    | the later                          |
 | `retry/<model>`,         |                                               |                                    |
 | `approved/<revision>`    |                                               |                                    |
+| `run/<run>`              | a job's state, nodes and result               | the later attempt, then the first  |
+|                          |                                               | ending, then the later turn        |
+| `served/<job>`,          | the run whose adapter is served; that a store | the later                          |
+| `collected/<run>`        | has had the artifact                          |                                    |
 | `plan/<id>`              | when a saved plan was applied                 | the later                          |
 
 Keys that this release does not know are kept and passed on.
@@ -30,6 +34,7 @@ from llmgw.model.desired import Desired
 from llmgw.model.digest import revision
 from llmgw.model.errors import LlmgwError
 from llmgw.model.snapshot import Fetched, FleetRecord, Request, Revision
+from llmgw.model.training import JobState, Run
 
 KEPT_FOR = 30 * 86400.0  # how long an entry that nobody renews is kept
 
@@ -70,6 +75,18 @@ class Record:
         if value != self.get("fetched"):
             self.put("fetched", value, lasting=True)
 
+    def note_run(self, id: str, run: Run) -> bool:
+        """Says whether the entry stands."""
+        begun = run.state is not JobState.QUEUED
+        rank = [run.attempt, 1, -time.time()] if run.state.ended else [run.attempt, 0, run.turn, begun, -time.time()]
+        self.put(f"run/{id}", encode(run), rank, lasting=True)
+        self._write_or_raise()
+        return bool(self.entries[f"run/{id}"]["rank"] == rank)
+
+    def note_for_good(self, key: str, value: object) -> None:
+        self.put(key, value, lasting=True)
+        self._write_or_raise()
+
     def request(self, key: str, reason: str = "") -> None:
         lasting = key.partition("/")[0] in ("pause", "drain")
         self.put(key, encode(Request(round(time.time(), 3), whoami(), reason[:500])), lasting=lasting)
@@ -77,12 +94,13 @@ class Record:
 
     def withdraw(self, key: str) -> None:
         """Lasting, or a keeper that was away for long would bring the request back."""
-        self.put(key, None, lasting=True)
-        self._write_or_raise()
+        self.note_for_good(key, None)
 
     def view(self) -> FleetRecord:
         single = {key: self.get(key) for key in ("fetched", "attempted", "applied", "pause")}
-        prefixes = {"retries": "retry", "drains": "drain", "approved": "approved"}
+        prefixes = {"retries": "retry", "drains": "drain", "approved": "approved", "runs": "run", "served": "served"}
+        single["collected"] = [id for id, _ in self.under("collected")]
+        single["partial"] = not any(member.reachable for member in self._ranked()[: self._fleet.desired.policy.keepers])
         return decode(FleetRecord, single | {field: dict(self.under(prefix)) for field, prefix in prefixes.items()})
 
     def read(self) -> None:
@@ -100,7 +118,7 @@ class Record:
 
     def write(self) -> int:
         """Returns how many nodes have all of it now. Another node stands in for a keeper that is unreachable."""
-        ranked = sorted(self._fleet.members.values(), key=lambda member: hashlib.sha256(member.name.encode()).digest())
+        ranked = self._ranked()
         number = self._fleet.desired.policy.keepers
         keepers = [member for member in ranked if member.reachable][:number]
         news = {member: newer(self.entries, self._copies.get(member, (None, {}))[1]) for member in keepers}
@@ -118,6 +136,9 @@ class Record:
             for member in [member for member in self._copies if member not in stored and member.reachable]:
                 list(self._fleet.ask([member], "discard_record", stamp=self._copies.pop(member)[0]))
         return len(stored)
+
+    def _ranked(self) -> list[Member]:
+        return sorted(self._fleet.members.values(), key=lambda member: hashlib.sha256(member.name.encode()).digest())
 
     def _write_or_raise(self) -> None:
         if not self.write():

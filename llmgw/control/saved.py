@@ -12,9 +12,10 @@ from llmgw.model.codec import decode, encode
 from llmgw.model.desired import Desired
 from llmgw.model.digest import config_digests
 from llmgw.model.errors import LlmgwError
-from llmgw.model.plan import STEP_KINDS, Plan, Start
+from llmgw.model.plan import STEP_KINDS, Plan, Start, Train
 from llmgw.model.slurm import SeenSlurm
 from llmgw.model.snapshot import SeenNode, Snapshot
+from llmgw.model.training import JobState
 from llmgw.model.words import clock
 from llmgw.source.origin import Origin
 
@@ -66,6 +67,10 @@ def refuse_if_stale(saved: SavedPlan, desired: Desired, snapshot: Snapshot, reco
             changes.append(
                 f"{key} {'was added' if key not in saved.config else 'changed' if key in config else 'was removed'}"
             )
+    for step in saved.plan.steps:
+        run = snapshot.record.runs.get(step.run) if isinstance(step, Train) and not step.rank else None
+        if run and isinstance(step, Train) and (run.state, run.turn) != (JobState.QUEUED, step.turn):
+            changes.append(f"the job {step.job} is {run.state}")
     then = {node.name: node for node in saved.nodes}
     for name in sorted(then.keys() | {node.name for node in _concerned(saved.plan, snapshot)}):
         now = snapshot.node_named.get(name) or SeenNode(name, reachable=False)
@@ -89,7 +94,10 @@ def _differences(then: SeenNode | None, now: SeenNode, plan: Plan) -> Iterator[s
     if then.reachable != now.reachable:
         yield f"the agent has become {'reachable' if now.reachable else 'unreachable'}"
         return
-    before, after = ({replica.id: replica.state for replica in node.replicas} for node in (then, now))
+    before, after = (
+        {r.id: str(r.state) for r in node.replicas} | {t.id: str(t.state) for t in node.trainers}
+        for node in (then, now)
+    )
     for id in sorted(before.keys() | after.keys()):
         if before.get(id) != after.get(id):
             yield f"{id} was {before.get(id, 'absent')} and is {after.get(id, 'gone')}"

@@ -4,8 +4,8 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from llmgw.model.desired import Secret
 from llmgw.model.errors import LlmgwError
+from llmgw.model.secret import Secret
 
 MAX_BYTES = 2**16
 

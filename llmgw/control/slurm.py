@@ -1,23 +1,15 @@
-"""From the config and a step to what an agent is told about Slurm."""
+"""What each step about Slurm does."""
 
 import time
 from dataclasses import asdict
 
 from llmgw.agent.wire import Json
+from llmgw.control.errand import Errand, Waiting
 from llmgw.control.secrets import reveal_all
 from llmgw.model.desired import Desired
+from llmgw.model.errors import LlmgwError
 from llmgw.model.plan import Lend, Reclaim, SlurmConfigure, Step
 from llmgw.model.snapshot import Snapshot
-
-
-def interest(desired: Desired, node: str) -> Json:
-    """The queue is watched by the controller, or where the config names none, by two of the pool."""
-    slurm = desired.slurm
-    if not slurm or (node not in slurm.nodes and node != slurm.controller):
-        return {}
-    scouts = (slurm.controller,) if slurm.controller else slurm.pool[:2]
-    queue = bool(slurm.pool and not slurm.managed and node in scouts)
-    return {"name": slurm.nodes.get(node), "managed": slurm.managed, "bin": slurm.bin, "queue": queue}
 
 
 def terms(step: Step) -> Json:
@@ -26,7 +18,7 @@ def terms(step: Step) -> Json:
     return {"withdraw": step.withdraw, "now": time.time()} if isinstance(step, Reclaim) else {}
 
 
-def configuration(desired: Desired, snapshot: Snapshot, step: SlurmConfigure, key: str | None) -> Json:
+def _configuration(desired: Desired, snapshot: Snapshot, step: SlurmConfigure, key: str | None) -> Json:
     slurm, env = desired.slurm, desired.node_named[step.node].env
     return {
         **{name: getattr(step, name) for name in ("controller", "slurmd", "conf_server", "files", "head", "digest")},
@@ -39,3 +31,29 @@ def configuration(desired: Desired, snapshot: Snapshot, step: SlurmConfigure, ke
         "env": {name: value for name, value in env.items() if isinstance(value, str)},
         "secrets": reveal_all({k: v for k, v in env.items() if k.upper().endswith("_PROXY")}, desired.root),
     }
+
+
+def configure(errand: Errand, step: SlurmConfigure) -> Waiting:
+    setting, member = errand.setting, errand.members[step.node]
+
+    def until_idle() -> Waiting:
+        while member.require_link() and (doing := (member.report["slurm"] or {}).get("doing")):
+            setting.tell(step, doing, None)
+            yield
+
+    yield from until_idle()
+    own, keepers = _setup_of(errand, step.node), _setup_of(errand, step.key_from or step.node)
+    if own.get("digest") == step.digest and own.get("key") == keepers.get("key"):
+        return  # an earlier apply began it
+    copied = step.key_from and step.key_from != step.node
+    key = errand.members[step.key_from].require_link().call("munge_key") if step.key_from and copied else None
+    order = _configuration(setting.desired, setting.snapshot, step, key)
+    yield from errand.order(step.node, "slurm_configure", order=order)
+    errand.committed = True
+    yield from until_idle()
+    if failed := (member.report["slurm"] or {}).get("failed"):
+        raise LlmgwError(failed["message"])
+
+
+def _setup_of(errand: Errand, node: str) -> Json:
+    return dict((errand.members[node].report["slurm"] or {}).get("setup", {}))

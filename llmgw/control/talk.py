@@ -2,12 +2,13 @@
 
 import base64
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from llmgw.control.fleet import Fleet
 from llmgw.control.member import Member
+from llmgw.engines import ENGINES
 from llmgw.model.desired import Desired, Model
 from llmgw.model.errors import LlmgwError
 from llmgw.model.words import did_you_mean, some
@@ -28,6 +29,13 @@ class Engine:
     member: Member
     replica: str
     profile: str
+    adapters: Mapping[str, str]
+
+    def addressed(self, model: str, adapter: str | None) -> dict[str, Any]:
+        if not self.adapters:
+            return {"model": model}
+        engine = ENGINES[self.member.require_link().call("launch", id=self.replica)["engine"]]
+        return engine.addressed(model, adapter, self.adapters)
 
     def request(self, method: str, path: str, body: bytes = b"", kind: str = "application/json") -> Iterator[bytes]:
         """The answer as it comes. Raises unless its status is 200."""
@@ -69,11 +77,16 @@ class Engine:
         raise LlmgwError(f"{self.replica} broke off its answer")
 
 
-def ready_engine(fleet: Fleet, model: Model) -> Engine:
+def ready_engine(fleet: Fleet, model: Model, adapter: str | None = None) -> Engine:
     views = [(m, view) for m in fleet.reachable() for view in m.report["replicas"] if view["model"] == model.name]
-    for member, view in views:
-        if view["state"] == "ready" and not view["rank"]:
-            return Engine(member, view["id"], view["profile"])
+    ready = [(member, view) for member, view in views if view["state"] == "ready" and not view["rank"]]
+    for member, view in ready:
+        if not adapter or adapter in view.get("adapters", ()):
+            return Engine(member, view["id"], view["profile"], view.get("adapters", {}))
+    if ready:
+        served = sorted({name for _, view in ready for name in view.get("adapters", ())})
+        hint = did_you_mean(adapter or "", served) or "see `llmgw train list`, and apply once the job is done"
+        raise LlmgwError(f'no replica of {model.name} serves an adapter named "{adapter}"; {hint}')
     notes = [f"{v['id']} on {m.name} is {v['state']} ({v['message'] or 'no message'})" for m, v in views]
     notes += [
         f"{member.name} is unreachable ({member.error})" for member in fleet.members.values() if not member.reachable

@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from llmgw.engines.memory import Estimate, Unknown
-from llmgw.model.desired import EngineSettings, Env, Node, Policy, Profile
+from llmgw.model.desired import EngineSettings, Node, Policy, Profile
 from llmgw.model.lock import Pin
+from llmgw.model.secret import Env
 from llmgw.model.snapshot import Card
 from llmgw.model.source import hub_source
+from llmgw.model.training import Adapter
 
 # A word of a command line: text, a list of words to join, or a need, which the agent meets and replaces by its path.
 Word = str | list["Word"] | dict[str, Any]
@@ -26,6 +28,8 @@ class Placed:
     cards: tuple[Card, ...] = ()
     rank: int = 0
     policy: Policy = field(default_factory=Policy)
+    adapters: Mapping[str, Adapter] = field(default_factory=dict)
+    lora_rank: int = 0  # of adapters that are to come
 
     @property
     def settings(self) -> EngineSettings:
@@ -44,6 +48,7 @@ class Recipe:
     ports: tuple[str, ...] = ("http",)
     notes: Mapping[str, Any] = field(default_factory=dict)  # kept on the node, for whoever talks to the replica
     queue: Mapping[str, Any] | None = None  # where it lists jobs that hold no connection: {path, lists}
+    facts: Mapping[str, Word] = field(default_factory=dict)  # for its supervisor, once they are known
 
 
 class Engine(ABC):
@@ -55,7 +60,8 @@ class Engine(ABC):
     abbreviates: ClassVar[bool] = False  # it takes the start of a flag for the flag
     installs_for_cpu: ClassVar[bool] = True
     spans_nodes: ClassVar[bool] = False
-    chats: ClassVar[bool] = True
+    chats: ClassVar[bool] = True  # and serves adapters
+    hot_loads: ClassVar[bool] = False  # it loads adapters as it runs
 
     @abstractmethod
     def recipe(self, placed: Placed) -> Recipe: ...
@@ -63,6 +69,14 @@ class Engine(ABC):
     @abstractmethod
     def cuda_needed(self, version: str) -> float:
         """The oldest CUDA whose driver runs the build that llmgw installs."""
+
+    def addressed(self, model: str, adapter: str | None, loaded: Mapping[str, str]) -> dict[str, Any]:
+        """The fields of a request that ask a replica with these adapters for one of them, or for none."""
+        return {"model": model}
+
+    def loading(self, model: str, adapters: Mapping[str, Adapter]) -> dict[str, Any]:
+        """For one that `hot_loads`: by adapter, its files and the requests that load and unload it."""
+        return {}
 
     def estimate(self, profile: Profile, pin: Pin) -> Estimate:
         raise Unknown(f"llmgw cannot tell how much {self.name} needs; give a number of MiB")
@@ -108,6 +122,10 @@ def weights(source: str) -> Word:
     if hub:
         return need("hub", source=source, repo=hub.repo, file=hub.file, revision=hub.revision)
     return need("path", path=source)
+
+
+def adapter_files(adapter: Adapter) -> Word:
+    return weights(adapter.source) if adapter.source else need("shelf", item=adapter.id)
 
 
 def on_node(text: str) -> Word:

@@ -1,16 +1,17 @@
 """llama.cpp's llama-server, from conda-forge."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from math import ceil
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from llmgw.engines import memory
-from llmgw.engines.base import Engine, Objection, Placed, Recipe, Word, argument, need, on_node, weights
+from llmgw.engines.base import Engine, Objection, Placed, Recipe, Word, adapter_files, argument, need, on_node, weights
 from llmgw.model.desired import EngineSettings, Profile
 from llmgw.model.lock import Pin
 
 # Left to itself it takes the model's longest context, or as much as fills the card: more than a share.
 SHARE_CONTEXT_LENGTH = 4096
+LORA_CONVERTER = "convert_lora_to_gguf.py"
 
 # conda-forge's package has no converters. This source archive holds llama.cpp's own.
 _CONVERTERS = need(
@@ -20,11 +21,7 @@ _CONVERTERS = need(
     sha256="832db0699007f1be95a7e41ef12e88926b02ba836461e36a36372db2760c1a2e",
     members=["vendor/llama.cpp/conver", "vendor/llama.cpp/gguf-py/gguf/"],
 )
-_CONVERTERS_PYTHON = need(
-    "conda",
-    title="torch, to convert weights",
-    specs=["python 3.12.*", "pytorch-cpu ==2.13.0", "transformers ==5.17.0", "sentencepiece ==0.2.1"],
-)
+_BESIDE_TORCH = ["python 3.12.*", "transformers ==5.17.0", "sentencepiece ==0.2.1", "psutil"]
 
 
 class LlamaCpp(Engine):
@@ -35,6 +32,7 @@ class LlamaCpp(Engine):
         **dict.fromkeys(["--api-key", "--api-key-file", "--ssl-key-file"], "it is reached through SSH"),
         **dict.fromkeys(["-m", "--model", "-mu", "--model-url", "-hf", "-hfr", "--hf-repo"], "use source"),
         **dict.fromkeys(["-a", "--alias"], "use the model's name and aliases"),
+        **dict.fromkeys(["--lora", "--lora-scaled"], "use the model's adapters"),
         **dict.fromkeys(["-dev", "--device"], "use gpu and gpus_per_node"),
     }
     context_flags = ("-c", "--ctx-size")
@@ -54,12 +52,19 @@ class LlamaCpp(Engine):
             argv += ["--ctx-size", str(context_length)]
         if placed.cards:  # on "auto" it would quietly leave layers on the CPU
             argv += ["--n-gpu-layers", "999"]
+        if placed.adapters:  # at scale 0, so that a request which names none gets the base model
+            argv += ["--lora-scaled", _adapters(placed)]
         return Recipe([*argv, *profile.args], health="/health")
 
     def _installed(self, placed: Placed) -> Word:
         version, build = self.version(placed.settings), "cuda" if placed.cards else "cpu"
         prefix = need("conda", title=f"llama.cpp {version} ({build})", specs=[f"llama.cpp =={version} {build}*"])
         return [prefix, "/bin/llama-server"]
+
+    def addressed(self, model: str, adapter: str | None, loaded: Mapping[str, str]) -> dict[str, Any]:
+        """Every scale is given, zeros too, or the prompt cache would leak an adapter into another's answers."""
+        scales = [{"id": id, "scale": int(name == adapter)} for id, name in enumerate(sorted(loaded))]
+        return {"model": model, "lora": scales} if scales else {"model": model}
 
     def cuda_needed(self, version: str) -> float:
         return 12.0
@@ -92,8 +97,22 @@ class LlamaCpp(Engine):
             yield "tp", 'llama.cpp has no "tp": it splits the layers over all of gpus_per_node'
 
 
-def python(settings: EngineSettings) -> Word:
-    return on_node(settings.python) if settings.python else [_CONVERTERS_PYTHON, "/bin/python"]
+def _adapters(placed: Placed) -> Word:
+    """By links in the folder that it runs in: its list cannot hold a path with a comma or a colon."""
+    settings, base = placed.settings, weights(placed.profile.source)
+    tools = {"python": python(settings), "script": converter(settings, LORA_CONVERTER), "base": base}
+    words: list[Word] = []
+    for _, adapter in sorted(placed.adapters.items()):
+        file = need("lora_gguf", adapter=adapter_files(adapter), **tools)
+        words += [",", need("link", name=f"{adapter.id}.gguf", target=file), ":0"]
+    return words[1:]
+
+
+def python(settings: EngineSettings, cuda: bool = False) -> Word:
+    if settings.python:
+        return on_node(settings.python)
+    title, torch = ("torch with CUDA", "pytorch-gpu") if cuda else ("torch", "pytorch-cpu")
+    return [need("conda", title=title, specs=[f"{torch} ==2.13.0", *_BESIDE_TORCH]), "/bin/python"]
 
 
 def converter(settings: EngineSettings, name: str) -> Word:

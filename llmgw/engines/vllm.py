@@ -1,17 +1,20 @@
 """vLLM, from its own wheel, in an environment per version."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from math import ceil, floor
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from llmgw.engines import memory
-from llmgw.engines.base import Engine, Objection, Placed, Recipe, Word, argument, need, on_node, weights
+from llmgw.engines.base import Engine, Objection, Placed, Recipe, Word, adapter_files, argument, need, on_node, weights
 from llmgw.model.desired import Profile
 from llmgw.model.lock import Pin
+from llmgw.model.training import Adapter
 
 WHOLE_CARD_FRACTION = 0.92  # vLLM's own default
 WORKING_MIB = 1280  # an allowance for activations and CUDA graphs, besides a twentieth of the weights
+_RANKS = [16, 32, 64, 128, 256, 320, 512]  # what --max-lora-rank takes, from its default up
+_ADAPTERS_AT_ONCE = 4
 _SPLIT = "use tp, gpus_per_node and nodes"
 
 
@@ -19,6 +22,7 @@ class Vllm(Engine):
     name = "vllm"
     default_version = "0.33.0"
     spans_nodes = True
+    hot_loads = True
     installs_for_cpu = False
     own_flags: ClassVar = {
         **dict.fromkeys(["--host", "--port", "--uds", "--grpc"], "it listens for HTTP on a loopback port"),
@@ -31,6 +35,7 @@ class Vllm(Engine):
             ["--nnodes", "-n", "--node-rank", "-r", "--master-addr", "--master-port", "--headless"], _SPLIT
         ),
         "--model": "use source",
+        **dict.fromkeys(["--max-lora-rank", "--lora-modules"], "use the model's adapters"),
         "--served-model-name": "use the model's name and aliases",
     }
     context_flags = ("--max-model-len",)
@@ -39,6 +44,7 @@ class Vllm(Engine):
 
     def recipe(self, placed: Placed) -> Recipe:
         profile, settings = placed.profile, placed.settings
+        rank: Word = "0"
         env: dict[str, Word] = {"VLLM_NO_USAGE_STATS": "1"}
         if settings.command:
             argv = [on_node(word) for word in settings.command]
@@ -56,6 +62,13 @@ class Vllm(Engine):
             argv += ["--gpu-memory-utilization", f"{_fraction(placed):.4f}"]
         if any(float(card.compute_capability or 8) < 8 for card in placed.cards) and not argument(profile, "--dtype"):
             argv += ["--dtype", "float16"]  # cards before Ampere have no bfloat16
+        if placed.adapters or placed.lora_rank:
+            env["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "True"
+            files = [adapter_files(adapter) for adapter in placed.adapters.values()]
+            rank = need("lora_rank", adapters=files, least=placed.lora_rank, choices=_RANKS)
+            argv += ["--enable-lora", "--max-lora-rank", rank]
+            if not argument(profile, "--max-loras"):  # with one, requests for different adapters would take turns
+                argv += ["--max-loras", str(min(len(placed.adapters) + 1, _ADAPTERS_AT_ONCE))]
         if profile.nodes > 1:
             head = {
                 name: need("head", name=name) if placed.rank else need("own", name=name) for name in ("address", "dist")
@@ -77,7 +90,23 @@ class Vllm(Engine):
         if not settings.command:  # it compiles kernels as it starts, with the gcc and ninja of its environment
             env["PATH"] = [prefix, "/bin:", need("variable", name="PATH")]
         ports = () if placed.rank else ("http", "dist") if profile.nodes > 1 else ("http",)
-        return Recipe([*argv, *profile.args], None if placed.rank else "/health", env, ports)
+        return Recipe([*argv, *profile.args], None if placed.rank else "/health", env, ports, facts={"lora_rank": rank})
+
+    def addressed(self, model: str, adapter: str | None, loaded: Mapping[str, str]) -> dict[str, Any]:
+        return {"model": _served_name(model, loaded[adapter]) if adapter else model}
+
+    def loading(self, model: str, adapters: Mapping[str, Adapter]) -> dict[str, Any]:
+        calls: dict[str, Any] = {}
+        for name, adapter in adapters.items():
+            body = {"lora_name": _served_name(model, adapter.id)}
+            calls[name] = {
+                "id": adapter.id,
+                # A path from the folder that it runs in, which is another on each node of a replica.
+                "files": need("link", name=adapter.id, target=adapter_files(adapter)),
+                "load": ["/v1/load_lora_adapter", {**body, "lora_path": adapter.id}],
+                "unload": ["/v1/unload_lora_adapter", body],
+            }
+        return calls
 
     def cuda_needed(self, version: str) -> float:
         """Its wheel follows torch's, which moved from CUDA 12 to 13 with the torch of vLLM 0.20."""
@@ -105,6 +134,11 @@ class Vllm(Engine):
         cache = tokens * layers * ceil(shape.kv_heads / profile.tp) * shape.kv_width * cached
         overhead = memory.CUDA_CONTEXT_MIB + WORKING_MIB + memory.mib(held / 20)
         return memory.Estimate(memory.mib(held), memory.mib(cache), overhead, tokens)
+
+
+def _served_name(model: str, id: str) -> str:
+    """Each version has its own, so that the next is loaded before the last is unloaded."""
+    return f"{model}:{id}"
 
 
 def environment(version: str) -> Word:

@@ -6,18 +6,9 @@ from enum import StrEnum
 from functools import cached_property
 from typing import Any
 
+from llmgw.model.secret import Env
 from llmgw.model.slurm import Slurm
-
-
-@dataclass(frozen=True)
-class Secret:
-    """Where the controller finds a secret: in one of its variables, or in one of its files."""
-
-    env: str | None = None
-    file: str | None = None
-
-
-Env = Mapping[str, str | Secret]
+from llmgw.model.training import Adapter, Job
 
 
 @dataclass(frozen=True)
@@ -153,6 +144,8 @@ class Model:
     max_replicas: int = 1
     priority: int = 0
     node_selector: Mapping[str, str] = field(default_factory=dict)
+    adapters: Mapping[str, Adapter] = field(default_factory=dict)  # trained elsewhere
+    source: str = ""  # as it is written
 
     def profile(self, placed_name: str) -> Profile | None:
         name = placed_name.partition("@")[0]
@@ -173,6 +166,7 @@ class Policy:
     request_grace: float = 120
     lease_timeout: float = 30
     keepers: int = 3
+    checkpoint_grace: float = 300
 
 
 @dataclass(frozen=True)
@@ -194,6 +188,22 @@ class Desired:
     root: str = field(default="", compare=False)  # the folder that it was read from
     slurm: Slurm | None = None
     shared_path: str | None = None
+    jobs: tuple[Job, ...] = ()
+
+    @property
+    def sources(self) -> dict[str, tuple[str, Env]]:
+        """All weights that it names, each with the model or job that does and the variables for downloading."""
+        found: dict[str, tuple[str, Env]] = {
+            job.base: (job.model or job.name, job.env) for job in self.jobs if job.base
+        }
+        for model in self.models:
+            found |= {adapter.source: (model.name, {}) for adapter in model.adapters.values() if adapter.source}
+            found |= {profile.source: (model.name, profile.env) for profile in model.profiles}
+        return found
+
+    @cached_property
+    def job_named(self) -> Mapping[str, Job]:
+        return {job.name: job for job in self.jobs}
 
     @cached_property
     def node_named(self) -> Mapping[str, Node]:

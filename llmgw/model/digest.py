@@ -7,11 +7,13 @@ setting nor a new default alters them.
 
 import hashlib
 import json
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from llmgw.model.codec import encode
 from llmgw.model.desired import Desired, Model, Node, Profile, Ssh
+from llmgw.model.training import Job
 
 _canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":"), default=encode).encode
 
@@ -49,6 +51,19 @@ def definition_digest(model: Model) -> str:
     return digest([model.priority, model.node_selector, choices])
 
 
+def run_id(job: Job, files: Mapping[str, str]) -> str:
+    """Changes exactly when the job would make something else. Where it runs, and whether it is served, do not count."""
+    fetched = {kind: [one.storage_uri, one.command, one.env] for kind, one in job.initializers.items()}
+    written = {
+        **{key: getattr(job, key) for key in ("base", "lora", "command", "args", "env", "packages")},
+        "num_nodes": job.num_nodes > 1 and job.num_nodes,
+        "torch": job.torch and job.num_proc_per_node,
+        "initializers": fetched,
+        "files": files,
+    }
+    return f"{job.name}-{digest({key: value for key, value in written.items() if value})[:12]}"
+
+
 def config_digests(desired: Desired) -> dict[str, str]:
     """By a name for each part. How to log in is left out: it decides nothing, and differs between checkouts."""
     optional = {"slurm": desired.slurm, "shared_path": desired.shared_path}
@@ -57,7 +72,8 @@ def config_digests(desired: Desired) -> dict[str, str]:
         **{name: digest(value) for name, value in optional.items() if value},
         "the policy": digest(desired.policy),
         **{f"node {node.name}": digest(replace(node, ssh=Ssh())) for node in desired.nodes},
-        **{f"model {model.name}": digest(model) for model in desired.models},
+        **{f"model {model.name}": digest(replace(model, source="")) for model in desired.models},
+        **{f"job {job.name}": digest(replace(job, files={})) for job in desired.jobs},
     }
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from llmgw.model.codec import always
+from llmgw.model.source import pinned
 
 LOCK_FILE = "llmgw.lock"
 LOCK_FORMAT = 1
@@ -34,3 +35,6 @@ class Lock:
     format: int = always(LOCK_FORMAT)
     engines: Mapping[str, str] = field(default_factory=dict)  # for where the config names no version
     sources: Mapping[str, Pin] = field(default_factory=dict)
+
+    def pin(self, source: str) -> str:
+        return pinned(source, self.sources[source].revision) if source in self.sources else source

@@ -6,6 +6,7 @@ from enum import StrEnum
 
 from llmgw.model.codec import Time, always
 from llmgw.model.slurm import SlurmOutlook
+from llmgw.model.training import Adapter, Run
 
 PLAN_FORMAT = 1
 
@@ -17,6 +18,11 @@ class Step:
     node: str
     after: tuple[int, ...] = always(())  # steps that must have succeeded first; always earlier ones
     reason: str
+
+    @property
+    def subject(self) -> str:
+        """What it is about, if not the node."""
+        return str(getattr(self, "replica", None) or getattr(self, "job", ""))
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -40,6 +46,8 @@ class Start(Step):
     attempt: int = 1
     crashes: int = 0
     restored: bool = False  # started as the node last ran it, whatever the config says now
+    adapters: Mapping[str, Adapter] = field(default_factory=dict)
+    lora_rank: int = 0  # it is to be able to load adapters of this rank later
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -119,9 +127,110 @@ class Requeue(Step):
     action: str = always("requeue")
 
 
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Load(Step):
+    """Makes a running replica serve exactly these adapters."""
+
+    action: str = always("load")
+    model: str
+    replica: str
+    adapters: Mapping[str, Adapter]
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class JobStep(Step):
+    job: str
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Train(JobStep):
+    """Starts one node's trainer, and succeeds once the node has the order."""
+
+    action: str = always("train")
+    run: str
+    trainer: str
+    rank: int
+    gpus: tuple[int, ...]
+    share_mib: int | None = None
+    attempt: int = 1
+    turn: int = 1
+    checkpoint: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Initialize(JobStep):
+    action: str = always("initialize")
+    run: str
+    trainer: str
+    role: str
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Release(JobStep):
+    """Brings what the initializers fetched to every trainer, and lets them all begin."""
+
+    action: str = always("release")
+    run: str
+    trainer: str
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Cancel(JobStep):
+    """Stops a trainer or an initializer."""
+
+    action: str = always("cancel")
+    trainer: str
+    gpus: tuple[int, ...]
+    checkpoint: bool = False  # it gets time to write one
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Conclude(JobStep):
+    """Writes the end of a run, or of its turn, into the fleet record. It needs nothing of the node."""
+
+    action: str = always("conclude")
+    run: str
+    outcome: Run
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Collect(JobStep):
+    """Copies a run's artifact to the store, and to this node."""
+
+    action: str = always("collect")
+    run: str
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Promote(JobStep):
+    """Writes into the fleet record that this run's adapter is the job's."""
+
+    action: str = always("promote")
+    run: str
+
+
 STEP_KINDS: dict[str, type[Step]] = {
     kind.__dataclass_fields__["action"].default: kind  # type: ignore[misc]
-    for kind in (Start, Stop, Await, Drain, Undrain, SlurmConfigure, Lend, Reclaim, Offer, Requeue)
+    for kind in (
+        Start,
+        Stop,
+        Await,
+        Drain,
+        Undrain,
+        SlurmConfigure,
+        Lend,
+        Reclaim,
+        Offer,
+        Requeue,
+        Load,
+        Train,
+        Initialize,
+        Release,
+        Cancel,
+        Conclude,
+        Collect,
+        Promote,
+    )
 }
 
 
@@ -141,11 +250,18 @@ class Why(StrEnum):
     SLURM_DRAINED = "slurm_drained"
     SLURM_KEY = "slurm_key"
     SLURM_QUEUE = "slurm_queue"
+    NODE_BUSY = "node_busy"
+    SUSPENDED = "suspended"
+    FORMING = "forming"
+    TRAINING = "training"
+    GATED = "gated"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
 
 
 @dataclass(frozen=True, slots=True)
 class Wait:
-    kind: str  # "model" or "node"
+    kind: str  # "model", "node" or "job"
     name: str
     code: Why
     reason: str
@@ -154,7 +270,7 @@ class Wait:
 
 @dataclass(frozen=True, slots=True, order=True)
 class Forget:
-    """The record of an ended replica that has served its purpose. Removing it stops nothing, so it is no step."""
+    """An ended replica's or trainer's record, or a job's spent input. Removing it stops nothing, so it is no step."""
 
     node: str
     replica: str

@@ -78,7 +78,7 @@ class Queue:
 
 @dataclass(frozen=True, slots=True)
 class Attempt:
-    """A configuration that failed."""
+    """A configuration that failed, or the loading of an adapter."""
 
     digest: str
     at: Time

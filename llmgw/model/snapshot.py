@@ -8,7 +8,8 @@ from functools import cached_property
 
 from llmgw.model.codec import Time, always
 from llmgw.model.desired import Node
-from llmgw.model.slurm import SeenSlurm
+from llmgw.model.slurm import Attempt, SeenSlurm
+from llmgw.model.training import Run, Trainer
 
 SNAPSHOT_FORMAT = 1
 
@@ -67,6 +68,10 @@ class Replica:
     crashes: int = 0  # how many of those were the engine's
     replaces: str | None = None
     restored: bool = False
+    adapters: Mapping[str, str] = field(default_factory=dict)  # the id of each, by its name
+    lora_rank: int = 0  # the largest adapter that it can load as it runs
+    ranks: Mapping[str, int] = field(default_factory=dict)  # by id, of the adapters that it has looked at
+    refused: Attempt | None = None
 
     @property
     def live(self) -> bool:
@@ -94,6 +99,12 @@ class SeenNode:
     error: str | None = None  # why it is unreachable
     address: str | None = None  # its host as ssh resolves it, where that is another name
     slurm: SeenSlurm | None = None
+    trainers: tuple[Trainer, ...] = ()
+    shelf: tuple[str, ...] = ()  # the items that it keeps: artifacts, checkpoints and inputs
+
+    @property
+    def occupants(self) -> int:
+        return sum(one.live for one in self.replicas) + sum(one.live for one in self.trainers)
 
     def address_of(self, node: Node) -> str:
         """How other nodes reach it."""
@@ -141,6 +152,10 @@ class FleetRecord:
     retries: Mapping[str, Request] = field(default_factory=dict)  # by model
     drains: Mapping[str, Request] = field(default_factory=dict)  # by node
     approved: Mapping[str, Request] = field(default_factory=dict)  # by revision
+    runs: Mapping[str, Run] = field(default_factory=dict)
+    served: Mapping[str, str] = field(default_factory=dict)  # by job, the run whose adapter was last served
+    collected: tuple[str, ...] = ()  # the runs whose artifact a controller has had in its store
+    partial: bool = False  # no keeper answered
 
 
 @dataclass(frozen=True, kw_only=True)

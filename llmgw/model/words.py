@@ -49,5 +49,9 @@ def no_node(name: str, nodes: Iterable[str]) -> tuple[str, str]:
     return f'there is no node named "{name[:100]}"', did_you_mean(name, nodes)
 
 
+def no_job(name: str, jobs: Iterable[str]) -> str:
+    return f'there is no job named "{name[:100]}"; {did_you_mean(name, jobs) or "jobs are read from training/"}'
+
+
 def short(revision: str) -> str:
     return revision[:14] if revision.startswith("folder-") else revision[:7]

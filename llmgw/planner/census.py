@@ -1,17 +1,18 @@
 """Sorts the replicas that exist by what should become of them."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from llmgw.model.cards import shortfall
 from llmgw.model.desired import Desired, Model, Node, Profile
-from llmgw.model.digest import definition_digest, launch_digest
+from llmgw.model.digest import definition_digest, digest, launch_digest
 from llmgw.model.plan import Forget
 from llmgw.model.snapshot import Replica, Snapshot, State
 from llmgw.planner.board import Board, Claim, Host
 from llmgw.planner.failures import NO_FAILURES, Failed, Failures, judge, was_steady
+from llmgw.planner.training.adapters import Serving
 
 Parts = list[tuple[Host, Replica]]
 BEING_REPLACED = "another was started to take its place"
@@ -53,6 +54,7 @@ class Herd:
     doomed: list[Unit] = field(default_factory=list)  # to be stopped, whatever else happens
     standby: list[Unit] = field(default_factory=list)
     failures: Failures = NO_FAILURES
+    serving: Serving | None = None
 
     @property
     def missing(self) -> int:
@@ -70,7 +72,8 @@ class Herd:
     @cached_property
     def definition(self) -> str:
         assert self.model
-        return definition_digest(self.model)
+        own, adapters = definition_digest(self.model), self.serving and self.serving.adapters
+        return digest([own, adapters]) if adapters else own
 
 
 class Digests:
@@ -91,7 +94,8 @@ class Digests:
 class Census:
     """Books every replica that holds cards on the board."""
 
-    def __init__(self, desired: Desired, snapshot: Snapshot, board: Board) -> None:
+    def __init__(self, desired: Desired, snapshot: Snapshot, board: Board, servings: Mapping[str, Serving]) -> None:
+        self._servings = servings
         self.digests = Digests(desired.nodes)
         self.forget: list[Forget] = []
         self.ids: set[str] = set()
@@ -107,7 +111,7 @@ class Census:
         self.herds = [self._herd(name, found.get(name, {}), standby.get(name, {})) for name in names]
 
     def _herd(self, name: str, found: dict[str, Parts], standby: dict[str, Parts]) -> Herd:
-        herd = Herd(name, self._desired.model_named.get(name))
+        herd = Herd(name, self._desired.model_named.get(name), serving=self._servings.get(name))
         failed: list[Failed] = []
         for id in sorted(found):
             live = [part for part in found[id] if part[1].live]
@@ -163,7 +167,7 @@ class Census:
             unit.why = "another of its nodes is lost"
         if not unit.why:
             assert herd.model
-            unit.why = _staleness(herd.model, unit)
+            unit.why = _staleness(herd.model, unit) or _lacks_adapters(herd, unit)
             if not unit.why or unit.ready or unit.first.restored:
                 (herd.old if unit.why else herd.kept).append(unit)
                 return
@@ -257,6 +261,13 @@ def _doom(herd: Herd, unit: Unit, whole: bool) -> str:
     if not herd.model:
         return f"{herd.name} is no longer in the catalog"
     return "" if whole else "another of its parts has failed or is gone"
+
+
+def _lacks_adapters(herd: Herd, unit: Unit) -> str:
+    assert unit.profile
+    concerned = herd.serving or unit.first.adapters
+    stale = concerned and (herd.serving or Serving()).needs_restart(unit.profile.engine, unit.first)
+    return "its adapters changed" if stale else ""
 
 
 def _staleness(model: Model, unit: Unit) -> str:

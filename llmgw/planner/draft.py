@@ -1,6 +1,7 @@
 """A plan in the making: the board, the census and the steps so far, kept in agreement."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 
 from llmgw.model.desired import Desired
 from llmgw.model.snapshot import Snapshot
@@ -11,15 +12,19 @@ from llmgw.planner.options import Options
 from llmgw.planner.packing import Packer
 from llmgw.planner.script import Ids, Script
 from llmgw.planner.search import Placement, Search, Want
-from llmgw.planner.slurm.lending import AS_IT_IS, Demand, Lending
+from llmgw.planner.slurm.lending import Demand, Lending
+from llmgw.planner.training.adapters import servings
+from llmgw.planner.training.ending import Runs
 
 
 class Draft:
-    def __init__(self, desired: Desired, snapshot: Snapshot, demand: Demand = AS_IT_IS) -> None:
+    def __init__(self, desired: Desired, snapshot: Snapshot, demand: Demand, evict: Mapping[str, str]) -> None:
         board = Board(desired, snapshot)
         self.desired, self.board, self.now = desired, board, snapshot.taken_at
         self.lending = Lending(desired, snapshot, board, demand)
-        self.census = Census(desired, snapshot, board)
+        self.demand = demand
+        self.runs = Runs(desired, snapshot, board, evict)
+        self.census = Census(desired, snapshot, board, servings(desired, snapshot, self.runs.cases))
         board.index()
         self.options = Options(board)
         self.script = Script(board, self.census)

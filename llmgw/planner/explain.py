@@ -57,10 +57,10 @@ class Explainer:
                 else:
                     causes[cause] += len(hosts)
                 misses.append(((nearness, room, kind.humility[:2] if kind else (0, 0), -host.order), host, kind))
-            tally = ", ".join(_tally(number, cause) for cause, number in causes.most_common() if number)
+            counts = ", ".join(tally(number, cause) for cause, number in causes.most_common() if number)
             (nearness, *_), host, kind = max(misses, key=lambda miss: miss[0])
             nearest = _miss(nearness, host, kind, profile)
-            self._said[key] = f"needs {_need(profile, selector)}: {tally}" + (
+            self._said[key] = f"needs {_need(profile, selector)}: {counts}" + (
                 f"; nearest is {nearest}" if nearest else ""
             )
         return self._said[key]
@@ -106,7 +106,7 @@ def _judge(host: Host, profile: Profile, selector: Mapping[str, str]) -> Verdict
     return max(verdicts, key=lambda verdict: (verdict[0], verdict[2].humility[:2] if verdict[2] else (0, 0)))
 
 
-def _tally(number: int, cause: str) -> str:
+def tally(number: int, cause: str) -> str:
     verb, _, rest = cause.partition(" ")
     return f"{count(number, 'node')} {_SINGULAR[verb] if number == 1 else verb} {rest}"
 
@@ -143,13 +143,13 @@ def _miss(nearness: int, host: Host, kind: Kind | None, profile: Profile) -> str
     if nearness < _FULL:
         cards = count(len(slots), f"{kind.klass} card")
         return f"{host.name}, with {cards} of compute capability {kind.capability or 'unknown'}"
-    blocked = [slot for slot in slots if not slot.fits(profile.share_mib)]
-    if len(slots) - len(blocked) >= profile.gpus_per_node:
+    taken = [slot for slot in slots if not slot.fits(profile.share_mib)]
+    if len(slots) - len(taken) >= profile.gpus_per_node:
         return ""
-    return f"{host.name}, whose {_blocked(max(blocked, key=lambda slot: slot.free))}"
+    return f"{host.name}, whose {blocked(max(taken, key=lambda slot: slot.free))}"
 
 
-def _blocked(slot: Slot) -> str:
+def blocked(slot: Slot) -> str:
     card = slot.card
     causes = [f"is taken by {some(sorted({claim.model for claim in slot.claims}))}"] if slot.claims else []
     if card.foreign_mib and (slot.free > 0 or not slot.claims):

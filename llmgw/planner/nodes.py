@@ -69,7 +69,9 @@ def report_nodes(draft: Draft, snapshot: Snapshot) -> None:
             if slot.card.error and not host.node.excludes(slot.card.index, slot.card.uuid):
                 script.warnings.append(f"card {slot.card.index} of {host.name} is not used: {slot.card.error}")
     for seen in sorted(snapshot.nodes, key=lambda seen: seen.name):
-        running = sorted(replica.id for replica in seen.replicas if replica.live)
+        running = sorted(
+            [*(one.id for one in seen.replicas if one.live), *(one.id for one in seen.trainers if one.live)]
+        )
         if running and seen.name not in draft.desired.node_named:
             script.warnings.append(
                 f"{seen.name} is not in cluster.yaml, but was last seen running {some(running)}; "

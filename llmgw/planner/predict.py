@@ -8,7 +8,9 @@ from llmgw.model.desired import Desired
 from llmgw.model.plan import (
     Drain,
     Forget,
+    JobStep,
     Lend,
+    Load,
     Offer,
     Plan,
     Reclaim,
@@ -22,9 +24,10 @@ from llmgw.model.plan import (
 from llmgw.model.slurm import SeenSlurm
 from llmgw.model.snapshot import Replica, SeenNode, Snapshot, State
 from llmgw.model.source import hub_source
-from llmgw.planner.board import Board
-from llmgw.planner.census import Census
+from llmgw.planner.draft import Draft
+from llmgw.planner.slurm.lending import AS_IT_IS
 from llmgw.planner.slurm.predict import slurm_after
+from llmgw.planner.training.predict import node_after, record_after
 
 
 def predict(desired: Desired, snapshot: Snapshot, plan: Plan) -> Snapshot:
@@ -36,11 +39,19 @@ def predict(desired: Desired, snapshot: Snapshot, plan: Plan) -> Snapshot:
         _after(desired, seen, steps[seen.name], snapshot.taken_at) if seen.reachable else seen
         for seen in snapshot.nodes
     ]
-    predicted = _without_records(replace(snapshot, nodes=tuple(nodes)), plan.forget)
+    record = record_after(desired, snapshot.record, plan, snapshot.taken_at)
+    training = {step.node for step in plan.steps if isinstance(step, JobStep)}
+    nodes = [
+        node_after(seen, plan, record, snapshot.taken_at)
+        if seen.reachable and (seen.trainers or seen.shelf or seen.name in training)
+        else seen
+        for seen in nodes
+    ]
+    predicted = _without_records(replace(snapshot, nodes=tuple(nodes), record=record), plan.forget)
     if not any(seen.standby or not all(replica.live for replica in seen.replicas) for seen in predicted.nodes):
         return predicted
     # Apply ends by removing the records that its steps have made needless.
-    return _without_records(predicted, Census(desired, predicted, Board(desired, predicted)).forget)
+    return _without_records(predicted, Draft(desired, predicted, AS_IT_IS, {}).census.forget)
 
 
 def without(desired: Desired, snapshot: Snapshot, names: Collection[str]) -> Snapshot:
@@ -68,6 +79,8 @@ def _after(desired: Desired, seen: SeenNode, steps: list[Step], now: float) -> S
             stopped = replicas.pop(step.replica)
             if step.standby:
                 standby[stopped.id] = replace(stopped, state=State.STOPPED, since=now, pid=None, port=None)
+        elif isinstance(step, Load):
+            replicas[step.replica] = replace(replicas[step.replica], adapters=_ids(step), refused=None)
         elif isinstance(step, Drain | Undrain):
             draining_since = now if isinstance(step, Drain) else None
     return replace(
@@ -99,7 +112,13 @@ def _started(step: Start, now: float) -> Replica:
         attempt=step.attempt,
         crashes=step.crashes,
         restored=step.restored,
+        adapters=_ids(step),
+        lora_rank=step.lora_rank,
     )
+
+
+def _ids(step: Start | Load) -> dict[str, str]:
+    return {name: adapter.id for name, adapter in step.adapters.items()}
 
 
 def _without_records(snapshot: Snapshot, records: Collection[Forget]) -> Snapshot:

@@ -13,8 +13,10 @@ from llmgw.model.plan import Await, Start, Step, Stop, Wait
 from llmgw.planner.board import Board, Claim, Host, Slot
 from llmgw.planner.census import Census, Unit
 from llmgw.planner.search import Placement
+from llmgw.planner.training.adapters import Serving
 
 Ids = tuple[int, ...]
+_NO_ADAPTERS = Serving()
 
 
 @dataclass(slots=True)
@@ -39,7 +41,7 @@ class Script:
         self._timelines: dict[Slot, _Timeline] = {}
         self._names: dict[Placement, str] = {}
 
-    def add(self, kind: type[Step], after: Iterable[int] = (), **fields: Any) -> int:
+    def add(self, kind: type[Step], after: Iterable[int] = (), /, **fields: Any) -> int:
         self.steps.append(kind(id=len(self.steps) + 1, after=tuple(sorted(set(after))), **fields))
         return len(self.steps)
 
@@ -62,6 +64,7 @@ class Script:
         want, profile, id = placement.want, placement.profile, self.name(placement)
         after += self.room_for(placement)
         workflow, failures = profile.workflow, want.herd.failures
+        serving = (ENGINES[profile.engine].chats and want.herd.serving) or _NO_ADAPTERS
         steps = tuple(
             self.add(
                 Start,
@@ -83,6 +86,8 @@ class Script:
                 replaces=want.replaces and want.replaces.id,
                 attempt=failures.in_a_row + 1,
                 crashes=failures.crashes,
+                adapters=serving.adapters,
+                lora_rank=serving.rank if ENGINES[profile.engine].hot_loads else 0,
             )
             for rank, (host, slots) in enumerate(placement.spots)
         )
@@ -144,10 +149,13 @@ class Script:
                         Stop, after, node=host.name, reason=reason, room_for=room_for and self.name(room_for), **own
                     )
                 )
-                self.stops[host].append(steps[-1])
-                for slot in slots:
-                    self._timeline(slot).stops += (steps[-1],)
+                self.frees(steps[-1], host, slots)
         return tuple(steps)
+
+    def frees(self, step: int, host: Host, slots: tuple[Slot, ...]) -> None:
+        self.stops[host].append(step)
+        for slot in slots:
+            self._timeline(slot).stops += (step,)
 
     def _timeline(self, slot: Slot) -> _Timeline:
         return self._timelines.get(slot) or self._timelines.setdefault(slot, _Timeline(self._free[slot.order]))

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from llmgw.model.desired import Commit
 
+_READ = ("cluster.yaml", "catalog", "runtimes", "training", "llmgw.lock")
 DESCRIBE = ("log", "-1", "--no-show-signature", "--format=%H%n%s%n%an")
 
 
@@ -23,7 +24,7 @@ def working_commit(root: Path) -> Commit | None:
 
     try:
         changes = git("status", "--porcelain", "--untracked-files=no", "--", ".")
-        changes += git("ls-files", "--others", "--exclude-standard", "--", "cluster.yaml", "catalog", "llmgw.lock")
+        changes += git("ls-files", "--others", "--exclude-standard", "--", *_READ)
         return replace(described(git(*DESCRIBE)), dirty=bool(changes))
     except (OSError, subprocess.CalledProcessError):
         return None

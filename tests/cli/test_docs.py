@@ -19,8 +19,14 @@ EXAMPLES = [block for text in PAGES.values() for block in re.findall(r"```yaml\n
 def test_every_yaml_example_is_valid(tmp_path, example):
     shutil.copytree(ROOT / "catalog.example/workflows", tmp_path / "catalog/workflows")
     files = {"cluster.yaml": "{version: 1, name: docs, nodes: [{name: a}]}"}
+    named = [part.split("\n", 1) for part in re.split(r"(?m)^# (?=\S+\.yaml$)", example)[1:]]
+    if named:  # it has several files, and may lean on the example of training
+        shutil.copytree(ROOT / "examples/facts", tmp_path, dirs_exist_ok=True)
+        files = {"scripts/tune.py": ""}
     desired = load(
-        write_tree(tmp_path, files | {"cluster.yaml" if "nodes:\n" in example else "catalog/m.yaml": example})
+        write_tree(
+            tmp_path, files | dict(named or [("cluster.yaml" if "nodes:\n" in example else "catalog/m.yaml", example)])
+        )
     )
     assert desired.models or desired.name != "docs"
 
@@ -31,9 +37,9 @@ def settings(rule):
 
 
 def test_every_setting_and_default_version_is_documented():
-    text = "".join(PAGES[ROOT / f"docs/{name}.md"] for name in ("config", "engines", "lending"))
+    text = "".join(PAGES[ROOT / f"docs/{name}.md"] for name in ("config", "engines", "lending", "training"))
     words = {word for code in re.findall(r"`([^`\n]+)`", text) for word in re.findall(r"\w+", code)}
-    assert {*settings(schema("cluster")), *settings(schema("model"))} - words == set()
+    assert {name for kind in ("cluster", "model", "job", "runtime") for name in settings(schema(kind))} - words == set()
     assert all(f"| `{name}` | {engine.default_version} |" in text for name, engine in ENGINES.items())
 
 

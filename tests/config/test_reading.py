@@ -5,7 +5,8 @@ import pytest
 from llmgw.config import files, tree
 from llmgw.config.load import load
 from llmgw.config.problems import ConfigError
-from llmgw.model.desired import Need, Secret
+from llmgw.model.desired import Need
+from llmgw.model.secret import Secret
 from tests.support.tools import write_tree
 
 CLUSTER = "version: 1\nname: lab\nnodes:\n  - name: a\n"

@@ -1,12 +1,15 @@
-"""On a real card. They need only the driver: no network, and no CUDA toolkit."""
+"""On a real card. But for training, they need only the driver: no network, and no CUDA toolkit."""
 
+import json
+import os
 import subprocess
 
 import pytest
 
 from llmgw.agent import hardware
+from tests.support import tiny
 from tests.support.live import ENGINE
-from tests.support.tools import PYTHON, eventually
+from tests.support.tools import DOWNLOAD_ENV, PYTHON, eventually, require
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not hardware.cards()["gpus"], reason="needs an NVIDIA card")]
 
@@ -50,3 +53,20 @@ def test_an_engine_sees_only_its_card_and_its_memory_is_not_foreign_and_returns(
     assert foreign(live) < before + 1024
     live.run("destroy", "--auto-approve")
     eventually(lambda: foreign(live) < before + 1024)
+
+
+def test_a_tiny_model_trains_beside_another_process_within_its_share(live):
+    python = require(
+        os.environ.get("LLMGW_TEST_TORCH"), "LLMGW_TEST_TORCH, a Python with transformers and CUDA's torch"
+    )
+    subprocess.run([python, "-c", tiny.MAKE, live.root / "base"], check=True)
+    live.cluster |= {"engines": {"vllm": {"python": python}}, "env": DOWNLOAD_ENV}
+    live.node().model(replicas=0, source=str(live.root / "base"), engine="vllm")
+    with subprocess.Popen([PYTHON, "-c", HOLD + "input()"], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as stranger:
+        stranger.stdout.readline()
+        live.job(gpu_memory_mib=2000, lora={"epochs": 30}).apply("--wait")
+        shown = live.shown()
+        assert 0 < shown["peak_mib"] <= 2000 and shown["loss"] < shown["curve"][0][1] and stranger.poll() is None
+        live.files["pairs.jsonl"] = json.dumps({"q": "?", "a": "x" * 1900}).join("\n\n") * 4000
+        live.job(gpu_memory_mib=2000, lora={"batch_size": 4000})
+        assert "ran out of card memory" in live.apply("--wait", code=1).stderr

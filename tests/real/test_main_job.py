@@ -12,28 +12,12 @@ import pytest
 
 from llmgw.config.load import load
 from llmgw.control import geometry
-from tests.support.live import Live, kill
-from tests.support.tools import DOWNLOAD_ENV, PYTHON, ROOT, commit, descendants, eventually, git, running
+from tests.support.live import kill
+from tests.support.tools import PYTHON, ROOT, commit, descendants, eventually, git, running
 
 pytestmark = [pytest.mark.real, pytest.mark.slow]
 SMOL = "hf://HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "What is the capital of France?"
-
-
-@pytest.fixture(scope="module")
-def workdir(tmp_path_factory):
-    """Shared, so that llama.cpp is installed once."""
-    folder = tmp_path_factory.mktemp("workdir")
-    yield str(folder)
-    shutil.rmtree(folder)
-
-
-@pytest.fixture
-def real(tmp_path):
-    with Live(tmp_path) as live:
-        del live.cluster["engines"]
-        live.cluster["env"] = DOWNLOAD_ENV
-        yield live
 
 
 def test_the_life_of_a_model_through_commits_over_ssh(real, sshd, workdir):

@@ -8,14 +8,14 @@ from unittest.mock import patch
 from llmgw.agent import fleetrecord
 from llmgw.agent.lease import Lease
 from llmgw.agent.slurm import orders
-from llmgw.agent.wire import Refusal
+from llmgw.agent.wire import MOVED, Refusal
 from llmgw.model.codec import encode
 from llmgw.transport.link import Call
 from llmgw.transport.pipe import Unreachable
 from tests.simulation.slurm import Slurmd
 
-ORDERS = ("start", "stop", "forget", "drain", "slurm")
-LIVE = ("starting", "ready", "draining")
+ORDERS = ("start", "stop", "forget", "drain", "slurm", "release", "load")
+LIVE = ("starting", "ready", "draining", "waiting", "running")
 
 
 class Node:
@@ -24,6 +24,7 @@ class Node:
         self.cards = [encode(card) for card in seen.gpus]
         self.up, self.replicas, self.links = True, {}, []
         self.lease, self.entries, self.stamp, self.draining_since = {"epoch": 0}, {}, None, None
+        self.shelf = set()
         self.slurm = Slurmd(self) if world.has_slurm else None
 
     def live(self):
@@ -55,14 +56,29 @@ class Node:
 
     def _stopped(self, id):
         if self.replicas[id].get("standby"):
+            self.shelf |= {self.replicas[id]["launch"].get("checkpoint")} - {None}
             self.become(self.replicas[id], "stopped")
         else:
             del self.replicas[id]
+
+    def _train(self, trainer):
+        launch, state = trainer["launch"], trainer["state"]
+        if trainer["due"] > time.time():
+            return
+        if state in ("starting", "waiting"):
+            held = launch["forms"] and not trainer.get("go")
+            trainer.update(state="waiting" if held else "running", due=0 if held else self.world.soon() + 20)
+        elif state == "running":
+            self.become(trainer, "done")
+            self.shelf |= {launch["output"]} - {None}
 
     def tick(self):
         if self.slurm:
             self.slurm.tick()
         for id, replica in list(self.replicas.items()):
+            if "job" in replica and replica["state"] != "draining":
+                self._train(replica)
+                continue
             if replica["due"] > time.time() or replica["state"] not in ("starting", "draining"):
                 continue
             if replica["state"] == "draining" or replica["prepare_only"]:
@@ -167,7 +183,7 @@ class Link:
 
     def _state(self):
         node = self.node
-        states = [(id, r["state"]) for id, r in node.replicas.items()]
+        states = [(id, r["state"], r.get("adapters")) for id, r in node.replicas.items()], len(node.shelf)
         return states, self.lease.view(), node.stamp, node.draining_since, node.slurm and node.slurm.report()
 
     def op_report(self, weights=None, slurm=None):
@@ -175,8 +191,10 @@ class Link:
         facts = {"cpus": 8, "memory_mib": 1000, "arch": "x86_64", "gpus": node.cards, "weights": []}
         state = {"draining_since": node.draining_since, "lease": self.lease.view(), "record": node.stamp}
         state["slurm"] = node.slurm and node.slurm.report()
-        replicas = [dict(replica) for replica in node.replicas.values()]
-        return {**facts, **state, "replicas": replicas, "sequence": next(self._sequence), "now": time.time()}
+        views = {"shelf": sorted(node.shelf), "replicas": [], "trainers": []}
+        for one in node.replicas.values():
+            views["trainers" if "job" in one else "replicas"].append({**one, "launch": None})
+        return {**facts, **state, **views, "sequence": next(self._sequence), "now": time.time()}
 
     def op_watch(self):
         pass
@@ -217,6 +235,8 @@ class Link:
         if node.slurm:
             orders.admit(node.slurm)
         existing = node.replicas.get(replica["id"], {"state": "absent"})
+        if "job" in replica and any(other.get("run", replica["run"]) != replica["run"] for other in node.live()):
+            raise Refusal("another job trains on this node", MOVED)
         if existing["state"] == "draining":
             raise Refusal("it is still stopping")
         if existing["state"] in LIVE and (preparing or not existing["prepare_only"]):
@@ -233,18 +253,43 @@ class Link:
             "tail": None,
             "ports": {"dist": 1},
         }
-        node.replicas[replica["id"]] = {**replica, **times, **blank, "prepare_only": preparing, "launch": launch}
+        node.replicas[replica["id"]] = {
+            "share_mib": None,
+            "model": None,
+            **replica,
+            **times,
+            **blank,
+            "prepare_only": preparing,
+            "launch": launch,
+        }
 
     def op_stop(self, id, grace, standby=False):
         replica = self.node.replicas.get(id)
-        if replica and replica["state"] != "draining":
+        if replica and replica["state"] not in ("draining", "done"):
             self.node.become(replica, "draining", stopper=self)
             replica.update(due=self.world.soon(), standby=standby)
 
     def op_forget(self, ids):
         for id in ids:
-            if self.node.replicas.get(id, {}).get("state") in ("failed", "stopped"):
+            if self.node.replicas.get(id, {}).get("state") in ("failed", "stopped", "done"):
                 del self.node.replicas[id]
+        self.node.shelf -= set(ids)
+
+    def op_release(self, id):
+        self.op_launch(id)
+        self.node.replicas[id]["go"] = True
+
+    def op_load(self, id, adapters):
+        self.op_launch(id)
+        assert {adapter["id"] for adapter in adapters.values()} <= self.node.shelf
+        self.node.replicas[id]["adapters"] = {name: adapter["id"] for name, adapter in adapters.items()}
+
+    def op_shelf(self, method, item, manifest=None):
+        """Items have no files."""
+        if method == "manifest" and item not in self.node.shelf:
+            raise Refusal(f"{item} is not here")
+        self.node.shelf |= {item} if method == "finish" else set()
+        return {}
 
     def op_slurm(self, action, forget=False, **terms):
         slurm = self.node.slurm

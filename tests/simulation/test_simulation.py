@@ -18,6 +18,7 @@ def test_no_history_breaks_a_rule_and_all_converge(first):
     tally = sum((World(seed).run() for seed in range(first, first + 50)), Counter())
     assert tally["start", "done"] > 200 and tally["stop", "done"] > 100 and tally["start", "failed"] > 10
     assert min(tally["lend", "done"], tally["reclaim", "done"], tally["Slurm job", "ended"]) > 10
+    assert min(tally["train", "done"], tally["conclude", "done"], tally["collect", "done"]) > 5
 
 
 def test_an_old_fetch_taken_up_in_a_partition_does_not_outrank_a_newer_one():

@@ -14,7 +14,7 @@ from llmgw.control.loop.feed import Tip
 from llmgw.control.loop.loop import Loop, Role
 from llmgw.model.desired import Commit
 from tests.simulation.agents import Dialer, Node
-from tests.support.generate import random_edit, random_site, random_slurm
+from tests.support.generate import random_edit, random_job_edit, random_site, random_slurm
 from tests.support.offline import NOON
 
 EVENTS = 20
@@ -76,6 +76,7 @@ class Controller:
         )
         self.loop.lease.holder = {"id": f"{self.world.rng.random()}", "name": self.name}
         self.is_, self.desired, self.plan, self.steps, self.frozen = None, None, None, {}, False
+        self.ended_runs = set()
         self.heard = dict.fromkeys(self.world.nodes, time.time())
 
     def tick(self):
@@ -93,10 +94,14 @@ class Controller:
     def planned(self, desired, snapshot, plan):
         self.plan = desired, plan
         assert not plan.settled or snapshot.record.applied.revision == desired.commit.sha, "applied is told late"
+        for id, run in snapshot.record.runs.items():
+            assert run.state.ended or id not in self.ended_runs, f"{id} had ended, and is {run.state}"
+            self.ended_runs |= {id} if run.state.ended else set()
 
     def began(self, step):
         self.steps[step.action, getattr(step, "replica", None)] = step, self.desired
         self.world.check_decision(self, step)
+        assert step.action != "train" or step.run not in self.ended_runs, f"{step.run} runs again"
 
     def ended(self, outcome):
         self.world.tally[outcome.step.action, outcome.result] += 1
@@ -110,6 +115,7 @@ class World:
         self.has_slurm, self.pending, self.slurm_down = seed % 3 == 1, 0, False
         self.nodes = {seen.name: Node(self, seen) for seen in snapshot.nodes}
         desired = replace(desired, slurm=random_slurm(self.rng, desired) if self.has_slurm else None)
+        self.has_jobs = seed % 4 == 1
         self.commit(replace(desired, policy=replace(desired.policy, lost_after=40, drain_grace=40, max_backoff=20)))
 
     def chance(self, odds):
@@ -136,12 +142,16 @@ class World:
             patches.enter_context(
                 patch("llmgw.control.loop.work.Entry", lambda *_: SimpleNamespace(close=lambda *_: None))
             )
+            store = SimpleNamespace(begin=lambda item, manifest: None)
+            patches.enter_context(patch("llmgw.control.training.steps.artifacts", lambda _: store))
             self.controllers = [Controller(self, name) for name in ("first", "second")]
             for _ in range(EVENTS):
                 self._pass_time(self.rng.choice([1, 1, 2, 4, 10]))
                 self._disturb()
                 if self.has_slurm:
                     self._disturb_slurm()
+                if self.has_jobs and self.chance(0.4):
+                    self.commit(random_job_edit(self.rng, self.newest))
             self._settle()
         return self.tally
 
@@ -250,6 +260,8 @@ class World:
         if controller.loop.work.tasks:
             return False
         truth = [replica for node in self.nodes.values() for replica in node.live()]
+        if any("job" in replica for replica in truth) or not self._jobs_are_through(controller, desired, plan):
+            return False
         short = {wait.name for wait in plan.waiting}
         for model in desired.models:
             own = [replica for replica in truth if replica["model"] == model.name]
@@ -261,6 +273,21 @@ class World:
             if has > model.min_replicas:
                 return False
         return all(replica["state"] == "ready" and replica["model"] in desired.model_named for replica in truth)
+
+    def _jobs_are_through(self, controller, desired, plan):
+        runs, waits = controller.loop.observer.record.view().runs, {(w.name, w.code) for w in plan.waiting}
+        for job in desired.jobs:
+            if job.run not in runs or runs[job.run].state != "done":
+                if not any((job.name, code) in waits for code in ("no_fit", "suspended", "failed", "cancelled")):
+                    return False
+                continue
+            replicas = [r for node in self.nodes.values() for r in node.live() if r["model"] == job.model]
+            if sum(job.run in node.shelf for node in self.nodes.values()) < min(2, len(self.nodes)):
+                return False
+            rolls = any(name == job.model for name, _ in waits)
+            if job.serve and not rolls and any(replica["adapters"].get(job.name) != job.run for replica in replicas):
+                return False
+        return True
 
     # The rules.
 

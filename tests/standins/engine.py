@@ -9,7 +9,7 @@ import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-BEGAN = time.time()
+BEGAN, ADAPTERS = time.time(), set()
 
 
 def order(name, default=""):
@@ -34,10 +34,18 @@ class Handler(BaseHTTPRequestHandler):
         if self.path.startswith("/say/"):
             print(self.path[5:], flush=True)
         own = {"argv": sys.argv[1:], "env": dict(os.environ), "uid": os.getuid(), "workers": WORKERS, "began": BEGAN}
-        return self.answer(200, own)
+        return self.answer(200, own | {"adapters": sorted(ADAPTERS)})
 
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if self.path.endswith("_lora_adapter"):
+            loads = "lora_path" in request
+            if loads and not Path(request["lora_path"], "adapter_model.safetensors").exists():
+                return self.answer(404, {"error": "no weights"})
+            (ADAPTERS.add if loads else ADAPTERS.remove)(request["lora_name"])
+            return self.answer(200, {})
+        if ":" in request["model"] and request["model"] not in ADAPTERS:
+            return self.answer(404, {"error": "no such model"})
         self.send_response(200)
         self.send_header("Content-Type", "text/event-stream")
         self.end_headers()
@@ -47,6 +55,7 @@ class Handler(BaseHTTPRequestHandler):
             while word == "wait" and not Path(order("RESUME")).exists():
                 time.sleep(0.02)
         self.wfile.write(b"data: [DONE]\n\n")
+        return None
 
 
 print("the stand-in is starting", order("PRINTS") and os.environ[order("PRINTS")], flush=True)

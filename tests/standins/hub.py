@@ -59,7 +59,9 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub = self.server.hub
         hub.requests.append((self.path, self.headers["Range"], self.headers["Authorization"]))
-        match = re.match(r"(?:/api/models)?/([^/]+/[^/]+)/(revision|tree|resolve)/([^/?]+)/?([^?]*)", self.path)
+        match = re.match(
+            r"(?:/api/models|/api)?/((?:datasets/)?[^/]+/[^/]+)/(revision|tree|resolve)/([^/?]+)/?([^?]*)", self.path
+        )
         if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
             return self.reply(401)
         if not match or match[1] not in hub.repos:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from llmgw.model.desired import Desired, Model, Need, Node, NodeState, Policy, Profile
 from llmgw.model.slurm import Slurm, Window
 from llmgw.model.snapshot import Snapshot
+from llmgw.model.training import Job
 from tests.support.offline import A100, H100, L40S, NOON, RTX3090, T4, seen_node
 
 
@@ -87,3 +88,22 @@ def random_slurm(rng, desired):
         min_stay=30,
         requeue_after=rng.choice([None, 20]),
     )
+
+
+def random_job_edit(rng, desired):
+    jobs, name = dict(desired.job_named), f"j{rng.randrange(3)}"
+    if name in jobs and rng.random() < 0.7:
+        jobs[name] = rng.choice([None, *[replace(jobs[name], suspend=not jobs[name].suspend)] * 3])
+    else:
+        jobs[name] = Job(
+            name,
+            run=f"{name}-{rng.randrange(2**48):012x}",
+            runtime="r",
+            command=("train",),
+            model=f"m{rng.randrange(3)}",
+            serve=rng.random() < 0.5,
+            share_mib=rng.choice([None, 4000, 20000]),
+            num_nodes=rng.choice([1, 1, 2]),
+            node=rng.choice([None, None, rng.choice(desired.nodes).name]),
+        )
+    return replace(desired, jobs=tuple(jobs[key] for key in sorted(jobs) if jobs[key]))

@@ -104,6 +104,9 @@ class Live(Config):
         [replica] = self.replicas("ready")
         return replica
 
+    def shown(self, job="j"):
+        return self.json("train", "show", job)
+
     def supervisor(self, replica):
         [folder] = [folder for folder in self.records() if folder.name == replica["id"]]
         return json.loads((folder / "status.json").read_text())["supervisor"][0]

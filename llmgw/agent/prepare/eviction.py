@@ -65,10 +65,9 @@ def _in_use(entry: Path) -> bool:
             replica = Path(note["replica"])
             if note["machine"] != machine_name():
                 return True
-            if (
-                records.read(replica / "launch.json")
-                and (records.read(replica / "status.json") or {}).get("state") != "failed"
-            ):
+            if records.read(replica / "launch.json") and (records.read(replica / "status.json") or {}).get(
+                "state"
+            ) not in ("failed", "done"):
                 return True
     except OSError:  # another user's replica, or an entry that has just been evicted
         return True

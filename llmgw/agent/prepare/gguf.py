@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable
 
 from llmgw.agent import procs
 from llmgw.agent.prepare import cache, eviction
@@ -28,15 +28,23 @@ def gguf(context: Context, weights: Any, python: Any, script: Any) -> Path:
         if len(found) != 1:
             raise Refusal(f"{source} has no config.json and {len(found)} GGUF files; name one file as the source")
         return found[0]
+
+    def command() -> list[str]:
+        return [context.resolve(python), context.resolve(script), str(source), "--outtype", "auto"]
+
+    return converted(context, source, "the weights", command)
+
+
+def converted(context: Context, source: Path, what: str, command: Callable[[], list[str]]) -> Path:
     files = [(path.name, path.stat()) for path in sorted(source.iterdir()) if path.is_file() and path.name[0] != "."]
     identity = [(name, status.st_size, status.st_mtime_ns) for name, status in files]
     entry = context.weights / cache.entry_name(f"gguf {source.name}", source, identity)
 
     def build() -> Json:
-        command = [context.resolve(python), context.resolve(script)]
-        context.announce("converting the weights to GGUF")
+        argv = command()
+        context.announce(f"converting {what} to GGUF")
         context.make_room(entry, sum(status.st_size for _, status in files))
-        convert(context, [*command, str(source), "--outtype", "auto"], entry / "model.gguf")
+        convert(context, argv, entry / "model.gguf")
         return {"bytes": (entry / "model.gguf").stat().st_size}
 
     eviction.note_use(entry, context.folder)

@@ -33,6 +33,9 @@ class Hub:
     def url(self, repo: str, commit: str, path: str) -> str:
         return f"{self._endpoint}/{repo}/resolve/{commit}/{quote(path)}"
 
+    def _api(self, repo: str) -> str:
+        return f"{self._endpoint}/api/{repo if _is_dataset(repo) else f'models/{repo}'}"
+
     def denial(self, repo: str, denied: Denied) -> Refusal:
         if denied.status == 404:
             advice = "check the repo's name and the revision"
@@ -45,16 +48,14 @@ class Hub:
     def commit(self, repo: str, revision: str | None) -> str:
         if revision and re.fullmatch(r"[0-9a-f]{40}", revision):
             return revision
-        commit = str(
-            self._ask(repo, f"{self._endpoint}/api/models/{repo}/revision/{quote(revision or 'main', '')}")[0]["sha"]
-        )
+        commit = str(self._ask(repo, f"{self._api(repo)}/revision/{quote(revision or 'main', '')}")[0]["sha"])
         if not re.fullmatch(r"[0-9a-f]{40}", commit):
             raise Refusal(f"the hub gives no commit for {repo}", "download")
         return commit
 
     def files(self, repo: str, commit: str) -> list[HubFile]:
         found: list[HubFile] = []
-        url: str | None = f"{self._endpoint}/api/models/{repo}/tree/{commit}?recursive=true"
+        url: str | None = f"{self._api(repo)}/tree/{commit}?recursive=true"
         while url:
             page, url = self._ask(repo, url)
             found += [
@@ -77,6 +78,10 @@ class Hub:
         return answer, urljoin(url, "?" + urlsplit(following[1]).query) if following else None
 
 
+def _is_dataset(repo: str) -> bool:
+    return repo.startswith("datasets/") and repo.count("/") == 2
+
+
 def choose(files: list[HubFile], repo: str, file: str | None) -> tuple[list[HubFile], str]:
     """The files to download, and the path among them to give an engine: a file, a folder, or "" for the whole."""
     if file and any(item.path == file for item in files):
@@ -85,6 +90,8 @@ def choose(files: list[HubFile], repo: str, file: str | None) -> tuple[list[HubF
     prefix = f"{file}/" if file else ""
     inside = {item.path[len(prefix) :]: item for item in files if item.path.startswith(prefix)}
     small = [item for name, item in inside.items() if name.endswith(_SMALL) and not name.startswith(_OTHER_RUNTIMES)]
+    if _is_dataset(repo) and inside:
+        return list(inside.values()), file or ""
     # Some repos hold the same tensors twice, under the usual name and another.
     for pattern in (r"model[^/]*\.safetensors", r"[^/]*\.safetensors", r"pytorch_model[^/]*\.bin"):
         tensors = [item for name, item in inside.items() if re.fullmatch(pattern, name)]

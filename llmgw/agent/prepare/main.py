@@ -14,7 +14,8 @@ from llmgw.agent.replica import Folder
 from llmgw.agent.wire import Json, Refusal, frame
 
 
-def main(home: str, id: str) -> None:
+def main(home: str, id: str, adapter: str = "") -> None:
+    """With an adapter's name, it fetches only that, for an engine that runs."""
     output = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
 
@@ -26,8 +27,13 @@ def main(home: str, id: str) -> None:
     context = Context(Folder(Home(Path(home)), id), NEEDS, tell)
     try:
         command = context.launch["command"]
+        if adapter:
+            command = {"argv": [context.folder.read("load")["adapters"][adapter]["files"]]}
         argv = [context.resolve(word) for word in command["argv"]]
-        tell({"command": {"argv": argv, "env": {name: context.resolve(word) for name, word in command["env"].items()}}})
+        env, facts = (
+            {name: context.resolve(w) for name, w in command.get(key, {}).items()} for key in ("env", "facts")
+        )
+        tell({"command": {"argv": argv, "env": env, "facts": facts}})
     except Refusal as refusal:
         tell({"refusal": str(refusal), "code": refusal.code})
     except OSError as error:

@@ -6,7 +6,7 @@ import os
 import socket
 from typing import Any, Callable
 
-from llmgw.agent.prepare import conda, gguf, git, pypi, python, scratch, weights
+from llmgw.agent.prepare import conda, gguf, git, pypi, python, scratch, training, weights
 from llmgw.agent.prepare.context import Context
 from llmgw.agent.wire import Refusal
 
@@ -36,4 +36,15 @@ NEEDS: dict[str, Callable[..., object]] = {
     "within": scratch.within,
     "gguf": gguf.gguf,
     "beside": gguf.beside,
+    "link": scratch.link,
+    "folder_of": lambda context, path: os.path.dirname(context.resolve(path)),
+    "shelf": training.shelved,
+    "workspace": training.workspace,
+    "python_of": training.python_of,
+    "installed_python": training.installed_python,
+    "overlay": training.overlay,
+    "revision": training.revision,
+    "interface": training.interface,
+    "lora_rank": training.lora_rank,
+    "lora_gguf": training.lora_gguf,
 }

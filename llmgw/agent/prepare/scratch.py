@@ -27,6 +27,14 @@ def furnished(
     return root
 
 
+def link(context: Context, name: str, target: Any) -> str:
+    """Returns the name, which leads to the target from the folder that the engine runs in."""
+    path = context.account.folder(context.folder.scratch) / name
+    path.unlink(missing_ok=True)
+    path.symlink_to(context.resolve(target))
+    return name
+
+
 def within(context: Context, path: Any, name: str) -> Path:
     """The path itself if it is a file, else the named file in it."""
     found = Path(context.resolve(path))

@@ -11,7 +11,7 @@ EXAMPLE = 'llmgw chat smol "What is the capital of France?"'
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="its name or an alias")
+    parser.add_argument("model", metavar="MODEL", help="its name or an alias, or MODEL:JOB for an adapter")
     parser.add_argument("text", metavar="TEXT", help="what to ask")
     options.add_source(parser)
     options.add_json(parser)
@@ -23,20 +23,25 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     desired = options.read_config_anyhow(args)
-    model = find_model(desired, args.model)
+    name, _, adapter = args.model.partition(":")
+    model = find_model(desired, name)
     if not any(ENGINES[profile.engine].chats for profile in model.profiles):
         raise LlmgwError(f"{model.name} runs on {model.profiles[0].engine}, which does not chat")
     request = {
-        "model": model.name,
         "messages": [{"role": "user", "content": args.text}],
         "max_tokens": args.max_tokens,
         "temperature": args.temperature,
     }
     with live.connected(desired) as fleet:
-        engine = ready_engine(fleet, model)
-        pieces = engine.chat(request)
+        engine = ready_engine(fleet, model, adapter)
+        pieces = engine.chat(request | engine.addressed(model.name, adapter))
         if args.json:
-            where = {"model": model.name, "replica": engine.replica, "node": engine.member.name}
+            where = {
+                "model": model.name,
+                "adapter": adapter or None,
+                "replica": engine.replica,
+                "node": engine.member.name,
+            }
             sys.stdout.write(as_json({"format": 1, **where, "answer": "".join(pieces)}))
             return
         for piece in pieces:

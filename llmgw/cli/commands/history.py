@@ -56,7 +56,7 @@ def _steps(apply: dict[str, Any]) -> list[Line]:
         [
             (s["result"], _STYLES.get(s["result"], "yellow")),
             s["action"],
-            s.get("replica", ""),
+            s.get("replica") or s.get("job", ""),
             s["node"],
             s["message"] or s["reason"],
         ]

@@ -40,7 +40,8 @@ def run(args: Namespace) -> None:
     folder: Path = args.folder
     config = {folder / "cluster.yaml": CLUSTER, folder / "catalog" / "smol.yaml": MODEL}
     schemas = {
-        folder / ".schemas" / name: (FOLDER / name).read_text() for name in ("cluster.schema.json", "model.schema.json")
+        folder / ".schemas" / name: (FOLDER / name).read_text()
+        for name in (f"{kind}.schema.json" for kind in ("cluster", "model", "job", "runtime"))
     }
     for path in config:
         if path.exists():

@@ -3,6 +3,7 @@ from argparse import ArgumentParser, Namespace
 from contextlib import suppress
 from functools import partial
 
+from llmgw.agent.replica import ENDED
 from llmgw.agent.rules import Standing
 from llmgw.cli import live, options
 from llmgw.cli.operator import Console
@@ -61,7 +62,9 @@ def _empty(fleet: Fleet, record: Record, args: Namespace) -> None:
     member, ends, said = fleet.members[args.node], args.timeout and time.monotonic() + args.timeout, None
     while True:
         member.require_link()
-        left = [view["id"] for view in member.report["replicas"] if view["state"] not in ("failed", "stopped")]
+        left = [
+            view["id"] for key in ("replicas", "trainers") for view in member.report[key] if view["state"] not in ENDED
+        ]
         slurm = member.report["slurm"]
         if slurm and not Standing(slurm.get("state"), slurm.get("reason"), slurm.get("jobs")).free:
             left.append(count(slurm["jobs"], "Slurm job") if slurm.get("jobs") else "whatever Slurm may run")

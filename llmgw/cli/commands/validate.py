@@ -22,8 +22,11 @@ def run(args: Namespace) -> None:
         if args.json:
             sys.stdout.write(as_json({"format": 1, "valid": False, "errors": list(map(asdict, error.problems))}))
         raise
-    nodes, models = len(desired.nodes), len(desired.models)
+    nodes, models, jobs = len(desired.nodes), len(desired.models), len(desired.jobs)
     if args.json:
-        sys.stdout.write(as_json({"format": 1, "valid": True, "errors": [], "nodes": nodes, "models": models}))
+        sys.stdout.write(
+            as_json({"format": 1, "valid": True, "errors": [], "nodes": nodes, "models": models, "jobs": jobs})
+        )
     else:
-        show([[f"The config of {desired.name} is valid: {count(nodes, 'node')}, {count(models, 'model')}."]])
+        more = f", {count(jobs, 'job')}" if jobs else ""
+        show([[f"The config of {desired.name} is valid: {count(nodes, 'node')}, {count(models, 'model')}{more}."]])

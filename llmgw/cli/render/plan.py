@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from llmgw.cli.render.output import Line, Span, columns, harmless
 from llmgw.model.desired import Desired
-from llmgw.model.plan import Lend, Plan, SlurmConfigure, Start, Step, Stop, Wait
+from llmgw.model.plan import Cancel, Conclude, Lend, Plan, SlurmConfigure, Start, Step, Stop, Train, Wait
 from llmgw.model.words import cards, clock, count, some
 
-_SIGNS = {"start": ("+", "green"), "stop": ("-", "red")}
+_SIGNS = {"start": ("+", "green"), "stop": ("-", "red"), "train": ("+", "green"), "cancel": ("-", "red")}
 MARKDOWN_LIMIT = 60_000  # characters; GitHub refuses a comment past 65,536
 
 
@@ -25,12 +25,8 @@ def sign(step: Step) -> tuple[str, str]:
     return f"{mark} {step.action}", style
 
 
-def subject(step: Step) -> str:
-    return str(getattr(step, "replica", ""))
-
-
 def place(step: Step) -> str:
-    return f"{step.node} {cards(step.gpus)}" if isinstance(step, Start | Stop) else step.node
+    return f"{step.node} {cards(step.gpus)}" if isinstance(step, Start | Stop | Train | Cancel) else step.node
 
 
 def _how(step: Step) -> str:
@@ -38,6 +34,10 @@ def _how(step: Step) -> str:
         return ", ".join(part for part in ("controller", "slurmd", "containers") if getattr(step, part)) or "off"
     if isinstance(step, Lend):
         return "to Slurm" + (f", reserved from {clock(step.reserve_from)}" if step.reserve_from else "")
+    if isinstance(step, Conclude):
+        return step.outcome.state
+    if isinstance(step, Train):
+        return f"rank {step.rank}" + (f", {step.share_mib} MiB" if step.share_mib else "")
     if not isinstance(step, Start):
         return ""
     part = f", part {step.rank + 1} of {step.parts}" if step.parts > 1 else ""
@@ -68,7 +68,7 @@ def step_lines(steps: Sequence[Step]) -> list[Line]:
         [
             (str(step.id) if numbered else "", "dim"),
             sign(step),
-            (subject(step), "bold"),
+            (step.subject, "bold"),
             place(step),
             _how(step),
             (_why(step), "dim"),
@@ -96,11 +96,11 @@ def markdown(desired: Desired, plan: Plan, remark: str = "") -> str:
     warnings = [f"- **Warning:** {_escaped(warning)}" for warning in plan.warnings]
     waiting = [_row(wait.name, wait.code, _wait(wait)) for wait in plan.waiting]
     steps = [
-        _row(str(step.id), sign(step)[0], subject(step), place(step), _how(step), _why(step)) for step in plan.steps
+        _row(str(step.id), sign(step)[0], step.subject, place(step), _how(step), _why(step)) for step in plan.steps
     ]
     sections = [
         ([], warnings, "warning", 0.15),
-        (["| # | step | replica | where | profile | why |", "|--:|---|---|---|---|---|"], steps, "step", 0.6),
+        (["| # | step | what | where | profile | why |", "|--:|---|---|---|---|---|"], steps, "step", 0.6),
         (["| waiting | code | why |", "|---|---|---|"], waiting, "wait", 0.2),
     ]
     for head, rows, noun, share in sections:

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from llmgw.cli.render.output import Line, harmless, is_fancy, show, styled
-from llmgw.cli.render.plan import subject
 from llmgw.control.apply import Listener
 from llmgw.control.task import Outcome, Result
 from llmgw.model.plan import Step
@@ -15,11 +14,11 @@ _MOST_BARS = 20
 
 
 def _label(step: Step) -> str:
-    return f"{step.action} {subject(step)} on {step.node}" if subject(step) else f"{step.action} {step.node}"
+    return f"{step.action} {step.subject} on {step.node}" if step.subject else f"{step.action} {step.node}"
 
 
 def _ending(outcome: Outcome) -> list[Line]:
-    message = outcome.message.removeprefix(f"{subject(outcome.step)} on {outcome.step.node}: ")
+    message = outcome.message.removeprefix(f"{outcome.step.subject} on {outcome.step.node}: ")
     detail = f": {message}" if message else f" ({outcome.seconds:.1f}s)"
     head: Line = ["  ", (f"{outcome.result:<8} ", _STYLES[outcome.result]), _label(outcome.step), detail]
     return [head, *((("    | ", "dim"), line) for line in outcome.last_lines)]

@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
+from llmgw.cli.render.jobs import current, job_data, job_rows
 from llmgw.cli.render.output import Line, Span, columns
 from llmgw.cli.render.plan import summary, title, waiting_lines
 from llmgw.model.cards import card_class
@@ -47,6 +48,7 @@ def status_data(desired: Desired, snapshot: Snapshot, plan: Plan, holder: str | 
         "nodes": [encode(node) for node in snapshot.nodes],
         "waiting": [encode(wait) for wait in plan.waiting],
         "warnings": list(plan.warnings),
+        "jobs": [job_data(case, snapshot, plan) for case in current(desired, snapshot)],
         "slurm": encode(plan.slurm),
     }
 
@@ -63,7 +65,13 @@ def status_lines(desired: Desired, snapshot: Snapshot, plan: Plan, holder: str |
         for name, placed in _by_model(desired, snapshot).items()
         for row in _model_rows(name, desired.model_named.get(name), placed, ready[name], snapshot.taken_at)
     ]
-    for part in columns(nodes), columns(models), columns(_slurm_rows(snapshot, plan)), waiting_lines(plan):
+    for part in (
+        columns(nodes),
+        columns(models),
+        columns(job_rows(desired, snapshot, plan)),
+        columns(_slurm_rows(snapshot, plan)),
+        waiting_lines(plan),
+    ):
         lines += [[], *part] if part else []
     return [*lines, [], [(_verdict(snapshot, plan), "bold")]]
 
@@ -136,6 +144,8 @@ def _slurm_rows(snapshot: Snapshot, plan: Plan) -> list[list[Span]]:
 def _use(seen: SeenNode, card: Card) -> str:
     tenants = [replica for replica in seen.replicas if replica.live and card.index in replica.gpus]
     parts = [replica.model + (f" ({replica.share_mib} MiB)" if replica.share_mib else "") for replica in tenants]
+    jobs = [trainer for trainer in seen.trainers if trainer.live and card.index in trainer.gpus]
+    parts += [f"job {trainer.job}" + (f" ({trainer.share_mib} MiB)" if trainer.share_mib else "") for trainer in jobs]
     if card.foreign_mib:
         parts.append(f"{card.foreign_mib} MiB held by {some(card.foreign_processes) or 'foreign processes'}")
     return card.error or ", ".join(parts) or "free"
@@ -155,7 +165,7 @@ def _model_rows(name: str, model: Model | None, placed: Placed, ready: int, now:
                 state if node.reachable else ("unknown", "red"),
                 where,
                 replica.profile,
-                replica.message or port,
+                replica.message or " ".join([port, *(f":{name}" for name in replica.adapters)]),
             ]
         )
     return rows

@@ -23,7 +23,16 @@ from llmgw.model.snapshot import Snapshot, ready_counts
 from llmgw.model.words import iso
 
 log = logging.getLogger("llmgw")
-_NOTIFIED = {"step_failed", "commit_rejected", "commit_held", "node_lost", "model_parked", "model_short", "standstill"}
+_NOTIFIED = {
+    "step_failed",
+    "commit_rejected",
+    "commit_held",
+    "node_lost",
+    "model_parked",
+    "model_short",
+    "job_failed",
+    "standstill",
+}
 _QUEUED = 200
 
 
@@ -132,7 +141,7 @@ class Monitor:
         self.snapshot = snapshot
         ready, conditions = ready_counts(snapshot), {("warning", text): text for text in plan.warnings}
         for wait in plan.waiting:
-            if wait.code is Why.UNREACHABLE:
+            if (wait.kind, wait.code) == ("node", Why.UNREACHABLE):
                 lost = (
                     snapshot.taken_at >= (snapshot.node_named[wait.name].silent_since or 0) + desired.policy.lost_after
                 )
@@ -141,6 +150,8 @@ class Monitor:
                 )
             elif wait.code is Why.PARKED:
                 conditions["model_parked", wait.name] = f"{wait.name} is parked: {wait.reason}"
+            elif wait.code is Why.FAILED:
+                conditions["job_failed", wait.name] = f"the job {wait.name} failed: {wait.reason}"
             elif wait.kind == "model":
                 key, has, wanted = (
                     ("model_short", wait.name),
@@ -169,7 +180,7 @@ class Monitor:
             self._ready.labels(model.name).set(ready[model.name])
         for wait in plan.waiting:
             self._waiting.labels(wait.kind, wait.code).inc()
-        silent = sum(wait.code is Why.UNREACHABLE for wait in plan.waiting)
+        silent = sum(not snapshot.node_named[node.name].reachable for node in desired.nodes)
         self._nodes.labels("reachable").set(len(desired.nodes) - silent)
         self._nodes.labels("unreachable").set(silent)
 
@@ -190,4 +201,4 @@ class Monitor:
 
 
 def _title(step: Step) -> str:
-    return f"{step.action} {getattr(step, 'replica', 'the node')} on {step.node}"
+    return f"{step.action} {step.subject or 'the node'} on {step.node}"

@@ -4,12 +4,13 @@ import time
 from collections.abc import Callable, Iterator
 
 from llmgw.control.apply import forgetting
+from llmgw.control.errand import Setting
 from llmgw.control.journal import Entry
 from llmgw.control.observe import Observer
-from llmgw.control.task import Outcome, Result, Setting, Task
+from llmgw.control.task import Outcome, Result, Task
 from llmgw.model.desired import Desired
 from llmgw.model.digest import revision
-from llmgw.model.plan import Await, Plan, Start, Step
+from llmgw.model.plan import Await, JobStep, Plan, Start, Step
 from llmgw.model.snapshot import Snapshot
 
 RETRY_AFTER = 10.0  # for a failed step that leaves no record for the planner to back off from
@@ -19,7 +20,11 @@ Key = tuple[str, str, str]
 
 
 def _key(step: Step) -> Key:
-    return step.action, step.node, getattr(step, "replica", "")
+    return step.action, step.node, getattr(step, "trainer", None) or getattr(step, "run", None) or step.subject
+
+
+def _owner(step: Step) -> object:
+    return ("job", step.job) if isinstance(step, JobStep) else getattr(step, "model", None)
 
 
 class Work:
@@ -56,14 +61,12 @@ class Work:
             self._close("superseded" if self.tasks else "done")
         # The snapshot does not show an order that is on its way, so nothing that it may bear on is begun meanwhile.
         unseen = [step for task in self.tasks if task.ordering for step in task.steps]
-        unsure = {step.node for step in unseen}, {getattr(step, "model", None) for step in unseen} - {None}
+        unsure = {step.node for step in unseen}, {_owner(step) for step in unseen} - {None}
         under_way = {_key(step) for task in self.tasks for step in task.steps} | self.retry_at.keys()
         setting = Setting(self._observer, desired, snapshot, plan.steps, lambda *_: None)
         for key, step in ready.items():
             task = Task(setting, step)
-            if key in under_way or any(
-                s.node in unsure[0] or getattr(s, "model", None) in unsure[1] for s in task.steps
-            ):
+            if key in under_way or any(s.node in unsure[0] or _owner(s) in unsure[1] for s in task.steps):
                 continue
             self._entry = self._entry or (own, Entry(desired, "run"))
             self.tasks.append(task)

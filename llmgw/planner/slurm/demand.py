@@ -65,9 +65,9 @@ def _spare(draft: Draft, pool: list[Tenancy]) -> list[Tenancy]:
         t
         for t in pool
         if t.phase is Phase.LLMGW and t.standing.ours and not t.host.closed and draft.now >= lending.stays_until(t)
-        if t.seen.containers or not lending.slurm.containers
+        if (t.seen.containers or not lending.slurm.containers) and t.host.name not in draft.runs.busy
     ]
-    return sorted(spare, key=lambda t: (sum(r.live for r in t.host.seen.replicas), t.host.name in starts))
+    return sorted(spare, key=lambda t: (t.host.seen.occupants, t.host.name in starts))
 
 
 def _harm(draft: Draft) -> int:

@@ -96,7 +96,7 @@ class Lending:
         elif tenancy.lend and not (seen.state or standing.busy) and (seen.error or seen.failed or self._headless):
             tenancy.phase = Phase.LLMGW
         elif tenancy.lend:
-            pending = standing.ours or standing.absent or not seen.state or _occupied(host.seen)
+            pending = standing.ours or standing.absent or not seen.state or host.seen.occupants
             tenancy.phase = Phase.LENDING if pending else Phase.LENT
             closed = "being lent to Slurm" if pending else "lent to Slurm"
             if seen.state and not (self._lacks_containers(seen) and not standing.takes_jobs):
@@ -122,7 +122,7 @@ class Lending:
             if host.name in self._demand.offer:
                 script.add(Offer, node=host.name, reason=tenancy.why)
             if tenancy.lend:
-                needed, why = standing.takes_jobs and _occupied(host.seen), "keeps jobs off until llmgw's work has left"
+                needed, why = standing.takes_jobs and host.seen.occupants, "keeps jobs off until llmgw's work has left"
             else:
                 untimed = standing.busy and self.slurm.requeue_after is not None and seen.reclaimed_at is None
                 left = seen.offered_at is not None or (seen.reserved_from is not None and seen.state is not None)
@@ -164,7 +164,7 @@ class Lending:
                 self._wait(script, tenancy, Why.SLURM_UNKNOWN, "it is lent once its slurmd has joined Slurm")
         elif shut and self._lacks_containers(seen):
             self._wait(script, tenancy, Why.NO_CONTAINERS, "it is lent once it has pyxis and enroot")
-        elif (shut or reserve_from != seen.reserved_from) and len(script.stops[host]) >= _occupied(host.seen):
+        elif (shut or reserve_from != seen.reserved_from) and len(script.stops[host]) >= host.seen.occupants:
             after = (*script.stops[host], *script.gates.get(host.name, ()))
             reason = "it is back after an absence" if standing.absent else tenancy.why
             script.add(Lend, after, node=host.name, reason=reason, reserve_from=reserve_from)
@@ -217,7 +217,3 @@ def _was_in(seen: SeenNode) -> bool:
     """A machine that only runs the controller reports no job and no state."""
     slurm = seen.slurm
     return bool(slurm and (slurm.state or slurm.jobs or (slurm.jobs is None and slurm != _UNHEARD)))
-
-
-def _occupied(seen: SeenNode) -> int:
-    return sum(replica.live for replica in seen.replicas)

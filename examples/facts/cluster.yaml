@@ -1,0 +1,4 @@
+version: 1
+name: facts
+nodes:
+  - {name: local, local: true}

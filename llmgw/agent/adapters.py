@@ -1,0 +1,76 @@
+"""Brings a running engine's adapters in line with the agent's latest order."""
+
+from __future__ import annotations
+
+import json
+import time
+from http.client import HTTPException
+from pathlib import Path
+from typing import Any, Callable
+
+from llmgw.agent import probe
+from llmgw.agent.wire import Json, Refusal
+
+LOAD_TIMEOUT = 300.0
+ROUTES_LAG = 2.0  # for gateways to learn of a new version, before the old one goes
+
+
+def rank_of(folder: Path) -> int:
+    try:
+        settings = json.loads((folder / "adapter_config.json").read_bytes())
+        return int(max([settings["r"], *(settings.get("rank_pattern") or {}).values()]))
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        raise Refusal(
+            f"{folder.resolve()} is no LoRA adapter in peft's format: it lacks a sound adapter_config.json"
+        ) from None
+
+
+class Loader:
+    def __init__(self, port: int, scratch: Path, status: Json, note: Callable[..., None]) -> None:
+        """With no port it is a further part of a replica, which only needs the files."""
+        self._port, self._scratch, self._note = port, scratch, note
+        self._loaded: Json = dict(status.get("loaded", {}))
+        self._ranks: Json = dict(status.get("ranks", {}))
+        self._limit = status.get("lora_rank", 0)
+
+    def follow(self, order: Json, fetch: Callable[[str], object], pause: Callable[[float], object]) -> None:
+        """One that cannot be loaded leaves its earlier version, and the engine, serving."""
+        wanted, refused = order["adapters"], None
+        spent = [self._loaded.pop(name) for name in list(self._loaded) if name not in wanted]
+        for name, adapter in wanted.items():
+            if self._loaded.get(name, {}).get("id") == adapter["id"]:
+                continue
+            try:
+                fetch(name)
+                self._ranks[adapter["id"]] = rank_of(self._scratch / adapter["id"])
+                if self._ranks[adapter["id"]] <= self._limit:  # else the next plan starts a replica that takes it
+                    self._call(adapter["load"], "already been loaded")
+                    spent += [self._loaded[name]] if name in self._loaded else []
+                    self._loaded[name] = {key: adapter[key] for key in ("id", "unload")}
+            except Refusal as refusal:
+                if refusal.code == "node":
+                    raise
+                refused = {"digest": adapter["id"], "at": time.time(), "message": f"the adapter {name}: {refusal}"}
+        ids = {name: adapter["id"] for name, adapter in self._loaded.items()}
+        self._note(adapters=ids, loaded=self._loaded, ranks=self._ranks, refused=refused, followed=order["number"])
+        ends = time.monotonic() + ROUTES_LAG
+        while spent and time.monotonic() < ends:
+            pause(ROUTES_LAG)
+        for adapter in spent:
+            try:
+                self._call(adapter["unload"], "cannot be found")
+            except Refusal as refusal:
+                self._note(message=str(refusal))
+
+    def _call(self, request: list[Any], harmless: str) -> None:
+        path, body = request
+        if not self._port:
+            return
+        try:
+            sent = json.dumps(body).encode(), {"Content-Type": "application/json"}
+            with probe.request(self._port, path, LOAD_TIMEOUT, "POST", *sent) as response:
+                said = response.read(2000).decode(errors="replace")
+        except (OSError, HTTPException) as error:
+            raise Refusal(f"{path} does not answer ({error})") from None
+        if response.status != 200 and harmless not in said:
+            raise Refusal(f"{path} answers {response.status}: {said[:400]}")

@@ -1,0 +1,148 @@
+"""The supervisor of a trainer or an initializer: one that is meant to end, and whose output is kept."""
+
+from __future__ import annotations
+
+import json
+import math
+import shutil
+import signal
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from llmgw.agent import hardware, procs
+from llmgw.agent.shelf import Shelf
+from llmgw.agent.supervisor import Supervisor, death
+from llmgw.agent.wire import Json, Refusal
+
+CURVE_POINTS = 100
+CHECK_SHARE_EVERY = 5.0
+LONGEST_TURN = 120.0  # for which it keeps engines from loading onto its cards, if it reports no step
+_FIGURES = ("step", "steps", "loss", "held_out_loss", "peak_mib")
+
+
+class JobSupervisor(Supervisor):
+    what = "it"
+    _read_to = 0
+    _error: str | None = None
+    _finished = False
+
+    def _live(self) -> None:
+        if not self.engine:
+            command = self._prepare()
+            self._note(facts=command["facts"])
+            if not command["argv"]:  # a built-in initializer, whose work was its preparation
+                self._keep(Path(command["facts"]["output"]))
+                return
+            while self.launch["forms"] and not self.folder.read("go"):
+                self._note(state="waiting", message="", progress=None)
+                self._pause(1)
+            with ExitStack() as turns:
+                self._wait_for_turn(turns)
+                self._start_engine(command, "work")
+                self._note(state="running", since=time.time(), message="")
+                self._watch_until(time.monotonic() + LONGEST_TURN, first_step=True)
+        self._watch_until(math.inf)
+        assert self.engine
+        # One that was adopted has no exit code to be had, and may say itself that it is done.
+        code = self.exits.get(self.engine.pid, 0 if self._finished else None)
+        if code != 0:
+            raise Refusal(self._error or death(code, self.what), "node" if self.terminated else "engine")
+        procs.kill_all(self.folder.processes, patience=10)
+        self._keep(self.folder.scratch / "output")
+
+    def _pause(self, seconds: float, *descriptors: int) -> bool:
+        timeout = self.launch["gang_timeout"]
+        if (
+            timeout
+            and not self.engine
+            and not self.folder.read("go")
+            and time.time() > self.launch["started_at"] + timeout
+        ):
+            doing = self.status.get("message") or "waiting for the others"
+            raise Refusal(f"the gang did not form within {timeout:g}s (gang.timeout); this member was {doing}")
+        return super()._pause(seconds, *descriptors)
+
+    def _watch_until(self, deadline: float, first_step: bool = False) -> None:
+        assert self.engine
+        checked_at = 0.0
+        while self.engine.alive() and time.monotonic() < deadline and not (first_step and self.status.get("training")):
+            self._pause(0.5)
+            self._read_progress()
+            if time.monotonic() > checked_at + CHECK_SHARE_EVERY:
+                checked_at = time.monotonic()
+                self._check_share()
+        self._reap()
+        self._read_progress()
+
+    def _check_share(self) -> None:
+        share = self.launch["replica"].get("share_mib")
+        for card in hardware.cards({p.pid for p in self.folder.processes()})["gpus"] if share else ():
+            if card.get("own_mib", 0) > share:
+                raise Refusal(f"it holds {card['own_mib']} MiB of card {card['index']}, and its share is {share}")
+
+    def _read_progress(self) -> None:
+        """A line that is not as it should be is passed over: it is the user's script that writes them."""
+        training = dict(self.status.get("training") or {})
+        path = self.folder.scratch / "work" / ".progress"
+        with suppress(OSError), path.open("rb") as file:
+            file.seek(self._read_to)
+            while (line := file.readline(2**16)).endswith(b"\n") or len(line) == 2**16:
+                self._read_to = file.tell()
+                with suppress(ValueError, AttributeError, RecursionError):
+                    self._take(json.loads(line), training)
+        if training:
+            self._note(training=training)
+
+    def _take(self, said: Json, training: Json) -> None:
+        self._error, self._finished = str(said.get("error") or self._error or "")[:1000], said.get("done") is True
+        figures = {key: said[key] for key in _FIGURES if type(said.get(key)) in (int, float) and 0 <= said[key] < 1e15}
+        training.update({key: round(value, 4) if "loss" in key else int(value) for key, value in figures.items()})
+        curve = training.get("curve", [])
+        if "loss" in figures and "step" in figures and (not curve or training["step"] > curve[-1][0]):
+            # The last point is the latest, and stays only once it is far enough from the one before.
+            stride = max(training.get("steps", 0), training["step"]) / CURVE_POINTS
+            crowded = len(curve) > 1 and curve[-1][0] - curve[-2][0] < stride
+            curve = [*(curve[:-1] if crowded else curve), [training["step"], training["loss"]]]
+            training["curve"] = curve if len(curve) <= 1.5 * CURVE_POINTS else curve[::-2][::-1]
+
+    def _keep(self, output: Path) -> None:
+        item, shelf = self.launch["output"], Shelf(self.folder.home.shelf)
+        if not item:
+            return
+        self._note(message="putting away what it made")
+        extra = {}
+        if about := self.launch["about"]:
+            figures = {key: value for key, value in self.status.get("training", {}).items() if key != "curve"}
+            about = {**about, "base_revision": self.status["facts"].get("base_revision") or None, **figures}
+            extra["llmgw.json"] = (json.dumps(about, indent=1) + "\n").encode()
+        try:
+            shared = self.launch["shared"] and Path(self.launch["shared"])
+            (Shelf(shared) if shared else shelf).seal(item, output, extra)
+            if shared:
+                shelf.link(item, shared)
+        except OSError as error:
+            raise Refusal(f"what it made cannot be kept: {error}", "node") from None
+
+    def _let_work_end(self, engine: procs.Process, grace: float) -> None:
+        """The built-in trainer is told by a file, since torchrun would give it only 30 s after a signal."""
+        if self.launch["stops_by_file"]:
+            (self.folder.scratch / "stop").touch()
+        else:
+            engine.signal(signal.SIGTERM)
+        deadline = time.monotonic() + grace
+        while engine.alive() and time.monotonic() < deadline:
+            self._note(message="writing its checkpoint")
+            self._sleep(0.1)
+        self._read_progress()
+
+    def _end(self, state: str, message: str = "", **details: object) -> None:
+        """A rank may end before its own order to stop has come, so a checkpoint is kept however it ends."""
+        checkpoint = self.folder.scratch / "checkpoint"
+        done = state == "stopped" and not self.folder.read("stop")
+        with suppress(OSError, Refusal):
+            if not done and self.engine and self.launch["checkpoint"] and any(checkpoint.iterdir()):
+                Shelf(self.folder.home.shelf).seal(self.launch["checkpoint"], checkpoint)
+        if not message.startswith("what it made cannot be kept"):
+            shutil.rmtree(self.folder.scratch, ignore_errors=True)
+        super()._end("done" if done else state, message, **details)

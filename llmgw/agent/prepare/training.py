@@ -1,0 +1,114 @@
+"""What trainers and adapters need."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import shutil
+import socket
+import struct
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from llmgw.agent import records
+from llmgw.agent.adapters import rank_of
+from llmgw.agent.prepare import cache, gguf
+from llmgw.agent.prepare.context import Context
+from llmgw.agent.shelf import MANIFEST, Shelf
+from llmgw.agent.wire import Json, Refusal
+
+_SIOCGIFADDR = 0x8915
+
+
+def shelved(context: Context, item: str, expected: bool = False) -> Path:
+    """One that is `expected` comes later, before the gang is released."""
+    path = Shelf(context.folder.home.shelf).path(item)
+    if not expected and not path.exists():
+        raise Refusal(f"{item} has not reached this node", "download")
+    return path
+
+
+def workspace(context: Context, name: str, item: str | None = None) -> Path:
+    """A folder that the job may write, which begins as a copy of the item."""
+    folder = context.folder.scratch / name
+    if not folder.exists():
+        if item:
+            shutil.copytree(shelved(context, item), folder, ignore=lambda *_: [MANIFEST])
+        context.account.folder(folder)
+        for path in folder.rglob("*"):
+            context.account.give(path)
+    return folder
+
+
+def python_of(context: Context, program: Any, otherwise: Any) -> str:
+    """The Python of the environment that a program of the user's is in."""
+    found = shutil.which(context.resolve(program))
+    beside = [folder / "python" for folder in (Path(found).parent, Path(found).resolve().parent)] if found else []
+    return next((str(path) for path in beside if path.exists()), None) or context.resolve(otherwise)
+
+
+def installed_python(context: Context, titles: list[str], otherwise: Any) -> str:
+    entries = [entry for entry, _ in cache.manifests(context.engines)]
+    found = (entry for title in titles for entry in reversed(entries) if entry.name.startswith(title))
+    return next((str(entry / "bin/python") for entry in found), None) or context.resolve(otherwise)
+
+
+def overlay(context: Context, python: Any, pip: Any, packages: list[str]) -> Path:
+    """Without their dependencies, lest pip bring a second torch."""
+    program = context.resolve(python)
+    entry = context.engines / cache.entry_name("packages", program, packages)
+
+    def build() -> Json:
+        command = [program, context.resolve(pip), "install", "--no-deps", "--no-input", "--no-cache-dir"]
+        context.announce(f"installing {', '.join(packages)}")
+        env = {**os.environ, "PIP_ROOT_USER_ACTION": "ignore", "PIP_USER": "0", "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
+        context.run([*command, "--progress-bar=off", "--target", str(entry), *packages], "download", env=env)
+        return {"packages": packages}
+
+    cache.built(entry, build, context.announce)
+    return entry
+
+
+def revision(context: Context, weights: Any) -> str:
+    """The hub's commit, or nothing for weights that were on the node."""
+    path = Path(context.resolve(weights))
+    entry = next((folder for folder in (path, *path.parents) if folder.parent == context.weights), None)
+    return str(((entry and records.read(entry / cache.MANIFEST)) or {}).get("commit", ""))
+
+
+def interface(context: Context, towards: Any) -> str:
+    """Left to itself gloo goes by the host name, which many machines resolve to their loopback."""
+    with suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        probe.connect((context.resolve(towards), 9))  # this sends nothing
+        own = socket.inet_aton(probe.getsockname()[0])
+        for _, name in socket.if_nameindex():
+            with suppress(OSError):
+                if fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))[20:24] == own:
+                    return name
+    raise Refusal(f"no IPv4 interface leads to {context.resolve(towards)}; set GLOO_SOCKET_IFNAME in the node's env")
+
+
+def lora_rank(context: Context, adapters: list[Any], least: int, choices: list[int]) -> int:
+    needed = max([least, *(rank_of(Path(context.resolve(adapter))) for adapter in adapters)])
+    if needed > choices[-1]:
+        raise Refusal(f"an adapter has rank {needed}, and the engine takes at most {choices[-1]}")
+    return next(choice for choice in choices if choice >= needed)
+
+
+def lora_gguf(context: Context, adapter: Any, python: Any, script: Any, base: Any) -> Path:
+    """llama.cpp crashes on an adapter file that is missing, so this ends with one or refuses."""
+    source = Path(context.resolve(adapter))
+    ready = [source] if source.suffix == ".gguf" else sorted(source.glob("*.gguf"))
+    if len(ready) == 1:
+        return ready[0]
+    source = source if source.is_dir() else source.parent
+    rank_of(source)
+
+    def command() -> list[str]:
+        config = source / "base" if (source / "base").is_dir() else Path(context.resolve(base))
+        if not (config / "config.json").exists():
+            raise Refusal(f"converting {source.name} needs its base's config.json; give the adapter as a GGUF file")
+        return [context.resolve(python), context.resolve(script), str(source), "--base", str(config)]
+
+    return gguf.converted(context, source, "an adapter", command)

@@ -1,0 +1,52 @@
+import sys
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from llmgw.cli import options
+from llmgw.cli.render.jobs import resolved
+from llmgw.cli.render.output import as_json
+from llmgw.model.errors import LlmgwError
+from llmgw.model.words import no_job
+
+EXAMPLE = "llmgw train show tone"
+VERBS = {
+    "list": "the jobs and their states",
+    "show": "one job, with its loss curve",
+    "render": "a job with its runtime merged in; contacts no node",
+    "logs": "what its trainers printed",
+    "download": "save what it made",
+    "cancel": "end it, or keep it from starting",
+    "retry": "run a failed or cancelled job again",
+}
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("verb", choices=VERBS, help=". ".join(f"{verb}: {what}" for verb, what in VERBS.items()))
+    parser.add_argument("job", metavar="JOB", nargs="?", help="its name, or an earlier run's id")
+    options.add_source(parser)
+    options.add_json(parser)
+    options.add_log_flags(parser)
+    parser.add_argument("--all", action="store_true", help="list earlier runs too")
+    parser.add_argument("--out", metavar="DIR", type=Path, help="where to download to (default: the job's name)")
+
+
+def run(args: Namespace) -> None:
+    if args.verb != "list" and not args.job:
+        raise LlmgwError(f"name the job: llmgw train {args.verb} JOB")
+    if args.verb != "render":
+        from llmgw.cli import training
+
+        training.run(args)
+        return
+    jobs = options.read_config(args).job_named
+    if args.job not in jobs:
+        raise LlmgwError(no_job(args.job, jobs))
+    if args.json:
+        sys.stdout.write(as_json(resolved(jobs[args.job])))
+    else:
+        import json
+
+        import yaml
+
+        shown = {key: value for key, value in json.loads(as_json(resolved(jobs[args.job]))).items() if value}
+        sys.stdout.write(yaml.safe_dump(shown, sort_keys=False, default_flow_style=None, width=120))

@@ -1,0 +1,43 @@
+"""Prints the logs of replicas or trainers, from all their nodes at once."""
+
+import json
+import threading
+from argparse import Namespace
+from contextlib import suppress
+from queue import SimpleQueue
+
+from llmgw.cli.render.output import show
+from llmgw.control.member import Member
+from llmgw.model.errors import LlmgwError
+
+
+def print_logs(sources: list[tuple[Member, str]], args: Namespace) -> None:
+    heard: SimpleQueue[tuple[Member, str, list[str]] | LlmgwError | None] = SimpleQueue()
+
+    def read(member: Member, id: str) -> None:
+        try:
+            for lines in member.require_link().submit("logs", id=id, lines=args.lines, follow=args.follow).chunks():
+                heard.put((member, id, lines))
+            heard.put(None)
+        except LlmgwError as error:
+            heard.put(LlmgwError(f"{id} on {member.name}: {error}"))
+
+    for source in sources:
+        reader = threading.Thread(target=read, args=source, daemon=True)
+        reader.start()
+        reader.join(0 if args.follow else None)
+    errors = []
+    with suppress(KeyboardInterrupt):  # the way to end -f
+        for _ in sources:
+            while isinstance(item := heard.get(), tuple):
+                _print(*item, labelled=len(sources) > 1, as_json=args.json)
+            errors += [str(item)] if item else []
+    if errors:
+        raise LlmgwError("\n".join(errors))
+
+
+def _print(member: Member, id: str, lines: list[str], labelled: bool, as_json: bool) -> None:
+    if as_json:
+        print("\n".join(json.dumps({"node": member.name, "replica": id, "line": line}) for line in lines), flush=True)
+    else:
+        show([(f"{id} {member.name} | " if labelled else "", "dim"), line] for line in lines)

@@ -1,0 +1,125 @@
+"""Training jobs, as people and programs read them."""
+
+from typing import Any
+
+from llmgw.cli.render.output import Line, Span, columns
+from llmgw.model.codec import encode
+from llmgw.model.desired import Desired
+from llmgw.model.plan import Plan
+from llmgw.model.snapshot import Snapshot
+from llmgw.model.training import MASTER_PORT, Initializer, Job, JobState, Progress, Resources
+from llmgw.model.words import clock, iso, short, some
+from llmgw.planner.training.runs import Case, cases
+
+_STYLES = {JobState.DONE: "green", JobState.FAILED: "red", JobState.RUNNING: "cyan"}
+_WIDTH, _HEIGHT = 60, 10
+
+
+def current(desired: Desired, snapshot: Snapshot) -> list[Case]:
+    return [case for case in cases(desired, snapshot).values() if case.job] if desired.jobs else []
+
+
+def job_data(case: Case, snapshot: Snapshot, plan: Plan) -> dict[str, Any]:
+    entry, (state, message) = case.entry, case.standing
+    if state is JobState.QUEUED and case.job:
+        waits = (wait.reason for wait in plan.waiting if (wait.kind, wait.name) == ("job", entry.job))
+        message = next(waits, "it starts at the next apply")
+    progress = case.progress or Progress()
+    return {
+        "name": entry.job,
+        "run": case.id,
+        "current": case.job is not None,
+        "state": state,
+        "message": message,
+        "attempt": entry.attempt,
+        "since": entry.at and iso(entry.at),
+        "nodes": list(entry.nodes),
+        "model": entry.model or (case.job and case.job.model),
+        "commit": entry.commit,
+        **{key: getattr(progress, key) for key in ("step", "steps", "loss", "held_out_loss", "peak_mib", "curve")},
+        "kept_on": [node.name for node in case.holders],
+        "served": any(case.id in replica.adapters.values() for node in snapshot.nodes for replica in node.replicas),
+    }
+
+
+def job_row(job: dict[str, Any]) -> list[Span]:
+    figures = [f"step {job['step']} of {job['steps']}"] * bool(job["steps"])
+    figures += [f"loss {job['loss']:.3f}"] if job["loss"] is not None else []
+    said = f"served as {job['model']}:{job['name']}" if job["served"] else job["message"]
+    name: Span = (job["name"], "bold") if job["current"] else (job["run"], "dim")
+    return [name, (job["state"], _STYLES.get(job["state"], "yellow")), some(job["nodes"]), ", ".join(figures), said]
+
+
+def job_rows(desired: Desired, snapshot: Snapshot, plan: Plan) -> list[list[Span]]:
+    return [job_row(job_data(case, snapshot, plan)) for case in current(desired, snapshot)]
+
+
+def job_lines(case: Case, job: dict[str, Any]) -> list[Line]:
+    facts = {
+        "run": case.id + (f", attempt {job['attempt']}" if job["attempt"] > 1 else ""),
+        "since": case.entry.at and clock(case.entry.at),
+        "commit": job["commit"] and short(job["commit"]),
+        "base": case.entry.base,
+        "held-out loss": job["held_out_loss"] is not None and f"{job['held_out_loss']:.3f}",
+        "peak memory": job["peak_mib"] and f"{job['peak_mib']} MiB",
+        "kept on": some(job["kept_on"]),
+    }
+    rows: list[list[Span]] = [[name, str(value)] for name, value in facts.items() if value]
+    return [*columns([job_row(job)], indent=""), *columns(rows), *_curve(job["curve"])]
+
+
+def _curve(points: tuple[tuple[float, ...], ...]) -> list[Line]:
+    if len(points) < 2:
+        return []
+    first, last = points[0][0], points[-1][0]
+    low, high = min(loss for _, loss in points), max(loss for _, loss in points)
+    grid = [[" "] * _WIDTH for _ in range(_HEIGHT)]
+    for step, loss in points:
+        row = round((high - loss) / (high - low or 1) * (_HEIGHT - 1))
+        grid[row][round((step - first) / (last - first or 1) * (_WIDTH - 1))] = "*"
+    labels = [f"{high:.3f}", *[""] * (_HEIGHT - 2), f"{low:.3f}"]
+    lines: list[Line] = [[f"{label:>9} |", ("".join(row), "cyan")] for label, row in zip(labels, grid, strict=True)]
+    return [
+        [],
+        *lines,
+        [f"{'loss':>9} +{'-' * _WIDTH}"],
+        [f"{'':>11}{f'step {first:g}':<{_WIDTH // 2}}{last:>{_WIDTH // 2}g}"],
+    ]
+
+
+def resolved(job: Job) -> dict[str, Any]:
+    """The job with its runtime merged in. A secret shows as where it comes from."""
+    placed = {"PET_NODE_RANK": "<rank>", "PET_MASTER_ADDR": "<address of rank 0>", "PET_MASTER_PORT": str(MASTER_PORT)}
+    plain = ("name", "run", "runtime", "suspend", "serve", "model", "base", "data_digest", "node", "num_nodes")
+    return {
+        "format": 1,
+        **{key: getattr(job, key) for key in (*plain, "command", "args", "packages", "labels", "annotations")},
+        "gpu_memory_mib": job.share_mib,
+        "lora": job.lora and vars(job.lora),
+        "files": sorted(job.files),
+        "resources": encode(job.resources),
+        "env": {**_env(job), **job.torch_env, **(placed if job.torch else {})},
+        "initializers": {kind: _initializer(member) for kind, member in job.initializers.items()},
+        "gang": None if job.gang_timeout is None else _gang(job, job.gang_timeout),
+    }
+
+
+def _env(owner: Job | Initializer) -> dict[str, Any]:
+    return {name: value if isinstance(value, str) else encode(value) for name, value in owner.env.items()}
+
+
+def _initializer(member: Initializer) -> dict[str, Any]:
+    env = _env(member) | ({"STORAGE_URI": member.storage_uri} if member.storage_uri else {})
+    secret = member.secret and encode(member.secret)
+    return {"command": member.command, "env": env, "secret": secret, "resources": encode(member.resources)}
+
+
+def _gang(job: Job, timeout: float) -> dict[str, Any]:
+    first, other = vars(job.needs(0)), vars(job.needs(1))
+    total = Resources(**{key: first[key] + other[key] * (job.num_nodes - 1) for key in first})
+    seconds = int(timeout) if timeout.is_integer() else timeout
+    return {
+        "min_members": job.num_nodes + bool(job.initializers),
+        "min_resources": encode(total),
+        "timeout_seconds": seconds,
+    }

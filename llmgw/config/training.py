@@ -1,0 +1,198 @@
+"""training/ and runtimes/ to jobs."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from llmgw.config import pairs
+from llmgw.config.catalog import check_source
+from llmgw.config.entry import Entry, Names, seconds
+from llmgw.config.files import Files
+from llmgw.config.problems import ConfigError, Problem
+from llmgw.config.settings import controller_path, read_env
+from llmgw.engines import ENGINES
+from llmgw.model.codec import decode
+from llmgw.model.desired import Desired, Model
+from llmgw.model.digest import digest, run_id
+from llmgw.model.lock import Lock
+from llmgw.model.secret import Secret
+from llmgw.model.training import HELD_OUT_FILE, INITIALIZERS, LORA, PAIRS_FILE, Initializer, Job, Lora, Resources
+from llmgw.model.words import did_you_mean, no_node
+
+MAX_FILES_BYTES = 64 * 2**20
+_OWN_VARIABLES = ("PET_NNODES", "PET_NPROC_PER_NODE", "PET_NODE_RANK", "PET_MASTER_ADDR", "PET_MASTER_PORT")
+
+
+def read_jobs(
+    runtimes: Iterable[Entry], entries: Iterable[Entry], desired: Desired, files: Files, lock: Lock
+) -> tuple[Job, ...]:
+    names, templates = Names("a runtime"), {}
+    for entry in runtimes:
+        names.claim(entry["name"], entry, "name")
+        if entry["name"] == LORA:
+            entry.refuse("name", f'"{LORA}" is the built-in runtime', "choose another name")
+        templates[entry["name"]] = entry
+    names, jobs = Names("a job"), []
+    for entry in entries:
+        names.claim(entry["name"], entry, "name")
+        runtime = entry.get("runtime", LORA)
+        if runtime == LORA or runtime in templates:
+            layers = [entry] if runtime == LORA else [templates[runtime], entry]
+            jobs.append(_Reader(layers, desired, files, lock).job())
+        else:
+            hint = did_you_mean(runtime, [LORA, *templates]) or "runtimes are read from runtimes/"
+            entry.refuse("runtime", f'there is no runtime named "{runtime}"', hint)
+    return tuple(sorted(jobs, key=lambda job: job.name))
+
+
+def _last(layers: list[Entry], key: str, default: Any = None) -> Any:
+    return next((layer[key] for layer in reversed(layers) if key in layer), default)
+
+
+def _merged(layers: list[Entry], key: str) -> dict[str, Any]:
+    return {name: value for layer in layers for name, value in layer.get(key, {}).items()}
+
+
+def _resources(layers: list[Entry]) -> Resources:
+    return Resources(**_merged(layers, "resources"))
+
+
+class _Reader:
+    def __init__(self, layers: list[Entry], desired: Desired, files: Files, lock: Lock) -> None:
+        self._layers, self._entry, self._desired, self._files, self._lock = layers, layers[-1], desired, files, lock
+        self._built_in = len(layers) == 1
+
+    def job(self) -> Job:
+        entry, layers = self._entry, self._layers
+        self._check()
+        model, gang = self._model(), layers[0].child("gang")
+        job = Job(
+            name=entry["name"],
+            runtime=entry.get("runtime", LORA),
+            model=entry.get("model"),
+            base=self._base(model),
+            lora=decode(Lora, entry.get("lora", {})) if self._built_in else None,
+            max_loss=entry.get("gate", {}).get("max_loss"),
+            serve=entry.get("serve", False),
+            suspend=entry.get("suspend", False),
+            node=entry.get("node"),
+            share_mib=entry.get("gpu_memory_mib"),
+            num_nodes=_last(layers, "num_nodes", 1),
+            num_proc_per_node=str(_last(layers, "num_proc_per_node", 1)),
+            torch=layers[0].get("torch", False),
+            gang_timeout=seconds(gang.get("timeout", "120s")) if "gang" in layers[0] else None,
+            command=tuple(_last(layers, "command", ())),
+            args=tuple(_last(layers, "args", ())),
+            env=self._env(layers),
+            resources=_resources(layers),
+            packages=tuple(_last(layers, "packages", ())),
+            initializers={kind: found for kind in INITIALIZERS if (found := self._initializer(kind))},
+            labels=_merged(layers, "labels"),
+            annotations=_merged(layers, "annotations"),
+        )
+        if self._built_in:
+            processes = str(_last(layers, "num_proc_per_node", job.cards or 1))
+            job = replace(job, num_proc_per_node=processes, torch=job.num_nodes > 1 or processes != "1")
+        files, digests = self._contents()
+        job = replace(job, files=files, data_digest=digests.get(PAIRS_FILE))
+        return replace(job, run=run_id(job, digests))
+
+    def _check(self) -> None:
+        entry = self._entry
+        if "node" in entry and entry["node"] not in self._desired.node_named:
+            entry.refuse("node", *no_node(entry["node"], self._desired.node_named))
+        if self._built_in:
+            for key in ("model", "data"):
+                if key not in entry:
+                    entry.refuse("name", f'"{key}" is missing', "the built-in runtime trains an adapter on pairs")
+            if "gate" in entry and "data" not in entry["gate"]:
+                entry.refuse("gate", '"data" is missing', "name the held-out pairs")
+            for key in ("command", "args", "files", "initializers"):
+                if key in entry:
+                    entry.refuse(key, f'the built-in runtime takes no "{key}"', "write one of your own in runtimes/")
+            return
+        if "lora" in entry:
+            entry.refuse("lora", '"lora" is for the built-in runtime', "give your own script its settings in args")
+        if not _last(self._layers, "command"):
+            entry.refuse("runtime", f'neither the job nor the runtime "{entry["runtime"]}" has a "command"')
+        if entry.get("serve") and "model" not in entry:
+            entry.refuse("serve", '"serve" needs the "model" that the adapter is for')
+
+    def _model(self) -> Model | None:
+        entry, models = self._entry, self._desired.model_named
+        model = models.get(entry.get("model"))
+        if "model" in entry and not model:
+            entry.refuse(
+                "model", f'the catalog has no model named "{entry["model"]}"', did_you_mean(entry["model"], models)
+            )
+        elif model and entry.get("serve"):
+            if entry["name"] in model.adapters:
+                entry.refuse("name", f'{model.name} has an adapter named "{entry["name"]}" already')
+            if not any(ENGINES[p.engine].chats for p in model.profiles if p.engine in ENGINES):
+                entry.refuse("serve", f"{model.name} runs on an engine that serves no adapters")
+        return model
+
+    def _base(self, model: Model | None) -> str | None:
+        entry = self._entry
+        check_source(entry, "base")
+        base = entry.get("base") or (model.source if model and self._built_in else None)
+        if base and "gguf" in base.lower().rpartition("/")[2]:
+            hint = 'set "base" to the safetensors that it was made from'
+            entry.refuse("base" if "base" in entry else "model", f"{base} is GGUF, which cannot be trained on", hint)
+        return base and self._lock.pin(base)
+
+    def _env(self, layers: list[Entry]) -> dict[str, str | Secret]:
+        for layer in layers:
+            for name in layer.get("env", {}).keys() & _OWN_VARIABLES:
+                hint = "use num_nodes and num_proc_per_node, on a runtime with torch: true"
+                layer.child("env").refuse(name, f"{name} cannot be set: llmgw sets it", hint)
+        return {name: value for layer in layers for name, value in read_env(layer, self._files).items()}
+
+    def _initializer(self, kind: str) -> Initializer | None:
+        layers = [
+            layer.child("initializers").child(kind) for layer in self._layers if kind in layer.get("initializers", ())
+        ]
+        if not layers:
+            return None
+        uri, command, secret = (_last(layers, key) for key in ("storage_uri", "command", "secret"))
+        if not command and not (uri or "").startswith(("hf://", "/", "~/")):
+            layers[-1].refuse("storage_uri", f'the {kind} initializer needs a "command", or an hf:// address or a path')
+        for layer in layers:
+            if "file" in layer.get("secret", {}):
+                controller_path(layer.child("secret"), "file", self._files)
+        return Initializer(
+            uri, tuple(command or ()), self._env(layers), secret and Secret(**secret), _resources(layers)
+        )
+
+    def _contents(self) -> tuple[dict[str, bytes], dict[str, str]]:
+        """The digest of pairs is of what they say, however their file was saved."""
+        owner = next((layer for layer in reversed(self._layers) if "files" in layer), self._entry)
+        files: dict[str, bytes] = {}
+        for index, name in enumerate(owner.get("files", ())):
+            try:
+                files |= self._tree(name, MAX_FILES_BYTES - sum(map(len, files.values())))
+            except ConfigError as error:
+                owner.refuse_file(("files", index), error)
+        digests = {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
+        for name, owner in (PAIRS_FILE, self._entry), (HELD_OUT_FILE, self._entry.child("gate")):
+            try:
+                if "data" in owner:
+                    found = pairs.read_pairs(self._files.read(owner["data"], pairs.MAX_BYTES))
+                    lines = (json.dumps({"line": line, "messages": messages}) + "\n" for line, messages in found)
+                    files[name], digests[name] = "".join(lines).encode(), digest([messages for _, messages in found])
+            except ConfigError as error:
+                owner.refuse_file("data", error)
+        return files, digests
+
+    def _tree(self, name: str, room: int) -> Mapping[str, bytes]:
+        """A folder stands for the files in it. Each keeps its path from the config's root, less any leading `..`."""
+        found = {}
+        for path in self._files.below(name):
+            parts = (part for part in os.path.normpath(path).split("/") if part not in ("..", ""))
+            data = found["/".join(parts)] = self._files.read_bytes(path, MAX_FILES_BYTES)
+            if (room := room - len(data)) < 0:
+                raise ConfigError([Problem(name, 0, f"a job's files may have {MAX_FILES_BYTES // 2**20} MiB in all")])
+        return found

@@ -1,0 +1,182 @@
+"""Training: the jobs that the config asks for, their runs in the fleet record, and their processes on nodes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from llmgw.model.codec import Time, always
+from llmgw.model.secret import Env, Secret
+
+LORA = "lora"  # the built-in runtime
+MASTER_PORT = 29500
+INITIALIZERS = ("dataset", "model")
+PAIRS_FILE, HELD_OUT_FILE = "pairs.jsonl", "held-out.jsonl"
+
+
+@dataclass(frozen=True)
+class Lora:
+    rank: int = 8
+    alpha: float = 16
+    epochs: int = 3
+    learning_rate: float = 2e-4
+    batch_size: int = 8
+    dropout: float = 0
+    seed: int = 0
+    target_modules: tuple[str, ...] = ()  # none: every linear layer
+    max_length: int | None = None  # None: the model's own limit
+
+
+@dataclass(frozen=True)
+class Resources:
+    cpu: float = 0
+    memory_mib: int = 0
+    gpus: int = 0
+
+
+@dataclass(frozen=True)
+class Initializer:
+    storage_uri: str | None = None
+    command: tuple[str, ...] = ()
+    env: Env = field(default_factory=dict)
+    secret: Secret | None = None
+    resources: Resources = Resources()
+
+
+@dataclass(frozen=True)
+class Job:
+    """A job with its runtime merged in. Nothing looks at a runtime afterwards."""
+
+    name: str
+    run: str = ""  # its name, and the digest of what decides its result
+    runtime: str = LORA
+    model: str | None = None
+    base: str | None = None  # with the lock file's revision, if it has one
+    data_digest: str | None = None
+    lora: Lora | None = None  # None: a runtime of the user's
+    max_loss: float | None = None
+    serve: bool = False
+    suspend: bool = False
+    node: str | None = None  # of rank 0
+    share_mib: int | None = None
+    num_nodes: int = 1
+    num_proc_per_node: str = "1"
+    torch: bool = False
+    gang_timeout: float | None = None
+    command: tuple[str, ...] = ()
+    args: tuple[str, ...] = ()
+    env: Env = field(default_factory=dict)
+    resources: Resources = Resources()
+    packages: tuple[str, ...] = ()
+    labels: Mapping[str, str] = field(default_factory=dict)
+    annotations: Mapping[str, str] = field(default_factory=dict)
+    initializers: Mapping[str, Initializer] = field(default_factory=dict)
+    files: Mapping[str, bytes] = field(default_factory=dict, repr=False)  # what each trainer gets, its pairs too
+
+    @property
+    def cards(self) -> int:
+        return self.resources.gpus or int(bool(self.share_mib))
+
+    @property
+    def forms(self) -> bool:
+        """Whether its trainers wait for each other, or for an initializer."""
+        return self.num_nodes > 1 or bool(self.initializers)
+
+    def needs(self, rank: int) -> Resources:
+        """The initializers run beside rank 0."""
+        parts = [self.resources, *(member.resources for member in self.initializers.values() if not rank)]
+        return Resources(sum(part.cpu for part in parts), sum(part.memory_mib for part in parts), self.cards)
+
+    @property
+    def torch_env(self) -> dict[str, str]:
+        """What is known of torchrun's variables before the job is placed."""
+        sizes = {"PET_NNODES": str(self.num_nodes), "PET_NPROC_PER_NODE": self.num_proc_per_node}
+        return sizes if self.torch else {}
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """One that a model serves: trained elsewhere and named by its source, or made by a run."""
+
+    id: str  # changes with its weights
+    source: str | None = None  # None: it is the run of that id
+    rank: int | None = None
+
+
+class JobState(StrEnum):
+    QUEUED = "queued"
+    STARTING = "starting"
+    RUNNING = "running"
+    DONE = "done"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+    @property
+    def ended(self) -> bool:
+        return self in (JobState.DONE, JobState.FAILED, JobState.CANCELLED)
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    step: int = 0
+    steps: int = 0
+    loss: float | None = None
+    held_out_loss: float | None = None
+    peak_mib: int | None = None
+    curve: tuple[tuple[float, ...], ...] = ()  # step and loss, thinned out
+
+
+@dataclass(frozen=True)
+class Run:
+    """A job's entry in the fleet record."""
+
+    job: str
+    state: JobState = always(JobState.QUEUED)
+    attempt: int = 1  # rises with `train retry`
+    turn: int = 1  # rises whenever it goes back to the queue; a trainer of an earlier turn does not speak for it
+    at: Time | None = None
+    nodes: tuple[str, ...] = ()  # by rank
+    message: str = ""
+    model: str | None = None
+    base: str | None = None
+    rank: int | None = None
+    commit: str | None = None
+    progress: Progress | None = None
+
+
+class Stage(StrEnum):
+    STARTING = "starting"
+    WAITING = "waiting"  # for the rest of its gang
+    RUNNING = "running"
+    STOPPING = "draining"
+    DONE = "done"
+    FAILED = "failed"
+    STOPPED = "stopped"
+
+
+@dataclass(frozen=True, slots=True)
+class Trainer:
+    """One node's process of a run, or an initializer's."""
+
+    id: str
+    job: str
+    run: str
+    state: Stage = always(Stage.RUNNING)
+    attempt: int = 1
+    turn: int = 1
+    role: str = "trainer"  # or the initializer's kind
+    rank: int = 0
+    nodes: tuple[str, ...] = ()
+    gpus: tuple[int, ...] = ()
+    share_mib: int | None = None
+    pid: int | None = None
+    since: Time | None = None
+    message: str = ""
+    training: Progress | None = None
+
+    @property
+    def live(self) -> bool:
+        return self.state not in (Stage.DONE, Stage.FAILED, Stage.STOPPED)
+
+
+def trainer_id(run: str, turn: int, role: str = "trainer") -> str:
+    return f"{run}.{turn}" + ("" if role == "trainer" else f".{role}")

@@ -1,0 +1,124 @@
+"""Gives waiting jobs the room that the models have left, in the order of their names."""
+
+from collections import Counter
+
+from llmgw.model.plan import Train, Wait, Why
+from llmgw.model.snapshot import Snapshot
+from llmgw.model.training import Job, JobState, trainer_id
+from llmgw.model.words import count
+from llmgw.planner.board import Claim, Host, Spot, room_on
+from llmgw.planner.draft import Draft
+from llmgw.planner.explain import blocked, tally
+from llmgw.planner.training.runs import Case
+
+_BUSY, _SILENT = "are training", "are unreachable"
+
+
+class Starter:
+    def __init__(self, draft: Draft, snapshot: Snapshot) -> None:
+        self._draft, self._runs, self._snapshot = draft, draft.runs, snapshot
+
+    def plan(self) -> None:
+        for job in self._draft.desired.jobs:
+            case = self._runs.cases[job.run]
+            concluded = self._runs.concluded.get(case.id)
+            if job.suspend and not case.standing[0].ended:
+                self._wait(job, Why.SUSPENDED, "it is suspended; it goes on from its checkpoint when that is taken out")
+            elif case.entry.state is JobState.QUEUED and not concluded:
+                self._consider(job, case)
+
+    def _consider(self, job: Job, case: Case) -> None:
+        hosts, now = self._draft.board.host_named, self._draft.now
+        # Its last turn may still be writing a checkpoint, or may have one that cannot be fetched.
+        for node, trainer in case.strays:
+            host = hosts.get(node.name)
+            if host and host.lost_at is not None and host.lost_at > now:
+                return self._wait(job, Why.UNREACHABLE, f"it last ran on {node.name}, which is silent", host.lost_at)
+            if node.reachable and trainer.live:
+                return self._wait(job, Why.NODE_BUSY, f"it is still stopping on {node.name}")
+        spots = self._place(job, case)
+        if spots and self._snapshot.record.partial:
+            self._wait(job, Why.UNREACHABLE, "no keeper of the fleet record answers, so it may have run already")
+        elif spots:
+            self._write(job, case, spots)
+        return None
+
+    def _place(self, job: Job, case: Case) -> list[Spot]:
+        """The node of its last turn comes first, since that has its downloads. A job on the CPU avoids cards."""
+        board, causes = self._draft.board, Counter[str]()
+        spots: list[Spot] = []
+        hosts = sorted(
+            board.hosts, key=lambda h: (h.name not in case.entry.nodes, not job.cards and h.cpu_rank, h.order)
+        )
+        leaders = [board.host_named[job.node]] if job.node else hosts
+        leader = next((spot for host in leaders if not isinstance(spot := self._spot(job, host, 0), str)), None)
+        for host in hosts if leader else leaders:
+            if len(spots) + 1 == job.num_nodes and leader:
+                break
+            if not leader or host is not leader[0]:
+                found = self._spot(job, host, 1 if leader else 0)
+                causes.update([found]) if isinstance(found, str) else spots.append(found)
+        if leader and len(spots) + 1 == job.num_nodes:
+            return [leader, *spots]
+        missing = job.num_nodes - len(spots) - 1 if leader else 1
+        code = (
+            Why.NODE_BUSY if causes[_BUSY] >= missing else Why.UNREACHABLE if causes[_SILENT] >= missing else Why.NO_FIT
+        )
+        self._wait(job, code, self._explain(job, causes, len(spots) + 1 if leader else 0))
+        return []
+
+    def _spot(self, job: Job, host: Host, rank: int) -> Spot | str:
+        """Or why there is none, in the plural."""
+        needs, seen = job.needs(rank), host.seen
+        if host.closed:
+            return f"are {host.closed}"
+        if needs.cpu > seen.cpus or needs.memory_mib > seen.memory_mib:
+            return "have too few CPUs" if needs.cpu > seen.cpus else "have too little memory"
+        rooms = (
+            room_on(host, kind, job.cards, job.share_mib) for kind in sorted(host.by_kind, key=lambda k: k.humility)
+        )
+        slots = next(filter(None, rooms), ()) if job.cards else ()
+        large = sum(slot.usable and slot.capacity >= (job.share_mib or 1) for slot in host.slots.values()) >= job.cards
+        if not large:
+            return "have too few such cards" if host.slots else "have no card"
+        if host.name in self._runs.busy:
+            return _BUSY
+        return (host, slots) if slots or not job.cards else "are full"
+
+    def _explain(self, job: Job, causes: Counter[str], found: int) -> str:
+        needs = job.needs(0)
+        cards = (
+            f"{job.share_mib} MiB on {count(job.cards, 'card')}" if job.share_mib else count(job.cards, "whole card")
+        )
+        parts = [cards] * bool(job.cards) + [f"{needs.cpu:g} CPUs"] * bool(needs.cpu)
+        parts += [f"{needs.memory_mib} MiB of memory"] * bool(needs.memory_mib)
+        need = f"needs {' and '.join(parts) or 'a CPU'}"
+        need += f" on each of {job.num_nodes} nodes" if job.num_nodes > 1 else f" on {job.node}" if job.node else ""
+        causes["have room"] += found
+        said = ", ".join(tally(number, cause) for cause, number in causes.most_common() if number)
+        host = self._draft.board.host_named.get(job.node or "")
+        if host and host.name in self._runs.busy:
+            said += f" {self._runs.busy[host.name]}" * said.endswith("training")
+        elif host and causes["are full"] and not found:
+            said += f"; its {blocked(max(host.slots.values(), key=lambda slot: slot.free))}"
+        return f"{need}: {said}"
+
+    def _write(self, job: Job, case: Case, spots: list[Spot]) -> None:
+        script, entry = self._draft.script, case.entry
+        claim = Claim(f"the job {job.name}", 0, job.share_mib, tuple(spots))
+        self._draft.board.book(claim)
+        names = tuple(host.name for host, _ in spots)
+        after = (*script.room_for(claim), *(step for name in names for step in self._runs.stops.get(name, ())))
+        shelved = {item for node in self._snapshot.nodes if node.reachable for item in node.shelf}
+        checkpoints = (f"{case.id}.checkpoint{turn}" for turn in range(entry.turn, 0, -1))
+        checkpoint = next((item for item in checkpoints if item in shelved), None)
+        reason = "resumes from its checkpoint" if checkpoint else "it is queued" if entry.at else "it has not run yet"
+        own = {"job": job.name, "run": case.id, "attempt": entry.attempt, "turn": entry.turn, "reason": reason}
+        for rank, (host, slots) in enumerate(spots):
+            gpus = tuple(slot.card.index for slot in slots)
+            where = {"node": host.name, "rank": rank, "gpus": gpus, "share_mib": job.share_mib}
+            script.add(Train, after, trainer=trainer_id(case.id, entry.turn), checkpoint=checkpoint, **where, **own)
+            self._runs.busy[host.name] = job.name
+
+    def _wait(self, job: Job, code: Why, reason: str, until: float | None = None) -> None:
+        self._draft.script.waiting.append(Wait("job", job.name, code, reason, until))
