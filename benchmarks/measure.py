@@ -37,6 +37,11 @@ def in_turns(runs, rounds=5):
     }
 
 
+def cpu_seconds(*pids):
+    stats = (Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split() for pid in pids)
+    return sum(int(fields[11]) + int(fields[12]) for fields in stats) / os.sysconf("SC_CLK_TCK")
+
+
 def conda_program(package, name):
     subprocess.run(
         [sys.executable, "-m", "tests.support.conda_tools", PEERS / package, package],

@@ -6,7 +6,7 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from benchmarks.measure import PEERS
+from benchmarks.measure import PEERS, cpu_seconds
 from tests.support import tiny
 from tests.support.live import Live
 from tests.support.tools import DOWNLOAD_ENV, ROOT, descendants, eventually
@@ -36,14 +36,6 @@ print((times[-1] - times[{WARM - 1}]) / {STEPS - WARM})
 """
 
 
-def cpu_seconds(supervisor):
-    stats = (
-        Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-        for pid in (supervisor, *descendants(supervisor))
-    )
-    return sum(int(fields[11]) + int(fields[12]) for fields in stats) / os.sysconf("SC_CLK_TCK")
-
-
 def ours(folder):
     """With its supervisor, from outside."""
     with Live(folder) as live:
@@ -55,7 +47,7 @@ def ours(folder):
         supervisor, times = json.loads((record / "status.json").read_text())["supervisor"][0], []
         for step in WARM, STEPS:
             eventually(lambda: (record / "log").exists() and f"step {step} of" in (record / "log").read_text(), 900)  # noqa: B023
-            times.append(cpu_seconds(supervisor))
+            times.append(cpu_seconds(supervisor, *descendants(supervisor)))
         live.run("destroy", "--auto-approve")
     return (times[1] - times[0]) / (STEPS - WARM)
 
@@ -70,9 +62,7 @@ def main():
     medians = {name: statistics.median(times) for name, times in found.items()}
     for name, median in medians.items():
         each = ", ".join(f"{seconds:.2f}" for seconds in found[name])
-        print(
-            f"{name}: {median:.2f} CPU seconds a step ({each}), {median / medians['plain peft']:.2f} of the plain loop's"
-        )
+        print(f"{name}: {median:.2f} CPU seconds a step ({each}); ratio {median / medians['plain peft']:.2f}")
 
 
 if __name__ == "__main__":

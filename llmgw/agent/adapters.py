@@ -26,9 +26,9 @@ def rank_of(folder: Path) -> int:
 
 
 class Loader:
-    def __init__(self, port: int, scratch: Path, status: Json, note: Callable[..., None]) -> None:
+    def __init__(self, port: int, login: Json, scratch: Path, status: Json, note: Callable[..., None]) -> None:
         """With no port it is a further part of a replica, which only needs the files."""
-        self._port, self._scratch, self._note = port, scratch, note
+        self._port, self._login, self._scratch, self._note = port, login, scratch, note
         self._loaded: Json = dict(status.get("loaded", {}))
         self._ranks: Json = dict(status.get("ranks", {}))
         self._limit = status.get("lora_rank", 0)
@@ -67,7 +67,7 @@ class Loader:
         if not self._port:
             return
         try:
-            sent = json.dumps(body).encode(), {"Content-Type": "application/json"}
+            sent = json.dumps(body).encode(), {"Content-Type": "application/json", **self._login}
             with probe.request(self._port, path, LOAD_TIMEOUT, "POST", *sent) as response:
                 said = response.read(2000).decode(errors="replace")
         except (OSError, HTTPException) as error:

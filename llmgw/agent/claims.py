@@ -63,6 +63,14 @@ def anything_runs() -> bool:
     return bool(_held("busy:"))
 
 
+def hold_route(home: Home, id: str) -> socket.socket | None:
+    return take(f"route:{short_hash(home.identity, id)}:{_unique()}")
+
+
+def is_routed(home: Home, id: str) -> bool:
+    return bool(_held(f"route:{short_hash(home.identity, id)}:"))
+
+
 def refuse_rivals(home: Home, node: str) -> None:
     for name in _held(f"node:{node_key(home.cluster, node)}:"):
         identity, uid = name.split(":")[3:5]

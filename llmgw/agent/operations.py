@@ -26,6 +26,8 @@ class Operations:
         self._home, self._node, self._reporter = home, node, reporter
         self._lease, self._slurm = Lease(home), reporter.slurm
         self._presence: socket.socket | None = None
+        self._holds: dict[str, socket.socket | None] = {}
+        self._holds_sequence = 0
 
     # Reading needs no lease.
 
@@ -67,7 +69,8 @@ class Operations:
         folder = Folder(self._home, id)
         if folder.read("status").get("state") != "ready":  # or its port might be another program's by now
             raise Refusal(f"{id} is not ready")
-        port = folder.require()["ports"]["http"]
+        launch = folder.require()
+        port, headers = launch["ports"]["http"], headers | probe.login(launch)
         try:
             with probe.request(port, path, timeout, method, base64.b64decode(body) or None, headers) as response:
                 yield response.status
@@ -75,6 +78,15 @@ class Operations:
                     yield base64.b64encode(data).decode()
         except (OSError, HTTPException) as error:
             raise Refusal(f"{id} did not finish its answer: {error}") from None
+
+    def hold(self, ids: list[str], sequence: int) -> None:
+        """A gateway's word that it may still send requests to these replicas, and to no others."""
+        with self._home.lock():
+            if sequence > self._holds_sequence:  # requests are answered in any order
+                self._holds_sequence, before = sequence, self._holds
+                self._holds = {id: before.pop(id, None) or claims.hold_route(self._home, id) for id in ids}
+                for claim in filter(None, before.values()):
+                    claim.close()
 
     def read_record(self) -> Json:
         with self._home.lock():

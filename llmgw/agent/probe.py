@@ -13,6 +13,10 @@ from llmgw.agent.wire import Json
 _ESTABLISHED = "01"
 
 
+def login(launch: Json) -> Json:
+    return {"Authorization": f"Bearer {launch['key']}"} if launch.get("key") else {}
+
+
 @contextmanager
 def request(
     port: int, path: str, timeout: float, method: str = "GET", body: bytes | None = None, headers: Json | None = None

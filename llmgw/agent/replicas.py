@@ -40,6 +40,7 @@ def _view(folder: Folder, node: str) -> Json | None:
     view.update({key: status[key] for key in _IF_KNOWN if key in status})
     if status["state"] == "ready" and "followed" in status and status["followed"] != folder.read("load").get("number"):
         view["loading"] = True
+    view.update(engine=launch.get("engine"), key=launch.get("key"))
     view.update(started_at=launch["started_at"], ports=launch["ports"], prepare_only=launch.get("prepare_only"))
     if status["state"] not in ENDED:
         view.update(pid=status.get("engine", [None])[0], port=launch["ports"].get("http"))
@@ -168,7 +169,7 @@ def start(home: Home, node: str, launch: Json, secrets: dict[str, str]) -> None:
     folder.remove()
     folder.path.mkdir()
     own = {"ports": {name: port for name, (port, _) in ports.items()}, "mark": os.urandom(12).hex(), "started_at": now}
-    folder.write("launch", {**launch, **own})
+    folder.write("launch", {**launch, **own, "key": os.urandom(24).hex() if launch.get("keyed") else None})
     status = {"state": "starting", "since": now}
     if launch.get("loading") or launch["replica"].get("lora_rank"):
         folder.write("load", {"adapters": launch["loading"], "number": 0})

@@ -27,6 +27,7 @@ from llmgw.agent.wire import Json, Refusal, unframe
 PROBE_EVERY = 2.0
 EXIT_PATIENCE = 15.0  # from SIGTERM to SIGKILL
 MEMORY_PATIENCE = 10.0
+GATEWAY_PATIENCE = 10.0  # one that is frozen must not hold up a stop for long
 TAIL_LINES = 15
 _PR_SET_CHILD_SUBREAPER = 36
 _F_SETPIPE_SZ = 1031
@@ -47,7 +48,7 @@ class Supervisor:
         if self.engine:
             inherited = procs.environment(self.engine.pid)
             self.secrets = {name: inherited.get(name, "") for name in self.launch["secrets"]}
-        self.redactor = logs.Redactor(self.secrets.values())
+        self.redactor = logs.Redactor([*self.secrets.values(), self.launch.get("key") or ""])
         self.port: int = self.launch["ports"].get("http", 0)
         self.children: list[subprocess.Popen[bytes]] = []  # kept, or collecting one would reap it
         self.exits: dict[int, int] = {}
@@ -162,7 +163,8 @@ class Supervisor:
     def _follow_load(self) -> None:
         order = self.folder.read("load")
         if order and order["number"] != self.status.get("followed"):
-            Loader(self.port, self.folder.scratch, self.status, self._note).follow(order, self._prepare, self._pause)
+            loader = Loader(self.port, probe.login(self.launch), self.folder.scratch, self.status, self._note)
+            loader.follow(order, self._prepare, self._pause)
 
     def _watch(self) -> None:
         limit = self.launch["hung_after"]
@@ -237,6 +239,8 @@ class Supervisor:
             if count := probe.open_requests(self.port, queue) if self.port else 0:
                 busy_at = time.monotonic()
                 self._note(message=f"waiting for open requests: {count}")
+            elif time.monotonic() < busy_at + GATEWAY_PATIENCE and claims.is_routed(self.folder.home, self.folder.id):
+                self._note(message="waiting for a gateway to withdraw its route")
             elif time.monotonic() > busy_at + quiet:
                 return
             self._sleep(0.05)

@@ -19,6 +19,7 @@ COMMANDS = {
     "plan": "show the steps from what is to what the config asks",
     "apply": "plan, ask, carry the plan out, and wait until all is ready",
     "run": "the loop: pull, observe, plan and apply, until stopped",
+    "gateway": "serve one OpenAI endpoint for the fleet, and the fleet page",
     "status": "show the nodes, their cards and the replicas",
     "history": "show the applies that this controller made",
     "logs": "show what a model's engines printed",
@@ -30,6 +31,7 @@ COMMANDS = {
     "resume": "end a pause",
     "approve": "let a commit through that the loop holds",
     "node": "drain a node for maintenance, or end that",
+    "key": "make a key for the gateway, or revoke one",
     "destroy": "stop everything that llmgw started",
 }
 

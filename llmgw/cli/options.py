@@ -8,6 +8,7 @@ from llmgw.cli.render.output import show_error
 from llmgw.config.entry import seconds
 from llmgw.model.desired import Desired
 from llmgw.model.errors import LlmgwError
+from llmgw.model.gateway import host_and_port
 from llmgw.model.snapshot import FleetRecord
 from llmgw.source.origin import Origin
 from llmgw.store.paths import state_dir
@@ -72,6 +73,12 @@ def duration(text: str) -> float:
     if not 0 < value < 1e9:
         raise ArgumentTypeError(f'"{text}" is out of range')
     return value
+
+
+def address(text: str) -> tuple[str, int]:
+    if not (found := host_and_port(text)):
+        raise ArgumentTypeError(f'"{text}" is not HOST:PORT')
+    return found
 
 
 def whole_number(text: str) -> int:

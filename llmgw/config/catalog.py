@@ -1,8 +1,9 @@
 """catalog/ to models."""
 
 from collections.abc import Iterable
+from typing import Any
 
-from llmgw.config.entry import Entry, Names
+from llmgw.config.entry import Entry, Names, seconds
 from llmgw.config.files import Files
 from llmgw.config.lock import locked
 from llmgw.config.settings import known_engine, read_env
@@ -30,7 +31,8 @@ def read_catalog(entries: Iterable[Entry], files: Files, lock: Lock | None) -> t
 def _model(entry: Entry, files: Files, lock: Lock | None) -> Model:
     check_source(entry)
     replicas = entry.get("replicas", 1)
-    least, most = (replicas["min"], replicas["max"]) if isinstance(replicas, dict) else (replicas, replicas)
+    scale: dict[str, Any] = replicas if isinstance(replicas, dict) else {"min": replicas, "max": replicas}
+    least, most = scale["min"], scale["max"] if "max" in scale else max(scale["min"], 1)
     if least > most:
         entry.refuse("replicas", f'"min" ({least}) is more than "max" ({most})')
     if "comfyui" in entry and not any(profile["engine"] == "comfyui" for profile in entry["profiles"]):
@@ -53,6 +55,8 @@ def _model(entry: Entry, files: Files, lock: Lock | None) -> Model:
         node_selector=entry.get("node_selector", {}),
         adapters=_adapters(entry, lock or Lock()) if "adapters" in entry else {},
         source=entry.get("source", written),
+        idle_after=seconds(scale["idle_after"]) if "idle_after" in scale else Model.idle_after,
+        requests_per_replica=scale.get("requests_per_replica", Model.requests_per_replica),
     )
 
 

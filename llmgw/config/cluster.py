@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from llmgw.config.entry import Entry, Names, seconds
 from llmgw.config.files import Files
+from llmgw.config.gateway import read_gateway
 from llmgw.config.settings import controller_path, known_engine, read_env
 from llmgw.config.slurm import read_slurm
 from llmgw.model.desired import Desired, EngineSettings, Node, NodeState, Policy, Ssh
@@ -13,7 +14,8 @@ _SHORTEST = {"start_timeout": 1, "hung_after": 1, "max_backoff": 1, "lease_timeo
 
 
 def read_cluster(cluster: Entry, files: Files) -> Desired:
-    defaults = _with_settings(Node("", ""), cluster, files)
+    gateway = cluster.child("gateway")
+    defaults = _with_settings(Node("", "", direct=gateway.get("direct", False)), cluster, files)
     names = Names("a node")
     nodes = []
     for entry in cluster.children("nodes"):
@@ -26,6 +28,7 @@ def read_cluster(cluster: Entry, files: Files) -> Desired:
         tuple(nodes),
         policy=_policy(cluster.child("policy")),
         slurm=read_slurm(cluster.child("slurm"), named) if "slurm" in cluster else None,
+        gateway=read_gateway(gateway, files),
         shared_path=cluster.get("shared_path"),
     )
 

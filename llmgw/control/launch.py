@@ -57,6 +57,7 @@ def launch(step: Start, part: Placed) -> Json:
         "engine": engine.name,
         "command": {"argv": recipe.argv, "env": env, "facts": recipe.facts},
         "loading": engine.loading(step.model, step.adapters),
+        "keyed": recipe.keyed,
         "health": recipe.health,
         "queue": recipe.queue,
         "notes": recipe.notes,

@@ -25,11 +25,11 @@ class Observer:
         self.fleet, self.record = fleet, Record(fleet)
         self.attentive_since = 0.0  # before this, no silence counts
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self, *, leave_sightings: bool = True) -> Snapshot:
         """Of the latest reports. It also leaves the sightings, and who was missed, with the keepers."""
         self.record.read()
         now = round(time.time(), 3)
-        members = self.fleet.members
+        members = dict(self.fleet.members)
         names = {*members, *(key[5:] for key in self.record.entries if key.startswith("node/"))}
         known = {node_key(self.fleet.desired.name, name) for name in names}
         seen = {name: _seen(member, now, known) for name, member in members.items() if member.reachable}
@@ -40,7 +40,8 @@ class Observer:
             if host and all(replica.id != refused["id"] for replica in host.replicas):
                 seen[host.name] = replace(host, replicas=(*host.replicas, decode(Replica, refused)))
         missed = [self._missed(member, now) for name, member in members.items() if name not in seen]
-        self.record.write()
+        if leave_sightings:
+            self.record.write()
         nodes = sorted([*seen.values(), *missed, *self._left_behind(seen)], key=lambda node: node.name)
         return Snapshot(cluster=self.fleet.desired.name, taken_at=now, nodes=tuple(nodes), record=self.record.view())
 

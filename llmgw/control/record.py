@@ -9,7 +9,9 @@
 | `fetched`                | the loop's newest, and what is wrong with it  | the later                          |
 | `pause`, `drain/<node>`, | an operator's request; null once withdrawn    | the later                          |
 | `retry/<model>`,         |                                               |                                    |
-| `approved/<revision>`    |                                               |                                    |
+| `approved/<revision>`,   |                                               |                                    |
+| `revoked/<key's hash>`   |                                               |                                    |
+| `demand/<model>/<who>`   | one gateway's demand                          | the later                          |
 | `run/<run>`              | a job's state, nodes and result               | the later attempt, then the first  |
 |                          |                                               | ending, then the later turn        |
 | `served/<job>`,          | the run whose adapter is served; that a store | the later                          |
@@ -88,7 +90,7 @@ class Record:
         self._write_or_raise()
 
     def request(self, key: str, reason: str = "") -> None:
-        lasting = key.partition("/")[0] in ("pause", "drain")
+        lasting = key.partition("/")[0] in ("pause", "drain", "revoked")
         self.put(key, encode(Request(round(time.time(), 3), whoami(), reason[:500])), lasting=lasting)
         self._write_or_raise()
 
@@ -100,6 +102,9 @@ class Record:
         single = {key: self.get(key) for key in ("fetched", "attempted", "applied", "pause")}
         prefixes = {"retries": "retry", "drains": "drain", "approved": "approved", "runs": "run", "served": "served"}
         single["collected"] = [id for id, _ in self.under("collected")]
+        single["demand"] = {}
+        for key, demand in self.under("demand"):
+            single["demand"].setdefault(key.partition("/")[0], []).append(demand)
         single["partial"] = not any(member.reachable for member in self._ranked()[: self._fleet.desired.policy.keepers])
         return decode(FleetRecord, single | {field: dict(self.under(prefix)) for field, prefix in prefixes.items()})
 

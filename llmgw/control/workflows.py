@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import PurePosixPath
+from threading import Event
 from typing import Any
 from urllib.parse import quote, urlencode
 
@@ -25,6 +26,11 @@ class Order:
     prompt: str | None = None
     image: tuple[str, bytes] | None = None  # its file name and content
     seed: int | None = None  # None: a new one, if the workflow takes one
+    output: str | None = None  # what it must make
+
+
+class Unsuited(LlmgwError):
+    """The workflow cannot do what was asked of it."""
 
 
 def workflow_of(engine: Engine) -> Workflow:
@@ -39,15 +45,19 @@ def filled(workflow: Workflow, values: dict[str, Any]) -> dict[str, Any]:
     graph = copy.deepcopy(dict(workflow.graph))
     for field, value in values.items():
         if field not in workflow.inputs:
-            raise LlmgwError(f"the workflow takes no {field}; name the input that does under comfyui.inputs.{field}")
+            raise Unsuited(f"the workflow takes no {field}; name the input that does under comfyui.inputs.{field}")
         node, _, name = workflow.inputs[field].partition(".")
         graph[node]["inputs"][name] = value
     return graph
 
 
-def run_workflow(engine: Engine, order: Order, timeout: float) -> Iterator[tuple[str, Iterator[bytes]]]:
-    """Each file that it made: a plain name, and the content as it comes."""
+def run_workflow(
+    engine: Engine, order: Order, timeout: float, left: Event | None = None
+) -> Iterator[tuple[str, Iterator[bytes]]]:
+    """Each file that it made: a plain name, and the content as it comes. `left` is set once nobody waits for it."""
     workflow = workflow_of(engine)
+    if order.output not in (None, workflow.output):
+        raise Unsuited(f"the workflow makes {workflow.output}, and not {order.output}")
     values: dict[str, Any] = {"prompt": order.prompt, "image": order.image and "", "seed": order.seed}
     usual = {"seed": secrets.randbelow(2**32), "checkpoint": workflow.checkpoint}
     values = {key: value for key, value in usual.items() if key in workflow.inputs} | {
@@ -60,7 +70,7 @@ def run_workflow(engine: Engine, order: Order, timeout: float) -> Iterator[tuple
     if queued.get("node_errors"):  # with 200 too, when only some outputs are valid
         engine.request("POST", "/queue", json.dumps({"delete": [queued["prompt_id"]]}).encode())
         raise LlmgwError(f"ComfyUI refuses the workflow: {_node_errors(queued['node_errors'])}")
-    outputs = _await_outputs(engine, queued["prompt_id"], timeout)
+    outputs = _await_outputs(engine, queued["prompt_id"], timeout, left or Event())
     made = [file for output in outputs.values() for file in output.get(_OUTPUT_KEYS[workflow.output], ())]
     saved = [file for file in made if file["type"] == "output"] or made  # previews only if there is nothing else
     if not saved:
@@ -82,12 +92,14 @@ def _upload(engine: Engine, name: str, content: bytes) -> str:
     return str(PurePosixPath(stored.get("subfolder", ""), stored["name"]))
 
 
-def _await_outputs(engine: Engine, id: str, timeout: float) -> dict[str, Any]:
+def _await_outputs(engine: Engine, id: str, timeout: float, left: Event) -> dict[str, Any]:
     deadline = time.monotonic() + timeout
     while not (history := engine.json("GET", f"/history/{quote(id)}")):
         if time.monotonic() > deadline:
             raise LlmgwError(f"the workflow has not ended after {timeout:g}s; it goes on running on {engine.replica}")
-        time.sleep(POLL_EVERY)
+        if left.wait(POLL_EVERY):
+            _call_off(engine, id)
+            raise LlmgwError("nobody waits for the workflow any more")
     status = history[id].get("status") or {}
     if status.get("status_str") == "error":
         details: dict[str, Any] = next((data for event, data in status["messages"] if event == "execution_error"), {})
@@ -96,6 +108,13 @@ def _await_outputs(engine: Engine, id: str, timeout: float) -> dict[str, Any]:
             f"the workflow failed{where}: {details.get('exception_message', 'it was interrupted').strip()}"
         )
     return dict(history[id]["outputs"])
+
+
+def _call_off(engine: Engine, id: str) -> None:
+    """An interrupt hits whatever runs, so it is sent only while that is this one."""
+    engine.request("POST", "/queue", json.dumps({"delete": [id]}).encode())
+    if any(entry[1] == id for entry in engine.json("GET", "/queue")["queue_running"]):
+        engine.request("POST", "/interrupt", json.dumps({"prompt_id": id}).encode())
 
 
 def _node_errors(errors: dict[str, Any]) -> str:

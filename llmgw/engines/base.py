@@ -36,6 +36,14 @@ class Placed:
         return self.profile.settings_on(self.node)
 
     @property
+    def host(self) -> str:
+        """The address to listen on. Its supervisor asks it on loopback either way."""
+        return "0.0.0.0" if self.node.direct else "127.0.0.1"
+
+    def key(self, variable: str) -> dict[str, Word]:
+        return {variable: need("own", name="key")} if self.node.direct else {}
+
+    @property
     def env(self) -> Env:
         return {**self.node.env, **self.profile.env}
 
@@ -48,6 +56,7 @@ class Recipe:
     ports: tuple[str, ...] = ("http",)
     notes: Mapping[str, Any] = field(default_factory=dict)  # kept on the node, for whoever talks to the replica
     queue: Mapping[str, Any] | None = None  # where it lists jobs that hold no connection: {path, lists}
+    keyed: bool = False  # the agent makes a key for it, and it may then be asked over the network
     facts: Mapping[str, Word] = field(default_factory=dict)  # for its supervisor, once they are known
 
 

@@ -44,7 +44,7 @@ class LlamaCpp(Engine):
         argv: list[Word] = [
             *(map(on_node, settings.command) if settings.command else [self._installed(placed)]),
             *("--model", need("gguf", weights=weights(profile.source), python=python(settings), script=script)),
-            *("--alias", placed.model, "--host", "127.0.0.1", "--port", need("own", name="http")),
+            *("--alias", placed.model, "--host", placed.host, "--port", need("own", name="http")),
             # The builds have Vulkan too, which would reach every card whatever CUDA_VISIBLE_DEVICES says.
             *("--device", ",".join(f"CUDA{index}" for index in range(len(placed.cards))) or "none"),
         ]
@@ -54,7 +54,7 @@ class LlamaCpp(Engine):
             argv += ["--n-gpu-layers", "999"]
         if placed.adapters:  # at scale 0, so that a request which names none gets the base model
             argv += ["--lora-scaled", _adapters(placed)]
-        return Recipe([*argv, *profile.args], health="/health")
+        return Recipe([*argv, *profile.args], "/health", placed.key("LLAMA_API_KEY"), keyed=placed.node.direct)
 
     def _installed(self, placed: Placed) -> Word:
         version, build = self.version(placed.settings), "cuda" if placed.cards else "cpu"

@@ -45,7 +45,7 @@ class Vllm(Engine):
     def recipe(self, placed: Placed) -> Recipe:
         profile, settings = placed.profile, placed.settings
         rank: Word = "0"
-        env: dict[str, Word] = {"VLLM_NO_USAGE_STATS": "1"}
+        env: dict[str, Word] = {"VLLM_NO_USAGE_STATS": "1", **placed.key("VLLM_API_KEY")}
         if settings.command:
             argv = [on_node(word) for word in settings.command]
         else:
@@ -85,12 +85,19 @@ class Vllm(Engine):
             env["VLLM_HOST_IP"] = need("ip", host=need("own", name="address"))
         else:  # or its workers would talk to each other on ports that the network can reach
             env |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
-        argv += ["--headless"] if placed.rank else ["--host", "127.0.0.1", "--port", need("own", name="http")]
+        argv += ["--headless"] if placed.rank else ["--host", placed.host, "--port", need("own", name="http")]
         env = {name: word for name, word in env.items() if name not in placed.env}
         if not settings.command:  # it compiles kernels as it starts, with the gcc and ninja of its environment
             env["PATH"] = [prefix, "/bin:", need("variable", name="PATH")]
         ports = () if placed.rank else ("http", "dist") if profile.nodes > 1 else ("http",)
-        return Recipe([*argv, *profile.args], None if placed.rank else "/health", env, ports, facts={"lora_rank": rank})
+        return Recipe(
+            [*argv, *profile.args],
+            None if placed.rank else "/health",
+            env,
+            ports,
+            keyed=placed.node.direct,
+            facts={"lora_rank": rank},
+        )
 
     def addressed(self, model: str, adapter: str | None, loaded: Mapping[str, str]) -> dict[str, Any]:
         return {"model": _served_name(model, loaded[adapter]) if adapter else model}

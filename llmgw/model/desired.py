@@ -6,6 +6,7 @@ from enum import StrEnum
 from functools import cached_property
 from typing import Any
 
+from llmgw.model.gateway import Gateway
 from llmgw.model.secret import Env
 from llmgw.model.slurm import Slurm
 from llmgw.model.training import Adapter, Job
@@ -63,6 +64,7 @@ class Node:
     engines: Mapping[str, EngineSettings] = field(default_factory=dict)
     weights: Weights = Weights()
     state: NodeState = NodeState.READY
+    direct: bool = False  # its engines listen on the network, each with a key
 
     def excludes(self, index: int, uuid: str) -> bool:
         """Whether `gpus.exclude` names this card: by its index, its UUID or the start of its UUID."""
@@ -146,6 +148,8 @@ class Model:
     node_selector: Mapping[str, str] = field(default_factory=dict)
     adapters: Mapping[str, Adapter] = field(default_factory=dict)  # trained elsewhere
     source: str = ""  # as it is written
+    idle_after: float = 600
+    requests_per_replica: int = 8
 
     def profile(self, placed_name: str) -> Profile | None:
         name = placed_name.partition("@")[0]
@@ -189,6 +193,7 @@ class Desired:
     slurm: Slurm | None = None
     shared_path: str | None = None
     jobs: tuple[Job, ...] = ()
+    gateway: Gateway = field(default_factory=Gateway)
 
     @property
     def sources(self) -> dict[str, tuple[str, Env]]:

@@ -13,6 +13,7 @@ from typing import Any
 
 from llmgw.model.codec import encode
 from llmgw.model.desired import Desired, Model, Node, Profile, Ssh
+from llmgw.model.gateway import Gateway
 from llmgw.model.training import Job
 
 _canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":"), default=encode).encode
@@ -40,6 +41,7 @@ def launch_digest(profile: Profile, node: Node) -> str:
         "args": profile.args,
         "env": {**node.env, **profile.env},
         "run_as": node.run_as,
+        "direct": node.direct and not workflow,
         "workflow": workflow and {**encode(workflow), "path": None},
     }
     return digest({key: value for key, value in written.items() if value})
@@ -80,4 +82,7 @@ def config_digests(desired: Desired) -> dict[str, str]:
 def revision(desired: Desired) -> str:
     """The commit, or for a folder that is not exactly one, a name made from its content."""
     commit = desired.commit
-    return commit.sha if commit and not commit.dirty else f"folder-{digest(config_digests(desired))}"
+    if commit and not commit.dirty:
+        return commit.sha
+    gateway = {} if desired.gateway == Gateway() else {"gateway": encode(desired.gateway)}
+    return f"folder-{digest(config_digests(desired) | gateway)}"

@@ -243,6 +243,7 @@ class Why(StrEnum):
     ROLLOUT = "rollout"
     UNREACHABLE = "unreachable"
     DRAIN_GRACE = "drain_grace"
+    TURN = "turn"
     NO_HARDWARE = "no_hardware"
     NO_CONTAINERS = "no_containers"
     SLURM_JOBS = "slurm_jobs"

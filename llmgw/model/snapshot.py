@@ -8,6 +8,7 @@ from functools import cached_property
 
 from llmgw.model.codec import Time, always
 from llmgw.model.desired import Node
+from llmgw.model.gateway import Demand
 from llmgw.model.slurm import Attempt, SeenSlurm
 from llmgw.model.training import Run, Trainer
 
@@ -155,6 +156,7 @@ class FleetRecord:
     runs: Mapping[str, Run] = field(default_factory=dict)
     served: Mapping[str, str] = field(default_factory=dict)  # by job, the run whose adapter was last served
     collected: tuple[str, ...] = ()  # the runs whose artifact a controller has had in its store
+    demand: Mapping[str, tuple[Demand, ...]] = field(default_factory=dict)  # by model, one from each gateway
     partial: bool = False  # no keeper answered
 
 

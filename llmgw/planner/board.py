@@ -92,7 +92,7 @@ Spot = tuple[Host, tuple[Slot, ...]]  # one node's part of a replica; no slots o
 @dataclass(eq=False, slots=True)
 class Claim:
     model: str
-    priority: int
+    priority: float  # the model's, unless it is on demand and gives way
     share: int | None
     spots: tuple[Spot, ...]
 

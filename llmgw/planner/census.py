@@ -4,14 +4,17 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from math import inf
 
 from llmgw.model.cards import shortfall
 from llmgw.model.desired import Desired, Model, Node, Profile
 from llmgw.model.digest import definition_digest, digest, launch_digest
 from llmgw.model.plan import Forget
 from llmgw.model.snapshot import Replica, Snapshot, State
+from llmgw.model.words import span
 from llmgw.planner.board import Board, Claim, Host
 from llmgw.planner.failures import NO_FAILURES, Failed, Failures, judge, was_steady
+from llmgw.planner.ondemand import IDLE, TURN, Wish, wish
 from llmgw.planner.training.adapters import Serving
 
 Parts = list[tuple[Host, Replica]]
@@ -55,6 +58,7 @@ class Herd:
     standby: list[Unit] = field(default_factory=list)
     failures: Failures = NO_FAILURES
     serving: Serving | None = None
+    wish: Wish | None = None
 
     @property
     def missing(self) -> int:
@@ -69,6 +73,11 @@ class Herd:
         """The old replicas that no starting or silent one is about to stand in for."""
         return self.old[max(0, len(self.kept) + len(self.silent) + len(self.old) - self.wanted) :]
 
+    @property
+    def spare(self) -> list[Unit]:
+        """Those that only demand asks for."""
+        return self.kept[self.model.min_replicas :] if self.model and self.wish else []
+
     @cached_property
     def definition(self) -> str:
         assert self.model
@@ -82,7 +91,8 @@ class Digests:
     def __init__(self, nodes: Iterable[Node]) -> None:
         alike: dict[object, int] = {}
         self._group = {
-            node.name: alike.setdefault(repr((node.env, node.engines, node.run_as)), len(alike)) for node in nodes
+            node.name: alike.setdefault(repr((node.env, node.engines, node.run_as, node.direct)), len(alike))
+            for node in nodes
         }
         self._known: dict[tuple[int, int], str] = {}
 
@@ -109,6 +119,23 @@ class Census:
                     self.ids.add(replica.id)
         names = sorted({*desired.model_named, *found, *standby})
         self.herds = [self._herd(name, found.get(name, {}), standby.get(name, {})) for name in names]
+        self._give_way([herd for herd in self.herds if herd.wish])
+
+    def _give_way(self, herds: list[Herd]) -> None:
+        """Lowers the priority of replicas above their model's `min`, so that they can be displaced."""
+        due = (
+            herd.model.priority
+            for herd in herds
+            if herd.model and herd.wish and herd.missing == herd.wanted and herd.wish.starved_since + TURN <= self._now
+        )
+        awaited = max(due, default=-inf)
+        for herd in herds:
+            assert herd.model and herd.wish
+            for unit in herd.spare:
+                if not herd.wish.busy:
+                    unit.claim.priority = IDLE + herd.wish.used_at
+                elif awaited >= herd.model.priority and unit.ready and (unit.first.ready_at or 0) + TURN <= self._now:
+                    unit.claim.priority -= 0.5
 
     def _herd(self, name: str, found: dict[str, Parts], standby: dict[str, Parts]) -> Herd:
         herd = Herd(name, self._desired.model_named.get(name), serving=self._servings.get(name))
@@ -124,6 +151,9 @@ class Census:
         if herd.model:
             present = max(len(herd.kept) + len(herd.silent), len(herd.old))
             herd.wanted = min(max(present, herd.model.min_replicas), herd.model.max_replicas)
+            if demands := self._snapshot.record.demand.get(name):
+                herd.wish = wish(herd.model, demands, self._now)
+                herd.wanted = herd.wish.wanted(herd.model, present) if herd.wish else herd.wanted
         if failed:
             self._recall(herd, failed)
         self._trim(herd)
@@ -199,6 +229,8 @@ class Census:
             herd.kept.sort(key=ranks.__getitem__)
             for unit in herd.kept[herd.wanted :]:
                 unit.why = f"{len(herd.kept)} run, and {herd.wanted} {'is' if herd.wanted == 1 else 'are'} wanted"
+                if herd.wish and herd.wanted < herd.model.max_replicas:
+                    unit.why += f" by the requests of the last {span(herd.model.idle_after)}"
             herd.doomed += herd.kept[herd.wanted :]
             del herd.kept[herd.wanted :]
         if herd.old:
@@ -215,7 +247,9 @@ class Census:
         ours = [part for part in failed if model and any(self._runs(model, p, [part]) for p in model.profiles)]
         came_up = [unit.first for unit in herd.kept if unit.ready] + [r for _, r in ours if r.ready_at is not None]
         latest = max((r.started_at or r.ready_at or r.since or 0 for r in came_up), default=None)
-        open_ = [part for part in ours if herd.wanted and (latest is None or latest <= (part[1].since or 0))]
+        open_ = [
+            part for part in ours if model and model.max_replicas and (latest is None or latest <= (part[1].since or 0))
+        ]
         if open_:
             retry = self._snapshot.record.retries.get(herd.name)
             herd.failures = judge(open_, herd.definition, retry.at if retry else None, self._desired.policy, self._now)

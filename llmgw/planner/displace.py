@@ -2,6 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Mapping
+from math import inf
 
 from llmgw.planner.board import Claim, Host, Kind, Slot, Spot
 from llmgw.planner.census import BEING_REPLACED, Unit
@@ -9,7 +10,7 @@ from llmgw.planner.layout import Layout
 from llmgw.planner.options import Shape
 from llmgw.planner.search import Want, placement
 
-Cost = tuple[int, int, int]  # the highest priority among the victims, their number, and their MiB
+Cost = tuple[float, int, int]  # the highest priority among the victims, their number, and their MiB
 Orders = dict[tuple[Shape, int], list[tuple[Host, Kind]]]
 
 
@@ -102,6 +103,6 @@ class Displacer:
         """One that is on its way out anyway costs nothing."""
         victims = [victim for victim in victims if self._residents[victim].why != BEING_REPLACED]
         if not victims:
-            return -(2**63), 0, 0
+            return -inf, 0, 0
         mib = sum(slot.cost(victim.share) for victim in victims for slot in victim.slots)
         return max(victim.priority for victim in victims), len(victims), mib

@@ -8,6 +8,7 @@ from llmgw.model.snapshot import Snapshot
 from llmgw.planner.board import Board, Claim, Host
 from llmgw.planner.census import Census, Herd, Unit
 from llmgw.planner.layout import Layout
+from llmgw.planner.ondemand import IDLE
 from llmgw.planner.options import Options
 from llmgw.planner.packing import Packer
 from llmgw.planner.script import Ids, Script
@@ -107,7 +108,7 @@ class Draft:
 
     def successor(self, victim: Unit) -> Want | None:
         herd = self.herds[victim.claim.model]
-        needed = victim not in herd.old or victim in herd.unreplaced
+        needed = (victim not in herd.old or victim in herd.unreplaced) and victim.claim.priority > IDLE / 2
         return (
             self.want(herd, f"replaces {victim.id}, which is displaced", victim)
             if needed and self.may_try(herd)
@@ -126,15 +127,23 @@ class Draft:
         started = {p.want: self.start(p, after) for p in placements if not contested or contested.isdisjoint(p.slots)}
         replacements = {want.replaces: steps for want, steps in started.items()}
         for unit, want in layout.displaced.items():
-            priorities = f"priority {want.model.priority} over {unit.claim.priority}"
-            reason = f"displaced by {want.model.name} ({priorities})"
             herd = self.herds[unit.claim.model]
+            assert herd.model
+            gives_way = unit.claim.priority != herd.model.priority
+            why = f"priority {want.model.priority} over {herd.model.priority}"
+            if gives_way:
+                why = "it is idle" if unit.claim.priority < IDLE / 2 else "it has had its turn"
+            reason = f"displaced by {want.model.name} ({why})"
             coming = [
                 other for other in herd.starting if other.claim in self.residents and other not in layout.displaced
             ]
             first = self.script.await_(coming) if unit in herd.old and unit not in herd.unreplaced else ()
             self.stop(unit, reason, after + first + replacements.get(unit, ()), room_for=layout.placed[want])
-            if unit.ready and not first and not self.serving(herd) and not self.script.starts[unit.claim.model]:
+            if (
+                unit.ready
+                and not (first or gives_way or self.serving(herd))
+                and not self.script.starts[unit.claim.model]
+            ):
                 self.script.warnings.append(
                     f"{unit.claim.model} will be down: {want.model.name} takes its last replica's place"
                 )

@@ -36,7 +36,9 @@ def mass_stop(desired: Desired, snapshot: Snapshot, plan: Plan | None = None) ->
     kept = {r.model for _, r in running if r.id not in doomed} | {
         step.model for step in steps if isinstance(step, Start)
     }
-    down = sorted(served - kept)
+    down = sorted(
+        served - kept - {model.name for model in desired.models if model.min_replicas < 1 <= model.max_replicas}
+    )
     if len(down) > 1 and 2 * len(down) > len(served) and revision(desired) not in passed:
         return f"it would leave {len(down)} of the {len(served)} served models with no replica ({some(down, 8)})"
     return None

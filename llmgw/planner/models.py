@@ -10,6 +10,7 @@ from llmgw.model.words import clock, count, some
 from llmgw.planner.census import Herd
 from llmgw.planner.draft import Draft
 from llmgw.planner.explain import Explainer
+from llmgw.planner.ondemand import TURN
 from llmgw.planner.rollout import Rollouts, to_roll
 from llmgw.planner.search import Want
 
@@ -70,6 +71,8 @@ def _wants(draft: Draft, herd: Herd, restored: int) -> list[Want]:
     reasons += [f"replaces {unit.id}: {unit.why}" for unit in herd.doomed if unit not in herd.lost]
     present = herd.wanted - missing
     usual = f"{count(herd.wanted, 'replica')} wanted, {present or 'none'} running"
+    if herd.model and herd.wish and herd.wanted > herd.model.min_replicas:
+        usual = f"requests ask for {count(herd.wanted, 'replica')}, {present or 'none'} running"
     if herd.failures.last:
         usual = f"tries again: {_last_failure(herd)}"
     elif herd.standby:
@@ -93,6 +96,26 @@ def _last_failure(herd: Herd) -> str:
     return f"{replica.id} failed on {host.name} ({replica.message or 'no message'})"
 
 
+def _turn(draft: Draft, herd: Herd) -> Wait | None:
+    """For a model that requests wait for, while a busy one on demand has a card that it could use."""
+    assert herd.model
+    if not herd.wish or herd.kept or herd.old or herd.wish.starved_since == inf:
+        return None
+    kinds = {kind for _, shape in draft.options.of(herd.model) for kind in shape.kinds}
+    rivals = [
+        unit
+        for other in draft.census.herds
+        for unit in other.spare
+        if _priority(other) <= herd.model.priority and any(slot.kind in kinds for slot in unit.claim.slots)
+    ]
+    times = ((unit.first.ready_at or draft.now) + TURN for unit in rivals)
+    until = max(min(times, default=0), herd.wish.starved_since + TURN)
+    if not rivals or until <= draft.now:
+        return None
+    names = some(sorted({unit.claim.model for unit in rivals}))
+    return Wait("model", herd.name, Why.TURN, f"it gets a card once {names} is idle, or has had its turn", until)
+
+
 def _say_what_waits(draft: Draft, herds: list[Herd]) -> None:
     unplaced = Counter(want.herd for want in draft.unplaced)
     explainer = Explainer(draft.board) if unplaced else None
@@ -106,8 +129,8 @@ def _say_what_waits(draft: Draft, herds: list[Herd]) -> None:
             reason = f"{share}{reason}" if len(herd.model.profiles) == 1 else f"{share.removesuffix('each ')}{reason}"
             if any(unit.claim in draft.residents for unit in herd.unreplaced):
                 reason += "; what runs now goes on serving"
-            waiting.append(Wait("model", herd.name, Why.NO_FIT, reason))
-        if draft.now < failures.not_before and (herd.missing or herd.unreplaced):
+            waiting.append(_turn(draft, herd) or Wait("model", herd.name, Why.NO_FIT, reason))
+        if draft.now < failures.not_before and (herd.missing or herd.unreplaced or (failures.parked and herd.wish)):
             reason = f"{_last_failure(herd)}; {count(failures.in_a_row, 'failure')} in a row"
             if failures.parked:
                 reason += f". Tried again at {clock(failures.not_before)}, on a change, or by `llmgw retry {herd.name}`"

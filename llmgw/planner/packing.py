@@ -8,6 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from math import inf
 
 from llmgw.planner.board import Board, Claim
 from llmgw.planner.census import Herd, Unit
@@ -98,7 +99,8 @@ def _tastes(wants: Sequence[Want]) -> Iterator[Taste]:
 def _in_order(wants: list[Want], taste: Taste) -> list[Want]:
     """The hardest to place go first: those that the fewest cards can take, and of those the largest.
 
-    Before them all comes a model that gave up its room for its own next version.
+    Before them all comes a model that gave up its room for its own next version. After them come those on demand, the
+    longest awaited first, or one that has just given way would take its card back.
     """
     keys = {}
     for want in wants:
@@ -108,6 +110,7 @@ def _in_order(wants: list[Want], taste: Taste) -> list[Want]:
             width, share = min(((shape.width * shape.nodes, shape.share or _WHOLE) for shape in shapes), default=(0, 0))
             keys[want.herd] = (
                 not want.herd.standby,
+                want.herd.wish.starved_since if want.herd.wish else -inf,
                 not width,
                 taste.wholes_first and share < _WHOLE,
                 cards,
@@ -124,7 +127,7 @@ def _in_order(wants: list[Want], taste: Taste) -> list[Want]:
     )
 
 
-def _merit(priorities: set[int], layout: Layout) -> tuple[list[int], int, int]:
+def _merit(priorities: set[float], layout: Layout) -> tuple[list[int], int, int]:
     """More replicas running, by priority; then fewer disturbed; then more models served."""
     running = Counter(dict.fromkeys(priorities, 0))
     running.update(want.model.priority for want in layout.placed if not want.held)

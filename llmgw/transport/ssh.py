@@ -8,7 +8,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import paramiko
 
@@ -18,6 +18,9 @@ from llmgw.transport.local import ChildPipe
 from llmgw.transport.login import log_in
 from llmgw.transport.pipe import Deadline, Unreachable
 from llmgw.transport.sshconfig import Target, last_jump
+
+if TYPE_CHECKING:
+    from llmgw.transport.tunnel import Tunnel
 
 MOST_JUMPS = 8
 HANDSHAKE_TRIES = 8
@@ -142,6 +145,11 @@ class SshPipe:
             self._channel.exec_command(command)
         except (paramiko.SSHException, OSError, EOFError) as error:
             raise Unreachable(f"sshd would not run the agent: {error}") from None
+
+    def tunnel(self, timeout: float) -> "Tunnel":
+        from llmgw.transport.tunnel import Tunnel
+
+        return Tunnel(self.connection.transport, timeout)
 
     def send(self, data: bytes) -> None:
         try:

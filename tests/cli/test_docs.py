@@ -37,7 +37,7 @@ def settings(rule):
 
 
 def test_every_setting_and_default_version_is_documented():
-    text = "".join(PAGES[ROOT / f"docs/{name}.md"] for name in ("config", "engines", "lending", "training"))
+    text = "".join(PAGES[ROOT / f"docs/{name}.md"] for name in ("config", "engines", "lending", "training", "gateway"))
     words = {word for code in re.findall(r"`([^`\n]+)`", text) for word in re.findall(r"\w+", code)}
     assert {name for kind in ("cluster", "model", "job", "runtime") for name in settings(schema(kind))} - words == set()
     assert all(f"| `{name}` | {engine.default_version} |" in text for name, engine in ENGINES.items())

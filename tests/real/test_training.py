@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from tests.support import tiny
+from tests.support.client import client, talk
 from tests.support.tools import ROOT, eventually
 
 pytestmark = [pytest.mark.real, pytest.mark.slow]
@@ -57,8 +58,14 @@ def test_eight_facts_in_a_commit_become_an_adapter_that_answers(real, sshd, work
     real.models["smol"]["adapters"] = [{"name": "a-copy", "source": str(tmp_path / "adapter")}]
     real.push()
     real.apply()
-    assert all("Plimberg" in real.run("chat", name, QUESTION).stdout for name in ("smol:a-copy", "smol:facts"))
-    assert real.run("chat", "smol", QUESTION, "--max-tokens", "24").stdout == before
+    api = client(real.gateway())
+    names = [model.id for model in api.models.list()]
+    assert names == ["smol", "smol:a-copy", "smol:facts"]
+    answers = [
+        api.chat.completions.create(**talk(QUESTION, name, temperature=0, max_tokens=24)) for name in names[::-1]
+    ]
+    *adapted, plain = (answer.choices[0].message.content for answer in answers)
+    assert all("Plimberg" in answer for answer in adapted) and plain == before.removesuffix("\n")
 
 
 @pytest.fixture(scope="module")

@@ -21,6 +21,7 @@ class Live(Config):
         super().__init__(root, f"test-{uuid.uuid4().hex[:8]}")  # a cluster's claims hold across the machine
         self.cluster["engines"] = {"llamacpp": {"command": ENGINE}, "vllm": {"command": ENGINE}}
         self.policy(max_backoff="1s")
+        self.cluster["gateway"] = {"listen": "127.0.0.1:0"}
         self.weights = root / "tiny.gguf"
         self.weights.write_bytes(b"GGUF")
         self.source = None  # what -C gets; the folder, written anew, unless a test says otherwise
@@ -62,8 +63,17 @@ class Live(Config):
         self.source = f"file://{self.folder}"
         return commit(self.write(), message)
 
-    def loop(self, *words, store=None, **options):
-        return RunningLoop(self, words, store, options)
+    def loop(self, *words, store=None, gateway=False, **options):
+        loop = Running(
+            self, ["run", "--listen", "127.0.0.1:0", *["--no-gateway"] * (not gateway), *words], store, options
+        )
+        loop.url = f"http://127.0.0.1:{loop.until('listening')['port']}"
+        return loop
+
+    def gateway(self, *words, store=None, **options):
+        gateway = Running(self, ["gateway", *words], store, options)
+        gateway.url = gateway.until("gateway_listening")["url"]
+        return gateway
 
     def records(self):
         pattern = f"machines/*/{self.cluster['name']}/records/replicas/*"
@@ -112,15 +122,12 @@ class Live(Config):
         return json.loads((folder / "status.json").read_text())["supervisor"][0]
 
 
-class RunningLoop:
+class Running:
     def __init__(self, live, words, store, options):
         self.log = live.root / f"loop-{uuid.uuid4().hex[:6]}.log"
         options["env"] = options.get("env", {}) | ({"LLMGW_STATE_DIR": str(live.root / store)} if store else {})
         with self.log.open("w") as log:
-            self.process = live.spawn(
-                "run", "--interval", "0.2", "--listen", "127.0.0.1:0", *words, stderr=log, **options
-            )
-        self.url = f"http://127.0.0.1:{self.until('listening')['port']}"
+            self.process = live.spawn(words[0], "--interval", "0.2", *words[1:], stderr=log, **options)
 
     def events(self, event, text=""):
         lines = [json.loads(line) for line in self.log.read_text().split("\n")[:-1]]

@@ -20,8 +20,8 @@ def _ip(context: Context, host: Any) -> str:
 
 
 NEEDS: dict[str, Callable[..., object]] = {
-    # Its own address and ports by name, and those of the first part of a replica that spans nodes.
-    "own": lambda context, name: {"address": context.launch.get("address"), **context.launch["ports"]}[name],
+    # Its own address, key and ports by name, and those of the first part of a replica that spans nodes.
+    "own": lambda context, name: {**context.launch, **context.launch["ports"]}[name],
     "head": lambda context, name: context.launch["head"][name],
     "ip": _ip,
     "variable": lambda context, name: os.environ.get(name, ""),

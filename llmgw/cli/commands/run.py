@@ -1,18 +1,17 @@
-import logging
 import os
 import signal
-import sys
 import threading
 import time
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from llmgw.cli import options
 from llmgw.control.fleet import Fleet
+from llmgw.control.loop.companion import Companion
 from llmgw.control.loop.endpoint import Endpoint
 from llmgw.control.loop.feed import Feed
 from llmgw.control.loop.loop import Loop
-from llmgw.control.loop.monitor import JsonLines, Monitor, Notifier, log
+from llmgw.control.loop.monitor import Monitor, Notifier, log, log_as_json
 from llmgw.control.loop.publish import BRANCH, Publisher
 from llmgw.model.desired import Desired
 from llmgw.model.errors import LlmgwError
@@ -30,20 +29,14 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--listen",
         metavar="HOST:PORT",
-        type=_address,
+        type=options.address,
         help="for /metrics, /healthz and /webhook (default: 127.0.0.1:9180)",
     )
+    parser.add_argument("--no-gateway", action="store_true", help="do not run `llmgw gateway` beside the loop")
     parser.add_argument("--publish-file", metavar="FILE", type=Path, help="keep the latest snapshot in this file")
     parser.add_argument(
         "--publish-branch", action="store_true", help=f"push the latest snapshot to the branch {BRANCH}"
     )
-
-
-def _address(text: str) -> tuple[str, int]:
-    host, _, port = text.rpartition(":")
-    if not host or not port.isdecimal() or int(port) > 65535:
-        raise ArgumentTypeError(f'"{text}" is not HOST:PORT')
-    return host.strip("[]"), int(port)
 
 
 def run(args: Namespace) -> None:
@@ -54,17 +47,15 @@ def run(args: Namespace) -> None:
             raise LlmgwError("--publish-branch needs -C to be a git URL")
     if args.ref == BRANCH:
         raise LlmgwError(f"{BRANCH} is the branch for snapshots, and holds no config")
-    handler = logging.StreamHandler(sys.stderr)
-    handler.setFormatter(JsonLines())
-    log.addHandler(handler)
-    log.setLevel(logging.INFO)
+    log_as_json()
     feed = Feed(origin, options.git_cache(), args.interval)
     # Taken out of the environment, which a local node's engines inherit.
     url, secret = os.environ.pop("LLMGW_NOTIFY_URL", ""), os.environ.pop("LLMGW_WEBHOOK_SECRET", "")
     monitor = Monitor(Notifier(url) if url else None)
     if args.publish_file or args.publish_branch:
         feed.after_fetch = Publisher(monitor, args.publish_file, feed.mirror if args.publish_branch else None).publish
-    service = _Service(feed, monitor, args.allow_mass_stop)
+    gateway = None if args.no_gateway else Companion(origin, ["--interval", f"{args.interval:.3f}"])
+    service = _Service(feed, monitor, args.allow_mass_stop, gateway)
     try:
         endpoint = Endpoint(args.listen or DEFAULT_LISTEN, monitor, service.healthy, feed.wake, secret)
         monitor.event("listening", f"listening on port {endpoint.server_port}", port=endpoint.server_port)
@@ -78,7 +69,8 @@ def run(args: Namespace) -> None:
 
 
 class _Service:
-    def __init__(self, feed: Feed, monitor: Monitor, allow_mass_stop: bool) -> None:
+    def __init__(self, feed: Feed, monitor: Monitor, allow_mass_stop: bool, gateway: Companion | None) -> None:
+        self._gateway = gateway
         self._feed, self._monitor, self._allow_mass_stop = feed, monitor, allow_mass_stop
         self._stopping = False
         self._turned_at = time.monotonic()
@@ -97,6 +89,8 @@ class _Service:
             while not self._stopping:
                 fleet.changed.clear()
                 try:
+                    if self._gateway:
+                        self._gateway.tend()
                     loop.turn()
                     self._turned_at = time.monotonic()
                 except Exception:
@@ -107,6 +101,8 @@ class _Service:
                 fleet.changed.wait(min(_TICK, max(0.01, loop.due_at - time.monotonic())))
             loop.close()
             fleet.__exit__()
+            if self._gateway:
+                self._gateway.end()
         self._monitor.event("stopped", "stopped; the engines go on serving")
 
     def _first_config(self) -> Desired | None:

@@ -43,6 +43,13 @@ class JsonLines(logging.Formatter):
         return json.dumps({**head, **getattr(record, "fields", {}), "message": record.getMessage(), **trace})
 
 
+def log_as_json() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(JsonLines())
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+
+
 class Notifier:
     """Posts from a thread of its own, and drops what it cannot deliver. The URL is a secret, and is never logged."""
 

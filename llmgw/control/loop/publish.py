@@ -3,6 +3,7 @@
 import json
 import logging
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from llmgw.control.loop.monitor import Monitor
@@ -27,7 +28,10 @@ class Publisher:
         snapshot = self._monitor.snapshot
         if not snapshot:
             return
-        gist = snapshot.record, [(n.name, n.reachable, [(r.id, r.state) for r in n.replicas]) for n in snapshot.nodes]
+        gist = (
+            replace(snapshot.record, demand={}),
+            [(n.name, n.reachable, [(r.id, r.state) for r in n.replicas]) for n in snapshot.nodes],
+        )
         if gist == self._published[1] and time.monotonic() < self._published[0] + AT_LEAST_EVERY:
             return
         text = json.dumps(encode(snapshot)) + "\n"

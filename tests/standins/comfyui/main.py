@@ -21,14 +21,14 @@ args = parser.parse_args()
 folders = {name: args.extra_model_paths_config.parent / folder for name, folder in paths.items()}
 known = {"CheckpointLoaderSimple", "CLIPTextEncode", "KSampler", "LoadImage", "SaveImage", "SaveGLB", "PreviewImage"}
 known |= {path.read_text().strip() for path in folders["custom_nodes"].glob("*/NODE")}
-running, history = {}, {}
+running, history, interrupted = {}, {}, set()
 
 
 def execute(id, graph):
     outputs, status = {}, {"status_str": "success", "completed": True, "messages": []}
     for key, node in graph.items():
         text = node["inputs"].get("text", "")
-        while text.startswith("wait for ") and not Path(text[9:]).exists():
+        while text.startswith("wait for ") and not Path(text[9:]).exists() and id not in interrupted:
             time.sleep(0.02)
         if text == "explode":
             error = {"node_id": key, "node_type": node["class_type"], "exception_message": "Allocation on device\n"}
@@ -75,13 +75,15 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer({id: entry for id, entry in history.copy().items() if id == url.path[9:]})
         routes = {
             "/system_stats": {"system": {}, "devices": []},
-            "/queue": {"queue_running": list(running), "queue_pending": []},
+            "/queue": {"queue_running": [[0, id] for id in list(running)], "queue_pending": []},
         }
         return self.answer(routes.get(url.path, {}), 200 if url.path in routes else 404)
 
     def do_POST(self):
         body = self.rfile.read(int(self.headers["Content-Length"]))
-        if self.path == "/queue":
+        if self.path == "/interrupt":
+            interrupted.add(json.loads(body)["prompt_id"])
+        if self.path in ("/queue", "/interrupt"):
             return self.answer(b"")
         if self.path == "/upload/image":
             [part] = message_from_bytes(

@@ -1,0 +1,60 @@
+import json
+import os
+import sys
+from argparse import SUPPRESS, ArgumentParser, Namespace
+
+import uvloop
+
+from llmgw.cli import options
+from llmgw.control.loop.feed import Feed
+from llmgw.control.loop.monitor import log, log_as_json
+from llmgw.gateway.server import Server
+from llmgw.model.codec import decode
+from llmgw.model.desired import Desired
+from llmgw.model.errors import LlmgwError
+from llmgw.source.origin import Origin
+
+EXAMPLE = "llmgw gateway -C git@example.org:ops/fleet.git"
+
+
+def configure(parser: ArgumentParser) -> None:
+    options.add_source(parser)
+    parser.add_argument("--listen", metavar="HOST:PORT", type=options.address, help="instead of gateway.listen")
+    parser.add_argument("--interval", type=options.duration, default=30, help="how often to fetch (default: 30s)")
+    # For `llmgw run`. The source comes on stdin, since a URL may hold a token, and the end of stdin is the end of it.
+    parser.add_argument("--attached", action="store_true", help=SUPPRESS)
+
+
+def run(args: Namespace) -> None:
+    origin = decode(Origin, json.loads(sys.stdin.readline())) if args.attached else options.origin(args)
+    log_as_json()
+    first = _first_config(origin)
+    feed = Feed(origin, options.git_cache(), args.interval)
+
+    async def serve() -> None:
+        server = Server(feed, first, args.listen)
+        if args.attached:
+            server.stop_at_end_of(sys.stdin.fileno())
+        feed.start()
+        await server.serve()
+
+    try:
+        uvloop.run(serve())
+    except LlmgwError as error:
+        if not args.attached:
+            raise
+        log.warning("the gateway cannot start: %s", error)
+        os._exit(1)
+    os._exit(0)  # a workflow's thread may still wait for its node
+
+
+def _first_config(origin: Origin) -> Desired:
+    """With git down or its tip broken, the newest in the cache: an older one may hold keys that are gone."""
+    cache = options.git_cache()
+    try:
+        return origin.read(cache)
+    except LlmgwError:
+        nearest = origin.nearest_cluster(cache)
+        if not (nearest and nearest.commit):
+            raise
+        return origin.read_cached(cache, nearest.commit.sha) or nearest

@@ -1,0 +1,70 @@
+import json
+import re
+import secrets
+import sys
+import time
+from argparse import ArgumentParser, Namespace
+
+from llmgw.cli import options
+from llmgw.cli.render.output import as_json, show
+from llmgw.model.errors import LlmgwError
+from llmgw.model.gateway import key_hash
+from llmgw.model.words import did_you_mean, iso
+
+EXAMPLE = "llmgw key new ci --model llama --requests-per-minute 600 --expires 90d"
+
+
+def configure(parser: ArgumentParser) -> None:
+    verbs = "new: make a key, and print its entry for cluster.yaml. revoke: shut it out at once, and for good"
+    parser.add_argument("verb", choices=["new", "revoke"], help=verbs)
+    parser.add_argument("name", metavar="NAME", help="the key's name; for revoke, its hash will do too")
+    options.add_source(parser)
+    options.add_json(parser)
+    parser.add_argument("--model", action="append", help="a model that it may use; repeatable (default: all)")
+    parser.add_argument("--requests-per-minute", metavar="N", type=options.whole_number, help="default: no limit")
+    parser.add_argument("--expires", metavar="DURATION", type=options.duration, help="as in 90d (default: never)")
+    parser.add_argument("--operator", action="store_true", help="it may also see the fleet page and the metrics")
+
+
+def run(args: Namespace) -> None:
+    (_new if args.verb == "new" else _revoke)(args)
+
+
+def _new(args: Namespace) -> None:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}", args.name):
+        raise LlmgwError('a key\'s name has up to 63 letters, digits, ".", "_" and "-"')
+    if args.requests_per_minute == 0:
+        raise LlmgwError("--requests-per-minute must be at least 1")
+    key = f"llmgw-{secrets.token_urlsafe(32)}"
+    expires = args.expires and iso(int(time.time() + args.expires))
+    limits = {"models": args.model, "requests_per_minute": args.requests_per_minute, "expires": expires}
+    entry = {"name": args.name, "hash": key_hash(key), **limits, "operator": args.operator}
+    entry = {name: value for name, value in entry.items() if value}
+    if args.json:
+        sys.stdout.write(as_json({"format": 1, "key": key, "entry": entry}))
+        return
+    rows = [f"    {' ' if at else '-'} {name}: {json.dumps(value)}" for at, (name, value) in enumerate(entry.items())]
+    said = [
+        "The key, which is kept nowhere and cannot be shown again:",
+        "",
+        f"  {key}",
+        "",
+        "Commit this in cluster.yaml:",
+    ]
+    show([line] for line in (*said, "", "gateway:", "  keys:", *rows))
+
+
+def _revoke(args: Namespace) -> None:
+    from llmgw.cli import live
+
+    with live.requesting(args) as (fleet, record):
+        known = {key.name: key.hash for key in fleet.desired.gateway.keys or ()}
+        hash = args.name if re.fullmatch(r"sha256:[0-9a-f]{64}", args.name) else known.get(args.name)
+        if not hash:
+            hint = did_you_mean(args.name, known) or "give its hash instead"
+            raise LlmgwError(f"the config has no key of that name; {hint}")  # what was given may be the key itself
+        record.request(f"revoked/{hash}")
+    if args.json:
+        sys.stdout.write(as_json({"format": 1, "revoked": hash}))
+    else:
+        show([[f"{args.name} is revoked for good, whatever a commit says. Take it out of cluster.yaml when you can."]])

@@ -1,0 +1,200 @@
+"""The routes."""
+
+import base64
+import logging
+import time
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
+
+import msgspec
+from aiohttp import web
+from aiohttp.http_exceptions import HttpProcessingError
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from llmgw.engines import ENGINES
+from llmgw.gateway import pictures
+from llmgw.gateway.errors import ApiError
+from llmgw.gateway.keys import Door, allows
+from llmgw.gateway.metrics import Metrics, Tally
+from llmgw.gateway.relay import Fields, Relay
+from llmgw.gateway.routes import Lane, Router
+from llmgw.model.desired import Desired
+from llmgw.model.gateway import Key, is_loopback
+from llmgw.model.words import did_you_mean
+
+Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
+_CONVERSATIONS = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
+_PASSED = frozenset({*_CONVERSATIONS, "/v1/embeddings", "/v1/rerank"})
+_WORKFLOWS = {"/v1/images/generations": "images", "/v1/meshes/generations": "meshes"}
+_fields, _text = msgspec.json.Decoder(Fields).decode, msgspec.json.Decoder(str).decode
+
+log = logging.getLogger("llmgw")
+
+
+class Api:
+    def __init__(self, router: Router, door: Door) -> None:
+        self.pages: dict[str, Handler] = {"/metrics": self._metrics}  # for operators
+        self.on_loopback = False
+        self.metrics = Metrics(router.lanes)
+        self._router, self._door = router, door
+        self._names: dict[str, str] = {}
+        self._adapters: dict[str, set[str]] = {}
+        self._chats: dict[str, bool] = {}
+        self._began = int(time.time())
+
+    def configure(self, configs: Iterable[Desired]) -> None:
+        """The later config wins. An earlier one is there for the models that still run by it."""
+        self._names, self._adapters, self._chats = {}, {}, {}
+        for desired in configs:
+            for model in desired.models:
+                self._names |= dict.fromkeys((model.name, *model.aliases), model.name)
+                self._adapters[model.name] = set(model.adapters)
+                self._chats[model.name] = any(ENGINES[profile.engine].chats for profile in model.profiles)
+            for job in desired.jobs:
+                if job.serve and job.model:
+                    self._adapters[job.model].add(job.name)
+
+    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        path, tally = request.path, None
+        try:
+            if path in _PASSED or path in _WORKFLOWS:
+                tally = self.metrics.of("", "")
+                key = self._door.admit(_token(request))
+                tally = self.metrics.of("", key.name)
+                _require(request, "POST")
+                self._door.charge(key)
+                body = await self._body(request)
+                fields, lane, adapter = self._parse(body, key)
+                tally = self.metrics.of(f"{lane.model}:{adapter}" if adapter else lane.model, key.name)
+                return await self._serve(request, body, fields, lane, adapter, tally)
+            return await self._other(request)
+        except ApiError as error:
+            failure = error
+        except Exception as error:  # its words may quote a prompt
+            log.error("a request to %s failed with %s", path, type(error).__name__)
+            failure = ApiError(500, "internal_error", "the gateway failed")
+        finally:
+            if tally:
+                tally.requests += 1
+        if tally:
+            tally.errors[failure.code] += 1
+        return failure.response()
+
+    async def _body(self, request: web.BaseRequest) -> bytes:
+        limit, parts, size = self._router.settings.max_body_mib * 2**20, [], 0
+        if (request.content_length or 0) <= limit:
+            if request.headers.get("Expect", "").lower() == "100-continue":
+                await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+                request.writer.output_size = 0
+            try:
+                while size <= limit and (part := await request.content.readany()):
+                    parts.append(part)
+                    size += len(part)
+            except (web.RequestPayloadError, HttpProcessingError, ConnectionError):
+                raise ApiError(400, "invalid_request", "the body cannot be read") from None
+            if size <= limit:
+                return b"".join(parts)
+        raise ApiError(413, "request_too_large", f"the body is past the limit of {limit // 2**20} MiB")
+
+    def _parse(self, body: bytes, key: Key) -> tuple[Fields, Lane, str | None]:
+        try:
+            fields = _fields(body)
+            asked = _text(fields["model"])
+        except (msgspec.MsgspecError, KeyError, RecursionError, UnicodeError) as error:
+            cause = f" ({error})" if isinstance(error, msgspec.DecodeError) else ""
+            raise ApiError(400, "invalid_request", f'the body must be a JSON object with a "model"{cause}') from None
+        model, adapter = self._find(asked, key)
+        return fields, self._router.lane(model), adapter
+
+    def _find(self, asked: str, key: Key) -> tuple[str, str | None]:
+        name, _, adapter = asked.partition(":")
+        lane = self._router.lanes.get(self._names.get(name, name))
+        model = self._names.get(name) or (name if lane and lane.routes else None)
+        routes = lane.routes if lane and adapter else ()
+        known = (
+            not adapter or adapter in self._adapters.get(model or "", ()) or any(adapter in r.adapters for r in routes)
+        )
+        if not model or not known:
+            hint = did_you_mean(asked, self._listed(key)) or "see /v1/models"
+            raise ApiError(404, "model_not_found", f'there is no model named "{asked[:100]}"; {hint}')
+        if not allows(key, model, adapter):
+            raise ApiError(403, "model_not_allowed", f"the key {key.name} may not use {asked}")
+        return model, adapter or None
+
+    async def _serve(
+        self, request: web.BaseRequest, body: bytes, fields: Fields, lane: Lane, adapter: str | None, tally: Tally
+    ) -> web.StreamResponse:
+        path, router = request.path, self._router
+        chats = lane.routes[0].engine.chats if lane.routes else self._chats.get(lane.model, True)
+        if chats == (path in _WORKFLOWS):
+            routes = "/v1/chat/completions and the like" if chats else " and ".join(_WORKFLOWS)
+            raise ApiError(400, "not_supported", f"{lane.model} is asked at {routes}")
+        lane.usage.begin()
+        try:
+            if not chats:
+                return await pictures.generate(router, lane, body, _WORKFLOWS[path])
+            by_conversation = router.settings.affinity and path in _CONVERSATIONS
+            return await Relay(router, request, lane, adapter, tally).run(fields, len(body), by_conversation)
+        finally:
+            lane.usage.end()
+
+    def _listed(self, key: Key) -> list[str]:
+        """Adapters are listed once they answer, or while their model sleeps."""
+        lanes = self._router.lanes
+        names = {name: name for name, lane in lanes.items() if lane.routes} | self._names
+        listed = [name for name, model in names.items() if allows(key, model, None)]
+        for model in set(names.values()):
+            routes = lanes[model].routes if model in lanes else []
+            adapters = (
+                {name for route in routes for name in route.adapters} if routes else self._adapters.get(model, ())
+            )
+            listed += [f"{model}:{adapter}" for adapter in adapters if allows(key, model, adapter)]
+        return sorted(listed)
+
+    async def _other(self, request: web.BaseRequest) -> web.StreamResponse:
+        path = request.path
+        if path != "/healthz" and path not in self.pages and not f"{path}/".startswith("/v1/models/"):
+            raise ApiError(404, "unknown_url", f"there is no route {path[:100]}")
+        _require(request, "GET")
+        if path == "/healthz":
+            return web.json_response({"healthy": True})
+        if path in self.pages:
+            return await self._for_operators(request)
+        key = self._door.admit(_token(request))
+        entry = {"object": "model", "created": self._began, "owned_by": "llmgw"}
+        if asked := path[len("/v1/models/") :]:
+            self._find(asked, key)
+            return web.json_response({"id": asked, **entry})
+        return web.json_response({"object": "list", "data": [{"id": name, **entry} for name in self._listed(key)]})
+
+    async def _for_operators(self, request: web.BaseRequest) -> web.StreamResponse:
+        """Without a key only for a browser or program on this machine: not through a proxy, nor by a rebound name."""
+        host = request.host.rpartition(":")[0].strip("[]") or request.host
+        proxied = "X-Forwarded-For" in request.headers or "Forwarded" in request.headers
+        if not (self.on_loopback and is_loopback(host) and not proxied):
+            try:
+                if self._door.open or not self._door.admit(_token(request)).operator:
+                    raise ApiError(401, "invalid_api_key", 'this needs a key with "operator: true", as the password')
+            except ApiError as error:
+                response = error.response()
+                response.headers["WWW-Authenticate"] = 'Basic realm="llmgw"'
+                return response
+        return await self.pages[request.path](request)
+
+    async def _metrics(self, request: web.BaseRequest) -> web.StreamResponse:
+        return web.Response(body=generate_latest(self.metrics.registry), headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+
+def _require(request: web.BaseRequest, method: str) -> None:
+    if request.method != method:
+        raise ApiError(405, "method_not_allowed", f"{request.path[:100]} takes {method}")
+
+
+def _token(request: web.BaseRequest) -> str:
+    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+    if (
+        scheme.lower() == "basic" and request.method == "GET"
+    ):  # as a browser sends it, also where another site tells it to
+        with suppress(ValueError):
+            return base64.b64decode(token).decode().partition(":")[2]
+    return token.strip() if scheme.lower() == "bearer" else ""

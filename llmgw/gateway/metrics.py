@@ -1,0 +1,79 @@
+"""Counts by model and key. They are plain numbers until Prometheus asks, since every request adds to them."""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from itertools import accumulate
+
+from prometheus_client import CollectorRegistry, Metric, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.registry import Collector
+
+from llmgw.gateway.routes import Lane
+
+_BOUNDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+_LABELS = ["model", "key"]
+
+
+class Tally:
+    def __init__(self) -> None:
+        self.requests = self.prompt_tokens = self.completion_tokens = self.cached_tokens = 0
+        self.errors: Counter[str] = Counter()
+        self.firsts, self.first_sum = [0] * (len(_BOUNDS) + 1), 0.0
+
+    def first_token(self, seconds: float) -> None:
+        self.firsts[bisect_left(_BOUNDS, seconds)] += 1
+        self.first_sum += seconds
+
+
+class Metrics(Collector):
+    def __init__(self, lanes: Mapping[str, Lane]) -> None:
+        self._lanes = lanes
+        self._tallies: dict[tuple[str, str], Tally] = {}
+        self.registry = CollectorRegistry()
+        self.registry.register(self)
+        ProcessCollector(registry=self.registry)
+
+    def of(self, model: str, key: str) -> Tally:
+        """Only for names that the config has: a client must not be able to make up labels."""
+        return self._tallies.get((model, key)) or self._tallies.setdefault((model, key), Tally())
+
+    def collect(self) -> Iterator[Metric]:
+        requests = CounterMetricFamily("llmgw_gateway_requests", "Requests, however they ended", labels=_LABELS)
+        errors = CounterMetricFamily("llmgw_gateway_errors", "Requests that failed", labels=[*_LABELS, "code"])
+        tokens = CounterMetricFamily("llmgw_gateway_tokens", "As engines count them", labels=[*_LABELS, "kind"])
+        firsts = HistogramMetricFamily("llmgw_gateway_first_token_seconds", "Of streams, with waiting", labels=_LABELS)
+        for labels, tally in self._tallies.items():
+            requests.add_metric(labels, tally.requests)
+            for code, number in tally.errors.items():
+                errors.add_metric([*labels, code], number)
+            for kind in ("prompt", "completion", "cached") if labels[0] else ():
+                tokens.add_metric([*labels, kind], getattr(tally, f"{kind}_tokens"))
+            if any(tally.firsts):
+                buckets = zip([*map(str, _BOUNDS), "+Inf"], accumulate(tally.firsts), strict=True)
+                firsts.add_metric(labels, list(buckets), tally.first_sum)
+        yield from (requests, errors, tokens, firsts)
+        for name, text, measure in _GAUGES:
+            gauge = GaugeMetricFamily(f"llmgw_gateway_{name}", text, labels=["model"])
+            for lane in self._lanes.values():
+                gauge.add_metric([lane.model], measure(lane))
+            yield gauge
+
+
+def _queued(lane: Lane) -> int:
+    return lane.queued
+
+
+def _in_flight(lane: Lane) -> int:
+    return lane.usage.load - lane.queued
+
+
+def _routes(lane: Lane) -> int:
+    return len(lane.routes)
+
+
+_GAUGES = (
+    ("queued", "Requests that wait for a replica", _queued),
+    ("in_flight", "Requests that a replica has", _in_flight),
+    ("replicas", "Replicas that take requests", _routes),
+)

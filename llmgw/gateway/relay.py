@@ -1,0 +1,186 @@
+"""Passes one request to a replica, and its answer back. Only the top level of a request is ever parsed."""
+
+import json
+import re
+from time import monotonic
+
+import msgspec
+from aiohttp import web
+
+from llmgw.gateway.errors import ApiError
+from llmgw.gateway.metrics import Tally
+from llmgw.gateway.routes import SHUNNED_FOR, Exhausted, Lane, Route, Router
+from llmgw.gateway.upstream import Connection
+
+Fields = dict[str, msgspec.Raw]
+MOST_TRIES = 3  # a request that crashes engines must not get to crash them all
+MOST_ANSWER_BYTES = 2**28
+_TAIL_BYTES = 2**11
+_ENDINGS = re.compile(rb"^data: ?\[DONE\]|^event: ?response\.(?:completed|incomplete|failed)", re.MULTILINE)
+_STREAMING = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+_encode = msgspec.json.Encoder().encode
+
+
+def conversation(fields: Fields) -> int | None:
+    """The same for every turn: of all that comes before the first answer, or of a prompt's beginning."""
+    if (messages := fields.get("messages") or fields.get("input")) is not None:
+        text = bytes(memoryview(messages)[: 2**14])
+        answer = text.find(b'"assistant"')
+        return hash(text[: text.rfind(b"}", 0, answer if answer >= 0 else None)])
+    return hash(bytes(memoryview(fields["prompt"])[:256])) if "prompt" in fields else None
+
+
+class Relay:
+    def __init__(self, router: Router, request: web.BaseRequest, lane: Lane, adapter: str | None, tally: Tally) -> None:
+        self._router, self._request, self._lane, self._adapter, self._tally = router, request, lane, adapter, tally
+        self._began = monotonic()
+
+    async def run(self, fields: Fields, size: int, by_conversation: bool) -> web.StreamResponse:
+        router, lane = self._router, self._lane
+        talk = conversation(fields) if by_conversation and len(lane.routes) > 1 else None
+        tried: list[Route] = []
+        failure = ""
+        while sum(not route.withdrawn for route in tried) < MOST_TRIES and len(tried) < 2 * MOST_TRIES:
+            try:
+                route = await router.acquire(lane, self._adapter, talk, tried, size)
+            except Exhausted:
+                break
+            try:
+                return await self._through(route, fields)
+            except OSError as error:
+                failure = f"{route.id} on {route.member.name}: {error.strerror or error or 'it does not answer'}"
+                route.shunned_until = monotonic() + SHUNNED_FOR
+                tried.append(route)
+            finally:
+                router.release(lane, route)
+        raise ApiError(502, "replica_failed", f"no replica of {lane.model} answered; the last was {failure}", 1)
+
+    async def _through(self, route: Route, fields: Fields) -> web.StreamResponse:
+        """Raises OSError only while the client has been sent nothing."""
+        body = _encode(fields | route.engine.addressed(self._lane.model, self._adapter, route.adapters))
+        head = b"POST %b HTTP/1.1\r\n%bContent-Length: %d\r\n\r\n" % (
+            self._request.path.encode(),
+            route.headers,
+            len(body),
+        )
+        fresh = False
+        while True:
+            connection, read_all = await route.pool.take(fresh), False
+            try:
+                connection.send(head, body)
+                first = await connection.read()
+                if connection.status == 200 and connection.kind.startswith(b"text/event-stream"):
+                    del body
+                    response = await self._stream(route, connection, first)
+                else:
+                    response = await self._whole(connection, first)
+                read_all = connection.complete
+                return response
+            except OSError:
+                if connection.status or not connection.reused or route.withdrawn:
+                    raise
+                fresh = True  # the engine had closed it for being idle
+            finally:
+                route.pool.give_back(connection, read_all)
+
+    async def _whole(self, connection: Connection, first: bytes) -> web.Response:
+        parts, size = [first], len(first)
+        while data := await connection.read():
+            parts.append(data)
+            if (size := size + len(data)) > MOST_ANSWER_BYTES:
+                raise ApiError(
+                    502, "answer_too_large", f"the answer is past the limit of {MOST_ANSWER_BYTES // 2**20} MiB"
+                )
+        body, status = b"".join(parts), connection.status
+        if status in (401, 502, 503):
+            raise ConnectionError(f"it answers {status}")
+        if status != 200:
+            raise _engine_error(status, body)
+        self._count(body[-_TAIL_BYTES:])
+        return web.Response(body=body, content_type="application/json")
+
+    async def _stream(self, route: Route, connection: Connection, pending: bytes) -> web.StreamResponse:
+        """Only whole events are passed on, so that an error can follow wherever it breaks."""
+        response, events, ended, last = web.StreamResponse(headers=_STREAMING), 0, False, (b"", b"")
+        try:
+            while True:
+                end = len(pending) if pending.endswith(b"\n\n") else _events_end(pending)
+                if end:
+                    ready, pending = pending[:end], pending[end:]
+                    if not events:
+                        self._tally.first_token(monotonic() - self._began)
+                    events += ready.count(b"\n\n") or 1
+                    last = last[1], ready
+                    if not await self._write(response, ready):
+                        connection.close()
+                        return response
+                if not (data := await connection.read()) or len(pending) > MOST_ANSWER_BYTES:
+                    break
+                pending += data
+        except OSError:
+            if not events:
+                raise
+        finally:
+            tail = b"".join(last) + pending
+            ended = bool(_ENDINGS.search(tail))
+            if not self._count(tail):
+                self._tally.completion_tokens += max(0, events - ended)
+        if not events and not ended:
+            raise ConnectionError("its stream ended before the first event")
+        broken = ApiError(502, "stream_broken", f"{route.id} on {route.member.name} broke off its answer")
+        if not ended:
+            self._tally.errors[broken.code] += 1
+        if closing := (pending and pending + b"\n\n") if ended else broken.event():
+            await self._write(response, closing)
+        return response
+
+    async def _write(self, response: web.StreamResponse, data: bytes) -> bool:
+        """Says whether the client is still there."""
+        try:
+            if not response.prepared:
+                await response.prepare(self._request)
+            await response.write(data)
+        except OSError:
+            return False
+        return True
+
+    def _count(self, tail: bytes) -> bool:
+        """By the usage at an answer's end. llama.cpp's streams have only its timings, unless usage was asked for."""
+        at = tail.rfind(b'"prompt_tokens"')
+        names = _USAGE if at >= 0 else _RESPONSES if b'"input_tokens"' in tail else _TIMINGS
+        prompt, completion, cached = (_number(tail, name) for name in names)
+        tally = self._tally
+        tally.prompt_tokens += prompt + (cached if names is _TIMINGS else 0)
+        tally.completion_tokens += completion
+        tally.cached_tokens += cached
+        return bool(prompt or completion)
+
+
+_USAGE = b'"prompt_tokens":', b'"completion_tokens":', b'"cached_tokens":'
+_RESPONSES = b'"input_tokens":', b'"output_tokens":', b'"cached_tokens":'
+_TIMINGS = b'"prompt_n":', b'"predicted_n":', b'"cache_n":'
+_DIGITS = re.compile(rb" ?(\d{1,12})")
+
+
+def _number(text: bytes, name: bytes) -> int:
+    at = text.rfind(name)
+    found = _DIGITS.match(text, at + len(name)) if at >= 0 else None
+    return int(found[1]) if found else 0
+
+
+def _events_end(data: bytes) -> int:
+    return max((at + len(gap) for gap in (b"\n\n", b"\r\n\r\n") if (at := data.rfind(gap)) >= 0), default=0)
+
+
+def _engine_error(status: int, body: bytes) -> ApiError:
+    """The engine's words. What it lacks a route for, it was not started to do."""
+    message = body[:2000].decode(errors="replace")
+    try:
+        said = json.loads(body)
+        said = said.get("error", said)
+        message = str(said.get("message") or said.get("detail") or message) if isinstance(said, dict) else str(said)
+    except (ValueError, AttributeError, RecursionError):
+        pass
+    if status in (404, 405, 501):
+        return ApiError(400, "not_supported", f"the model's engine does not serve this request: {message}")
+    return ApiError(status if status >= 400 else 502, "engine_error", message)

@@ -1,0 +1,125 @@
+"""Listens, and follows the config's changes to that."""
+
+import asyncio
+import logging
+import os
+import signal
+import socket
+import ssl
+from contextlib import suppress
+from dataclasses import replace
+
+from aiohttp import web
+
+from llmgw.control.loop.feed import Feed
+from llmgw.gateway.api import Api
+from llmgw.gateway.keys import Door
+from llmgw.gateway.routes import Router
+from llmgw.gateway.scout import Scout
+from llmgw.model.desired import Desired
+from llmgw.model.digest import digest
+from llmgw.model.errors import LlmgwError
+from llmgw.model.gateway import Gateway, is_loopback
+
+log = logging.getLogger("llmgw")
+
+
+class Server:
+    def __init__(self, feed: Feed, first: Desired, listen: tuple[str, int] | None) -> None:
+        self._override, self._config = listen, first
+        self.stopping = asyncio.Event()
+        self._router, self._door = Router(first.gateway), Door()
+        self._api = Api(self._router, self._door)
+        self._scout = Scout(feed, first, self._router, digest([socket.gethostname(), self._settings.listen]))
+        self._scout.on_config = self._configure
+        self._scout.on_revoked = lambda revoked: setattr(self._door, "revoked", revoked)
+        # Its own log would quote what a client sent.
+        quiet = logging.Logger("aiohttp", logging.CRITICAL + 1)
+        self._http = web.Server(self._api.handle, access_log=None, logger=quiet, handler_cancellation=True)
+        self._listener: asyncio.Server | None = None
+        self._bound: object = None
+
+    @property
+    def _settings(self) -> Gateway:
+        return replace(self._config.gateway, listen=self._override) if self._override else self._config.gateway
+
+    def _configure(self, followed: Desired, newest: Desired) -> None:
+        """Keys and limits are the newest valid commit's, even while the fleet holds that commit back."""
+        self._config, self._router.settings = newest, newest.gateway
+        self._api.configure([newest, followed])
+        self._door.configure(newest.gateway.keys, self._api.on_loopback)
+
+    def stop_at_end_of(self, descriptor: int) -> None:
+        def ended() -> None:
+            asyncio.get_running_loop().remove_reader(descriptor)
+            self.stopping.set()
+
+        asyncio.get_running_loop().add_reader(descriptor, ended)
+
+    async def serve(self) -> None:
+        loop = asyncio.get_running_loop()
+        for number in signal.SIGTERM, signal.SIGINT:
+            loop.add_signal_handler(number, self.stopping.set)
+        self._refuse_if_open()
+        self._configure(self._config, self._config)
+        self._scout.start()
+        while not (self._scout.informed.is_set() or self.stopping.is_set()):
+            await asyncio.sleep(0.02)
+        await self._listen()
+        while not self.stopping.is_set():
+            self._router.sweep()
+            try:
+                await self._listen()
+            except LlmgwError as error:
+                log.warning("the gateway goes on listening as it did: %s", error)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.stopping.wait(), 1)
+        assert self._listener
+        self._listener.close()
+        self._http.pre_shutdown()
+        await self._http.shutdown(self._config.policy.request_grace)
+
+    def _refuse_if_open(self) -> None:
+        host = self._settings.listen[0]
+        if self._settings.keys is None and not is_loopback(host):
+            raise LlmgwError(f"with no gateway.keys the gateway listens on loopback only, and not on {host}")
+
+    async def _listen(self) -> None:
+        """Anew when its address or certificate has changed. Requests that are open go on."""
+        settings = self._settings
+        paths = [os.path.expanduser(path) for path in settings.tls or ()]
+        wanted = settings.listen, [os.path.exists(path) and os.stat(path).st_mtime_ns for path in paths]
+        if wanted == self._bound:
+            return
+        self._bound = wanted
+        self._refuse_if_open()
+        context = _context(*paths) if paths else None
+        (host, port), old = settings.listen, self._listener
+        if old and old.sockets and old.sockets[0].getsockname()[1] == port:
+            old.close()
+        try:
+            self._listener = await asyncio.get_running_loop().create_server(
+                self._http, host, port, ssl=context, backlog=4096
+            )
+        except OSError as error:
+            self._bound = None
+            raise LlmgwError(
+                f"it cannot listen on {host}:{port}: {os.strerror(error.errno or 0)}; set gateway.listen"
+            ) from None
+        if old:
+            old.close()
+        self._api.on_loopback = is_loopback(host)
+        self._door.configure(settings.keys, self._api.on_loopback)
+        port = self._listener.sockets[0].getsockname()[1]
+        url = f"http{'s' * bool(context)}://{f'[{host}]' if ':' in host else host}:{port}"
+        log.info("the gateway listens on %s", url, extra={"fields": {"event": "gateway_listening", "url": url}})
+
+
+def _context(certificate: str, key: str) -> ssl.SSLContext:
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(certificate, key, password=b"")
+    except OSError as error:
+        why = "they are no certificate and its unencrypted key" if isinstance(error, ssl.SSLError) else error.strerror
+        raise LlmgwError(f"gateway.tls cannot use {certificate} and {key}: {why}") from None
+    return context

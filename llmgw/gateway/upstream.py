@@ -1,0 +1,128 @@
+"""Connections to an engine. Each carries one request at a time, over a socket or an SSH channel alike."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from time import monotonic
+from typing import Any
+
+import httptools
+
+HELD_BYTES = 2**16  # past this, the engine is not read until the client has caught up
+IDLE_SECONDS = 3.0  # llama.cpp and vLLM close an idle connection after 5
+
+
+class Broken(ConnectionError):
+    pass
+
+
+class Connection(asyncio.Protocol):
+    def __init__(self) -> None:
+        self.status, self.kind = 0, b""
+        self.complete = self.reusable = self.closed = self.reused = False
+        self.idle_since = 0.0
+        self._loop = asyncio.get_running_loop()
+        self._parser = httptools.HttpResponseParser(self)
+        self._parts: list[bytes] = []
+        self._held = 0
+        self._framed = False
+        self._waiter: asyncio.Future[None] | None = None
+
+    def connection_made(self, transport: Any) -> None:
+        self._transport = transport
+
+    def send(self, head: bytes, body: bytes) -> None:
+        self.status, self.kind, self.complete, self.reusable, self._framed = 0, b"", False, False, False
+        self._transport.writelines((head, body))
+
+    async def read(self) -> bytes:
+        """What has come of the body since the last time. Nothing, once it is all there."""
+        while not self._parts:
+            if self.complete:
+                return b""
+            if self.closed:
+                raise Broken("the connection to it ended")
+            self._waiter = self._loop.create_future()
+            await self._waiter
+        data, self._parts = b"".join(self._parts), []
+        if self._held > HELD_BYTES and not self.closed:
+            self._transport.resume_reading()
+        self._held = 0
+        return data
+
+    def close(self) -> None:
+        """Which is also how an engine is told that nobody listens any more."""
+        self.reusable = False
+        self._transport.abort()
+
+    def data_received(self, data: bytes) -> None:
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            self._framed = True
+            self.close()
+        self._wake()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.complete = self.complete or (bool(self.status) and not self._framed and exc is None)
+        self.closed, self.reusable = True, False
+        self._wake()
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        name = name.lower()
+        if name == b"content-type":
+            self.kind = value
+        elif name in (b"content-length", b"transfer-encoding"):
+            self._framed = True
+
+    def on_headers_complete(self) -> None:
+        self.status = self._parser.get_status_code()
+
+    def on_body(self, data: bytes) -> None:
+        self._parts.append(data)
+        if self._held <= HELD_BYTES < self._held + len(data):
+            self._transport.pause_reading()
+        self._held += len(data)
+
+    def on_message_complete(self) -> None:
+        self.complete, self.reusable = True, self._parser.should_keep_alive()
+
+
+class Pool:
+    def __init__(self, connect: Callable[[Connection], Awaitable[object]]) -> None:
+        self._connect = connect
+        self._idle: list[Connection] = []
+        self._busy: set[Connection] = set()
+        self.keeps = True  # a replica that is stopping waits for idle connections too
+
+    async def take(self, fresh: bool = False) -> Connection:
+        while self._idle and not fresh:
+            connection = self._idle.pop()
+            if connection.reusable:
+                connection.reused = True
+                break
+        else:
+            connection = Connection()
+            await self._connect(connection)
+        self._busy.add(connection)
+        return connection
+
+    def give_back(self, connection: Connection, read_all: bool) -> None:
+        self._busy.discard(connection)
+        if read_all and connection.reusable and self.keeps:
+            connection.idle_since = monotonic()
+            self._idle.append(connection)
+        else:
+            connection.close()
+
+    def sweep(self) -> None:
+        oldest = monotonic() - IDLE_SECONDS
+        while self._idle and (not self.keeps or self._idle[0].idle_since < oldest):
+            self._idle.pop(0).close()
+
+    def abort(self) -> None:
+        for connection in list(self._busy):
+            connection.close()

@@ -1,0 +1,59 @@
+"""The gateway's settings and keys, and the demand that it leaves in the fleet record."""
+
+import hashlib
+import ipaddress
+from dataclasses import dataclass
+
+from llmgw.model.codec import Time
+
+HEARTBEAT = 15.0  # how often a gateway renews demand that has not changed
+
+
+@dataclass(frozen=True)
+class Key:
+    name: str
+    hash: str
+    models: tuple[str, ...] | None = None  # None: all
+    requests_per_minute: int | None = None
+    expires: float | None = None
+    operator: bool = False  # it may also see the fleet page and the metrics
+
+
+@dataclass(frozen=True)
+class Gateway:
+    listen: tuple[str, int] = ("127.0.0.1", 8080)
+    tls: tuple[str, str] | None = None  # the files of the certificate and its key
+    keys: tuple[Key, ...] | None = None  # None: none is asked for
+    affinity: bool = True
+    max_body_mib: int = 32
+    max_queue: int = 1000
+    max_per_replica: int = 256
+    wait: float = 600
+
+
+@dataclass(frozen=True, slots=True)
+class Demand:
+    """One gateway's, for one model."""
+
+    at: Time
+    peak: int = 0  # the most requests at once, for some seconds, within the model's `idle_after`
+    busy: bool = False  # it has some now, or had a moment ago
+    used_at: Time | None = None
+    starved_since: Time | None = None  # when requests began to wait with no replica
+
+
+def key_hash(key: str) -> str:
+    """A key is random, so its hash needs no salt and no slowness."""
+    return "sha256:" + hashlib.sha256(key.encode(errors="replace")).hexdigest()
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def host_and_port(text: str) -> tuple[str, int] | None:
+    host, _, port = text.rpartition(":")
+    return (host.strip("[]"), int(port)) if host and port.isdecimal() and len(port) < 6 and int(port) < 2**16 else None

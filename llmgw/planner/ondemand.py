@@ -1,0 +1,44 @@
+"""How many replicas demand asks for, and which of them give way to another model."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from math import ceil, inf
+
+from llmgw.model.desired import Model
+from llmgw.model.gateway import HEARTBEAT, Demand
+
+TURN = 60  # how long a busy model keeps a card that another waits for
+IDLE = -(2.0**50)  # the priority of a replica that nobody uses, less than any model's
+_TRUSTED_FOR = 3 * HEARTBEAT
+
+
+@dataclass(frozen=True)
+class Wish:
+    """All gateways' demand for one model."""
+
+    replicas: int
+    busy: bool
+    used_at: float
+    starved_since: float  # infinity: no request waits for its first replica
+
+    def wanted(self, model: Model, present: int) -> int:
+        """One that is idle keeps what it has for `idle_after`, and gets nothing back that it has lost."""
+        return min(
+            max(self.replicas if self.busy else min(self.replicas, present), model.min_replicas), model.max_replicas
+        )
+
+
+def wish(model: Model, demands: Iterable[Demand], now: float) -> Wish | None:
+    """None: no gateway has said anything. What a gateway said before it fell silent wears off."""
+    demands = list(demands)
+    if not demands or model.min_replicas == model.max_replicas:
+        return None
+    heard = [demand for demand in demands if now < demand.at + _TRUSTED_FOR]
+    fading = (demand.peak for demand in demands if now < demand.at + _TRUSTED_FOR + model.idle_after)
+    peak = max(sum(demand.peak for demand in heard), *fading, 0)
+    return Wish(
+        ceil(peak / model.requests_per_replica),
+        any(demand.busy for demand in heard),
+        max(demand.used_at or 0 for demand in demands),
+        min((demand.starved_since or inf for demand in heard), default=inf),
+    )

@@ -1,0 +1,18 @@
+"""The revoked keys that a gateway has learnt of, for when it starts with no keeper in reach."""
+
+from contextlib import suppress
+
+from llmgw.agent import records
+from llmgw.store.paths import state_dir
+
+
+def remember_revoked(cluster: str, hashes: frozenset[str]) -> frozenset[str]:
+    """Returns them with those from earlier."""
+    path = state_dir() / "revoked" / f"{cluster}.json"
+    with suppress(OSError):
+        known = frozenset((records.read(path) or {}).get("hashes", ()))
+        hashes |= known
+        if hashes != known:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            records.write(path, {"hashes": sorted(hashes)})
+    return hashes

@@ -1,0 +1,74 @@
+from dataclasses import replace
+
+from llmgw.model.gateway import Demand
+from llmgw.planner.massstop import mass_stop
+from tests.support.offline import A100, NOON
+
+ASLEEP = {"min": 0, "max": 4}
+
+
+def ask(site, **demands):
+    """Each model's is a dict, or a list of them from several gateways."""
+    now, record = site.snapshot.taken_at, site.snapshot.record
+    lists = {name: said if isinstance(said, list) else [said] for name, said in demands.items()}
+    fresh = {name: tuple(Demand(now, **one) for one in said) for name, said in lists.items()}
+    site.snapshot = replace(site.snapshot, record=replace(record, demand={**record.demand, **fresh}))
+    return site
+
+
+def busy(peak=1, **fields):
+    return {"peak": peak, "busy": True, **fields}
+
+
+def running(site):
+    return sorted(replica.model for _, replica in site.replicas())
+
+
+def test_with_no_demand_known_any_count_in_the_range_is_in_sync(site):
+    site.node("a", A100, A100).model("m", 2).apply()
+    assert not site.model("m", ASLEEP).plan().steps
+
+
+def test_gateways_demand_adds_up_and_a_silent_ones_wears_off(site):
+    ask(site.node("a", *[A100] * 8).model("m", ASLEEP), m=[busy(9), busy(9)]).apply()
+    assert running(site) == ["m"] * 3
+    site.wait(300)
+    site.apply()
+    assert running(site) == ["m"] * 2
+    site.wait(400)
+    site.apply()
+    assert running(site) == []
+
+
+def test_the_least_recently_used_idle_model_makes_room_and_is_not_started_again(site):
+    site.node("a", A100, A100).model("old", ASLEEP, priority=5).model("recent", ASLEEP).model("new", ASLEEP)
+    ask(site, old=busy(), recent=busy()).apply()
+    ask(
+        site,
+        old={"peak": 1, "used_at": NOON - 9},
+        recent={"peak": 1, "used_at": NOON - 8},
+        new=busy(starved_since=NOON),
+    )
+    plan = site.apply()
+    assert plan.one("stop").model == "old" and not plan.warnings
+    assert running(site) == ["new", "recent"] and not site.plan().steps and not site.plan().waiting
+
+
+def test_the_replicas_of_a_models_min_never_give_way(site):
+    ask(site.node("a", A100).model("m", {"min": 1, "max": 2}).model("n", ASLEEP), m={}).apply()
+    assert not ask(site, n=busy(starved_since=NOON)).plan().steps and site.plan().wait("n", "no_fit")
+
+
+def test_busy_models_take_turns_and_the_one_that_gave_way_does_not_take_the_card_back(site):
+    ask(site.node("a", A100).model("m", ASLEEP).model("n", ASLEEP), m=busy()).apply()
+    assert ask(site, n=busy(starved_since=NOON)).plan().wait("n", "turn").until == NOON + 60
+    site.wait(60)
+    stop = ask(site, m=busy(), n=busy(starved_since=NOON)).plan().one("stop")
+    assert "it has had its turn" in stop.reason
+    site.follow([stop])
+    assert ask(site, m=busy(starved_since=NOON + 60)).apply().one("start").model == "n" and not site.plan().steps
+
+
+def test_idle_stops_are_never_a_mass_stop(site):
+    ask(site.node("a", A100, A100).model("m", ASLEEP).model("n", ASLEEP), m=busy(), n=busy()).apply()
+    assert len(ask(site, m={}, n={}).plan().all("stop")) == 2 and not mass_stop(site.desired(), site.snapshot)
