@@ -6,6 +6,7 @@ from importlib import import_module
 PROGRAMS = {
     "supervise": "llmgw.agent.supervise",
     "prepare": "llmgw.agent.prepare.main",
+    "examine": "llmgw.agent.examine",
     "slurm-setup": "llmgw.agent.slurm.setup",
 }
 

@@ -10,13 +10,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from llmgw.agent import claims, fleetrecord, records, replicas
+from llmgw.agent import claims, fleetrecord, procs, records, replicas
 from llmgw.agent.home import Home
 from llmgw.agent.lease import Lease
 from llmgw.agent.replica import ENDED, Folder
 from llmgw.agent.reporter import Reporter
 from llmgw.agent.shelf import Shelf
-from llmgw.agent.wire import Json, Refusal
+from llmgw.agent.wire import Json, Refusal, frame, unframe
 
 _SPENT = re.compile(r".+\.(files|dataset|model|checkpoint\d+)")  # never an artifact, whose name ends in a digest
 
@@ -78,6 +78,16 @@ class Operations:
                     yield base64.b64encode(data).decode()
         except (OSError, HTTPException) as error:
             raise Refusal(f"{id} did not finish its answer: {error}") from None
+
+    def examine(self, order: Json) -> Iterator[Json]:
+        """As a stream of one, since it may take longer than an answer may."""
+        import subprocess
+
+        program = procs.own_program("examine", str(self._home.workdir))
+        done = subprocess.run(program, input=frame(order), capture_output=True, check=False)
+        if not (facts := unframe(done.stdout.strip())):
+            raise Refusal(f"it could not be examined: {done.stderr.decode(errors='replace').strip()[-300:]}")
+        yield facts
 
     def hold(self, ids: list[str], sequence: int) -> None:
         """A gateway's word that it may still send requests to these replicas, and to no others."""

@@ -22,6 +22,7 @@ COMMANDS = {
     "gateway": "serve one OpenAI endpoint for the fleet, and the fleet page",
     "status": "show the nodes, their cards and the replicas",
     "history": "show the applies that this controller made",
+    "doctor": "check each node, and say how to mend what is wrong",
     "logs": "show what a model's engines printed",
     "chat": "get one answer from a ready replica",
     "generate": "run a ComfyUI model's workflow, and save its images or meshes",
@@ -33,6 +34,7 @@ COMMANDS = {
     "node": "drain a node for maintenance, or end that",
     "key": "make a key for the gateway, or revoke one",
     "destroy": "stop everything that llmgw started",
+    "completion": "print a script that completes llmgw in a shell",
 }
 
 
@@ -43,15 +45,16 @@ class Parser(argparse.ArgumentParser):
         self.exit(1, f"error: {message}\n")
 
 
-def parser_for(command: str | None) -> Parser:
+def parser_for(*commands_wanted: str) -> Parser:
     parser = Parser(prog="llmgw", description="GitOps for GPU machines, without Kubernetes.", allow_abbrev=False)
+    parser.epilog = "Example: llmgw init fleet && llmgw plan -C fleet"
     parser.add_argument("--version", action="version", version=f"llmgw {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, summary in COMMANDS.items():
         child = commands.add_parser(
             name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", allow_abbrev=False
         )
-        if name == command:
+        if name in commands_wanted:
             module = import_module(f"llmgw.cli.commands.{name}")
             module.configure(child)
             child.epilog = f"Example: {module.EXAMPLE}"
@@ -61,7 +64,7 @@ def parser_for(command: str | None) -> Parser:
 
 def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
-    parser = parser_for(next(iter(argv), None))
+    parser = parser_for(*argv[:1])
     if argv and argv[0] not in COMMANDS and not argv[0].startswith("-"):
         from llmgw.model.words import did_you_mean
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from llmgw.agent.shelf import Shelf, checksum
 from llmgw.cli import live, logs, options
 from llmgw.cli.operator import Console
-from llmgw.cli.render.jobs import job_data, job_lines, job_row
+from llmgw.cli.render.jobs import job_lines, job_row
 from llmgw.cli.render.output import Line, as_json, columns, show
 from llmgw.control import transfer
 from llmgw.control.apply import Apply, require_a_node
@@ -26,6 +26,7 @@ from llmgw.model.words import count, no_job
 from llmgw.planner.plan import plan as make_plan
 from llmgw.planner.training.runs import Case, cases
 from llmgw.store.paths import artifacts
+from llmgw.web.jobs import job_data
 
 
 def run(args: Namespace) -> None:

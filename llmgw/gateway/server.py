@@ -13,6 +13,7 @@ from aiohttp import web
 
 from llmgw.control.loop.feed import Feed
 from llmgw.gateway.api import Api
+from llmgw.gateway.fleetpage import FleetPage
 from llmgw.gateway.keys import Door
 from llmgw.gateway.routes import Router
 from llmgw.gateway.scout import Scout
@@ -31,6 +32,8 @@ class Server:
         self._router, self._door = Router(first.gateway), Door()
         self._api = Api(self._router, self._door)
         self._scout = Scout(feed, first, self._router, digest([socket.gethostname(), self._settings.listen]))
+        page = FleetPage(self._scout)
+        self._api.pages |= {"/": page.html, "/fleet.json": page.data}
         self._scout.on_config = self._configure
         self._scout.on_revoked = lambda revoked: setattr(self._door, "revoked", revoked)
         # Its own log would quote what a client sent.

@@ -2,8 +2,9 @@
 
 from bisect import bisect_left, insort
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from llmgw.agent.rules import WHOLE_CARD_FOREIGN_MIB
 from llmgw.model.cards import card_class, gib
@@ -163,6 +164,25 @@ class Board:
             kind.partials.sort()
         self._indexed = True
         self.journal.clear()
+
+    @contextmanager
+    def lacking(self, host: Host) -> Iterator[None]:
+        """Closes a host for a trial, which must leave it booked as it found it."""
+        entries: list[tuple[list[Any], Any]] = [] if host.closed else [(self.cpu_queues[host.labels], host.cpu_rank)]
+        for kind, slots in host.by_kind.items() if entries else ():
+            entries.append((kind.wholes, (kind.whole_count[host.order], host.order)))
+            entries += [(kind.partials, (slot.free, slot.order)) for slot in slots if not slot.whole]
+        kinds, closed, host.closed = list(host.by_kind) if entries else [], host.closed, "lost"
+        for ordered, key in entries:
+            del ordered[bisect_left(ordered, key)]
+        for kind in kinds:
+            kind.hosts.remove(host)
+        yield
+        host.closed = closed
+        for ordered, key in entries:
+            insort(ordered, key)
+        for kind in kinds:
+            insort(kind.hosts, host, key=lambda other: other.order)
 
     def book(self, claim: Claim) -> None:
         self.journal.append((claim, True))

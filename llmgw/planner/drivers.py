@@ -1,6 +1,7 @@
 """Which of the catalog's engines a card's driver is too old for. One given by `command` is the site's own affair."""
 
 from llmgw.engines import ENGINES
+from llmgw.engines.base import Engine
 from llmgw.model.desired import Desired, Node, Profile
 from llmgw.model.snapshot import Card, SeenNode
 
@@ -31,9 +32,10 @@ class Drivers:
 
 def _reason(profile: Profile, node: Node, cuda: str, card: Card) -> str:
     engine, settings = ENGINES[profile.engine], profile.settings_on(node)
-    if settings.command:
-        return ""
-    version = engine.version(settings)
+    return "" if settings.command else too_old(engine, engine.version(settings), cuda, card)
+
+
+def too_old(engine: Engine, version: str, cuda: str, card: Card) -> str:
     needed = engine.cuda_needed(version)
     advice = f"set engines.{engine.name}.version or command for it"
     if float(cuda) < needed:

@@ -119,7 +119,7 @@ class Search:
         if len(holders) > _LOOKS:
             holders = [holders[(turn + at) % len(holders)] for at in range(_LOOKS)]
         if not shape.width:
-            fitting = (host for host in holders if host.labels in shape.cpu_groups)
+            fitting = (host for host in holders if host.labels in shape.cpu_groups and not host.closed)
             yield from ((host, ()) for host in sorted(fitting, key=lambda host: host.cpu_rank))
         for kind in self.kinds(shape) if holders else ():
             yield from _on(holders, kind, shape, shunned)
@@ -127,7 +127,11 @@ class Search:
 
 def _on(hosts: Iterable[Host], kind: Kind, shape: Shape, shunned: frozenset[Slot]) -> Iterator[Spot]:
     for host in hosts:
-        if kind in host.by_kind and (slots := room_on(host, kind, shape.width, shape.share, shunned)):
+        if (
+            kind in host.by_kind
+            and not host.closed
+            and (slots := room_on(host, kind, shape.width, shape.share, shunned))
+        ):
             yield host, slots
 
 

@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import paramiko
+from paramiko.common import OPEN_FAILED_CONNECT_FAILED
 
 from llmgw.model.desired import Ssh
 from llmgw.transport.hostkeys import KnownHost
@@ -145,6 +146,14 @@ class SshPipe:
             self._channel.exec_command(command)
         except (paramiko.SSHException, OSError, EOFError) as error:
             raise Unreachable(f"sshd would not run the agent: {error}") from None
+
+    def forwards(self, timeout: float) -> bool:
+        """Whether sshd lets its loopback be reached. Nothing need listen there for it to say so."""
+        try:
+            self.connection.forward("127.0.0.1", 1, timeout).close()
+        except (paramiko.SSHException, OSError, EOFError) as error:
+            return bool(getattr(error, "code", 0) == OPEN_FAILED_CONNECT_FAILED)
+        return True
 
     def tunnel(self, timeout: float) -> "Tunnel":
         from llmgw.transport.tunnel import Tunnel

@@ -7,13 +7,15 @@ from llmgw.cli.render.output import show
 from llmgw.config.schema import FOLDER
 from llmgw.model.errors import LlmgwError
 
-EXAMPLE = "llmgw init fleet"
+EXAMPLE = "llmgw init fleet --node cuda01 ops@cuda02.example.org"
 
 CLUSTER = """\
 # yaml-language-server: $schema=.schemas/cluster.schema.json
 version: 1
 name: demo                  # nodes keep replicas under this name: choose it before the first apply
 nodes:
+"""
+THIS_MACHINE = """\
   - name: local
     local: true             # this machine, with no sshd
   # - name: cuda01
@@ -34,18 +36,21 @@ profiles:
 
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("folder", metavar="DIR", nargs="?", type=Path, default=Path(), help="where (default: .)")
+    hosts = "look at these machines, each [USER@]HOST[:PORT] or `local`, and write a config that fits them"
+    parser.add_argument("--node", metavar="HOST", nargs="+", action="extend", help=hosts)
 
 
 def run(args: Namespace) -> None:
     folder: Path = args.folder
-    config = {folder / "cluster.yaml": CLUSTER, folder / "catalog" / "smol.yaml": MODEL}
+    config = {folder / "cluster.yaml": CLUSTER + THIS_MACHINE, folder / "catalog" / "smol.yaml": MODEL}
     schemas = {
         folder / ".schemas" / name: (FOLDER / name).read_text()
         for name in (f"{kind}.schema.json" for kind in ("cluster", "model", "job", "runtime"))
     }
-    for path in config:
-        if path.exists():
-            raise LlmgwError(f"{path} exists already, and init overwrites nothing")
+    _refuse_to_overwrite(config)
+    if args.node:
+        config |= _fitted(folder, args.node)
+        _refuse_to_overwrite(config)
     for path, text in (config | schemas).items():
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -53,5 +58,22 @@ def run(args: Namespace) -> None:
             raise LlmgwError(f"{path.parent} cannot be made: {error.strerror}") from None
         write_file(path, text)
     where = f" -C {shlex.quote(str(folder))}" if folder != Path() else ""
-    next_steps = [f"llmgw plan{where}", f"llmgw apply{where}", f'llmgw chat smol "Hello"{where}']
-    show([[f"Wrote {' and '.join(map(str, config))}. Next:"], *([f"  {step}"] for step in next_steps)])
+    next_steps = [f"llmgw doctor{where}"] if args.node else []
+    next_steps += [f"llmgw plan{where}", f"llmgw apply{where}", f'llmgw chat smol "Hello"{where}']
+    show([[f"Wrote {', '.join(map(str, config))}. Next:"], *([f"  {step}"] for step in next_steps)])
+
+
+def _refuse_to_overwrite(config: dict[Path, str]) -> None:
+    for path in config:
+        if path.exists():
+            raise LlmgwError(f"{path} exists already, and init overwrites nothing")
+
+
+def _fitted(folder: Path, hosts: list[str]) -> dict[Path, str]:
+    from llmgw.control import adopt
+
+    nodes = adopt.nodes_of(hosts)
+    seen = adopt.look("demo", nodes)
+    lines = "".join(f"{line}\n" for node in nodes for line in adopt.node_lines(node, seen[node.name]))
+    chat = adopt.chat_model(list(seen.values()))
+    return {folder / "cluster.yaml": CLUSTER + lines} | ({folder / "catalog" / "chat.yaml": chat} if chat else {})

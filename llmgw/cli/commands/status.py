@@ -8,16 +8,23 @@ from llmgw.control.lease import holder_of
 from llmgw.control.observe import Observer
 from llmgw.planner.plan import plan as make_plan
 
-EXAMPLE = "llmgw status --json"
+EXAMPLE = "llmgw status --watch"
 
 
 def configure(parser: ArgumentParser) -> None:
     options.add_source(parser)
-    options.add_json(parser)
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="report as JSON")
+    form.add_argument("--watch", action="store_true", help="keep a map of the cards on the screen, until Ctrl-C")
 
 
 def run(args: Namespace) -> None:
     desired = options.read_config_anyhow(args)
+    if args.watch:
+        from llmgw.cli.watch import watch
+
+        watch(args, desired)
+        return
     with live.connected(desired) as fleet:
         snapshot = Observer(fleet).snapshot()
         holder = holder_of(fleet)

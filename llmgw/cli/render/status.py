@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
-from llmgw.cli.render.jobs import current, job_data, job_rows
+from llmgw.cli.render.jobs import job_rows
 from llmgw.cli.render.output import Line, Span, columns
 from llmgw.cli.render.plan import summary, title, waiting_lines
 from llmgw.model.cards import card_class
@@ -14,6 +14,7 @@ from llmgw.model.plan import Plan
 from llmgw.model.slurm import Phase, SeenSlurm
 from llmgw.model.snapshot import Card, Replica, SeenNode, Snapshot, State, ready_counts
 from llmgw.model.words import cards, clock, count, iso, short, some, span
+from llmgw.web.jobs import current, job_data
 
 _STYLES = {State.READY: "green", State.STARTING: "yellow", State.DRAINING: "yellow", State.FAILED: "red"}
 Placed = list[tuple[SeenNode, Replica]]

@@ -1,0 +1,103 @@
+"""What `llmgw doctor` wants to know of a node. It is a program of its own, so that it has the node's `env`."""
+
+from __future__ import annotations
+
+import configparser
+import os
+import shutil
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import Callable
+
+from llmgw.agent import logs, procs
+from llmgw.agent.account import Account
+from llmgw.agent.prepare.download import Denied, get
+from llmgw.agent.prepare.hub import Hub
+from llmgw.agent.slurm import machine
+from llmgw.agent.wire import Json, Refusal, frame, unframe
+
+PATIENCE = 20.0
+
+
+def _free_bytes(path: Path) -> int:
+    return shutil.disk_usage(next(folder for folder in (path, *path.parents) if folder.exists())).free
+
+
+def _kills_at_logout(user: str) -> bool:
+    """Later files win, and of two with one name, that in /etc."""
+    roots = [Path(root, "systemd") for root in ("/usr/lib", "/run", "/etc")]
+    extra = {path.name: path for root in roots for path in root.glob("logind.conf.d/*.conf")}
+    files = configparser.ConfigParser(strict=False, interpolation=None)
+    files.read([*(root / "logind.conf" for root in roots), *(extra[name] for name in sorted(extra))])
+    login = dict(files["Login"]) if files.has_section("Login") else {}
+    if not machine.has_systemd() or user in login.get("killexcludeusers", "root").split():
+        return False
+    only = login.get("killonlyusers", "").split()
+    return user in only if only else login.get("killuserprocesses", "").lower() in ("yes", "true", "on", "1")
+
+
+def _is_root() -> bool:
+    sudo = shutil.which("sudo")
+    return not os.geteuid() or bool(
+        sudo and not subprocess.run([sudo, "-n", "true"], capture_output=True, check=False).returncode
+    )
+
+
+def _reach(source: str, hub: Json | None) -> None:
+    """A gated repo lists its files to anybody, and refuses only their content."""
+    if not hub:
+        if not Path(source).expanduser().exists():
+            raise Refusal(f"{source} does not exist", "path")
+        return
+    server = Hub(os.environ)
+    commit = server.commit(hub["repo"], hub["revision"])
+    largest = max(server.files(hub["repo"], commit), key=lambda file: file.size, default=None)
+    try:
+        if largest:
+            get(server.url(hub["repo"], commit, largest.path), {**server.headers, "Range": "bytes=0-0"}, 1)
+    except Denied as denied:
+        raise server.denial(hub["repo"], denied) from None
+
+
+def _troubles(tries: dict[str, Callable[[], object]]) -> dict[str, str]:
+    """All at once, since a firewall makes each hang."""
+    found = dict.fromkeys(tries, f"no answer within {PATIENCE:g}s")
+
+    def attempt(name: str) -> None:
+        try:
+            tries[name]()
+            del found[name]
+        except (Refusal, OSError) as error:
+            found[name] = str(error)
+
+    threads = [threading.Thread(target=attempt, args=(name,), daemon=True) for name in tries]
+    for thread in threads:
+        thread.start()
+    deadline = time.monotonic() + PATIENCE
+    for thread in threads:
+        thread.join(max(0, deadline - time.monotonic()))
+    return dict(found)
+
+
+def main(workdir: str) -> None:
+    order = unframe(sys.stdin.buffer.read().strip()) or {}
+    os.environ.update({**order["env"], **order["secrets"]})
+    user, clean = procs.user_name(os.geteuid()), logs.Redactor(order["secrets"].values()).clean_text
+    weights = Path(order["weights"]["path"] or Path(workdir, "weights")).expanduser()
+    reaches = {source: lambda s=source, h=hub: _reach(s, h) for source, hub in order["sources"].items()}
+    facts = {
+        "user": user,
+        "python": sys.version.split()[0],
+        "free_bytes": {workdir: _free_bytes(Path(workdir)), str(weights): _free_bytes(weights)},
+        "kills_at_logout": _kills_at_logout(user),
+        "root": order["slurm"] and _is_root(),
+        "missing": [word for word in order["programs"] if not shutil.which(os.path.expanduser(word))],
+        "shared": not order["shared_path"] or os.access(order["shared_path"], os.W_OK),
+        "run_as": _troubles({"": lambda: Account(order["run_as"], Path(workdir)).check_reach()}).get(""),
+        "unreached": {source: clean(why) for source, why in _troubles(reaches).items()},  # type: ignore[arg-type]
+    }
+    os.write(1, frame(facts))
+    os._exit(0)

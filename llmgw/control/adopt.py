@@ -1,0 +1,98 @@
+"""A first config for machines that exist."""
+
+import json
+import re
+from collections import Counter
+from urllib.parse import urlsplit
+
+from llmgw.agent.rules import WHOLE_CARD_FOREIGN_MIB
+from llmgw.control.fleet import Fleet
+from llmgw.control.observe import Observer
+from llmgw.engines import ENGINES
+from llmgw.model.cards import card_class, gib
+from llmgw.model.desired import Desired, Node, Ssh
+from llmgw.model.errors import LlmgwError
+from llmgw.model.snapshot import Card, SeenNode
+from llmgw.planner.drivers import too_old
+
+# Open models that need no token, each with the GiB of a card that it runs on at this context. The largest first.
+CONTEXT_LENGTH = 8192
+_CHATS = (
+    ("Qwen/Qwen3-32B", 80),
+    ("Qwen/Qwen3-14B", 40),
+    ("Qwen/Qwen3-8B", 22),
+    ("Qwen/Qwen3-4B", 14),
+    ("Qwen/Qwen3-0.6B", 6),
+)
+_SCHEMA = "# yaml-language-server: $schema=../.schemas/model.schema.json"
+
+
+def nodes_of(hosts: list[str]) -> list[Node]:
+    """Each is `[USER@]HOST[:PORT]`, or `local`."""
+    nodes: list[Node] = []
+    for text in hosts:
+        try:
+            parts = urlsplit(f"ssh://{text}")
+            ssh, host = Ssh(parts.username, parts.port), re.sub(r":\d+$", "", text.rpartition("@")[2]).strip("[]")
+        except ValueError:
+            host = ""
+        if not re.fullmatch(r"[A-Za-z0-9_:][A-Za-z0-9._:%-]*", host):
+            raise LlmgwError(f'--node: "{text}" is not [USER@]HOST[:PORT]')
+        name = (
+            re.sub(r"[^A-Za-z0-9]+", "-", host if host[0].isdigit() else host.partition(".")[0]).strip("-")[:55]
+            or "node"
+        )
+        taken = sum(node.name.partition(".")[0] == name for node in nodes)
+        nodes.append(Node(f"{name}.{taken + 1}" if taken else name, host, local=text == "local", ssh=ssh))
+    return nodes
+
+
+def look(cluster: str, nodes: list[Node]) -> dict[str, SeenNode]:
+    with Fleet(Desired(cluster, tuple(nodes))) as fleet:
+        fleet.connect()
+        seen = Observer(fleet).snapshot(leave_sightings=False).node_named
+    if missed := [f"  {node.name}: {seen[node.name].error}" for node in nodes if not seen[node.name].reachable]:
+        raise LlmgwError("\n".join(["nothing was written, since not every machine answers:", *missed]))
+    return dict(seen)
+
+
+def node_lines(node: Node, seen: SeenNode) -> list[str]:
+    classes = Counter(card_class(card.name, card.memory_mib) for card in seen.gpus if card.name)
+    cards = ", ".join(f"{number} x {name}" for name, number in classes.items()) or seen.driver_error or "no card"
+    facts = f"{seen.cpus} CPUs, {gib(seen.memory_mib)} GiB, {cards}" + (f", CUDA {seen.cuda}" if seen.cuda else "")
+    ssh = {key: value for key, value in (("user", node.ssh.user), ("port", node.ssh.port)) if value}
+    lines = [f"  # {facts}", f"  - name: {node.name}"]
+    lines += ["    local: true"] if node.local else [f"    host: {json.dumps(node.host)}"] * (node.host != node.name)
+    lines += [f"    ssh: {json.dumps(ssh)}"] if ssh else []
+    for card in seen.gpus:
+        if card.error or card.foreign_mib > WHOLE_CARD_FOREIGN_MIB:
+            why = card.error or f"{card.foreign_mib} MiB are in use"
+            lines.append(f"    # gpus: {{exclude: [{card.index}]}}   # to leave card {card.index} alone: {why}")
+    return [" ".join(line.splitlines()) for line in lines]
+
+
+def _engine(seen: SeenNode, card: Card) -> str | None:
+    """vLLM where the card and its driver can run the one that llmgw installs."""
+    engines = (ENGINES[name] for name in ("vllm", "llamacpp"))
+    return next((e.name for e in engines if seen.cuda and not too_old(e, e.default_version, seen.cuda, card)), None)
+
+
+def chat_model(nodes: list[SeenNode]) -> str | None:
+    """The largest that some free card takes, with a profile for each engine that is needed to use all such cards."""
+    free = [
+        (gib(card.memory_mib), engine)
+        for seen in nodes
+        for card in seen.gpus
+        if not card.error and card.foreign_mib <= WHOLE_CARD_FOREIGN_MIB and (engine := _engine(seen, card))
+    ]
+    repo, least = next(((repo, least) for repo, least in _CHATS if any(size >= least for size, _ in free)), (None, 0))
+    if not repo:
+        return None
+    engines = Counter(engine for size, engine in free if size >= least)
+    lines = [_SCHEMA, "# The largest of its family that the free cards take.", "name: chat"]
+    lines += [f"source: hf://{repo}", f"replicas: 1                 # there is room for {engines.total()}", "profiles:"]
+    for engine in sorted(engines, reverse=True):
+        why = "" if engine == "vllm" else "        # for the cards or drivers that are too old for vLLM"
+        lines += [f"  - name: {engine}", f"    engine: {engine}{why}", f"    priority: {int(engine == 'vllm')}"]
+        lines += [f"    gpu: {{min_memory_gb: {least}}}", f"    context_length: {CONTEXT_LENGTH}"]
+    return "\n".join(lines) + "\n"

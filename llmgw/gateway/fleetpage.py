@@ -1,0 +1,42 @@
+"""Serves the fleet page. However many look, the fleet is planned for them once in a while, and for nobody else."""
+
+import asyncio
+import gzip
+from time import monotonic
+
+from aiohttp import web
+
+from llmgw.control.lease import holder_of
+from llmgw.gateway.scout import Scout
+from llmgw.web.page import live_data, page
+
+FRESH_FOR = 1.0
+_HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff", "X-Frame-Options": "DENY"}
+
+
+class FleetPage:
+    def __init__(self, scout: Scout) -> None:
+        self._scout = scout
+        self._latest: asyncio.Future[tuple[bytes, bytes, float]] | None = None
+
+    async def html(self, request: web.BaseRequest) -> web.StreamResponse:
+        return web.Response(text=page(), content_type="text/html", headers=_HEADERS)
+
+    async def data(self, request: web.BaseRequest) -> web.StreamResponse:
+        latest = self._latest
+        if not latest or (latest.done() and (latest.exception() or monotonic() > latest.result()[2])):
+            latest = self._latest = asyncio.ensure_future(asyncio.to_thread(self._make))
+        plain, packed, _ = await asyncio.shield(latest)
+        if "gzip" in request.headers.get("Accept-Encoding", ""):
+            return web.Response(
+                body=packed, content_type="application/json", headers=_HEADERS | {"Content-Encoding": "gzip"}
+            )
+        return web.Response(body=plain, content_type="application/json", headers=_HEADERS)
+
+    def _make(self) -> tuple[bytes, bytes, float]:
+        """With when it goes stale: later for a fleet that takes long, so that it costs at most a quarter of a core."""
+        scout, began = self._scout, monotonic()
+        views = (view for member in scout.fleet.reachable() for view in member.report["replicas"])
+        tails = {view["id"]: view["tail"] for view in views if view["tail"]}
+        plain = scout.oracle.ask(live_data, scout.followed, scout.snapshot(), holder_of(scout.fleet), tails)
+        return plain, gzip.compress(plain, 3), monotonic() + max(FRESH_FOR, 3 * (monotonic() - began))

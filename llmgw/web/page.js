@@ -1,0 +1,229 @@
+"use strict";
+// All that is shown is anybody's text, so it only ever becomes a text node.
+
+const ASK_EVERY = 2000, AT_ONCE = 60;
+const HUES = [205, 150, 10, 180, 95, 330, 228, 125, 350, 70];
+const TONES = {
+  good: ["healthy", "ready", "done", "llmgw", "start", "train"],
+  bad: ["down", "failed", "unreachable", "removed", "unknown", "stop", "cancel"],
+  dim: ["asleep", "off", "cancelled", "superseded"],
+};
+const FILTERS = {
+  "All": { node: () => true, model: () => true, job: () => true },
+  "Needs attention": {
+    node: (node) => node.state !== "ready" || node.waits.length || node.cards.some((card) => card.unusable),
+    model: (model) => model.waits.length || ["down", "short", "removed"].includes(model.health),
+    job: (job) => job.state === "failed",
+  },
+  "Free cards": {
+    node: (node) => node.state === "ready" && node.cards.some((card) => !card.unusable && card.parts.every(isSlight)),
+  },
+  "Training": { node: (node) => tenants(node).some((part) => part.kind === "job"), job: () => true },
+  "Slurm": { node: (node) => node.slurm && node.slurm.phase !== "llmgw" },
+};
+
+const byId = (id) => document.getElementById(id);
+const views = JSON.parse(byId("data").textContent);
+const state = { fleet: null, view: "after", filter: "All", shown: {}, open: new Set(), drawn: {} };
+
+function el(name, ...children) {
+  const [tag, ...classes] = name.split(".");
+  const made = document.createElement(tag);
+  made.classList.add(...classes.filter(Boolean));
+  made.append(...children.flat(Infinity).filter((child) => child || child === 0));
+  return made;
+}
+
+const tone = (word) => Object.keys(TONES).find((name) => TONES[name].includes(word)) || "warn";
+const tag = (word) => el(`span.tag.${tone(word)}`, word);
+const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
+const gib = (mib) => `${Math.round(mib / 102.4) / 10} GiB`;
+const short = (revision) => el("code", revision.slice(0, revision.startsWith("folder-") ? 14 : 7));
+const when = (time) => new Date(time).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
+const tenants = (node) => [...node.cards.flatMap((card) => card.parts), ...node.on_cpu];
+const isSlight = (part) => part.kind === "reserved" || (part.kind === "foreign" && part.mib <= 1024);
+const reasons = (waits) => waits.map((wait) => el("p.dim", wait.reason));
+
+function coloured(element, model) {
+  const at = state.fleet.order.get(model) ?? 0;
+  element.style.setProperty("--hue", HUES[at % HUES.length]);
+  return element;
+}
+
+function folded(key, head, body) {
+  const details = el("details", el("summary", head));
+  const fill = () => details.children.length === 1 && details.append(...body().flat(Infinity).filter(Boolean));
+  if ((details.open = state.open.has(key))) fill();
+  details.addEventListener("toggle", () => (details.open ? (state.open.add(key), fill()) : state.open.delete(key)));
+  return details;
+}
+
+function section(id, title, items, container, drawOne, extra = []) {
+  const most = state.shown[id] || AT_ONCE, gist = JSON.stringify([title, items.length, items.slice(0, most)]);
+  if (state.drawn[id] === gist) return; // or a selection would be lost every two seconds
+  state.drawn[id] = gist;
+  const more = items.length > most && el("button.more", `Show more (${items.length - most} left)`);
+  if (more) more.onclick = () => ((state.shown[id] = most + 4 * AT_ONCE), draw());
+  const body = items.length ? el(container, items.slice(0, most).map(drawOne)) : el("p.dim", "None matches.");
+  byId(id).replaceChildren(...(title ? [el("h2", title[0], el("small", title[1]), extra), body, more || ""] : []));
+}
+
+function drawPart(part, total) {
+  const passing = ["starting", "draining", "waiting"].includes(part.state), share = part.mib / total;
+  const span = el(`span.${part.kind}.${passing ? "passing" : ""}.${share < 0.14 ? "thin" : ""}`, part.name);
+  span.style.width = `${100 * share}%`;
+  span.title = [part.name, part.kind === "job" && "training", part.state, gib(part.mib)].filter(Boolean).join(", ");
+  return coloured(span, part.name);
+}
+
+function drawCard(card) {
+  const free = card.memory_mib - card.parts.reduce((sum, part) => sum + part.mib, 0);
+  const rest = (card.unusable || free > 0.3 * card.memory_mib) && el("span.rest", card.unusable || `${gib(free)} free`);
+  const bar = el("div.bar", card.parts.map((part) => drawPart(part, card.memory_mib)), rest);
+  bar.title = [card.class, card.unusable].filter(Boolean).join(": ");
+  return el("div.card", el("span.dim", card.index), bar);
+}
+
+function drawNode(node) {
+  const classes = [...new Set(node.cards.map((card) => card.class))].join(", "), loan = node.slurm;
+  const back = loan?.back_at ? `; expected back ${when(loan.back_at)}` : "";
+  return el(
+    `article.tile.${node.state}`,
+    el("div.row", el("h3", node.name), node.state !== "ready" && tag(node.state),
+      loan && loan.phase !== "llmgw" && tag(loan.phase), el("span.dim.end", classes || (node.cpus && count(node.cpus, "CPU")) || "")),
+    node.cards.map(drawCard),
+    node.on_cpu.length > 0 &&
+      el("div.row", el("span.dim", "CPU"), node.on_cpu.map((part) => coloured(el(`span.key.${part.kind}`, part.name), part.name))),
+    loan && (loan.phase !== "llmgw" || loan.changes_at) &&
+      el("p.dim", loan.jobs && loan.phase === "lent" ? `${count(loan.jobs, "job")}; ` : "", loan.reason, back),
+    reasons(node.waits),
+  );
+}
+
+function drawModel(model) {
+  const wanted = model.min === model.max ? model.min : `${model.min} to ${model.max}`;
+  const head = el("div.row", coloured(el("span.swatch.model"), model.name), el("h3", model.name), tag(model.health),
+    el("span.dim.end", `${model.ready} of ${wanted} ready`));
+  return folded(`model ${model.name}`, [head, reasons(model.waits)], () =>
+    model.replicas.length ? model.replicas.map((replica) => [
+      el("div.row", el("code", replica.id), tag(replica.state), replica.where,
+        el("span.dim", [replica.profile, ...replica.adapters.map((name) => `:${name}`), replica.message].join(" "))),
+      replica.last_lines.length > 0 && el("pre", replica.last_lines.join("\n")),
+    ]) : [el("p.dim", "It has no replica.")]);
+}
+
+function drawCurve(points, steps) {
+  const make = (name) => document.createElementNS("http://www.w3.org/2000/svg", name);
+  const svg = make("svg"), line = make("polyline"), top = Math.max(...points.map(([, loss]) => loss)) || 1;
+  const last = Math.max(steps, points.at(-1)[0]);
+  const attributes = { viewBox: "0 -2 100 104", preserveAspectRatio: "none", role: "img", "aria-label": "The loss by step" };
+  for (const [name, value] of Object.entries(attributes)) svg.setAttribute(name, value);
+  line.setAttribute("points", points.map(([step, loss]) => `${(100 * step) / last},${100 - (100 * loss) / top}`).join(" "));
+  svg.append(line);
+  return svg;
+}
+
+function drawJob(job) {
+  const losses = job.curve.length > 1 ? `loss ${job.curve[0][1].toFixed(2)} to ${job.curve.at(-1)[1].toFixed(2)}` : "";
+  const said = job.served ? `served as ${job.model}:${job.name}` : job.message;
+  return el("div",
+    el("div.row", el("h3", job.name), tag(job.state), el("span.dim.end", job.steps ? `step ${job.step} of ${job.steps}` : "")),
+    el("p.dim", [job.nodes.slice(0, 4).join(", "), losses, said].filter(Boolean).join("; ")),
+    losses && drawCurve(job.curve, job.steps));
+}
+
+function drawStep(step) {
+  const failed = step.result && step.result !== "done";
+  return el("div.step", el("span", tag(step.action), " ", failed && tag(step.result)), el("code", step.subject),
+    el("span", step.where), el("span.dim", step.reason, failed && step.message && `: ${step.message}`));
+}
+
+function drawApply(apply) {
+  const head = el("div.row", tag(apply.outcome), short(apply.revision), el("span", apply.subject),
+    el("span.dim", apply.author), el("span.dim.end", `${apply.command}, ${count(apply.step_count, "step")}, ${when(apply.began)}`));
+  const more = apply.step_count > apply.steps.length && el("p.dim", `All are in: llmgw history ${apply.id}`);
+  return folded(`apply ${apply.id}`, head, () => [apply.steps.map(drawStep), more]);
+}
+
+function drawHead(fleet) {
+  const { applied, attempted, fetched, pause } = fleet, commit = fleet.commit;
+  const newest = fetched?.revision || (commit && !commit.dirty && commit.sha) || attempted?.revision;
+  const troubles = { "fetch failed": fetched?.error, rejected: fetched?.rejected, held: fetched?.held, standstill: fetched?.standstill };
+  const steps = views ? views.before.step_count : fleet.step_count, behind = applied && newest && newest !== applied.revision;
+  const verdict = views ? el("span.tag.warn", `plan: ${count(steps, "step")}`)
+    : fleet.in_sync && !behind ? el("span.tag.good", "in sync")
+    : el("span.tag.warn", steps ? `${count(steps, "step")} to take` : behind ? "behind" : "waiting");
+  const cards = fleet.nodes.flatMap((node) => node.cards).length;
+  document.title = `${fleet.cluster} - llmgw`;
+  const lines = [
+    el("div.row", el("h1", fleet.cluster), verdict, el("span.dim.end",
+      `${count(fleet.nodes.length, "node")}, ${count(cards, "card")}`, views && `, as of ${when(fleet.taken_at)}`)),
+    views && commit && el("p", el("span.dim", "plan for "), short(commit.sha), " ", commit.subject, commit.dirty && " with uncommitted changes"),
+    applied && el("p", el("span.dim", "applied "), short(applied.revision), " ", applied.subject, el("span.dim", ` ${when(applied.at)}`),
+      !views && !behind && el("span.dim", ", the newest")),
+    !views && behind && el("p", el("span.dim", "newest "), short(newest), " ", attempted?.revision === newest && attempted.subject),
+    ...Object.entries(troubles).map(([name, text]) => text && el("p.said", el("span.tag.bad", `${name} `), text)),
+    !views && !pause && !fleet.held_by && el("p.dim", "No loop holds the fleet."),
+  ].filter(Boolean);
+  const gist = lines.map((line) => line.textContent).join();
+  if (state.drawn.head !== gist) byId("head").replaceChildren(...lines);
+  state.drawn.head = gist;
+}
+
+function draw() {
+  const fleet = state.fleet, words = byId("search").value.toLowerCase().split(/\s+/).filter(Boolean);
+  if (!fleet) return;
+  fleet.order ??= new Map(fleet.models.map((model, at) => [model.name, at]));
+  const matches = (...texts) => words.every((word) => texts.flat().join(" ").toLowerCase().includes(word));
+  const filter = FILTERS[state.filter], urgent = FILTERS["Needs attention"];
+  const pick = (items, kind, texts) => items.filter((item) => filter[kind]?.(item) && matches(texts(item)))
+    .sort((one, other) => (items.length > AT_ONCE) * (!!urgent[kind](other) - !!urgent[kind](one)));
+  const title = (name, found, all) => all.length && [name, found.length < all.length ? `${found.length} of ${all.length}` : ""];
+  const nodes = pick(fleet.nodes, "node", (node) => [node.name, node.state, node.slurm?.phase, ...node.cards.map((card) => card.class),
+    ...tenants(node).map((part) => part.name), ...Object.entries(node.labels).map((label) => label.join("="))]);
+  const models = pick(fleet.models, "model", (model) => [model.name, model.health, ...model.replicas.map((replica) => replica.where)]);
+  const jobs = pick(fleet.jobs, "job", (job) => [job.name, job.state, job.model, ...job.nodes]);
+  const planned = views ? views.before : fleet, steps = planned.steps.filter((step) => matches(Object.values(step)));
+  const legend = [["model", "model"], ["job", "training job"], ["foreign", "foreign process"], ["slurm", "Slurm"]];
+  drawHead(fleet);
+  section("nodes", title("Nodes", nodes, fleet.nodes), nodes, "div.tiles", drawNode,
+    el("span.row.end", legend.map(([kind, name]) => el(`span.key.${kind}`, name))));
+  section("warnings", planned.warnings.length && ["Warnings", ""], planned.warnings, "div.list", (text) => el("p.warn", text));
+  section("models", filter.model && title("Models", models, fleet.models), models, "div.list", drawModel);
+  section("jobs", filter.job && title("Jobs", jobs, fleet.jobs), jobs, "div.list", drawJob);
+  section("steps", title(views ? "Plan" : "Steps to take", steps, { length: planned.step_count }), steps, "div.list", drawStep);
+  section("history", fleet.history?.length && ["History", ""], fleet.history || [], "div.list", drawApply);
+}
+
+function choice(id, key, names, chosen) {
+  const buttons = names.map((name) => el("button", name[0].toUpperCase() + name.slice(1)));
+  const press = () => buttons.forEach((button, at) => button.setAttribute("aria-pressed", names[at] === state[key]));
+  buttons.forEach((button, at) => (button.onclick = () => ((state[key] = names[at]), press(), chosen())));
+  byId(id).replaceChildren(...buttons);
+  byId(id).hidden = false;
+  press();
+}
+
+async function ask() {
+  try {
+    if (!document.hidden || !state.fleet) {
+      const address = new URL("fleet.json", location.origin + location.pathname);
+      const response = await fetch(address, { cache: "no-store", signal: AbortSignal.timeout(30000) });
+      if (!response.ok) throw new Error(`it answers ${response.status}`);
+      state.fleet = await response.json();
+      byId("trouble").hidden = true;
+      draw();
+    }
+  } catch (error) {
+    const since = state.fleet ? ` This is the fleet as of ${when(state.fleet.taken_at)}.` : "";
+    byId("trouble").textContent = `The gateway cannot be asked (${error.message}).${since}`;
+    byId("trouble").hidden = false;
+  }
+  setTimeout(ask, ASK_EVERY);
+}
+
+const show = () => ((state.fleet = views[state.view]), draw());
+byId("search").oninput = draw;
+choice("filters", "filter", Object.keys(FILTERS), draw);
+if (views) choice("views", "view", ["before", "after"], show);
+(views ? show : ask)();

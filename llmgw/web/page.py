@@ -1,0 +1,68 @@
+"""The page, as one file that loads nothing."""
+
+import base64
+import hashlib
+import json
+from functools import cache
+from importlib.resources import files
+
+from llmgw.model.desired import Desired
+from llmgw.model.errors import LlmgwError
+from llmgw.model.plan import Plan
+from llmgw.model.snapshot import Snapshot
+from llmgw.model.words import iso
+from llmgw.planner.plan import plan as make_plan
+from llmgw.planner.predict import predict
+from llmgw.store.history import History
+from llmgw.web.picture import Data, Tails, picture, step_data
+
+APPLIES_SHOWN, STEPS_SHOWN = 30, 100
+
+
+@cache
+def _part(name: str) -> str:
+    return (files("llmgw.web") / name).read_text(encoding="utf-8")
+
+
+def _allowed(name: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(_part(name).encode()).digest()).decode()}'"
+
+
+def page(views: Data | None = None) -> str:
+    """With no views of its own, it asks for `fleet.json` for as long as it is open."""
+    policy = f"default-src 'none'; script-src {_allowed('page.js')}; style-src {_allowed('page.css')}; img-src data:"
+    parts = {
+        "POLICY": policy + ("" if views else "; connect-src 'self'"),
+        "STYLE": _part("page.css"),
+        "SCRIPT": _part("page.js"),
+        "DATA": json.dumps(views).replace("<", "\\u003c"),  # last, since it is anybody's text
+    }
+    text = _part("page.html")
+    for name, part in parts.items():
+        text = text.replace(f"@{name}@", part, 1)
+    return text
+
+
+def plan_page(desired: Desired, snapshot: Snapshot, plan: Plan) -> str:
+    later = predict(desired, snapshot, plan)
+    return page(
+        {"before": picture(desired, snapshot, plan), "after": picture(desired, later, make_plan(desired, later))}
+    )
+
+
+def live_data(desired: Desired, snapshot: Snapshot, holder: str | None, tails: Tails) -> bytes:
+    try:
+        applies = [apply for apply in History().latest(APPLIES_SHOWN, None) if apply["cluster"] == desired.name]
+    except LlmgwError:  # the fleet is worth seeing without
+        applies = []
+    history = [
+        {
+            **{key: apply[key] for key in ("id", "revision", "subject", "author", "command", "outcome")},
+            "began": iso(apply["began"]),
+            "steps": list(map(step_data, apply["steps"][:STEPS_SHOWN])),
+            "step_count": len(apply["steps"]),
+        }
+        for apply in applies
+    ]
+    data = picture(desired, snapshot, make_plan(desired, snapshot), tails)
+    return json.dumps({**data, "held_by": holder, "history": history}).encode()
