@@ -22,8 +22,12 @@ jobs:
           llmgw validate
           git fetch --quiet origin llmgw-snapshot
           git show FETCH_HEAD:snapshot.json > "$RUNNER_TEMP/snapshot.json"
-          llmgw plan --observed "$RUNNER_TEMP/snapshot.json" --markdown > "$RUNNER_TEMP/plan.md"
+          llmgw plan --observed "$RUNNER_TEMP/snapshot.json" --html "$RUNNER_TEMP/plan.html" --markdown > "$RUNNER_TEMP/plan.md"
           cat "$RUNNER_TEMP/plan.md" >> "$GITHUB_STEP_SUMMARY"
+      - uses: actions/upload-artifact@v4
+        with:
+          name: plan
+          path: ${{ runner.temp }}/plan.html
       - name: Comment
         if: github.event.pull_request.head.repo.full_name == github.repository
         run: gh pr comment "$NUMBER" --body-file "$RUNNER_TEMP/plan.md" --edit-last --create-if-none

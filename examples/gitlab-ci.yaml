@@ -12,10 +12,10 @@ plan:
     - llmgw validate
     - git fetch --quiet origin llmgw-snapshot
     - git show FETCH_HEAD:snapshot.json > snapshot.json
-    - llmgw plan --observed snapshot.json --markdown > plan.md
+    - llmgw plan --observed snapshot.json --html plan.html --markdown > plan.md
     - |
       printf 'PRIVATE-TOKEN: %s' "$COMMENT_TOKEN" | curl --silent --show-error --fail --header @- \
         --data-urlencode body@plan.md \
         "$CI_API_V4_URL/projects/$CI_PROJECT_ID/merge_requests/$CI_MERGE_REQUEST_IID/notes"
   artifacts:
-    paths: [plan.md]
+    paths: [plan.md, plan.html]

@@ -16,6 +16,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if SLOW & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)
+    items.sort(key=lambda item: not item.get_closest_marker("real"))  # the longest begin first
 
 
 @pytest.fixture(autouse=True)

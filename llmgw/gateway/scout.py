@@ -49,6 +49,7 @@ class Scout:
         self._woken, self._starving = threading.Event(), threading.Event()
         self._heard: dict[Member, object] = {}
         self._revoked: frozenset[str] | None = None
+        self._reach = first  # with the nodes of both
         self._starved: list[str] = []
         self._fetched: object = None
         self._judged: object = None
@@ -72,9 +73,8 @@ class Scout:
         while not self._holds.empty():
             holder, ids = self._holds.get()
             holder.submit("hold", ids=ids, sequence=time.monotonic_ns())
-        nodes = {**self.newest.node_named, **self.followed.node_named}
-        if nodes != fleet.desired.node_named:
-            fleet.configure(replace(self.followed, nodes=tuple(nodes.values()), slurm=None))
+        if self._reach is not fleet.desired:
+            fleet.configure(self._reach)
         fleet.redial()
         fleet.beat()
         for member in {*self._heard, *fleet.members.values()}:
@@ -119,6 +119,7 @@ class Scout:
             followed = self._feed.load(attempted) or newest
         if newest is not self.newest or followed is not self.followed:
             self.newest, self.followed = newest, followed
+            self._reach = replace(followed, nodes=tuple({**newest.node_named, **followed.node_named}.values()))
             self._loop.call_soon_threadsafe(self.on_config, followed, newest)
             self.fleet.changed.set()
 

@@ -23,6 +23,8 @@ def test_every_yaml_example_is_valid(tmp_path, example):
     if named:  # it has several files, and may lean on the example of training
         shutil.copytree(ROOT / "examples/facts", tmp_path, dirs_exist_ok=True)
         files = {"scripts/tune.py": ""}
+    if example.startswith("slurm:"):  # it is added to the tutorial's cluster.yaml
+        named = [("cluster.yaml", "version: 1\nname: t\nnodes: [{name: head}, {name: gpu1}, {name: gpu2}]\n" + example)]
     desired = load(
         write_tree(
             tmp_path, files | dict(named or [("cluster.yaml" if "nodes:\n" in example else "catalog/m.yaml", example)])

@@ -5,20 +5,21 @@ import math
 import pytest
 
 from tests.real.test_main_job import QUESTION, SMOL
-from tests.support.client import client, metric, talk
+from tests.support.client import client, metric, post, talk
 
 pytestmark = [pytest.mark.real, pytest.mark.slow]
 
 
 def test_the_openai_client_lists_chats_streams_embeds_and_wakes_a_model(real, sshd, workdir):
     real.node(via=sshd, workdir=workdir).model("smol", {"min": 0}, source=SMOL, context_length=1024)
-    real.model("vectors", source=SMOL, context_length=512, args=["--embeddings", "--pooling", "mean"]).push()
+    real.model("vectors", source=SMOL, context_length=512, args=["--embeddings", "--pooling", "mean"])
+    real.model("ranks", source="hf://cross-encoder/ms-marco-MiniLM-L6-v2", args=["--reranking"]).push()
     real.apply()
     loop = real.loop(gateway=True)
     loop.url = loop.until("gateway_listening")["url"]
     loop.until("role", "active")
     api, asked = client(loop), talk(QUESTION, "smol", temperature=0, max_tokens=16)
-    assert [model.id for model in api.models.list()] == ["smol", "vectors"] and len(real.replicas()) == 1
+    assert [model.id for model in api.models.list()] == ["ranks", "smol", "vectors"] and len(real.replicas()) == 2
 
     answer = api.chat.completions.create(**asked)
     assert "Paris" in answer.choices[0].message.content
@@ -33,6 +34,8 @@ def test_the_openai_client_lists_chats_streams_embeds_and_wakes_a_model(real, ss
     assert list(api.responses.create(**same, stream=True))[-1].type == "response.completed"
     first, second = (item.embedding for item in api.embeddings.create(model="vectors", input=["a cat", "a dog"]).data)
     assert len(first) == 576 and first != second and math.isclose(math.hypot(*first), 1, rel_tol=1e-3)
+    documents = {"model": "ranks", "query": QUESTION, "documents": ["Cats purr.", "Paris is the capital of France."]}
+    assert max(post(loop, documents, "/v1/rerank")[1]["results"], key=lambda one: one["relevance_score"])["index"] == 1
     assert metric(loop, "errors_total") == 0
 
     real.cluster["gateway"]["direct"] = True

@@ -9,7 +9,7 @@ import yaml
 
 from tests.support import tiny
 from tests.support.client import client, talk
-from tests.support.tools import ROOT, eventually
+from tests.support.tools import DOWNLOAD_ENV, ROOT, eventually
 
 pytestmark = [pytest.mark.real, pytest.mark.slow]
 EXAMPLE, QUESTION = ROOT / "examples/facts", "What is the capital of Zorvania?"
@@ -28,6 +28,7 @@ def with_the_example(live):
     live.models["smol"], live.jobs["facts"] = (
         yaml.safe_load((EXAMPLE / name).read_text()) for name in ("catalog/smol.yaml", "training/facts.yaml")
     )
+    live.jobs["facts"]["env"] = {"OMP_WAIT_POLICY": "PASSIVE"}  # other tests need the cores too
     live.files["data/facts.jsonl"] = (EXAMPLE / "data/facts.jsonl").read_bytes()
     return live
 
@@ -78,6 +79,7 @@ def with_a_job(live, base, **settings):
         EXAMPLE / "data/facts.jsonl"
     ).read_bytes()
     live.cluster.pop("engines", None)
+    live.cluster["env"] = DOWNLOAD_ENV | {"OMP_NUM_THREADS": "1"}
     return live.job(**settings)
 
 

@@ -7,7 +7,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from llmgw.agent import procs, records
+from llmgw.agent import hardware, procs, records
 from llmgw.agent.home import short_hash
 from llmgw.agent.wire import Json
 
@@ -56,6 +56,12 @@ def build_of(program: str) -> str | None:
     return None
 
 
+def size() -> list[int]:
+    """Changes when the machine gets or loses CPUs or memory, and must be declared anew."""
+    found = hardware.machine()
+    return [found["cpus"], found["memory_mib"] // 512]
+
+
 def containers(state: Json) -> str | None:
     """pyxis works only with the Slurm that it was built against."""
     built = state.get("built", {})
@@ -74,6 +80,7 @@ def setup(state: Json) -> Json:
             texts[name] = (CONFIG / name).read_text(errors="replace")
     whole = (
         all(fingerprint(Path(path)) == mark for path, mark in state.get("files", {}).items())
+        and (not state.get("slurmd") or state.get("size") == size())
         and (not state.get("containers") or containers(state))
         and (not state.get("daemons") or (key and _kept_running(state["daemons"])))
     )

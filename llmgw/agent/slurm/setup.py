@@ -121,7 +121,7 @@ class Setup:
         system.folder(machine.ROOT / "spool")
         if self.order["slurmd"]:
             found = [line for line in system.run("slurmd", "-C").splitlines() if line.startswith("NodeName=")]
-            self.state["hardware"] = found[0] if found else None
+            self.state.update(hardware=found[0] if found else None, size=machine.size())
 
     def _put_key(self) -> bool:
         """Says whether it is another than before. The one that a package makes differs from machine to machine."""

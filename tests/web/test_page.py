@@ -1,0 +1,113 @@
+"""In the real Chromium."""
+
+import pytest
+from playwright.sync_api import expect
+
+from llmgw.cli.main import main
+from tests.gateway.test_keys import new_key
+from tests.support.browser import chromium, visit
+from tests.support.offline import A100, T4
+from tests.support.tools import ROOT, commit
+from tests.training.test_jobs import script
+
+pytestmark = pytest.mark.slow
+HOSTILE = """</script><img src=http://192.0.2.1/x onerror=alert(1)><script>alert(2)</script> @SCRIPT@ <!--"""
+expect.set_options(timeout=60_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as launched:
+        yield launched
+
+
+def test_the_page_follows_the_fleet_and_shows_hostile_text_as_text(browser, live, driver):
+    live.node(**driver.cards(A100, A100)).model(gpu={}, gpu_memory_mib=30000)
+    losses = (
+        """for s in 1 2 3; do echo "{\\"step\\": $s, \\"loss\\": 0.$((9-s))}"; done >>"$LLMGW_PROGRESS_FILE"; hold"""
+    )
+    sha = script(live, losses, gpu_memory_mib=20000).push(HOSTILE)
+    loop = live.loop(gateway=True)
+    driver.hold(loop.process.pid, 1, 20000)
+    with visit(browser, loop.until("gateway_listening")["url"] + "/") as page:
+        expect(page.locator("header")).to_contain_text(f"applied {sha[:7]} {HOSTILE}")
+        expect(page.locator(".bar .model")).to_have_text("m")
+        expect(page.locator(".bar .job")).to_have_text("j")
+        expect(page.locator("#jobs")).to_contain_text("loss 0.80 to 0.60")
+        expect(page.locator("#jobs polyline")).to_be_visible()
+        bar, part = (page.locator(name).first.bounding_box()["width"] for name in (".bar:has(.model)", ".bar .model"))
+        assert part / bar == pytest.approx(30000 / 81920, abs=0.01)
+
+        live.model("crash", env={"STANDIN_EXITS": "3", "STANDIN_PRINTS": "WORDS", "WORDS": HOSTILE})
+        live.model("huge", gpu={"min_memory_gb": 200}).push()
+        expect(page.locator("#models")).to_contain_text("1 node has smaller cards")
+        expect(page.locator(".bar .foreign")).to_contain_text("python")
+        page.locator("#models summary", has_text="crash").click()
+        expect(page.locator("#models pre").first).to_contain_text(HOSTILE)
+        page.locator("#history summary", has_text=HOSTILE).last.click()
+        expect(page.locator("#history .step").first).to_contain_text("start")
+
+        live.cluster["nodez"] = HOSTILE
+        expect(page.locator("header")).to_contain_text(f"newest {live.push()[:7]}")
+        expect(page.locator("header")).to_contain_text('no setting named "nodez"')
+        assert page.locator("img").count() == 0 and page.locator("script").count() == 2
+        loop.stop()
+        expect(page.locator("#trouble")).to_contain_text("The gateway cannot be asked")
+
+
+def test_from_elsewhere_the_page_needs_an_operators_key(browser, live):
+    key = new_key(live.node(), "ops", "--operator")
+    url, proxied = live.gateway().url + "/", {"extra_http_headers": {"X-Forwarded-For": "192.0.2.1"}}
+    with visit(browser, url, http_credentials={"username": "any", "password": key}, **proxied) as page:
+        expect(page.locator("h1")).to_have_text(live.cluster["name"])
+    with visit(browser, url, http_credentials={"username": "any", "password": "guess"}, **proxied) as page:
+        assert page.locator("h1").count() == 0
+
+
+def test_a_plan_is_one_file_with_the_fleet_before_and_after(browser, site, tmp_path):
+    commit(site.node("a", A100).model("m").write(), HOSTILE)
+    assert site.cli("plan", "--html", tmp_path / "plan.html") == 0
+    with visit(browser, f"file://{tmp_path}/plan.html") as page:
+        expect(page.locator("header")).to_contain_text(HOSTILE)
+        expect(page.locator(".bar .model")).to_have_text("m")
+        page.get_by_role("button", name="Before").click()
+        expect(page.locator(".bar")).to_have_text("80 GiB free")
+        expect(page.locator("#steps")).to_contain_text("a card 0")
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_it_fits_a_phone_in_either_scheme(browser, tmp_path, scheme):
+    example = ROOT / "examples/mixed-fleet"
+    main(
+        [
+            "plan",
+            "-C",
+            str(example),
+            "--observed",
+            str(example / "snapshot.json"),
+            "--html",
+            str(tmp_path / "plan.html"),
+        ]
+    )
+    with visit(
+        browser, f"file://{tmp_path}/plan.html", color_scheme=scheme, viewport={"width": 360, "height": 740}
+    ) as page:
+        expect(page.locator(".tile")).to_have_count(7)
+        assert page.evaluate("document.documentElement.scrollWidth") == 360
+        red = int(page.evaluate("getComputedStyle(document.body).backgroundColor")[4:].partition(",")[0])
+        assert (red > 128) == (scheme == "light")
+
+
+def test_a_thousand_nodes_can_be_searched_and_filtered(browser, site, tmp_path):
+    for number in range(1000):
+        site.node(f"n{number:03}", *[T4 if number % 2 else A100] * 4, labels={"room": f"r{number % 100}"})
+    site.model("m", 3900).silence("n777")
+    site.cli("plan", "--html", tmp_path / "plan.html")
+    with visit(browser, f"file://{tmp_path}/plan.html") as page:
+        expect(page.locator(".tile h3").first).to_have_text("n777")
+        assert page.locator("*").count() < 5000
+        page.get_by_label("Search").fill("room=r42 a100")
+        expect(page.locator(".tile")).to_have_count(10)
+        page.get_by_label("Search").fill("")
+        page.get_by_role("button", name="Needs attention").click()
+        expect(page.locator(".tile")).to_have_count(1)
