@@ -20,6 +20,7 @@ from llmgw.agent.slurm import machine
 from llmgw.agent.wire import Json, Refusal, frame, unframe
 
 PATIENCE = 20.0
+_CGROUPS = "/sys/fs/cgroup"
 
 
 def _free_bytes(path: Path) -> int:
@@ -94,6 +95,9 @@ def main(workdir: str) -> None:
         "free_bytes": {workdir: _free_bytes(Path(workdir)), str(weights): _free_bytes(weights)},
         "kills_at_logout": _kills_at_logout(user),
         "root": order["slurm"] and _is_root(),
+        "cgroups": os.path.isdir(_CGROUPS)
+        and not os.statvfs(_CGROUPS).f_flag & os.ST_RDONLY
+        and bool(os.listdir(_CGROUPS)),
         "missing": [word for word in order["programs"] if not shutil.which(os.path.expanduser(word))],
         "shared": not order["shared_path"] or os.access(order["shared_path"], os.W_OK),
         "run_as": _troubles({"": lambda: Account(order["run_as"], Path(workdir)).check_reach()}).get(""),

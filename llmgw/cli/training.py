@@ -11,7 +11,7 @@ from llmgw.agent.shelf import Shelf, checksum
 from llmgw.cli import live, logs, options
 from llmgw.cli.operator import Console
 from llmgw.cli.render.jobs import job_lines, job_row
-from llmgw.cli.render.output import Line, as_json, columns, show
+from llmgw.cli.render.output import Line, as_json, columns, note, show
 from llmgw.control import transfer
 from llmgw.control.apply import Apply, require_a_node
 from llmgw.control.fleet import Fleet
@@ -53,7 +53,7 @@ def run(args: Namespace) -> None:
             data = job_data(case, snapshot, make_plan(desired, snapshot))
             return _report(args, data, job_lines(case, data))
         if args.verb == "logs":
-            return _logs(fleet, case, args)
+            return _logs(observer, case, args)
         if args.verb == "download":
             _fetch(fleet, case, store)
             return _save(store, case.id, args)
@@ -68,7 +68,14 @@ def _report(args: Namespace, data: dict[str, object], lines: list[Line]) -> None
         show(lines)
 
 
-def _logs(fleet: Fleet, case: Case, args: Namespace) -> None:
+def _logs(observer: Observer, case: Case, args: Namespace) -> None:
+    fleet = observer.fleet
+    if args.follow and case.job and not case.own and not case.entry.state.ended:
+        note(f"Waiting for {args.job} to start")
+        while len(case.trainers) < max(len(case.entry.nodes), 1) and not case.entry.state.ended:
+            time.sleep(1)
+            fleet.refresh()
+            case = cases(fleet.desired, observer.snapshot(leave_sightings=False))[case.id]
     sources = [(fleet.members[node.name], trainer.id) for node, trainer in case.own or case.strays if node.reachable]
     if not sources:
         raise LlmgwError(f"no reachable node has a log of {args.job}, which is {case.standing[0]}")

@@ -10,6 +10,7 @@ from llmgw.control.member import Member
 from llmgw.control.secrets import MissingSecret, reveal_all
 from llmgw.model.desired import Desired, Profile
 from llmgw.model.errors import LlmgwError
+from llmgw.model.slurm import Slurm
 from llmgw.model.snapshot import SeenNode
 from llmgw.model.source import hub_source
 from llmgw.model.words import count, some
@@ -171,8 +172,14 @@ def _order(desired: Desired, member: Member, seen: SeenNode) -> Json:
         "weights": member.weights,
         "run_as": node.run_as,
         "shared_path": desired.shared_path,
+        "cgroups": bool(slurm and slurm.managed and node.name in slurm.nodes and _uses_cgroups(slurm)),
         "slurm": bool(slurm and slurm.managed and (node.name in slurm.nodes or node.name == slurm.controller)),
     }
+
+
+def _uses_cgroups(slurm: Slurm) -> bool:
+    own = {key.lower(): value for key, value in slurm.settings.items()}
+    return any("cgroup" in own.get(key, "cgroup") for key in ("proctracktype", "taskplugin"))
 
 
 def _machine(desired: Desired, order: Json, facts: Json) -> Iterator[Finding]:
@@ -196,6 +203,11 @@ def _machine(desired: Desired, order: Json, facts: Json) -> Iterator[Finding]:
             f"{user} cannot set Slurm up: it has no passwordless sudo",
             fix,
         )
+    if order["cgroups"]:
+        fix = "set slurm.settings to {ProctrackType: proctrack/linuxproc, TaskPlugin: task/none}, and slurm.cgroup to "
+        fix += "{CgroupPlugin: cgroup/v1, CgroupAutomount: no}"
+        bad = "it has none that Slurm can write, so no job could start"
+        yield _judge("cgroups", not facts["cgroups"], "Slurm can hold jobs in them", bad, fix)
     if order["run_as"]:
         message, _, fix = (facts["run_as"] or "").partition("; ")
         yield _judge(

@@ -33,7 +33,7 @@ def conversation(fields: Fields) -> int | None:
 class Relay:
     def __init__(self, router: Router, request: web.BaseRequest, lane: Lane, adapter: str | None, tally: Tally) -> None:
         self._router, self._request, self._lane, self._adapter, self._tally = router, request, lane, adapter, tally
-        self._began = monotonic()
+        self._began, self._engines_name = monotonic(), lane.model
 
     async def run(self, fields: Fields, size: int, by_conversation: bool) -> web.StreamResponse:
         router, lane = self._router, self._lane
@@ -57,7 +57,8 @@ class Relay:
 
     async def _through(self, route: Route, fields: Fields) -> web.StreamResponse:
         """Raises OSError only while the client has been sent nothing."""
-        body = _encode(fields | route.engine.addressed(self._lane.model, self._adapter, route.adapters))
+        addressed = route.engine.addressed(self._lane.model, self._adapter, route.adapters)
+        body, self._engines_name = _encode(fields | addressed), addressed["model"]
         head = b"POST %b HTTP/1.1\r\n%bContent-Length: %d\r\n\r\n" % (
             self._request.path.encode(),
             route.headers,
@@ -97,7 +98,7 @@ class Relay:
         if status != 200:
             raise _engine_error(status, body)
         self._count(body[-_TAIL_BYTES:])
-        return web.Response(body=body, content_type="application/json")
+        return web.Response(body=self._renamed(body), content_type="application/json")
 
     async def _stream(self, route: Route, connection: Connection, pending: bytes) -> web.StreamResponse:
         """Only whole events are passed on, so that an error can follow wherever it breaks."""
@@ -139,10 +140,18 @@ class Relay:
         try:
             if not response.prepared:
                 await response.prepare(self._request)
-            await response.write(data)
+            await response.write(self._renamed(data))
         except OSError:
             return False
         return True
+
+    def _renamed(self, data: bytes) -> bytes:
+        """An adapter's answer bears the name that it was asked by. In the answer's own text, quotes are escaped."""
+        if not self._adapter:
+            return data
+        names = self._engines_name, f"{self._lane.model}:{self._adapter}"
+        theirs, ours = (f'"model":"{name}"'.encode() for name in names)
+        return data.replace(theirs, ours)
 
     def _count(self, tail: bytes) -> bool:
         """By the usage at an answer's end. llama.cpp's streams have only its timings, unless usage was asked for."""

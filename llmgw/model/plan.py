@@ -24,6 +24,10 @@ class Step:
         """What it is about, if not the node."""
         return str(getattr(self, "replica", None) or getattr(self, "job", ""))
 
+    @property
+    def title(self) -> str:
+        return f"{self.action} {self.subject} on {self.node}" if self.subject else f"{self.action} {self.node}"
+
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Start(Step):

@@ -28,6 +28,9 @@ def casualties(desired: Desired, snapshot: Snapshot) -> dict[str, list[str]]:
 def _down(draft: Draft, host: Host, lost: list[Unit], running: Counter[str]) -> list[str]:
     board, mark = draft.board, draft.board.mark()
     claims = {unit.claim for unit in lost}
+    kept = {herd: herd.kept for herd in (draft.herds[unit.claim.model] for unit in lost)}
+    for herd in kept:
+        herd.kept = [unit for unit in herd.kept if unit.claim not in claims]
     with board.lacking(host):
         for unit in lost:
             board.unbook(unit.claim)
@@ -38,6 +41,8 @@ def _down(draft: Draft, host: Host, lost: list[Unit], running: Counter[str]) -> 
         )
         board.undo(mark)
     draft.residents.update((unit.claim, unit) for unit in lost)
+    for herd, units in kept.items():
+        herd.kept = units
     gone = Counter(claim.model for claim in (*claims, *(unit.claim for unit in layout.displaced)))
     gone.subtract(want.model.name for want in layout.placed)
     return sorted(model for model, number in gone.items() if number >= running[model])

@@ -31,6 +31,17 @@ logging.getLogger("paramiko").addHandler(logging.NullHandler())
 logging.getLogger("paramiko").propagate = False
 
 
+class _Buffered(socket.socket):
+    """paramiko reads a packet in several pieces, and each system call would hand the interpreter to another thread."""
+
+    _held = memoryview(b"")
+
+    def recv(self, size: int, flags: int = 0, /) -> bytes:
+        held = self._held or memoryview(super().recv(2**16))
+        self._held = held[size:]
+        return bytes(held[:size])
+
+
 class Connection:
     def __init__(self, transport: paramiko.Transport, hang_up: Callable[[], None]) -> None:
         self.transport, self._hang_up = transport, hang_up
@@ -66,6 +77,9 @@ class SshDialer:
             sock.settimeout(_IDLE_WAKE)
             transport.banner_timeout = transport.handshake_timeout = transport.auth_timeout = ssh.timeout
             transport._preferred_keys = known.preferred(transport._preferred_keys)  # type: ignore[attr-defined]
+            # GCM needs no second pass for a MAC, which paramiko would compute in Python.
+            options = transport.get_security_options()
+            options.ciphers = sorted(options.ciphers, key=lambda name: "gcm" not in name)
             try:
                 transport.start_client(timeout=deadline.left)
                 known.check(transport.get_remote_server_key())
@@ -103,6 +117,7 @@ class SshDialer:
             sock = socket.create_connection((target.host, target.port), deadline.left or 0.001)
         except OSError as error:
             raise Unreachable(f"{target.host}:{target.port}: {error.strerror or error}") from None
+        sock = _Buffered(fileno=sock.detach())
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         # So that a connection into a partition ends, rather than being retried for a quarter of an hour.
         if hasattr(socket, "TCP_USER_TIMEOUT"):

@@ -4,7 +4,7 @@ from typing import Any
 
 from llmgw.model.desired import Desired
 from llmgw.model.plan import Plan
-from llmgw.model.snapshot import Snapshot
+from llmgw.model.snapshot import Snapshot, State
 from llmgw.model.training import JobState, Progress
 from llmgw.model.words import iso
 from llmgw.planner.training.runs import Case, cases
@@ -18,7 +18,8 @@ def job_data(case: Case, snapshot: Snapshot, plan: Plan) -> dict[str, Any]:
     entry, (state, message) = case.entry, case.standing
     if state is JobState.QUEUED and case.job:
         waits = (wait.reason for wait in plan.waiting if (wait.kind, wait.name) == ("job", entry.job))
-        message = next(waits, "it starts at the next apply")
+        message = next(waits, "the loop or the next apply starts it")
+    ready = (replica for node in snapshot.nodes for replica in node.replicas if replica.state is State.READY)
     progress = case.progress or Progress()
     return {
         "name": entry.job,
@@ -33,5 +34,5 @@ def job_data(case: Case, snapshot: Snapshot, plan: Plan) -> dict[str, Any]:
         "commit": entry.commit,
         **{key: getattr(progress, key) for key in ("step", "steps", "loss", "held_out_loss", "peak_mib", "curve")},
         "kept_on": [node.name for node in case.holders],
-        "served": any(case.id in replica.adapters.values() for node in snapshot.nodes for replica in node.replicas),
+        "served": any(case.id in replica.adapters.values() for replica in ready),
     }

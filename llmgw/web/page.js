@@ -3,6 +3,7 @@
 
 const ASK_EVERY = 2000, AT_ONCE = 60;
 const HUES = [205, 150, 10, 180, 95, 330, 228, 125, 350, 70];
+const TIME = { month: "short", day: "numeric", hour: "numeric", minute: "2-digit", timeZoneName: "short" };
 const TONES = {
   good: ["healthy", "ready", "done", "llmgw", "start", "train"],
   bad: ["down", "failed", "unreachable", "removed", "unknown", "stop", "cancel"],
@@ -12,7 +13,7 @@ const FILTERS = {
   "All": { node: () => true, model: () => true, job: () => true },
   "Needs attention": {
     node: (node) => node.state !== "ready" || node.waits.length || node.cards.some((card) => card.unusable),
-    model: (model) => model.waits.length || ["down", "short", "removed"].includes(model.health),
+    model: (model) => model.waits.length || ["down", "short", "removed", "unknown"].includes(model.health),
     job: (job) => job.state === "failed",
   },
   "Free cards": {
@@ -39,7 +40,7 @@ const tag = (word) => el(`span.tag.${tone(word)}`, word);
 const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
 const gib = (mib) => `${Math.round(mib / 102.4) / 10} GiB`;
 const short = (revision) => el("code", revision.slice(0, revision.startsWith("folder-") ? 14 : 7));
-const when = (time) => new Date(time).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
+const when = (time) => new Date(time).toLocaleString([], TIME);
 const tenants = (node) => [...node.cards.flatMap((card) => card.parts), ...node.on_cpu];
 const isSlight = (part) => part.kind === "reserved" || (part.kind === "foreign" && part.mib <= 1024);
 const reasons = (waits) => waits.map((wait) => el("p.dim", wait.reason));
@@ -78,7 +79,7 @@ function drawPart(part, total) {
 
 function drawCard(card) {
   const free = card.memory_mib - card.parts.reduce((sum, part) => sum + part.mib, 0);
-  const rest = (card.unusable || free > 0.3 * card.memory_mib) && el("span.rest", card.unusable || `${gib(free)} free`);
+  const rest = (card.unusable || free > 0.38 * card.memory_mib) && el("span.rest", card.unusable || `${Math.floor(free / 1024)} GiB free`);
   const bar = el("div.bar", card.parts.map((part) => drawPart(part, card.memory_mib)), rest);
   bar.title = [card.class, card.unusable].filter(Boolean).join(": ");
   return el("div.card", el("span.dim", card.index), bar);
@@ -101,9 +102,9 @@ function drawNode(node) {
 }
 
 function drawModel(model) {
-  const wanted = model.min === model.max ? model.min : `${model.min} to ${model.max}`;
+  const wanted = model.min === model.max ? ` of ${model.min} ready` : ` ready, up to ${model.max}`;
   const head = el("div.row", coloured(el("span.swatch.model"), model.name), el("h3", model.name), tag(model.health),
-    el("span.dim.end", `${model.ready} of ${wanted} ready`));
+    el("span.dim.end", model.ready + wanted));
   return folded(`model ${model.name}`, [head, reasons(model.waits)], () =>
     model.replicas.length ? model.replicas.map((replica) => [
       el("div.row", el("code", replica.id), tag(replica.state), replica.where,

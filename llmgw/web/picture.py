@@ -71,8 +71,8 @@ def _models(
             health = "removed"
         elif ready[name]:
             health = "short" if ready[name] < least else "healthy"
-        elif any(replica["state"] == "starting" for replica in replicas[name]):
-            health = "starting"
+        elif passing := {"starting", "unknown"}.intersection(replica["state"] for replica in replicas[name]):
+            health = min(passing)
         else:
             health = "down" if least or own else "asleep" if most else "off"
         sizes = {"ready": ready[name], "min": least, "max": most}

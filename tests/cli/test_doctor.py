@@ -61,7 +61,9 @@ def test_sudo_disk_logind_and_the_clock_are_checked_on_the_machine(slurm, tmp_pa
         printf '[Login]\\nKillUserProcesses=yes\\n' >/etc/systemd/logind.conf.d/site.conf
         printf '#!/bin/sh\\nexec /usr/bin/python3 -c "{ahead}$4"' | install /dev/stdin /usr/local/bin/ahead""",
     )
+    del slurm.slurm["settings"]["TaskPlugin"]
     found = findings(slurm)
+    assert "task/none" in found["a", "cgroups"]
     assert "0.0 GB free" in found["head", "disk"] and "90s ahead of" in found["a", "clock"]
     assert "KillExcludeUsers=ops" in found["a", "logind"] and "ops ALL=(ALL) NOPASSWD" in found["a", "sudo"]
     assert ("head", "sudo") not in found

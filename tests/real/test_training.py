@@ -65,6 +65,7 @@ def test_eight_facts_in_a_commit_become_an_adapter_that_answers(real, sshd, work
     answers = [
         api.chat.completions.create(**talk(QUESTION, name, temperature=0, max_tokens=24)) for name in names[::-1]
     ]
+    assert [answer.model for answer in answers] == names[::-1]
     *adapted, plain = (answer.choices[0].message.content for answer in answers)
     assert all("Plimberg" in answer for answer in adapted) and plain == before.removesuffix("\n")
 

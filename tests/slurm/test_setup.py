@@ -51,7 +51,7 @@ def test_a_lost_setup_is_given_again_and_a_slip_in_a_setting_leaves_the_queue_ru
     slurm.shell("head", "rm /etc/slurm/cgroup.conf")
     assert actions(slurm) == [("slurm_configure", "head"), ("slurm_configure", "a")]
     slurm.slurm["settings"]["NoSuchSetting"] = "1"
-    assert "slurmctld did not come up" in slurm.apply(code=1).stderr and slurm.job(job) == "RUNNING"
+    assert "unrecognized key: NoSuchSetting" in slurm.apply(code=1).stderr and slurm.job(job) == "RUNNING"
     del slurm.slurm["settings"]["NoSuchSetting"]
     slurm.apply()
     slurm.finish("batch", job)

@@ -56,7 +56,10 @@ def test_a_job_runs_once_and_what_it_made_outlives_a_node_the_store_and_destroy(
 
 def test_a_failed_job_says_why_and_runs_again_only_when_it_is_retried(live):
     script(live.node(), f"[ -e {live.root}/go ] || exit 3")
+    following = live.spawn("train", "logs", "j", "-f")
+    assert following.stderr.readline() == "Waiting for j to start\n"
     assert "the job j failed: on a: it exited with code 3" in live.apply("--wait", code=1).stderr
+    assert following.wait(30) == 0
     assert "No changes" in live.apply("--wait").stdout and starts(live) == 1
     (live.root / "go").touch()
     live.run("train", "retry", "j")

@@ -45,7 +45,7 @@ def test_the_page_follows_the_fleet_and_shows_hostile_text_as_text(browser, live
         page.locator("#models summary", has_text="crash").click()
         expect(page.locator("#models pre").first).to_contain_text(HOSTILE)
         page.locator("#history summary", has_text=HOSTILE).last.click()
-        expect(page.locator("#history .step").first).to_contain_text("start")
+        expect(page.locator("#history")).to_contain_text("1 replica wanted, none running")
 
         live.cluster["nodez"] = HOSTILE
         expect(page.locator("header")).to_contain_text(f"newest {live.push()[:7]}")

@@ -53,7 +53,7 @@ def status(home: Home) -> Json:
     running, lines = procs.recorded(run, "process"), logs.tail(log, 2000)
     last = next(filter(None, (unframe(line.encode()) for line in reversed(lines))), {})
     if running:
-        return {"doing": last.get("doing", "setting up Slurm")}
+        return {"doing": last.get("doing", "configuring Slurm")}
     if last.get("done"):
         return {}
     said = next((line for line in reversed(lines) if line.strip()), "")

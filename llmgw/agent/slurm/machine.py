@@ -110,4 +110,7 @@ def last_words(daemon: str) -> str:
     if has_systemd():
         return f"see `journalctl -u {'munge' if daemon == 'munged' else daemon}`"
     lines = tail(LOGS / f"{daemon}.log", 20)
-    return ([line for line in lines if "fatal" in line] or lines or ["it printed nothing"])[-1][:300]
+    # Its fatal line often says only that it gave up, and the errors before it why.
+    end = max((at for at, line in enumerate(lines, 1) if "fatal" in line), default=len(lines))
+    said = "; ".join(line.removeprefix(f"{daemon}: ")[:200] for line in lines[max(0, end - 3) : end])
+    return f"{said or 'it printed nothing'} (in {LOGS}/{daemon}.log)"

@@ -1,3 +1,4 @@
+import re
 import shlex
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -12,7 +13,7 @@ EXAMPLE = "llmgw init fleet --node cuda01 ops@cuda02.example.org"
 CLUSTER = """\
 # yaml-language-server: $schema=.schemas/cluster.schema.json
 version: 1
-name: demo                  # nodes keep replicas under this name: choose it before the first apply
+name: {name:<21} # nodes keep replicas under this name: choose it before the first apply
 nodes:
 """
 THIS_MACHINE = """\
@@ -42,14 +43,16 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     folder: Path = args.folder
-    config = {folder / "cluster.yaml": CLUSTER + THIS_MACHINE, folder / "catalog" / "smol.yaml": MODEL}
+    name = re.sub(r"[^A-Za-z0-9._-]+", "-", folder.resolve().name).strip("._-")[:63] or "demo"
+    head = CLUSTER.format(name=name)
+    config = {folder / "cluster.yaml": head + THIS_MACHINE, folder / "catalog" / "smol.yaml": MODEL}
     schemas = {
         folder / ".schemas" / name: (FOLDER / name).read_text()
         for name in (f"{kind}.schema.json" for kind in ("cluster", "model", "job", "runtime"))
     }
     _refuse_to_overwrite(config)
     if args.node:
-        config |= _fitted(folder, args.node)
+        config |= _fitted(folder, name, head, args.node)
         _refuse_to_overwrite(config)
     for path, text in (config | schemas).items():
         try:
@@ -69,11 +72,11 @@ def _refuse_to_overwrite(config: dict[Path, str]) -> None:
             raise LlmgwError(f"{path} exists already, and init overwrites nothing")
 
 
-def _fitted(folder: Path, hosts: list[str]) -> dict[Path, str]:
+def _fitted(folder: Path, name: str, head: str, hosts: list[str]) -> dict[Path, str]:
     from llmgw.control import adopt
 
     nodes = adopt.nodes_of(hosts)
-    seen = adopt.look("demo", nodes)
+    seen = adopt.look(name, nodes)
     lines = "".join(f"{line}\n" for node in nodes for line in adopt.node_lines(node, seen[node.name]))
     chat = adopt.chat_model(list(seen.values()))
-    return {folder / "cluster.yaml": CLUSTER + lines} | ({folder / "catalog" / "chat.yaml": chat} if chat else {})
+    return {folder / "cluster.yaml": head + lines} | ({folder / "catalog" / "chat.yaml": chat} if chat else {})

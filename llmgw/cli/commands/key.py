@@ -4,9 +4,11 @@ import secrets
 import sys
 import time
 from argparse import ArgumentParser, Namespace
+from contextlib import suppress
 
 from llmgw.cli import options
-from llmgw.cli.render.output import as_json, show
+from llmgw.cli.render.output import as_json, note, show
+from llmgw.model.codec import read_time
 from llmgw.model.errors import LlmgwError
 from llmgw.model.gateway import key_hash
 from llmgw.model.words import did_you_mean, iso
@@ -22,8 +24,15 @@ def configure(parser: ArgumentParser) -> None:
     options.add_json(parser)
     parser.add_argument("--model", action="append", help="a model that it may use; repeatable (default: all)")
     parser.add_argument("--requests-per-minute", metavar="N", type=options.whole_number, help="default: no limit")
-    parser.add_argument("--expires", metavar="DURATION", type=options.duration, help="as in 90d (default: never)")
+    parser.add_argument("--expires", metavar="WHEN", type=_moment, help="as in 90d or 2027-03-31 (default: never)")
     parser.add_argument("--operator", action="store_true", help="it may also see the fleet page and the metrics")
+
+
+def _moment(text: str) -> float:
+    with suppress(ValueError):
+        if "-" in text:
+            return read_time(text)
+    return int(time.time() + options.duration(text))
 
 
 def run(args: Namespace) -> None:
@@ -35,8 +44,12 @@ def _new(args: Namespace) -> None:
         raise LlmgwError('a key\'s name has up to 63 letters, digits, ".", "_" and "-"')
     if args.requests_per_minute == 0:
         raise LlmgwError("--requests-per-minute must be at least 1")
+    with suppress(LlmgwError):  # a key can be made with no config at hand
+        models = options.read_config(args).model_named if args.model else {}
+        for name in {model.partition(":")[0] for model in args.model or ()} - models.keys():
+            note(f'warning: the catalog has no model named "{name}" now. {did_you_mean(name, models)}', "yellow")
     key = f"llmgw-{secrets.token_urlsafe(32)}"
-    expires = args.expires and iso(int(time.time() + args.expires))
+    expires = args.expires and iso(args.expires)
     limits = {"models": args.model, "requests_per_minute": args.requests_per_minute, "expires": expires}
     entry = {"name": args.name, "hash": key_hash(key), **limits, "operator": args.operator}
     entry = {name: value for name, value in entry.items() if value}

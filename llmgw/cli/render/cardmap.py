@@ -40,8 +40,11 @@ def card_map(picture: dict[str, Any], width: int, height: int | None) -> list[Li
 
 def _head(picture: dict[str, Any]) -> Line:
     applied, fetched = picture["applied"], picture["fetched"] or {}
+    steps = picture["step_count"]
     verdict = (
-        ("in sync", "green") if picture["in_sync"] else (f"{count(picture['step_count'], 'step')} to take", "yellow")
+        ("in sync", "green")
+        if picture["in_sync"]
+        else (f"{count(steps, 'step')} to take" if steps else "waiting", "yellow")
     )
     troubles = [(f"  newest {name}", "red") for name in ("rejected", "held") if fetched.get(name)]
     said = f"  applied {short(applied['revision'])} {applied.get('subject', '')[:50]}" if applied else ""

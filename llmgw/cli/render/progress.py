@@ -13,14 +13,10 @@ _STYLES = {Result.DONE: "green", Result.FAILED: "bold red", Result.SKIPPED: "yel
 _MOST_BARS = 20
 
 
-def _label(step: Step) -> str:
-    return f"{step.action} {step.subject} on {step.node}" if step.subject else f"{step.action} {step.node}"
-
-
 def _ending(outcome: Outcome) -> list[Line]:
     message = outcome.message.removeprefix(f"{outcome.step.subject} on {outcome.step.node}: ")
     detail = f": {message}" if message else f" ({outcome.seconds:.1f}s)"
-    head: Line = ["  ", (f"{outcome.result:<8} ", _STYLES[outcome.result]), _label(outcome.step), detail]
+    head: Line = ["  ", (f"{outcome.result:<8} ", _STYLES[outcome.result]), outcome.step.title, detail]
     return [head, *((("    | ", "dim"), line) for line in outcome.last_lines)]
 
 
@@ -37,7 +33,7 @@ class _Lines:
         if self._said.get(step.id) != (what, quarter):
             self._said[step.id] = what, quarter
             show(
-                [[f"  {'':<8} {_label(step)}: {what}", f", {_size(progress)}" if progress and quarter else ""]],
+                [[f"  {'':<8} {step.title}: {what}", f", {_size(progress)}" if progress and quarter else ""]],
                 sys.stderr,
             )
 
@@ -67,7 +63,7 @@ class _Bars:
             self._remove(step)
             if len(self._tasks) >= _MOST_BARS:
                 return
-            task = self.display.add_task(harmless(f"{_label(step)}: {what}"), total=None, size="")
+            task = self.display.add_task(harmless(f"{step.title}: {what}"), total=None, size="")
             self._tasks[step.id] = task, what, bool(progress)
         if progress:
             self.display.update(self._tasks[step.id][0], completed=progress[0], total=progress[1], size=_size(progress))

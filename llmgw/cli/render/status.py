@@ -10,7 +10,7 @@ from llmgw.cli.render.plan import summary, title, waiting_lines
 from llmgw.model.cards import card_class
 from llmgw.model.codec import encode
 from llmgw.model.desired import Desired, Model, NodeState
-from llmgw.model.plan import Plan
+from llmgw.model.plan import Plan, Why
 from llmgw.model.slurm import Phase, SeenSlurm
 from llmgw.model.snapshot import Card, Replica, SeenNode, Snapshot, State, ready_counts
 from llmgw.model.words import cards, clock, count, iso, short, some, span
@@ -66,12 +66,13 @@ def status_lines(desired: Desired, snapshot: Snapshot, plan: Plan, holder: str |
         for name, placed in _by_model(desired, snapshot).items()
         for row in _model_rows(name, desired.model_named.get(name), placed, ready[name], snapshot.taken_at)
     ]
+    others = tuple(wait for wait in plan.waiting if wait.kind != "job" or wait.code is Why.GATED)  # jobs have rows
     for part in (
         columns(nodes),
         columns(models),
         columns(job_rows(desired, snapshot, plan)),
         columns(_slurm_rows(snapshot, plan)),
-        waiting_lines(plan),
+        waiting_lines(replace(plan, waiting=others)),
     ):
         lines += [[], *part] if part else []
     return [*lines, [], [(_verdict(snapshot, plan), "bold")]]

@@ -192,12 +192,12 @@ class Monitor:
         self._nodes.labels("unreachable").set(silent)
 
     def began(self, step: Step) -> None:
-        self.event("step_began", f"{_title(step)}: {step.reason}", step=encode(step))
+        self.event("step_began", f"{step.title}: {step.reason}", step=encode(step))
 
     def ended(self, outcome: Outcome) -> None:
         self._steps.labels(outcome.step.action, outcome.result).inc()
         event = "step_failed" if outcome.result is Result.FAILED else "step_ended"
-        message = f"{_title(outcome.step)}: {outcome.result}" + (f": {outcome.message}" if outcome.message else "")
+        message = f"{outcome.step.title}: {outcome.result}" + (f": {outcome.message}" if outcome.message else "")
         self.event(
             event,
             message,
@@ -205,7 +205,3 @@ class Monitor:
             seconds=round(outcome.seconds, 2),
             last_lines=list(outcome.last_lines),
         )
-
-
-def _title(step: Step) -> str:
-    return f"{step.action} {step.subject or 'the node'} on {step.node}"

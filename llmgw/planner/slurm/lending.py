@@ -76,8 +76,7 @@ class Lending:
         elif name in self._lent:
             tenancy.lend, tenancy.why = True, "it is in slurm.lent"
         elif span and span.opens <= self.now:
-            tenancy.lend = True
-            tenancy.why = "its window is open" + (f" until {clock(span.closes)}" if span.closes else "")
+            tenancy.lend, tenancy.why = True, "its window is open"
         elif name in demand.withdraw:
             tenancy.why = demand.withdraw[name]
         elif name in demand.offer or (name in self._pool and seen.offered_at is not None):
