@@ -32,7 +32,7 @@ class JobSupervisor(Supervisor):
             command = self._prepare()
             self._note(facts=command["facts"])
             if not command["argv"]:  # a built-in initializer, whose work was its preparation
-                self._keep(Path(command["facts"]["output"]))
+                self._keep(Path(command["facts"]["output"]), follow=True)
                 return
             while self.launch["forms"] and not self.folder.read("go"):
                 self._note(state="waiting", message="", progress=None)
@@ -106,7 +106,7 @@ class JobSupervisor(Supervisor):
             curve = [*(curve[:-1] if crowded else curve), [training["step"], training["loss"]]]
             training["curve"] = curve if len(curve) <= 1.5 * CURVE_POINTS else curve[::-2][::-1]
 
-    def _keep(self, output: Path) -> None:
+    def _keep(self, output: Path, follow: bool = False) -> None:
         item, shelf = self.launch["output"], Shelf(self.folder.home.shelf)
         if not item:
             return
@@ -118,7 +118,7 @@ class JobSupervisor(Supervisor):
             extra["llmgw.json"] = (json.dumps(about, indent=1) + "\n").encode()
         try:
             shared = self.launch["shared"] and Path(self.launch["shared"])
-            (Shelf(shared) if shared else shelf).seal(item, output, extra)
+            (Shelf(shared) if shared else shelf).seal(item, output, extra, follow)
             if shared:
                 shelf.link(item, shared)
         except OSError as error:

@@ -11,6 +11,7 @@ import os
 import re
 import stat
 from contextlib import AbstractContextManager, suppress
+from itertools import islice
 from pathlib import Path
 
 from llmgw.agent import records
@@ -19,6 +20,7 @@ from llmgw.agent.wire import Json, Refusal
 PIECE_BYTES = 2**20
 MOST_FILES = 100_000
 MANIFEST = ".llmgw.json"
+_OF_THE_CACHE = (MANIFEST, ".users")  # which a download has beside its files
 _ITEM = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
 
 
@@ -108,20 +110,20 @@ class Shelf:
                     raise Refusal(f"{item} has not arrived whole")
                 staging.rename(self.path(item))
 
-    def seal(self, item: str, source: Path, extra: dict[str, bytes] | None = None) -> None:
-        """Copies in a file, or a folder's plain files. Links are left out: whoever made them may not be who reads."""
+    def seal(self, item: str, source: Path, extra: dict[str, bytes] | None = None, follow: bool = False) -> None:
+        """Copies in a file, or a folder's plain files. A job's links are left out: it may read less than this."""
         staging, files = self.path(item, staging=True), {}
         _remove(staging)
         staging.mkdir(parents=True)
-        found = (
-            [Path(top, name) for top, _, names in os.walk(source) for name in names] if source.is_dir() else [source]
-        )
+        walked = (Path(top, name) for top, _, names in os.walk(source, followlinks=follow) for name in names)
+        found = list(islice(walked, MOST_FILES + 1)) if source.is_dir() else [source]
         if len(found) > MOST_FILES:
             raise Refusal(f"{source} has more than the limit of {MOST_FILES} files")
         for path in sorted(found):
             name = str(path.relative_to(source)) if path != source else path.name
-            if stat.S_ISREG(path.lstat().st_mode) and name != MANIFEST and name not in (extra or ()):
-                files[name] = _copy(path, staging / name)
+            real = path.resolve() if follow else path
+            if stat.S_ISREG(real.lstat().st_mode) and name.partition("/")[0] not in (*_OF_THE_CACHE, *(extra or ())):
+                files[name] = _copy(real, staging / name)
         for name, data in (extra or {}).items():
             (staging / name).write_bytes(data)
             files[name] = described(data)

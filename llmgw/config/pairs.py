@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import re
+import unicodedata
 from collections.abc import Iterator
 from typing import Any
 
@@ -134,4 +135,4 @@ def _text(name: str, value: Any) -> str:
         raise _Bad(f'"{name}" is empty')
     if re.search("[\0\ud800-\udfff]", value):
         raise _Bad(f'"{name}" has a NUL, or half of a character')
-    return value.strip()
+    return unicodedata.normalize("NFC", value.strip())

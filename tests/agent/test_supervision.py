@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.live import Live, ask, kill
-from tests.support.tools import STANDINS, descendants, eventually, program, require, running
+from tests.support.tools import ROOT, STANDINS, descendants, eventually, program, require, running
 
 
 def failure(live):
@@ -202,3 +202,10 @@ def test_machines_that_share_a_home_keep_their_records_apart(public):
         public.node(name, python=python, workdir=str(public.root / "home"))
     public.model(replicas=2).apply()
     assert sorted(replica["node"] for replica in public.replicas()) == ["a", "b"]
+
+
+def test_every_module_of_the_agent_loads_on_the_oldest_python():
+    python = require(os.environ.get("LLMGW_TEST_PYTHON39"), "Python 3.9")
+    paths = (path.relative_to(ROOT).with_suffix("") for path in ROOT.glob("llmgw/agent/**/[a-z]*.py"))
+    script = "".join(f"import {'.'.join(path.parts)}\n" for path in paths)
+    assert subprocess.run([python, "-B", "-S", "-c", script], cwd=ROOT, check=False).returncode == 0

@@ -10,8 +10,12 @@ from llmgw.config.load import load
 from llmgw.config.snapshot import read_snapshot
 from llmgw.control import saved
 from llmgw.model.digest import config_digests
+from llmgw.model.gateway import key_hash
 from llmgw.planner.plan import plan
 from llmgw.store.history import History
+from llmgw.store.paths import state_dir
+from llmgw.store.revoked import remember_revoked
+from tests.support.client import post, talk
 
 STORED = Path(__file__).parent / "1"
 
@@ -45,3 +49,21 @@ def test_its_history_is_read():
         database.executescript((STORED / "history.sql").read_text())
     [apply] = History().latest(9)
     assert (apply["outcome"], [step["result"] for step in apply["steps"]]) == ("failed", ["failed", "done"])
+
+
+def test_its_job_stays_done_and_served_and_its_requests_and_marks_stand(live, tmp_path):
+    live.node().model(engine="vllm", replicas={"min": 0}).runtime(command=["sh", "train.sh"], files=["train.sh"])
+    live.job(runtime="r", model="m", serve=True).files["train.sh"] = (STORED / "job/train.sh").read_bytes()
+    home = Home.open(live.declared("a")["workdir"], live.cluster["name"])
+    shutil.copytree(STORED / "job/node", home.folder, dirs_exist_ok=True)
+    shown, seen = live.shown(), live.json("observe")
+    assert (shown["state"], shown["curve"], shown["kept_on"]) == ("done", [[1, 0.5]], ["a"])
+    assert seen["record"]["served"] == {"j": shown["run"]} and seen["nodes"][0]["slurm"]["drained"]
+    assert not live.plan()["steps"] and "trained" in live.run("train", "logs", "j").stdout
+    live.run("train", "download", "j", "--out", tmp_path / "out")
+    assert (tmp_path / "out/adapter_config.json").read_text() == '{"r": 8}\n'
+
+    live.cluster["gateway"]["keys"] = [{"name": "old", "hash": key_hash("llmgw-sample")}]
+    assert "revoked" in post(live.gateway(), talk("hello"), key="llmgw-sample")[1]["error"]["message"]
+    shutil.copytree(STORED / "job/store", state_dir(), dirs_exist_ok=True)
+    assert remember_revoked("sample", frozenset()) == {key_hash("llmgw-sample")}

@@ -1,7 +1,12 @@
+import random
 from dataclasses import replace
 
 from llmgw.model.gateway import Demand
+from llmgw.model.snapshot import ready_counts
 from llmgw.planner.massstop import mass_stop
+from llmgw.planner.plan import plan
+from llmgw.planner.predict import predict
+from tests.support.generate import random_job_edit, random_site
 from tests.support.offline import A100, NOON
 
 ASLEEP = {"min": 0, "max": 4}
@@ -49,8 +54,8 @@ def test_the_least_recently_used_idle_model_makes_room_and_is_not_started_again(
         recent={"peak": 1, "used_at": NOON - 8},
         new=busy(starved_since=NOON),
     )
-    plan = site.apply()
-    assert plan.one("stop").model == "old" and not plan.warnings
+    made = site.apply()
+    assert made.one("stop").model == "old" and not made.warnings
     assert running(site) == ["new", "recent"] and not site.plan().steps and not site.plan().waiting
 
 
@@ -72,3 +77,24 @@ def test_busy_models_take_turns_and_the_one_that_gave_way_does_not_take_the_card
 def test_idle_stops_are_never_a_mass_stop(site):
     ask(site.node("a", A100, A100).model("m", ASLEEP).model("n", ASLEEP), m=busy(), n=busy()).apply()
     assert len(ask(site, m={}, n={}).plan().all("stop")) == 2 and not mass_stop(site.desired(), site.snapshot)
+
+
+def test_under_any_demand_plans_settle_and_give_each_model_a_count_in_its_range():
+    for seed in range(150):
+        rng = random.Random(seed)
+        desired, snapshot = random_site(rng)
+        models = tuple(replace(model, min_replicas=rng.randint(0, 1), max_replicas=3) for model in desired.models)
+        desired = random_job_edit(rng, replace(desired, models=models))
+        for _ in range(4):
+            now = snapshot.taken_at + 61
+            said = (
+                (rng.choice([0, 1, 20]), rng.random() < 0.5, now - rng.random(), rng.choice([None, now - 60]))
+                for _ in models
+            )
+            demand = {model.name: (Demand(now, *one),) for model, one in zip(models, said, strict=True)}
+            snapshot = replace(snapshot, taken_at=now, record=replace(snapshot.record, demand=demand))
+            for _ in range(8):
+                snapshot = predict(desired, snapshot, made := plan(desired, snapshot))
+            short, ready = {wait.name for wait in made.waiting}, ready_counts(snapshot)
+            assert not made.steps, seed
+            assert all(m.name in short or m.min_replicas <= ready[m.name] <= 3 for m in models), seed

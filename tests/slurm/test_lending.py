@@ -38,6 +38,8 @@ def test_a_node_is_lent_and_comes_back_only_when_its_job_has_ended(slurm, manage
     loop.until("applied", sha)
     assert "1 Slurm job still on it" in slurm.run("status").stdout and slurm.phases()["a"] == "reclaiming"
     assert slurm.engines()["a"] == 0 and slurm.job(job) == "RUNNING"
+    (slurm.root / "seen.json").write_text(slurm.run("observe").stdout)
+    assert slurm.json("plan", "--observed", "seen.json")["waiting"] == slurm.plan()["waiting"]
     slurm.finish("batch", job)
     slurm.until_engines(head=0, a=1, b=1)
     loop.stop()

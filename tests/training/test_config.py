@@ -30,7 +30,7 @@ def said(data, name="pairs.csv"):
             for q, a in CLEAN
         ),
         CSV,
-        CSV.replace("\n", "\r"),
+        CSV.replace("\n", "\r").replace("ö", "o\N{COMBINING DIAERESIS}"),
         'sep=;\r\n"Question";"Answer";Note;\r\nWo ist Köln?;"Am Rhein, ""links"".";;\r\n;;;\r\n2+2?;4;easy;\r\n'.encode(
             "utf-8-sig"
         ),

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.live import ask, kill
 from tests.support.offline import A100
-from tests.support.tools import eventually, running
+from tests.support.tools import eventually, running, write_tree
 
 ADAPTER = (
     """cd "$LLMGW_OUTPUT_DIR"; echo "{\\"r\\": ${RANK:-8}}" >adapter_config.json; echo $V >adapter_model.safetensors"""
@@ -38,6 +38,8 @@ def test_a_job_runs_once_and_what_it_made_outlives_a_node_the_store_and_destroy(
     text += 'head -c 3000000 /dev/urandom >"$LLMGW_OUTPUT_DIR/made"'
     script(live.node("a").node("b"), text + '; ln -s /etc/passwd "$LLMGW_OUTPUT_DIR/link"', files=["code"]).apply()
     eventually(lambda: live.shown()["curve"] == [[1, 0.8], [2, 0.7], [3, 0.6]])
+    (tmp_path / "seen.json").write_text(live.run("observe").stdout)
+    assert live.json("plan", "--observed", tmp_path / "seen.json")["waiting"] == live.plan()["waiting"]
     following, other = live.spawn("train", "logs", "j", "-f"), {"LLMGW_STATE_DIR": str(tmp_path / "empty")}
     assert "No changes" in live.apply(env=other).stdout and following.stdout.readline() == "half way\n"
     (live.root / "go").touch()
@@ -135,6 +137,14 @@ def test_initializers_run_once_and_trainers_get_what_they_fetched_but_not_their_
     assert len(set((live.root / "paths").read_text().split())) == (1 if shared else 2)
     assert not any(b"sesame" in path.read_bytes() for path in live.root.rglob("*") if path.is_file())
     assert live.seen("b")["shelf"] == [live.shown()["run"]] and not list(live.root.glob("nfs/llmgw/*/j-*"))
+
+
+def test_an_initializer_takes_a_folder_of_links_as_the_hubs_own_cache_has(live):
+    write_tree(live.root, {"blobs/abc": "weights", "snapshot/config.json": "{}"})
+    (live.root / "snapshot/model.bin").symlink_to("../blobs/abc")
+    members = {"model": {"storage_uri": str(live.root / "snapshot")}}
+    script(live.node(), 'cat "$LLMGW_MODEL_DIR/model.bin"', initializers=members).apply("--wait")
+    assert live.run("train", "logs", "j").stdout.endswith("weights\n")
 
 
 def test_a_gang_that_does_not_form_in_time_gives_everything_back(live):
