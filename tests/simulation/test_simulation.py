@@ -29,6 +29,10 @@ def test_two_replicas_do_not_take_turns_replacing_each_other():
     assert World(7173).run()
 
 
+def test_an_adapter_reaches_every_part_of_a_replica_that_spans_nodes():
+    assert World(365).run()["load", "done"] < 10
+
+
 def heedless_of_order(monkeypatch):
     def planner(desired, snapshot):
         made = plan(desired, snapshot)

@@ -100,7 +100,11 @@ def load_adapters(draft: Draft) -> None:
             elif serving.differs(unit.first):
                 reason = f"it is to serve {', '.join(sorted(wanted))}" if wanted else "it is to serve no adapter"
                 own = {"model": herd.name, "replica": unit.id, "adapters": wanted, "reason": reason}
-                others = [draft.script.add(Load, node=host.name, **own) for host in unit.hosts[1:]]
+                others = [  # one that has found the rank too high has done its part; the first finds that next
+                    draft.script.add(Load, node=host.name, **own)
+                    for host, part in unit.parts[1:]
+                    if serving.differs(part) and not serving.needs_restart(unit.profile.engine, part)
+                ]
                 draft.script.add(Load, others, node=unit.hosts[0].name, **own)
 
 
