@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 
 from tests.standins.hub import Hub
@@ -10,6 +12,11 @@ from tests.support.sshd import Sshd
 from tests.support.tools import DOWNLOAD_ENV
 
 SLOW = {"live", "sshd", "lab", "slurm"}
+
+
+def pytest_configure():
+    """A shell starts background commands with Ctrl-C ignored, and the commands under test would inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):
