@@ -77,7 +77,7 @@ class Operations:
                 while data := response.read1(2**18):
                     yield base64.b64encode(data).decode()
         except (OSError, HTTPException) as error:
-            raise Refusal(f"{id} did not finish its answer: {error}") from None
+            raise Refusal(f"{id} broke off its answer: {error}") from None
 
     def examine(self, order: Json) -> Iterator[Json]:
         """As a stream of one, since it may take longer than an answer may."""

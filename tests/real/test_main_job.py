@@ -115,7 +115,7 @@ def test_installed_outside_the_checkout_it_does_the_main_job(real, sshd, workdir
 
 def test_the_readmes_command_prints_an_answer_and_how_to_stop(project, tmp_path):
     git(tmp_path, "clone", project, "fresh")
-    assert "\n./quickstart\n" in (project / "README.md").read_text()
+    assert "\n./quickstart " in (project / "README.md").read_text()
     env = os.environ | {"HOME": str(tmp_path), "PATH": f"{os.path.dirname(PYTHON)}:/usr/bin:/bin"}
     options = {"cwd": tmp_path / "fresh", "env": env, "text": True, "capture_output": True}
     done = subprocess.run(["./quickstart"], check=False, **options)
