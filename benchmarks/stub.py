@@ -28,7 +28,7 @@ def chunk(data):
 
 class Stub(asyncio.Protocol):
     def connection_made(self, transport):
-        self.transport, self.parser, self.head, self.paused = transport, httptools.HttpRequestParser(self), b"", False
+        self.transport, self.parser, self.head = transport, httptools.HttpRequestParser(self), b""
 
     def data_received(self, data):
         self.parser.feed_data(data)

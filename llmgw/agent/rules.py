@@ -6,6 +6,7 @@ import re
 
 WHOLE_CARD_FOREIGN_MIB = 1024
 OWN_REASON = "llmgw:"
+DRAIN_REASON = f"{OWN_REASON} serving models"
 # Slurm's own words for a node that it lost sight of. Any other reason is a person's, or names a fault.
 _ABSENCES = ("Not responding", "Node unexpectedly rebooted")
 

@@ -1,13 +1,12 @@
 """The `gateway` settings of cluster.yaml."""
 
-import re
 from dataclasses import replace
 
 from llmgw.config.entry import Entry, Names, seconds
 from llmgw.config.files import Files
 from llmgw.config.settings import controller_path
 from llmgw.model.codec import read_time
-from llmgw.model.gateway import Gateway, Key, host_and_port, is_loopback
+from llmgw.model.gateway import Gateway, Key, host_and_port, is_key_hash, is_loopback
 
 _AS_WRITTEN = ("affinity", "max_body_mib", "max_queue", "max_per_replica")
 
@@ -37,7 +36,7 @@ def _keys(gateway: Entry) -> tuple[Key, ...]:
     for entry in gateway.children("keys"):
         names.claim(entry["name"], entry, "name")
         hashes.claim(entry["hash"], entry, "hash")
-        if not re.fullmatch(r"sha256:[0-9a-f]{64}", entry["hash"]):
+        if not is_key_hash(entry["hash"]):
             hint = "if this is the key itself, it is no secret any more; make another with `llmgw key new`"
             entry.refuse("hash", 'a hash is "sha256:" and 64 digits', hint, quote=False)
         expires = None

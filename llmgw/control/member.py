@@ -106,6 +106,10 @@ class Member:
             yield
         return call.result()
 
+    def serving(self) -> list[Json]:
+        """Its replicas that take requests. Of one that spans nodes, only the first part does."""
+        return [view for view in self.report["replicas"] if view["state"] == "ready" and not view["rank"]]
+
     def trainer(self, id: str) -> Json | None:
         return next((view for view in self.report.get("trainers", ()) if view["id"] == id), None)
 

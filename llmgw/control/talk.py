@@ -78,8 +78,7 @@ class Engine:
 
 
 def ready_engine(fleet: Fleet, model: Model, adapter: str | None = None) -> Engine:
-    views = [(m, view) for m in fleet.reachable() for view in m.report["replicas"] if view["model"] == model.name]
-    ready = [(member, view) for member, view in views if view["state"] == "ready" and not view["rank"]]
+    ready = [(m, view) for m in fleet.reachable() for view in m.serving() if view["model"] == model.name]
     for member, view in ready:
         if not adapter or adapter in view.get("adapters", ()):
             return Engine(member, view["id"], view["profile"], view.get("adapters", {}))
@@ -87,6 +86,7 @@ def ready_engine(fleet: Fleet, model: Model, adapter: str | None = None) -> Engi
         served = sorted({name for _, view in ready for name in view.get("adapters", ())})
         hint = did_you_mean(adapter or "", served) or "see `llmgw train list`, and apply once the job is done"
         raise LlmgwError(f'no replica of {model.name} serves an adapter named "{adapter}"; {hint}')
+    views = [(m, view) for m in fleet.reachable() for view in m.report["replicas"] if view["model"] == model.name]
     notes = [f"{v['id']} on {m.name} is {v['state']} ({v['message'] or 'no message'})" for m, v in views]
     notes += [
         f"{member.name} is unreachable ({member.error})" for member in fleet.members.values() if not member.reachable

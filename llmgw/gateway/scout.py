@@ -81,10 +81,7 @@ class Scout:
             link = member.link if member.reachable else None
             if self._heard.get(member) != (state := (link, member.news, member.report.get("record"))):
                 self._heard[member] = state
-                views = (
-                    [v for v in member.report["replicas"] if v["state"] == "ready" and not v["rank"]] if link else []
-                )
-                self._loop.call_soon_threadsafe(self._router.hear, member, link, views)
+                self._loop.call_soon_threadsafe(self._router.hear, member, link, member.serving() if link else [])
                 self._woken.set()
             if fleet.members.get(member.name) is not member:
                 del self._heard[member]

@@ -11,10 +11,6 @@ HELD_BYTES = 2**16  # past this, the engine is not read until the client has cau
 IDLE_SECONDS = 3.0  # llama.cpp and vLLM close an idle connection after 5
 
 
-class Broken(ConnectionError):
-    pass
-
-
 class Connection(asyncio.Protocol):
     def __init__(self) -> None:
         self.status, self.kind = 0, b""
@@ -40,7 +36,7 @@ class Connection(asyncio.Protocol):
             if self.complete:
                 return b""
             if self.closed:
-                raise Broken("the connection to it ended")
+                raise ConnectionError("the connection to it ended")
             self._waiter = self._loop.create_future()
             await self._waiter
         data, self._parts = b"".join(self._parts), []

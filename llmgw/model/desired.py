@@ -196,6 +196,11 @@ class Desired:
     gateway: Gateway = field(default_factory=Gateway)
 
     @property
+    def sha(self) -> str | None:
+        """Of the commit that it is exactly."""
+        return self.commit.sha if self.commit and not self.commit.dirty else None
+
+    @property
     def sources(self) -> dict[str, tuple[str, Env]]:
         """All weights that it names, each with the model or job that does and the variables for downloading."""
         found: dict[str, tuple[str, Env]] = {

@@ -81,8 +81,7 @@ def config_digests(desired: Desired) -> dict[str, str]:
 
 def revision(desired: Desired) -> str:
     """The commit, or for a folder that is not exactly one, a name made from its content."""
-    commit = desired.commit
-    if commit and not commit.dirty:
-        return commit.sha
+    if desired.sha:
+        return desired.sha
     gateway = {} if desired.gateway == Gateway() else {"gateway": encode(desired.gateway)}
     return f"folder-{digest(config_digests(desired) | gateway)}"

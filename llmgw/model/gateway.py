@@ -2,6 +2,7 @@
 
 import hashlib
 import ipaddress
+import re
 from dataclasses import dataclass
 
 from llmgw.model.codec import Time
@@ -45,6 +46,10 @@ class Demand:
 def key_hash(key: str) -> str:
     """A key is random, so its hash needs no salt and no slowness."""
     return "sha256:" + hashlib.sha256(key.encode(errors="replace")).hexdigest()
+
+
+def is_key_hash(text: str) -> bool:
+    return bool(re.fullmatch(r"sha256:[0-9a-f]{64}", text))
 
 
 def is_loopback(host: str) -> bool:

@@ -172,6 +172,11 @@ class Snapshot:
     def node_named(self) -> Mapping[str, SeenNode]:
         return {node.name: node for node in self.nodes}
 
+    @cached_property
+    def shelved(self) -> frozenset[str]:
+        """The items that some reachable node keeps."""
+        return frozenset(item for node in self.nodes if node.reachable for item in node.shelf)
+
 
 def ready_counts(snapshot: Snapshot) -> Counter[str]:
     """By model, the replicas whose every part is ready on a reachable node."""

@@ -1,6 +1,6 @@
 """How many replicas demand asks for, and which of them give way to another model."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import ceil, inf
 
@@ -28,10 +28,9 @@ class Wish:
         )
 
 
-def wish(model: Model, demands: Iterable[Demand], now: float) -> Wish | None:
-    """None: no gateway has said anything. What a gateway said before it fell silent wears off."""
-    demands = list(demands)
-    if not demands or model.min_replicas == model.max_replicas:
+def wish(model: Model, demands: Sequence[Demand], now: float) -> Wish | None:
+    """None: its count is fixed. What a gateway said before it fell silent wears off."""
+    if model.min_replicas == model.max_replicas:
         return None
     heard = [demand for demand in demands if now < demand.at + _TRUSTED_FOR]
     fading = (demand.peak for demand in demands if now < demand.at + _TRUSTED_FOR + model.idle_after)

@@ -34,9 +34,9 @@ def plan(desired: Desired, snapshot: Snapshot) -> Plan:
     setup = SlurmSetup(draft)
     setup.plan()
     report_nodes(draft, snapshot)
-    script, commit = draft.script, desired.commit
+    script = draft.script
     return Plan(
-        commit=commit.sha if commit and not commit.dirty else None,
+        commit=desired.sha,
         steps=tuple(script.steps),
         waiting=tuple(sorted(script.waiting, key=lambda wait: (wait.kind, wait.name, wait.code))),
         warnings=tuple(dict.fromkeys([*desired.warnings, *script.warnings])),

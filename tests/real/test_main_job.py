@@ -26,7 +26,8 @@ def test_the_life_of_a_model_through_commits_over_ssh(real, sshd, workdir):
     first = real.push("Serve SmolLM2")
     real.apply()
     assert "Paris" in real.run("chat", "smol", QUESTION).stdout
-    assert real.plan().items() >= {"commit": first, "steps": [], "waiting": [], "warnings": []}.items()
+    no_slurm = {"nodes": {}, "containers": "off"}
+    assert real.plan() == {"format": 1, "commit": first, "steps": [], "waiting": [], "warnings": [], "slurm": no_slurm}
 
     old = real.ready()
     real.profile("smol")["context_length"] = 2048

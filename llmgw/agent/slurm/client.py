@@ -6,7 +6,7 @@ import os
 import re
 import subprocess
 
-from llmgw.agent.rules import OWN_REASON
+from llmgw.agent.rules import DRAIN_REASON
 from llmgw.agent.wire import Json, Refusal
 
 TIMEOUT = 4.0  # with the controller down they would try for longer than a controller waits for a report
@@ -81,4 +81,9 @@ class Client:
         return {"jobs": len(rows), "starved": len(widths), "widest": max(widths, default=0), "busy": sorted(busy)}
 
     def drain(self, nodes: str) -> None:
-        self.control("update", f"NodeName={nodes}", "State=DRAIN", f"Reason={OWN_REASON} serving models")
+        self.control(*draining(nodes))
+
+
+def draining(nodes: str) -> list[str]:
+    """scontrol's words for llmgw's drain."""
+    return ["update", f"NodeName={nodes}", "State=DRAIN", f"Reason={DRAIN_REASON}"]

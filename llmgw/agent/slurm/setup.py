@@ -13,9 +13,8 @@ from pathlib import Path
 from typing import Callable
 
 from llmgw.agent import logs, procs, records
-from llmgw.agent.rules import OWN_REASON
 from llmgw.agent.slurm import containers, daemons, machine, system
-from llmgw.agent.slurm.client import Client
+from llmgw.agent.slurm.client import Client, draining
 from llmgw.agent.wire import Json, Refusal, unframe
 
 KEY_BYTES = 1024
@@ -161,9 +160,7 @@ class Setup:
         if not self.order["slurmd"]:
             return {}
         name = self.order["name"]
-        drain = shlex.join(
-            ["scontrol", "update", f"NodeName={name}", "State=DRAIN", f"Reason={OWN_REASON} serving models"]
-        )
+        drain = shlex.join(["scontrol", *draining(name)])
         words = {"joining": machine.JOINING, "server": shlex.quote(self.order["conf_server"]), "name": name}
         return {
             str(machine.ROOT / "guard"): _GUARD.format(path=machine.PATH, drain=drain),

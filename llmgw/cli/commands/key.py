@@ -10,7 +10,7 @@ from llmgw.cli import options
 from llmgw.cli.render.output import as_json, note, show
 from llmgw.model.codec import read_time
 from llmgw.model.errors import LlmgwError
-from llmgw.model.gateway import key_hash
+from llmgw.model.gateway import is_key_hash, key_hash
 from llmgw.model.words import did_you_mean, iso
 
 EXAMPLE = "llmgw key new ci --model llama --requests-per-minute 600 --expires 90d"
@@ -72,7 +72,7 @@ def _revoke(args: Namespace) -> None:
 
     with live.requesting(args) as (fleet, record):
         known = {key.name: key.hash for key in fleet.desired.gateway.keys or ()}
-        hash = args.name if re.fullmatch(r"sha256:[0-9a-f]{64}", args.name) else known.get(args.name)
+        hash = args.name if is_key_hash(args.name) else known.get(args.name)
         if not hash:
             hint = did_you_mean(args.name, known) or "give its hash instead"
             raise LlmgwError(f"the config has no key of that name; {hint}")  # what was given may be the key itself

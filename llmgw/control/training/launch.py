@@ -184,12 +184,11 @@ def _built_in(job: Job, python: Word) -> list[Word]:
 
 
 def _about(desired: Desired, job: Job) -> Json:
-    commit = desired.commit
     settings = asdict(job.lora) if job.lora else {key: getattr(job, key) for key in ("command", "args", "packages")}
     return {
         "format": 1,
         **{key: getattr(job, key) for key in ("run", "runtime", "model", "base", "data_digest", "num_nodes")},
         "job": job.name,
-        "commit": commit.sha if commit and not commit.dirty else None,
+        "commit": desired.sha,
         "settings": settings,
     }

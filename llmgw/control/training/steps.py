@@ -43,9 +43,8 @@ def _train(errand: Errand, parts: list[Train]) -> Waiting:
         yield from _bring_files(errand, part, job.run, job.files)
         if part.checkpoint:
             yield from errand.deliver(part, part.checkpoint, part.node)
-    commit = desired.commit.sha if desired.commit and not desired.commit.dirty else None
     before = Run(job.name, attempt=first.attempt, turn=first.turn)
-    entry = started(job, before, parts, commit, setting.snapshot.taken_at)
+    entry = started(job, before, parts, desired.sha, setting.snapshot.taken_at)
     record.read()
     if not record.note_run(job.run, entry):
         raise errand.moved("it was cancelled or started by somebody else")

@@ -45,7 +45,7 @@ class Tenancy:
 class Lending:
     """Made before the board is indexed, since it closes hosts."""
 
-    def __init__(self, desired: Desired, snapshot: Snapshot, board: Board, demand: Demand = AS_IT_IS) -> None:
+    def __init__(self, desired: Desired, snapshot: Snapshot, board: Board, demand: Demand) -> None:
         self.slurm, self.now, self._demand = desired.slurm or Slurm(), snapshot.taken_at, demand
         self._lent, self._pool = set(self.slurm.lent), set(self.slurm.pool)
         self._asked: set[Tenancy] = set()  # those that this plan drains

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from llmgw.agent.rules import OWN_REASON, Standing
+from llmgw.agent.rules import DRAIN_REASON, Standing
 from llmgw.model.desired import Desired
 from llmgw.model.plan import Lend, Offer, Reclaim, SlurmConfigure, Step
 from llmgw.model.slurm import SeenSlurm, Setup
@@ -20,7 +20,7 @@ def slurm_after(desired: Desired, seen: SeenSlurm, step: Step, now: float) -> Se
         return replace(seen, drained=False, reclaimed_at=None, requeued_at=None, reserved_from=step.reserve_from)
     if isinstance(step, Reclaim):
         if standing.takes_jobs:
-            seen = replace(seen, state=f"{seen.state}+DRAIN", reason=f"{OWN_REASON} serving models", drained=True)
+            seen = replace(seen, state=f"{seen.state}+DRAIN", reason=DRAIN_REASON, drained=True)
         if step.withdraw:
             seen = replace(seen, offered_at=None, reclaimed_at=now)
         return replace(seen, reserved_from=None)

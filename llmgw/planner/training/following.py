@@ -51,9 +51,8 @@ def _form(draft: Draft, snapshot: Snapshot, case: Case, job: Job) -> None:
         at = f"step {progress.step} of {progress.steps}" if progress and progress.steps else case.standing[0]
         at += f", loss {progress.loss:.3f}" if progress and progress.loss is not None else ""
         return _wait(draft, job, Why.TRAINING, case.standing[1] or f"{at}, on {', '.join(entry.nodes[:4])}")
-    shelved = {item for node in snapshot.nodes if node.reachable for item in node.shelf}
     started = {trainer.role for _, trainer in case.own}
-    unfetched = [kind for kind in job.initializers if f"{case.id}.{kind}" not in shelved]
+    unfetched = [kind for kind in job.initializers if f"{case.id}.{kind}" not in snapshot.shelved]
     own = {"job": job.name, "run": case.id, "node": entry.nodes[0]}
     for kind in unfetched:
         if kind not in started:

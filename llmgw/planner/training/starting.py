@@ -109,9 +109,8 @@ class Starter:
         self._draft.board.book(claim)
         names = tuple(host.name for host, _ in spots)
         after = (*script.room_for(claim), *(step for name in names for step in self._runs.stops.get(name, ())))
-        shelved = {item for node in self._snapshot.nodes if node.reachable for item in node.shelf}
         checkpoints = (f"{case.id}.checkpoint{turn}" for turn in range(entry.turn, 0, -1))
-        checkpoint = next((item for item in checkpoints if item in shelved), None)
+        checkpoint = next((item for item in checkpoints if item in self._snapshot.shelved), None)
         reason = "resumes from its checkpoint" if checkpoint else "it is queued" if entry.at else "it has not run yet"
         own = {"job": job.name, "run": case.id, "attempt": entry.attempt, "turn": entry.turn, "reason": reason}
         for rank, (host, slots) in enumerate(spots):
