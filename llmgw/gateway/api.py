@@ -132,7 +132,7 @@ class Api:
         lane.usage.begin()
         try:
             if not chats:
-                return await pictures.generate(router, lane, body, _WORKFLOWS[path])
+                return await pictures.generate(router, lane, body, _WORKFLOWS[path], tally)
             by_conversation = router.settings.affinity and path in _CONVERSATIONS
             return await Relay(router, request, lane, adapter, tally).run(fields, len(body), by_conversation)
         finally:

@@ -17,7 +17,7 @@ _LABELS = ["model", "key"]
 
 class Tally:
     def __init__(self) -> None:
-        self.requests = self.prompt_tokens = self.completion_tokens = self.cached_tokens = 0
+        self.requests = self.queued = self.prompt_tokens = self.completion_tokens = self.cached_tokens = 0
         self.errors: Counter[str] = Counter()
         self.firsts, self.first_sum = [0] * (len(_BOUNDS) + 1), 0.0
 
@@ -43,8 +43,10 @@ class Metrics(Collector):
         errors = CounterMetricFamily("llmgw_gateway_errors", "Requests that failed", labels=[*_LABELS, "code"])
         tokens = CounterMetricFamily("llmgw_gateway_tokens", "As engines count them", labels=[*_LABELS, "kind"])
         firsts = HistogramMetricFamily("llmgw_gateway_first_token_seconds", "Of streams, with waiting", labels=_LABELS)
+        queued = GaugeMetricFamily("llmgw_gateway_queued", "Requests that wait for a replica", labels=_LABELS)
         for labels, tally in self._tallies.items():
             requests.add_metric(labels, tally.requests)
+            queued.add_metric(labels, tally.queued)
             for code, number in tally.errors.items():
                 errors.add_metric([*labels, code], number)
             for kind in ("prompt", "completion", "cached") if labels[0] else ():
@@ -52,16 +54,12 @@ class Metrics(Collector):
             if any(tally.firsts):
                 buckets = zip([*map(str, _BOUNDS), "+Inf"], accumulate(tally.firsts), strict=True)
                 firsts.add_metric(labels, list(buckets), tally.first_sum)
-        yield from (requests, errors, tokens, firsts)
+        yield from (requests, errors, tokens, firsts, queued)
         for name, text, measure in _GAUGES:
             gauge = GaugeMetricFamily(f"llmgw_gateway_{name}", text, labels=["model"])
             for lane in self._lanes.values():
                 gauge.add_metric([lane.model], measure(lane))
             yield gauge
-
-
-def _queued(lane: Lane) -> int:
-    return lane.queued
 
 
 def _in_flight(lane: Lane) -> int:
@@ -73,7 +71,6 @@ def _routes(lane: Lane) -> int:
 
 
 _GAUGES = (
-    ("queued", "Requests that wait for a replica", _queued),
     ("in_flight", "Requests that a replica has", _in_flight),
     ("replicas", "Replicas that take requests", _routes),
 )

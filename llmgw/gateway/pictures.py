@@ -13,6 +13,7 @@ from aiohttp import web
 from llmgw.control.talk import Engine
 from llmgw.control.workflows import Order, Unsuited, run_workflow
 from llmgw.gateway.errors import ApiError
+from llmgw.gateway.metrics import Tally
 from llmgw.gateway.routes import SHUNNED_FOR, Exhausted, Lane, Route, Router
 from llmgw.model.errors import LlmgwError
 from llmgw.transport.link import Refused
@@ -30,7 +31,7 @@ class Wish(msgspec.Struct):
     response_format: Literal["b64_json"] | None = None
 
 
-async def generate(router: Router, lane: Lane, body: bytes, output: str) -> web.Response:
+async def generate(router: Router, lane: Lane, body: bytes, output: str, tally: Tally) -> web.Response:
     try:
         wish = msgspec.json.decode(body, type=Wish)
         image = ("input.png", base64.b64decode(wish.image.rpartition(",")[2], validate=True)) if wish.image else None
@@ -42,7 +43,7 @@ async def generate(router: Router, lane: Lane, body: bytes, output: str) -> web.
     failure = ""
     while len(tried) < 3:
         try:
-            route = await router.acquire(lane, None, None, tried, len(body))
+            route = await router.acquire(lane, None, None, tried, len(body), tally)
         except Exhausted:
             break
         left = threading.Event()

@@ -42,7 +42,7 @@ class Relay:
         failure = ""
         while sum(not route.withdrawn for route in tried) < MOST_TRIES and len(tried) < 2 * MOST_TRIES:
             try:
-                route = await router.acquire(lane, self._adapter, talk, tried, size)
+                route = await router.acquire(lane, self._adapter, talk, tried, size, self._tally)
             except Exhausted:
                 break
             try:

@@ -17,6 +17,7 @@ from llmgw.model.gateway import Gateway
 from llmgw.transport.link import Link
 
 if TYPE_CHECKING:
+    from llmgw.gateway.metrics import Tally
     from llmgw.transport.tunnel import Tunnel
 
 LOAD_BOUND = 1.25  # how far above the mean a conversation may take its own replica
@@ -143,22 +144,23 @@ class Router:
             self._hold(node)
 
     async def acquire(
-        self, lane: Lane, adapter: str | None, talk: int | None, tried: Collection[Route], size: int
+        self, lane: Lane, adapter: str | None, talk: int | None, tried: Collection[Route], size: int, tally: "Tally"
     ) -> Route:
         route = lane.pick(adapter, talk, tried, self.settings.max_per_replica) or await self._wait(
-            lane, adapter, talk, tried, size
+            lane, adapter, talk, tried, size, tally
         )
         route.in_flight += 1
         return route
 
     async def _wait(
-        self, lane: Lane, adapter: str | None, talk: int | None, tried: Collection[Route], size: int
+        self, lane: Lane, adapter: str | None, talk: int | None, tried: Collection[Route], size: int, tally: "Tally"
     ) -> Route:
         settings, loop = self.settings, asyncio.get_running_loop()
         self._refuse_if_hopeless(lane, adapter, tried)
         if lane.queued >= settings.max_queue or (self._queued_bytes and self._queued_bytes + size > MOST_QUEUED_BYTES):
             raise ApiError(429, "queue_full", f"{lane.queued} requests are waiting for {lane.model} already", 1)
         lane.queued += 1
+        tally.queued += 1
         self._queued_bytes += size
         try:
             async with asyncio.timeout(settings.wait):
@@ -175,6 +177,7 @@ class Router:
             raise ApiError(503, "model_unavailable", f"{lane.model}: {why} for {settings.wait:g}s", 5) from None
         finally:
             lane.queued -= 1
+            tally.queued -= 1
             self._queued_bytes -= size
 
     def _refuse_if_hopeless(self, lane: Lane, adapter: str | None, tried: Collection[Route]) -> None:

@@ -1,5 +1,6 @@
 import base64
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import yaml
@@ -35,6 +36,21 @@ def test_a_key_has_its_models_its_rate_and_its_end(live):
     eventually(lambda: status(gateway, old) == 401)
     assert metric(gateway, "errors_total", key="slow", code="rate_limit_exceeded") == 1
     assert narrow not in (live.folder / "cluster.yaml").read_text() + gateway.log.read_text()
+
+
+def test_the_queue_is_counted_by_key(live):
+    live.cluster["gateway"]["max_per_replica"] = 1
+    live.node().model(env={"STANDIN_RESUME": str(live.root / "resume")})
+    first, second = new_key(live, "first"), new_key(live, "second")
+    live.apply()
+    gateway = live.gateway()
+    with ThreadPoolExecutor(1) as pool, http(gateway, body=talk("a wait", stream=True), key=first) as response:
+        waiting = pool.submit(status, gateway, second)
+        eventually(lambda: metric(gateway, "queued", model="m", key="second") == 1)
+        assert metric(gateway, "queued", key="first") == 0
+        (live.root / "resume").touch()
+        assert response.read().endswith(b"[DONE]\n\n") and waiting.result() == 200
+    assert metric(gateway, "queued") == 0
 
 
 def test_a_key_ends_by_commit_or_at_once_with_git_down_and_no_revert_brings_it_back(live, tmp_path):
