@@ -37,7 +37,8 @@ class _Buffered(socket.socket):
     _held = memoryview(b"")
 
     def recv(self, size: int, flags: int = 0, /) -> bytes:
-        held = self._held or memoryview(super().recv(2**16))
+        # Enough for a small packet whole. Every connection's thread keeps the heap that its reads have ever needed.
+        held = self._held or memoryview(super().recv(max(size, 2**11)))
         self._held = held[size:]
         return bytes(held[:size])
 
