@@ -78,7 +78,7 @@ class JobSupervisor(Supervisor):
     def _check_share(self) -> None:
         share = self.launch["replica"].get("share_mib")
         for card in hardware.cards({p.pid for p in self.folder.processes()})["gpus"] if share else ():
-            if card.get("own_mib", 0) > share:
+            if card["own_mib"] > share:
                 raise Refusal(f"it holds {card['own_mib']} MiB of card {card['index']}, and its share is {share}")
 
     def _read_progress(self) -> None:

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from llmgw.agent import claims, fleetrecord, procs, records, replicas
+from llmgw.agent import claims, fleetrecord, nvml, procs, records, replicas
 from llmgw.agent.home import Home
 from llmgw.agent.lease import Lease
 from llmgw.agent.replica import ENDED, Folder
@@ -19,6 +19,7 @@ from llmgw.agent.shelf import Shelf
 from llmgw.agent.wire import Json, Refusal, frame, unframe
 
 _SPENT = re.compile(r".+\.(files|dataset|model|checkpoint\d+)")  # never an artifact, whose name ends in a digest
+_DRIVERS_PART = 0.85  # of the time for an answer, so that a node whose driver hangs still reports
 
 
 class Operations:
@@ -31,8 +32,10 @@ class Operations:
 
     # Reading needs no lease.
 
-    def report(self, weights: Json, slurm: Json) -> Json:
+    def report(self, weights: Json, slurm: Json, patience: float) -> Json:
+        """`patience` is how long the controller waits for any answer."""
         claims.refuse_rivals(self._home, self._node)
+        nvml.DRIVER.patience = patience * _DRIVERS_PART
         self._reporter.weights, self._slurm.interest = weights, slurm
         self._slurm.look()
         with self._home.lock():

@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 
-from llmgw.agent import claims, hardware, procs
+from llmgw.agent import claims, hardware, nvml, procs
 from llmgw.agent.home import Home
 from llmgw.agent.replica import ENDED, Folder, ended
 from llmgw.agent.rules import WHOLE_CARD_FOREIGN_MIB
@@ -100,7 +100,7 @@ def _supervise(folder: Folder, node: str, status: Json, handover: Json, held: li
 
 def cards(home: Home) -> Json:
     """The cards, with what this cluster's engines hold left out of `foreign_mib`."""
-    live = list(_live(home)) if hardware.has_driver() else []
+    live = list(_live(home)) if nvml.is_installed() else []
     roots = [procs.recorded(status, role) for _, status in live for role in ("supervisor", "engine")]
     own = {process.pid for process in procs.family(roots, [launch["mark"] for launch, _ in live])} if live else set()
     found = hardware.cards(own, _booked(launch for launch, status in live if status.get("engine")))

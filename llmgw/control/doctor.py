@@ -133,7 +133,13 @@ def _cards(desired: Desired, member: Member, seen: SeenNode) -> Iterator[Finding
             "driver",
             Level.PROBLEM,
             seen.driver_error,
-            "see that `nvidia-smi` works there; after an update of the driver, reboot",
+            "see that `nvidia-smi` works there, and reboot after an update of the driver; "
+            "if it is only slow, run `nvidia-smi -pm 1` there or raise ssh.timeout",
+        )
+    if seconds := member.report.get("driver_seconds"):
+        slow = f"it took {seconds}s to come up, as it does without persistence mode"
+        yield Finding(
+            "driver", Level.WARNING, slow, "run nvidia-persistenced there, or `nvidia-smi -pm 1` at each boot"
         )
     for message, _, fix in (reason.rpartition(": ") for reason in unfit):
         yield Finding("driver", Level.PROBLEM, message, fix)

@@ -80,4 +80,4 @@ class Errand:
         if item not in member.report["shelf"]:
             sources = [source] if source else self.holders(item)
             yield from transfer.fetch(item, sources, transfer.OnNode(member), self.meter(step, item))
-            member.hear((yield from member.ask("report", weights=member.weights, slurm=member.slurm)))
+            member.hear((yield from member.ask("report", **member.report_request)))

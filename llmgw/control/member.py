@@ -46,8 +46,12 @@ class Member:
         path = settings.path or (f"{home}/llmgw" if isinstance(home, str) and home.startswith(("/", "~/")) else None)
         return {"path": path, "budget_bytes": int(settings.budget_gb * 1e9), "shared": settings.shared}
 
+    @property
+    def report_request(self) -> Json:
+        return {"weights": self.weights, "slurm": self.slurm, "patience": self.node.ssh.timeout}
+
     def ask_for_report(self, link: Link) -> Call:
-        return link.submit("report", weights=self.weights, slurm=self.slurm)
+        return link.submit("report", **self.report_request)
 
     def attach(self, link: Link, report: Json) -> None:
         skew = time.time() - report["now"]

@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from llmgw.agent import hardware
+from llmgw.agent import nvml
 from llmgw.config.load import load
 from llmgw.control.fleet import Fleet
 from llmgw.control.lease import Lease
@@ -11,11 +11,12 @@ from llmgw.control.observe import Observer
 from llmgw.control.task import Setting, Task
 from llmgw.planner.plan import plan
 from tests.support.live import ask
-from tests.support.offline import A100, T4
+from tests.support.nvml import uuid
+from tests.support.offline import A100, RTX3090, T4
 from tests.support.tools import eventually
 
 
-@pytest.mark.skipif(hardware.has_driver(), reason="this machine has a driver")
+@pytest.mark.skipif(nvml.is_installed(), reason="this machine has a driver")
 def test_no_driver_means_no_cards(live):
     seen = live.node().seen()
     assert (
@@ -28,7 +29,7 @@ def test_a_card_is_reported_with_all_that_placement_needs(live, driver):
     [card] = seen["gpus"]
     assert card == {
         "index": 0,
-        "uuid": "GPU-0000-standin",
+        "uuid": uuid(0),
         "name": "Tesla T4",
         "memory_mib": 15360,
         "foreign_mib": 0,
@@ -58,10 +59,50 @@ def test_a_card_with_unified_memory_has_the_machines(live, driver):
     assert seen["gpus"][0]["memory_mib"] == seen["memory_mib"]
 
 
+def test_eight_gpus_that_take_ten_seconds_to_come_up_are_waited_for_once(live, driver):
+    with Fleet(load(live.node(**driver.cards(*[(*A100, "cold")] * 8)).write())) as fleet:
+        fleet.connect()
+        assert len(fleet.members["a"].report["gpus"]) == 8 and driver.is_open()
+        driver.hold(os.getpid(), 7, 5000)
+        fleet.refresh()
+        assert fleet.members["a"].report["gpus"][7]["foreign_mib"] == 5000
+
+
+def test_a_driver_that_comes_up_at_once_is_not_kept_open(live, driver):
+    with Fleet(load(live.node(**driver.cards(A100)).write())) as fleet:
+        fleet.connect()
+        assert fleet.members["a"].report["gpus"] and not driver.is_open()
+
+
+def test_doctor_advises_persistence_mode_for_a_slow_driver(live, driver):
+    said = live.node(**driver.cards(*[(*A100, "cold")] * 2)).run("doctor").stdout
+    assert "without persistence mode" in said and "nvidia-smi -pm 1" in said
+
+
+@pytest.mark.parametrize("trait", ["garbled", "wsl", "legacy"])
+def test_a_field_that_cannot_be_read_costs_only_that_field(live, driver, trait):
+    live.node(**driver.cards((*RTX3090, trait), T4)).model(gpu_class="3090-24g")
+    assert [gpu["memory_mib"] for gpu in live.seen()["gpus"]] == [24576, 15360]
+    plan = live.plan()
+    assert [step["gpus"] for step in plan["steps"]] == [[0]] and not plan["warnings"]
+
+
+@pytest.mark.parametrize("trait, said", [("secretive", "VRAM cannot be read"), ("denied", "Insufficient Permissions")])
+def test_a_gpu_whose_vram_is_unknown_is_not_used(live, driver, trait, said):
+    plan = live.node(**driver.cards((*A100, trait), A100)).model(replicas=2, gpu={}).plan()
+    assert [step["gpus"] for step in plan["steps"]] == [[1]] and said in plan["warnings"][0]
+
+
+def test_under_wsl_an_engines_own_vram_does_not_count_as_used_by_others(live, driver):
+    live.node(**driver.cards((*RTX3090, "wsl")))
+    live.model(gpu={}, gpu_memory_mib=9000, env={"STANDIN_HOLDS": "8000"}).apply()
+    assert live.seen()["gpus"][0]["foreign_mib"] == 0
+
+
 def test_engines_get_their_cards_by_uuid(live, driver):
     live.node(**driver.cards(T4, A100, A100)).model(gpu_class="a100-80g", gpus_per_node=2).model("cpu").apply()
     visible = {r["model"]: ask(r)["env"]["CUDA_VISIBLE_DEVICES"] for r in live.replicas("ready")}
-    assert visible == {"m": "GPU-0001-standin,GPU-0002-standin", "cpu": ""}
+    assert visible == {"m": f"{uuid(1)},{uuid(2)}", "cpu": ""}
 
 
 def test_only_what_others_hold_is_foreign_and_the_reason_names_them(live, driver):

@@ -186,7 +186,7 @@ class Link:
         states = [(id, r["state"], r.get("adapters")) for id, r in node.replicas.items()], len(node.shelf)
         return states, self.lease.view(), node.stamp, node.draining_since, node.slurm and node.slurm.report()
 
-    def op_report(self, weights=None, slurm=None):
+    def op_report(self, weights=None, slurm=None, patience=None):
         node = self.node
         facts = {"cpus": 8, "memory_mib": 1000, "arch": "x86_64", "gpus": node.cards, "weights": []}
         state = {"draining_since": node.draining_since, "lease": self.lease.view(), "record": node.stamp}
