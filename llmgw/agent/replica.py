@@ -3,7 +3,7 @@
 launch.json  the agent's intent, written before any process exists
 status.json  the supervisor's account; the agent writes it only while there is no supervisor
 stop.json    the agent's order to stop
-go.json      its order that a trainer of a gang begin
+go.json      its order that a trainer of a gang, or a part of a replica, begin
 load.json    its order of the adapters to serve
 log, pipe    what the engine printed, and the pipe that it prints to
 """

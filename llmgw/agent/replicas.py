@@ -38,6 +38,8 @@ def _view(folder: Folder, node: str) -> Json | None:
         return None
     view = {**launch["replica"], **{key: status.get(key) for key in _SHOWN}}
     view.update({key: status[key] for key in _IF_KNOWN if key in status})
+    if status["state"] == "starting" and status.get("gated") and not folder.read("go"):
+        view["gated"] = True
     if status["state"] == "ready" and "followed" in status and status["followed"] != folder.read("load").get("number"):
         view["loading"] = True
     view.update(engine=launch.get("engine"), key=launch.get("key"))
@@ -73,7 +75,9 @@ def _supervise(folder: Folder, node: str, status: Json, handover: Json, held: li
     """Starts a supervisor, which does nothing until it is on record and has read its handover."""
     import subprocess
 
-    held = [*held, *filter(None, (claims.presence(folder.home, node), claims.busy()))]
+    launch = folder.require()
+    beside_slurm = "trial" in launch and not launch["cards"]  # it may run on a lent node
+    held = [*held, *filter(None, (claims.presence(folder.home, node), None if beside_slurm else claims.busy()))]
     descriptors = [claim.fileno() for claim in held]
     with (folder.path / "supervisor.err").open("ab") as errors:
         child = subprocess.Popen(

@@ -93,6 +93,7 @@ class Supervisor:
             if self.launch.get("prepare_only"):
                 return
             self._note(lora_rank=int(command["facts"].get("lora_rank", 0)))
+            self._wait_for_other_parts()
             with ExitStack() as turns:
                 self._wait_for_turn(turns)
                 self._start_engine(command)
@@ -101,8 +102,8 @@ class Supervisor:
             self._await_ready()
         self._watch()
 
-    def _prepare(self, *adapter: str) -> Json:
-        program = procs.own_program("prepare", str(self.folder.home.folder), self.folder.id, *adapter)
+    def _prepare(self, *only: str) -> Json:
+        program = procs.own_program("prepare", str(self.folder.home.folder), self.folder.id, *only)
         child = self._spawn(program, dict(os.environ), stdout=subprocess.PIPE)
         assert child.stdout
         pending = b""
@@ -121,6 +122,13 @@ class Supervisor:
                         return dict(message["command"])
                     self._note(**message)
 
+    def _wait_for_other_parts(self) -> None:
+        """The engines of a replica that spans nodes time out waiting for each other, so they all begin together."""
+        while self.launch.get("gated") and not self.folder.read("go"):
+            self._note(gated=True, message="waiting for its other parts to download and install", progress=None)
+            self._pause(1)
+        self._note(gated=False)
+
     def _wait_for_turn(self, turns: ExitStack) -> None:
         """An engine sizes itself by the memory that is free, so two must not load onto one card at once."""
         for uuid in sorted(self.launch["cards"]):
@@ -130,14 +138,17 @@ class Supervisor:
             turns.enter_context(turn)
 
     def _start_engine(self, command: Json, within: str = "") -> None:
+        child = self._spawn_as_engine(command, within)
+        self.engine = procs.find(child.pid) or procs.Process(child.pid, 0, "")
+        self._note(engine=self.engine, message="loading", progress=None)
+
+    def _spawn_as_engine(self, command: Json, within: str = "") -> subprocess.Popen[bytes]:
         account = Account(self.launch["run_as"], self.folder.home.workdir)
         options = {"cwd": account.folder(self.folder.scratch / within), "pass_fds": self.claims, **account.switch()}
         try:
-            child = self._spawn(command["argv"], account.environment(), command["env"], **options)
+            return self._spawn(command["argv"], account.environment(), command["env"], **options)
         except OSError as error:
             raise Refusal(f"{command['argv'][0]} cannot be run: {error.strerror}") from None
-        self.engine = procs.find(child.pid) or procs.Process(child.pid, 0, "")
-        self._note(engine=self.engine, message="loading", progress=None)
 
     def _spawn(
         self, argv: list[str], base: dict[str, str], own: Json | None = None, **options: Any
@@ -149,12 +160,12 @@ class Supervisor:
         return self.children[-1]
 
     def _await_ready(self) -> None:
-        limit = self.launch["start_timeout"]
+        limit, setting = self.launch["start_timeout"], self.launch.get("start_timeout_setting", "policy.start_timeout")
         began = time.monotonic()
         while complaint := self._complaint():
             waited = time.monotonic() - began
             if waited > limit:
-                raise Refusal(f"the engine was not ready after {limit:.0f}s (policy.start_timeout): {complaint}")
+                raise Refusal(f"the engine was not ready after {limit:.0f}s ({setting}): {complaint}")
             self._pause(min(0.05 + waited / 20, 1))
         self._follow_load()
         now = time.time()
@@ -164,7 +175,7 @@ class Supervisor:
         order = self.folder.read("load")
         if order and order["number"] != self.status.get("followed"):
             loader = Loader(self.port, probe.login(self.launch), self.folder.scratch, self.status, self._note)
-            loader.follow(order, self._prepare, self._pause)
+            loader.follow(order, lambda name: self._prepare("adapter", name), self._pause)
 
     def _watch(self) -> None:
         limit = self.launch["hung_after"]

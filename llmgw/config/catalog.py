@@ -1,22 +1,22 @@
 """catalog/ to models."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from llmgw.config.entry import Entry, Names, seconds
 from llmgw.config.files import Files
 from llmgw.config.lock import locked
-from llmgw.config.settings import known_engine, read_env
+from llmgw.config.settings import duration, known_engine, read_env
 from llmgw.config.workflow import read_workflow
 from llmgw.engines import ENGINES
-from llmgw.model.desired import Model, Need, Profile
+from llmgw.model.desired import Model, Need, Node, Profile
 from llmgw.model.digest import digest
 from llmgw.model.lock import Lock
 from llmgw.model.source import hub_source
 from llmgw.model.training import Adapter
 
 
-def read_catalog(entries: Iterable[Entry], files: Files, lock: Lock | None) -> tuple[Model, ...]:
+def read_catalog(entries: Iterable[Entry], files: Files, lock: Lock | None, nodes: Sequence[Node]) -> tuple[Model, ...]:
     """With no lock at all, as when one is being made, `gpu_memory_mib: auto` is left open."""
     names = Names("a model")
     models = []
@@ -24,11 +24,11 @@ def read_catalog(entries: Iterable[Entry], files: Files, lock: Lock | None) -> t
         names.claim(entry["name"], entry, "name")
         for index, alias in enumerate(entry.get("aliases", ())):
             names.claim(alias, entry, "aliases", index)
-        models.append(_model(entry, files, lock))
+        models.append(_model(entry, files, lock, nodes))
     return tuple(sorted(models, key=lambda model: model.name))
 
 
-def _model(entry: Entry, files: Files, lock: Lock | None) -> Model:
+def _model(entry: Entry, files: Files, lock: Lock | None, nodes: Sequence[Node]) -> Model:
     check_source(entry)
     replicas = entry.get("replicas", 1)
     scale: dict[str, Any] = replicas if isinstance(replicas, dict) else {"min": replicas, "max": replicas}
@@ -42,7 +42,7 @@ def _model(entry: Entry, files: Files, lock: Lock | None) -> Model:
     for child in entry.children("profiles"):
         names.claim(child["name"], child, "name")
         profile = _profile(child, entry, files)
-        profiles.append(locked(profile, child, lock) if lock and profile.engine in ENGINES else profile)
+        profiles.append(locked(profile, child, lock, nodes) if lock and profile.engine in ENGINES else profile)
     ordered = tuple(sorted(profiles, key=lambda profile: (-profile.priority, profile.need is None, profile.name)))
     written = next(child.get("source", "") for child in entry.children("profiles") if child["name"] == ordered[0].name)
     return Model(
@@ -80,6 +80,7 @@ def _profile(entry: Entry, model: Entry, files: Files) -> Profile:
     if "comfyui" in entry and entry["engine"] != "comfyui":
         entry.refuse("comfyui", f'"comfyui" settings do nothing for the engine {entry["engine"][:60]}')
     width, share = entry.get("gpus_per_node", 1), entry.get("gpu_memory_mib")
+    nodes, dp = entry.get("nodes", 1), entry.get("dp", 1)
     profile = Profile(
         name=entry["name"],
         engine=entry["engine"],
@@ -88,8 +89,12 @@ def _profile(entry: Entry, model: Entry, files: Files) -> Profile:
         priority=entry.get("priority", 0),
         need=_need(entry),
         gpus_per_node=width,
-        nodes=entry.get("nodes", 1),
-        tp=entry.get("tp", width),
+        nodes=nodes,
+        tp=entry.get("tp", min(width, max(1, width * nodes // dp))),
+        dp=dp,
+        max_concurrent=entry.get("max_concurrent"),
+        start_timeout=duration(entry, "start_timeout", shortest=1) if "start_timeout" in entry else None,
+        packages=tuple(entry["packages"]) if "packages" in entry else None,
         share_mib=None if share == "auto" else share,
         auto_share=share == "auto",
         context_length=entry.get("context_length"),

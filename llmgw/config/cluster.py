@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from llmgw.config.entry import Entry, Names, seconds
+from llmgw.config.entry import Entry, Names
 from llmgw.config.files import Files
 from llmgw.config.gateway import read_gateway
-from llmgw.config.settings import controller_path, known_engine, read_env
+from llmgw.config.settings import controller_path, duration, known_engine, read_env
 from llmgw.config.slurm import read_slurm
 from llmgw.model.desired import Desired, EngineSettings, Node, NodeState, Policy, Ssh
 
@@ -74,29 +74,28 @@ def _ssh(base: Ssh, entry: Entry, files: Files) -> Ssh:
     for key in values.keys() & {"identity_file", "known_hosts", "config_file"}:
         values[key] = controller_path(entry, key, files)
     if "timeout" in values:
-        values["timeout"] = _duration(entry, "timeout", shortest=1)
+        values["timeout"] = duration(entry, "timeout", shortest=1)
     return replace(base, **values)
 
 
 def _engine(base: Node, name: str, entry: Entry) -> EngineSettings:
     if "version" in entry and "command" in entry:
         entry.refuse("version", '"version" is what llmgw installs, and "command" is used instead of installing')
+    # llama.cpp's only Python is the converters', which llmgw installs beside a command too.
+    own_copy = "python" if name == "llamacpp" else "command"
+    if entry.get("packages") and own_copy in entry:
+        entry.refuse("packages", f'"packages" adds to what llmgw installs, and "{own_copy}" is used instead of that')
     settings = base.engines.get(name) or EngineSettings()
     if "version" in entry or "command" in entry:
         settings = replace(settings, version=entry.get("version"), command=tuple(entry.get("command", ())))
+    if "packages" in entry:
+        settings = replace(settings, packages=tuple(entry["packages"]))
     return replace(settings, **{key: entry[key] for key in ("python", "repository") if key in entry})
 
 
 def _policy(entry: Entry) -> Policy:
     values = {
-        key: _duration(entry, key, _SHORTEST.get(key, 0)) if isinstance(value, str) else value
+        key: duration(entry, key, _SHORTEST.get(key, 0)) if isinstance(value, str) else value
         for key, value in entry.data.items()
     }
     return Policy(**values)  # type: ignore[arg-type]
-
-
-def _duration(entry: Entry, key: str, shortest: int) -> float:
-    value = seconds(entry[key])
-    if value < shortest:
-        entry.refuse(key, f'"{key}" must be at least {shortest}s')
-    return value

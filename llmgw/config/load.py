@@ -34,7 +34,7 @@ def load(
     cluster = _cluster(files, problems)
     pins = read_lock(files, problems) if catalog and lock else None
     entries = _entries(files, "catalog", "model", problems) if catalog else ()
-    models = read_catalog(entries, files, (pins or Lock()) if lock else None)
+    models = read_catalog(entries, files, (pins or Lock()) if lock else None, cluster.nodes if cluster else ())
     desired = replace(cluster or Desired("", ()), models=models, commit=commit, root=files.root)
     if catalog:
         runtimes, jobs = (
@@ -47,13 +47,22 @@ def load(
             problems[others:] = [problem for problem in problems[others:] if " named " not in problem.message]
     if problems:
         raise ConfigError(problems)
-    return replace(desired, warnings=_unpinned(desired, pins)) if pins else desired
+    return replace(desired, warnings=(*_unpinned(desired, pins), *_conflicts(desired))) if pins else desired
 
 
 def _unpinned(desired: Desired, lock: Lock) -> tuple[str, ...]:
     known = {pinned(source, pin.revision) for source, pin in lock.sources.items()}
     loose = sorted({source for source in desired.sources if hub_source(source)} - known)
     return (f"{LOCK_FILE} does not pin {some(loose)}; run `llmgw lock`",) if loose else ()
+
+
+def _conflicts(desired: Desired) -> Iterator[str]:
+    """They are no errors, so that a mistake in one profile does not hold up the rest of the fleet."""
+    for model in desired.models:
+        for profile in model.profiles:
+            for conflict in profile.conflicts:
+                verdict = "cannot start" if conflict.fatal else "may not work"
+                yield f"{conflict.where}: profile {profile.name} of {model.name} {verdict}: {conflict.message}"
 
 
 def _cluster(files: Files, problems: list[Problem]) -> Desired | None:

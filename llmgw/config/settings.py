@@ -2,7 +2,7 @@
 
 import re
 
-from llmgw.config.entry import Entry
+from llmgw.config.entry import Entry, seconds
 from llmgw.config.files import Files
 from llmgw.config.problems import ConfigError
 from llmgw.engines import ENGINES
@@ -50,3 +50,10 @@ def known_engine(name: str, entry: Entry, key: str) -> bool:
         hint = did_you_mean(name, ENGINES) or f"the engines are {', '.join(ENGINES)}"
         entry.refuse(key, f'no engine named "{name[:60]}"', hint)
     return name in ENGINES
+
+
+def duration(entry: Entry, key: str, shortest: int) -> float:
+    value = seconds(entry[key])
+    if value < shortest:
+        entry.refuse(key, f'"{key}" must be at least {shortest}s')
+    return value

@@ -13,7 +13,6 @@ from llmgw.model.cards import card_class, gib
 from llmgw.model.desired import Desired, Node, Ssh
 from llmgw.model.errors import LlmgwError
 from llmgw.model.snapshot import Card, SeenNode
-from llmgw.planner.drivers import too_old
 
 # Open models that need no token, each with the GiB of a card that it runs on at this context. The largest first.
 CONTEXT_LENGTH = 8192
@@ -74,7 +73,8 @@ def node_lines(node: Node, seen: SeenNode) -> list[str]:
 def _engine(seen: SeenNode, card: Card) -> str | None:
     """vLLM where the card and its driver can run the one that llmgw installs."""
     engines = (ENGINES[name] for name in ("vllm", "llamacpp"))
-    return next((e.name for e in engines if seen.cuda and not too_old(e, e.default_version, seen.cuda, card)), None)
+    fitting = (engine for engine in engines if engine.requirement(engine.default_version).fits(seen.cuda, card))
+    return next((engine.name for engine in fitting if seen.cuda), None)
 
 
 def chat_model(nodes: list[SeenNode]) -> str | None:

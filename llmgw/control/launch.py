@@ -5,7 +5,7 @@ from urllib.parse import urljoin
 
 from llmgw.agent.wire import Json
 from llmgw.engines import ENGINES
-from llmgw.engines.base import Placed
+from llmgw.engines.base import Placed, Word, need
 from llmgw.model.codec import encode
 from llmgw.model.desired import Desired, Node
 from llmgw.model.plan import Start
@@ -41,6 +41,8 @@ def placed(desired: Desired, snapshot: Snapshot, step: Start) -> Placed:
         desired.policy,
         step.adapters,
         step.lora_rank,
+        seen.cuda,
+        seen.arch,
     )
 
 
@@ -49,8 +51,9 @@ def launch(step: Start, part: Placed) -> Json:
     recipe = engine.recipe(part)
     uuids = [card.uuid for card in part.cards]
     adapters = {"adapters": {name: one.id for name, one in step.adapters.items()}, "lora_rank": step.lora_rank}
-    # By UUID, since CUDA and NVML may number a mixed set of cards differently.
-    env = {**recipe.env, "CUDA_VISIBLE_DEVICES": ",".join(uuids)}
+    visible: Word = ",".join(uuids) if recipe.takes_uuids or not uuids else need("gpu_numbers", uuids=uuids)
+    # Left to itself CUDA numbers the fastest GPU first, which on a mixed node is not the order of NVML.
+    env = {**recipe.env, "CUDA_VISIBLE_DEVICES": visible, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
     return {
         **common(part.node, part.env, uuids),
         "replica": {"id": step.replica, **{key: getattr(step, key) for key in _KEPT_OF_THE_STEP}, **adapters},
@@ -62,7 +65,11 @@ def launch(step: Start, part: Placed) -> Json:
         "queue": recipe.queue,
         "notes": recipe.notes,
         "port_names": recipe.ports,
-        "start_timeout": part.policy.start_timeout,
+        "start_timeout": part.start_timeout,
+        "start_timeout_setting": "the profile's start_timeout"
+        if part.profile.start_timeout
+        else "policy.start_timeout",
+        "gated": step.parts > 1,
         "hung_after": part.policy.hung_after,
     }
 

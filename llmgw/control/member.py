@@ -124,5 +124,5 @@ class Member:
 def _gist(report: Json) -> object:
     """All but a download's progress and the like."""
     views = (*report["replicas"], *report["trainers"])
-    states = [(view["id"], view["state"], view.get("adapters"), view.get("loading")) for view in views]
+    states = [(view["id"], view["state"], *map(view.get, ("adapters", "loading", "gated"))) for view in views]
     return {**report, "replicas": states, "trainers": None, "sequence": None, "now": None}

@@ -29,15 +29,23 @@ def relock(desired: Desired, old: Lock, update: Collection[str] | None, told: Ca
         p.source for m in desired.models if update is not None and (not update or m.name in update) for p in m.profiles
     }
     stale |= {source for source, (name, _) in sources.items() if update is not None and (not update or name in update)}
-    wanted = sorted(source for source in sources if source in stale or source not in old.sources)
+    wanted: dict[str, str | None] = {}  # with the revision to stay at
+    for source in sorted(sources):
+        pin = old.sources.get(source)
+        if source in stale or not pin:
+            wanted[source] = None
+        elif pin.geometry and not pin.geometry.complete:
+            wanted[source] = pin.revision
     pins, errors = dict(old.sources), []
     with ThreadPoolExecutor(_AT_ONCE) as pool:
-        for source, future in [(source, pool.submit(_pin, desired, source, sources[source][1])) for source in wanted]:
+        futures = {source: pool.submit(_pin, desired, source, sources[source][1], at) for source, at in wanted.items()}
+        for source, future in futures.items():
             try:
                 pins[source] = future.result()
                 told(source, pins[source])
             except (Refusal, LlmgwError) as error:
-                errors.append(f"error: {source}: {error}")
+                if not wanted[source]:  # else the pin that it has is still good
+                    errors.append(f"error: {source}: {error}")
     if errors:
         raise LlmgwError("\n".join([*errors, "llmgw.lock was left as it was"]))
     kept = old.engines if update is None or update else {}
@@ -58,10 +66,10 @@ def _hub(desired: Desired, own: Env) -> Hub:
     return Hub(env)
 
 
-def _pin(desired: Desired, written: str, env: Env) -> Pin:
+def _pin(desired: Desired, written: str, env: Env, revision: str | None) -> Pin:
     source, hub = hub_source(written), _hub(desired, env)
     assert source
-    commit = hub.commit(source.repo, source.revision)
+    commit = revision or hub.commit(source.repo, source.revision)
     files, path = choose(hub.files(source.repo, commit), source.repo, source.file)
     size = sum(file.size for file in files if file.path.endswith(_TENSORS) or file.path == path)
     if not size:
@@ -85,7 +93,8 @@ def _pin(desired: Desired, written: str, env: Env) -> Pin:
             )
         if config:
             settings = json.loads(read(config, length=16 * _BLOCK))
-            return Pin(commit, size, geometry.dtype_of(settings), geometry.of_config(settings))
-    except (ValueError, TypeError, AttributeError) as error:
+            kind = geometry.model_type_of(settings), geometry.quantization_of(settings)
+            return Pin(commit, size, geometry.dtype_of(settings), geometry.of_config(settings), *kind)
+    except (ValueError, TypeError, AttributeError, OverflowError) as error:
         raise LlmgwError(f"its metadata cannot be read: {error}") from None
     return Pin(commit, size)

@@ -33,7 +33,7 @@ def start(errand: Errand, parts: list[Start]) -> Waiting:
             address = yield from _send(errand, part, head=head)
             head = head or {**(errand.members[part.node].replica(id) or {}).get("ports", {}), "address": address}
         errand.committed = True
-        yield from follow(errand, [(part, part.node) for part in parts], id, until="ready")
+        yield from _until_ready(errand, [(part, part.node) for part in parts], id, [part.node for part in parts])
     except LlmgwError:
         # The part that failed stays, as the memory of the failure.
         for part in parts if len(parts) > 1 else ():
@@ -41,6 +41,22 @@ def start(errand: Errand, parts: list[Start]) -> Waiting:
                 with suppress(LlmgwError):
                     yield from errand.order(part.node, "stop", id=id, grace=0)
         raise
+
+
+def await_(errand: Errand, step: Await) -> Waiting:
+    errand.committed = True
+    nodes = [node.name for node in errand.setting.snapshot.nodes if any(r.id == step.replica for r in node.replicas)]
+    yield from _until_ready(errand, [(step, step.node)], step.replica, nodes)
+
+
+def _until_ready(errand: Errand, parts: Sequence[tuple[Step, str]], id: str, nodes: Sequence[str]) -> Waiting:
+    """Lets the replica's parts on all its `nodes` begin, once none of them is still downloading."""
+    for _ in follow(errand, parts, id, until="ready"):
+        views = {node: errand.members[node].replica(id) or {} for node in nodes if node in errand.members}
+        if all(view.get("gated") or view.get("pid") for view in views.values()):
+            for node in [node for node, view in views.items() if view.get("gated")]:
+                yield from errand.order(node, "release", id=id)
+        yield
 
 
 def _send(errand: Errand, step: Start, **extra: object) -> Generator[None, None, str | None]:

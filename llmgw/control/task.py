@@ -64,8 +64,7 @@ class Task(Errand):
         elif isinstance(step, Stop):
             yield from replicas.stop(self, step)
         elif isinstance(step, Await):
-            self.committed = True
-            yield from replicas.follow(self, [(step, step.node)], step.replica, until="ready")
+            yield from replicas.await_(self, step)
         elif isinstance(step, Load):
             yield from replicas.load(self, step)
         elif isinstance(step, Drain | Undrain):

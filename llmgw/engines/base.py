@@ -1,12 +1,14 @@
 """What an engine is: a placed profile in, a recipe out. No I/O happens here."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+from llmgw.engines.arguments import Objection, mistakes
+from llmgw.engines.cuda import Requirement
 from llmgw.engines.memory import Estimate, Unknown
-from llmgw.model.desired import EngineSettings, Node, Policy, Profile
+from llmgw.model.desired import Conflict, EngineSettings, Node, Policy, Profile
 from llmgw.model.lock import Pin
 from llmgw.model.secret import Env
 from llmgw.model.snapshot import Card
@@ -15,7 +17,6 @@ from llmgw.model.training import Adapter
 
 # A word of a command line: text, a list of words to join, or a need, which the agent meets and replaces by its path.
 Word = str | list["Word"] | dict[str, Any]
-Objection = tuple[str | tuple[str | int, ...], str]  # the profile's key, and what is wrong with it
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class Placed:
     policy: Policy = field(default_factory=Policy)
     adapters: Mapping[str, Adapter] = field(default_factory=dict)
     lora_rank: int = 0  # of adapters that are to come
+    cuda: str | None = None  # the newest CUDA that the node's driver runs
+    arch: str | None = None
 
     @property
     def settings(self) -> EngineSettings:
@@ -47,6 +50,10 @@ class Placed:
     def env(self) -> Env:
         return {**self.node.env, **self.profile.env}
 
+    @property
+    def start_timeout(self) -> float:
+        return self.profile.start_timeout or self.policy.start_timeout
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -58,14 +65,23 @@ class Recipe:
     queue: Mapping[str, Any] | None = None  # where it lists jobs that hold no connection: {path, lists}
     keyed: bool = False  # the agent makes a key for it, and it may then be asked over the network
     facts: Mapping[str, Word] = field(default_factory=dict)  # for its supervisor, once they are known
+    takes_uuids: bool = True  # in CUDA_VISIBLE_DEVICES; otherwise it gets its GPUs by number
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """A request to an engine, and a text that its answer must have. With no body it is a GET, repeated until then."""
+
+    path: str
+    body: Mapping[str, Any] | None
+    expected: str
 
 
 class Engine(ABC):
     name: ClassVar[str]
     default_version: ClassVar[str]
-    own_flags: ClassVar[Mapping[str, str]]  # what `args` may not hold, and what to use instead
+    older_version: ClassVar[str | None] = None  # the newest for the drivers and GPUs that the default has dropped
     own_variables: ClassVar[frozenset[str]] = frozenset()
-    context_flags: ClassVar[tuple[str, ...]] = ()  # its own only where the profile sets context_length
     abbreviates: ClassVar[bool] = False  # it takes the start of a flag for the flag
     installs_for_cpu: ClassVar[bool] = True
     spans_nodes: ClassVar[bool] = False
@@ -76,8 +92,24 @@ class Engine(ABC):
     def recipe(self, placed: Placed) -> Recipe: ...
 
     @abstractmethod
-    def cuda_needed(self, version: str) -> float:
-        """The oldest CUDA whose driver runs the build that llmgw installs."""
+    def own_flags(self, profile: Profile) -> Mapping[str, str]:
+        """What this profile's `args` may not hold, and what to use instead."""
+
+    @abstractmethod
+    def requirement(self, version: str) -> Requirement:
+        """What the build that llmgw installs needs of a node."""
+
+    @abstractmethod
+    def trial_profile(self, profile: Profile) -> Profile:
+        """For `doctor --engines`: a profile with a tiny model, which installs the same environment as this one."""
+
+    @abstractmethod
+    def trial_checks(self, placed: Placed) -> dict[str, list[Word]]:
+        """Commands that prove what llmgw installed, by the names `imports`, `gpu` and `kernels`."""
+
+    @abstractmethod
+    def trial_exchanges(self, model: str) -> list[Exchange]:
+        """What proves that the trial profile's replica works."""
 
     def addressed(self, model: str, adapter: str | None, loaded: Mapping[str, str]) -> dict[str, Any]:
         """The fields of a request that ask a replica with these adapters for one of them, or for none."""
@@ -90,36 +122,27 @@ class Engine(ABC):
     def estimate(self, profile: Profile, pin: Pin) -> Estimate:
         raise Unknown(f"llmgw cannot tell how much {self.name} needs; give a number of MiB")
 
+    def conflicts(self, profile: Profile, pin: Pin, nodes: Sequence[Node]) -> Iterator[Conflict]:
+        """Where the profile asks for what these weights cannot do."""
+        return iter(())
+
+    def oldest_gpu(self, profile: Profile) -> tuple[float, str] | None:
+        """The compute capability that the profile's weights or arguments need, and which of them does."""
+        return None
+
     def version(self, settings: EngineSettings) -> str:
         return settings.version or self.default_version
 
     def objections(self, profile: Profile) -> Iterator[Objection]:
-        if profile.nodes > 1 and not self.spans_nodes:
-            yield "nodes", f"a {self.name} replica cannot span nodes"
-        own = (
-            {
-                **self.own_flags,
-                **dict.fromkeys(self.context_flags if profile.context_length else (), "it is context_length"),
-            }
-            if profile.args
-            else {}
-        )
-        for index, word in enumerate(profile.args):
-            flag = word.partition("=")[0].partition(" ")[0].replace("_", "-")
-            shortens = self.abbreviates and len(flag) > 3 and flag.startswith("--")
-            if fought := next((name for name in own if name == flag or (shortens and name.startswith(flag))), None):
-                yield ("args", index), f"{flag} would fight llmgw's own setting: {own[fought]}"
-            elif word.startswith("--") and " " in word.partition("=")[0]:
-                yield ("args", index), f"each entry of args is one word; write [{word[:60].replace(' ', ', ', 1)}]"
-
-
-def argument(profile: Profile, *flags: str) -> str | None:
-    """The value that the profile's args give to one of these flags."""
-    for word, following in zip(profile.args, (*profile.args[1:], ""), strict=False):
-        flag, equals, value = word.partition("=")
-        if flag.replace("_", "-") in flags:
-            return value if equals else following
-    return None
+        if not self.spans_nodes:
+            if profile.nodes > 1:
+                yield "nodes", f"a {self.name} replica cannot span nodes"
+            if profile.dp > 1:
+                yield "dp", f'{self.name} has no "dp"; raise the model\'s replicas instead'
+            elif profile.tp != profile.gpus_per_node:
+                yield "tp", f'{self.name} has no "tp": it uses all of gpus_per_node'
+        if profile.args:
+            yield from mistakes(profile, self.own_flags(profile), self.abbreviates)
 
 
 def need(kind: str, **arguments: Any) -> Word:

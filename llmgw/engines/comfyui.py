@@ -2,19 +2,32 @@
 
 import json
 import re
-from collections.abc import Iterator
-from typing import ClassVar
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
-from llmgw.engines.base import Engine, Objection, Placed, Recipe, Word, need, on_node, weights
+from llmgw.engines import trial
+from llmgw.engines.arguments import Objection
+from llmgw.engines.base import Engine, Exchange, Placed, Recipe, Word, need, on_node, weights
+from llmgw.engines.cuda import Requirement
 from llmgw.model.codec import encode
 from llmgw.model.desired import Profile
 
 REPOSITORY = "https://github.com/Comfy-Org/ComfyUI.git"
 # Its requirements leave torch open. This one is built for CUDA 12, and is of the default version's time.
 TORCH = ["torch==2.8.0", "torchvision==0.23.0", "torchaudio==2.8.0"]
+_UNLISTED = ["requests"]  # it imports this, and its requirements lack it
 _FOLDERS = ("input", "output", "temp", "user")
 _PATHS = {"llmgw": {"checkpoints": "models", "diffusion_models": "models", "custom_nodes": "custom_nodes"}}
 _GIT: Word = [need("conda", title="git", specs=["git"]), "/bin/git"]
+_OWN_FLAGS = {
+    **dict.fromkeys(["--listen", "--port", "--tls-keyfile"], "it listens on a loopback port"),
+    **dict.fromkeys(["--cuda-device", "--default-device"], "use gpu and gpus_per_node"),
+    **dict.fromkeys([f"--{name}-directory" for name in _FOLDERS], "each replica has folders of its own"),
+}
+_NEEDS_NO_WEIGHTS = {
+    "1": {"class_type": "EmptyImage", "inputs": {"width": 64, "height": 64, "batch_size": 1, "color": 0}},
+    "2": {"class_type": "SaveImage", "inputs": {"images": ["1", 0], "filename_prefix": "trial"}},
+}
 
 
 class ComfyUi(Engine):
@@ -22,40 +35,21 @@ class ComfyUi(Engine):
     default_version = "0.3.64"
     chats = False
     abbreviates = True
-    own_flags: ClassVar = {
-        **dict.fromkeys(["--listen", "--port", "--tls-keyfile"], "it listens on a loopback port"),
-        **dict.fromkeys(["--cuda-device", "--default-device"], "use gpu and gpus_per_node"),
-        **dict.fromkeys([f"--{name}-directory" for name in _FOLDERS], "each replica has folders of its own"),
-    }
 
     def recipe(self, placed: Placed) -> Recipe:
         profile, settings, workflow = placed.profile, placed.settings, placed.profile.workflow
         assert workflow
-        nodes = {
-            f"custom_nodes/{node.folder}": need("git", url=node.repo, revision=node.revision, git=_GIT)
-            for node in workflow.nodes
-        }
         if settings.command:
             argv = [on_node(word) for word in settings.command]
-        else:
-            version = self.version(settings)
-            revision = f"v{version}" if re.fullmatch(r"\d+(\.\d+)+", version) else version
-            checkout = need("git", url=settings.repository or REPOSITORY, revision=revision, git=_GIT)
-            prefix = need(
-                "python",
-                title=f"ComfyUI {version}",
-                specs=["python 3.12.*", "pip"],
-                requirements=[[folder, "/requirements.txt"] for folder in (checkout, *nodes.values())],
-                constraints=TORCH,
-            )
-            # Its database would be in the checkout, which replicas share.
-            argv = [[prefix, "/bin/python"], [checkout, "/main.py"], "--database-url", "sqlite:///:memory:"]
+        else:  # its database would be in the checkout, which replicas share
+            database: Word = ["sqlite:///", need("scratch"), "/user/comfyui.db"]
+            argv = [self._python(placed), [self._checkout(placed), "/main.py"], "--database-url", database]
         checkpoint = need("within", path=weights(profile.source), name=workflow.checkpoint)
         scratch = need(
             "scratch",
             folders=["custom_nodes", *_FOLDERS],
             files={"paths.yaml": json.dumps(_PATHS), "workflow.json": json.dumps(workflow.graph)},
-            links={f"models/{workflow.checkpoint}": checkpoint, **nodes},
+            links={f"models/{workflow.checkpoint}": checkpoint, **_custom_nodes(profile)},
         )
         # No --cuda-device: it would overwrite CUDA_VISIBLE_DEVICES.
         argv += ["--listen", "127.0.0.1", "--port", need("own", name="http")]
@@ -66,15 +60,58 @@ class ComfyUi(Engine):
         queue = {"path": "/queue", "lists": ["queue_running", "queue_pending"]}
         return Recipe([*argv, *profile.args], "/system_stats", queue=queue, notes={"workflow": encode(workflow)})
 
-    def cuda_needed(self, version: str) -> float:
-        return 12.0
+    def _checkout(self, placed: Placed) -> Word:
+        version = self.version(placed.settings)
+        revision = f"v{version}" if re.fullmatch(r"\d+(\.\d+)+", version) else version
+        return need("git", url=placed.settings.repository or REPOSITORY, revision=revision, git=_GIT)
+
+    def _python(self, placed: Placed) -> Word:
+        folders = self._checkout(placed), *_custom_nodes(placed.profile).values()
+        prefix = need(
+            "python",
+            title=f"ComfyUI {self.version(placed.settings)}",
+            specs=["python 3.12.*", "pip"],
+            packages=[*_UNLISTED, *placed.settings.packages],
+            requirements=[[folder, "/requirements.txt"] for folder in folders],
+            constraints=[pin for pin in TORCH if _project(pin) not in map(_project, placed.settings.packages)],
+        )
+        return [prefix, "/bin/python"]
+
+    def own_flags(self, profile: Profile) -> Mapping[str, str]:
+        return _OWN_FLAGS
+
+    def requirement(self, version: str) -> Requirement:
+        return Requirement(12.0, 7.0)
 
     def objections(self, profile: Profile) -> Iterator[Objection]:
         yield from super().objections(profile)
         if profile.context_length:
             yield "context_length", 'ComfyUI has no "context_length"'
-        if profile.tp != profile.gpus_per_node:
-            yield "tp", 'ComfyUI has no "tp"'
+        if profile.max_concurrent:
+            yield "max_concurrent", 'ComfyUI has no "max_concurrent": it runs one workflow at a time'
+
+    def trial_profile(self, profile: Profile) -> Profile:
+        """It keeps the custom nodes, whose requirements are a part of the environment."""
+        assert profile.workflow
+        return trial.tiny_profile(profile, source="/dev/null", workflow=replace(profile.workflow, graph={}))
+
+    def trial_checks(self, placed: Placed) -> dict[str, list[Word]]:
+        return trial.torch_checks(self._python(placed), placed, ["torchvision", "torchaudio", *_UNLISTED])
+
+    def trial_exchanges(self, model: str) -> list[Exchange]:
+        return [Exchange("/prompt", {"prompt": _NEEDS_NO_WEIGHTS}, "prompt_id"), Exchange("/history", None, ".png")]
+
+
+def _custom_nodes(profile: Profile) -> dict[str, Word]:
+    assert profile.workflow
+    return {
+        f"custom_nodes/{node.folder}": need("git", url=node.repo, revision=node.revision, git=_GIT)
+        for node in profile.workflow.nodes
+    }
+
+
+def _project(package: str) -> str:
+    return re.split(r"[^\w.-]", package)[0].lower()
 
 
 ENGINE = ComfyUi()

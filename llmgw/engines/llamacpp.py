@@ -1,17 +1,22 @@
 """llama.cpp's llama-server, from conda-forge."""
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from math import ceil
-from typing import Any, ClassVar
+from typing import Any
 
-from llmgw.engines import memory
-from llmgw.engines.base import Engine, Objection, Placed, Recipe, Word, adapter_files, argument, need, on_node, weights
-from llmgw.model.desired import EngineSettings, Profile
+from llmgw.engines import memory, trial
+from llmgw.engines.arguments import Objection, has_flag, number_of, value_of
+from llmgw.engines.base import Engine, Exchange, Placed, Recipe, Word, adapter_files, need, on_node, weights
+from llmgw.engines.cuda import Requirement, runs_cuda_13
+from llmgw.model.desired import Conflict, EngineSettings, Node, Profile
 from llmgw.model.lock import Pin
 
-# Left to itself it takes the model's longest context, or as much as fills the card: more than a share.
-SHARE_CONTEXT_LENGTH = 4096
+# Left to itself it takes the model's longest context, or as much as fills the GPU.
+BOUNDED_CONTEXT_LENGTH = 4096
 LORA_CONVERTER = "convert_lora_to_gguf.py"
+_MOST_SLOTS = 256
+_BATCH = 512  # its default for the tokens that it computes at once
 
 # conda-forge's package has no converters. This source archive holds llama.cpp's own.
 _CONVERTERS = need(
@@ -23,78 +28,139 @@ _CONVERTERS = need(
 )
 _BESIDE_TORCH = ["python 3.12.*", "transformers ==5.17.0", "sentencepiece ==0.2.1", "psutil"]
 
+_CONTEXT_FLAGS, _SLOT_FLAGS, _BATCH_FLAGS = ("-c", "--ctx-size"), ("-np", "--parallel"), ("-ub", "--ubatch-size")
+_POOLING_FLAGS = ("--embedding", "--embeddings", "--rerank", "--reranking")
+_OWN_FLAGS = {
+    **dict.fromkeys(["--host", "--port", "--api-prefix", "--reuse-port"], "it listens on a loopback port"),
+    **dict.fromkeys(["--api-key", "--api-key-file", "--ssl-key-file"], "it is reached through SSH"),
+    **dict.fromkeys(["-m", "--model", "-mu", "--model-url", "-hf", "-hfr", "--hf-repo"], "use source"),
+    **dict.fromkeys(["-a", "--alias"], "use the model's name and aliases"),
+    **dict.fromkeys(["--lora", "--lora-scaled"], "use the model's adapters"),
+    **dict.fromkeys(["-dev", "--device"], "use gpu and gpus_per_node"),
+}
+
 
 class LlamaCpp(Engine):
     name = "llamacpp"
     default_version = "9222"
-    own_flags: ClassVar = {
-        **dict.fromkeys(["--host", "--port", "--api-prefix", "--reuse-port"], "it listens on a loopback port"),
-        **dict.fromkeys(["--api-key", "--api-key-file", "--ssl-key-file"], "it is reached through SSH"),
-        **dict.fromkeys(["-m", "--model", "-mu", "--model-url", "-hf", "-hfr", "--hf-repo"], "use source"),
-        **dict.fromkeys(["-a", "--alias"], "use the model's name and aliases"),
-        **dict.fromkeys(["--lora", "--lora-scaled"], "use the model's adapters"),
-        **dict.fromkeys(["-dev", "--device"], "use gpu and gpus_per_node"),
-    }
-    context_flags = ("-c", "--ctx-size")
     own_variables = frozenset({"LLAMA_API_KEY", "LLAMA_ARG_API_PREFIX"})
 
     def recipe(self, placed: Placed) -> Recipe:
         profile, settings = placed.profile, placed.settings
         script = converter(settings, "convert_hf_to_gguf.py")
+        model = need("gguf", weights=weights(profile.source), python=python(settings), script=script)
         argv: list[Word] = [
             *(map(on_node, settings.command) if settings.command else [self._installed(placed)]),
-            *("--model", need("gguf", weights=weights(profile.source), python=python(settings), script=script)),
-            *("--alias", placed.model, "--host", placed.host, "--port", need("own", name="http")),
-            # The builds have Vulkan too, which would reach every card whatever CUDA_VISIBLE_DEVICES says.
-            *("--device", ",".join(f"CUDA{index}" for index in range(len(placed.cards))) or "none"),
+            *("--model", model, "--alias", placed.model, "--host", placed.host, "--port", need("own", name="http")),
+            *_slot_flags(placed),
+            *_batch_flags(placed, model),
+            *_device_flags(placed),
         ]
-        if context_length := profile.context_length or (profile.share_mib and SHARE_CONTEXT_LENGTH):
-            argv += ["--ctx-size", str(context_length)]
+        if context_length := _context_length(profile):  # it divides this among its slots
+            argv += ["--ctx-size", str(context_length * (profile.max_concurrent or 1))]
         if placed.cards:  # on "auto" it would quietly leave layers on the CPU
             argv += ["--n-gpu-layers", "999"]
         if placed.adapters:  # at scale 0, so that a request which names none gets the base model
             argv += ["--lora-scaled", _adapters(placed)]
-        return Recipe([*argv, *profile.args], "/health", placed.key("LLAMA_API_KEY"), keyed=placed.node.direct)
+        for argument in profile.args:  # it does not take `--flag=value`
+            argv += argument.split("=", 1) if re.match(r"--[a-z][\w-]*=", argument) else [argument]
+        return Recipe(argv, "/health", placed.key("LLAMA_API_KEY"), keyed=placed.node.direct)
 
     def _installed(self, placed: Placed) -> Word:
-        version, build = self.version(placed.settings), "cuda" if placed.cards else "cpu"
+        version = self.version(placed.settings)
+        build = "cpu" if not placed.cards else "cuda" if runs_cuda_13(placed.cuda, placed.cards) else "cuda12"
         prefix = need("conda", title=f"llama.cpp {version} ({build})", specs=[f"llama.cpp =={version} {build}*"])
         return [prefix, "/bin/llama-server"]
+
+    def own_flags(self, profile: Profile) -> Mapping[str, str]:
+        flags = dict(_OWN_FLAGS)
+        if profile.context_length or profile.max_concurrent:
+            flags |= dict.fromkeys(_CONTEXT_FLAGS, "it is context_length")
+        if profile.max_concurrent:
+            flags |= dict.fromkeys(_SLOT_FLAGS, "it is max_concurrent")
+            flags |= dict.fromkeys(["-kvu", "--kv-unified"], "with max_concurrent each slot has a cache of its own")
+        return flags
+
+    def objections(self, profile: Profile) -> Iterator[Objection]:
+        yield from super().objections(profile)
+        if (profile.max_concurrent or 0) > _MOST_SLOTS:
+            yield "max_concurrent", f"llama.cpp works on at most {_MOST_SLOTS} requests at once"
 
     def addressed(self, model: str, adapter: str | None, loaded: Mapping[str, str]) -> dict[str, Any]:
         """Every scale is given, zeros too, or the prompt cache would leak an adapter into another's answers."""
         scales = [{"id": id, "scale": int(name == adapter)} for id, name in enumerate(sorted(loaded))]
         return {"model": model, "lora": scales} if scales else {"model": model}
 
-    def cuda_needed(self, version: str) -> float:
-        return 12.0
+    def requirement(self, version: str) -> Requirement:
+        return Requirement(12.0, 5.0)
 
     def estimate(self, profile: Profile, pin: Pin) -> memory.Estimate:
         shape = memory.geometry(pin)
-        if argument(profile, *self.context_flags):
+        if has_flag(profile, *_CONTEXT_FLAGS):
             raise memory.Unknown("its context is set in args; set context_length instead")
-        tokens = profile.context_length or SHARE_CONTEXT_LENGTH
-        # Cards get whole layers, and the output counts as one more.
+        tokens, slots = profile.context_length or BOUNDED_CONTEXT_LENGTH, profile.max_concurrent or 1
+        # GPUs get whole layers, and the output counts as one more.
         part = min(1, (ceil(shape.layers / profile.gpus_per_node) + 1) / shape.layers)
         held = memory.loaded_bytes(pin, 2) * 1.01  # conversion widens the norms
         if profile.gpus_per_node > 1:
             held = held * part + shape.vocabulary * shape.hidden * 2
-        number = (
-            4
-            if "f32" in (argument(profile, "-ctk", "--cache-type-k"), argument(profile, "-ctv", "--cache-type-v"))
-            else 2
-        )
-        cache = ceil(tokens / 256) * 256 * shape.layers * shape.kv_heads * shape.kv_width * number * part
-        batch = argument(profile, "-ub", "--ubatch-size") or ""
-        buffers = (int(batch) if batch.isdecimal() else 512) * (shape.vocabulary + 16 * shape.hidden + 2 * tokens) * 4
-        return memory.Estimate(
-            memory.mib(held), memory.mib(cache), memory.CUDA_CONTEXT_MIB + memory.mib(buffers), tokens
-        )
+        types = value_of(profile, "-ctk", "--cache-type-k"), value_of(profile, "-ctv", "--cache-type-v")
+        per_token = shape.layers * shape.kv_heads * shape.kv_width * (4 if "f32" in types else 2)
+        cache = slots * ceil(tokens / 256) * 256 * per_token * part
+        whole_inputs = has_flag(profile, *_POOLING_FLAGS) and value_of(profile, "--pooling") != "last"
+        longest = min(tokens, shape.context_length or tokens) if whole_inputs else 0
+        batch = number_of(profile, *_BATCH_FLAGS) or max(_BATCH, longest)
+        buffers = batch * (shape.vocabulary + 16 * shape.hidden + 2 * tokens) * 4
+        overhead = memory.CUDA_CONTEXT_MIB + memory.mib(buffers)
+        return memory.Estimate(memory.mib(held), memory.mib(cache), overhead, slots * tokens)
 
-    def objections(self, profile: Profile) -> Iterator[Objection]:
-        yield from super().objections(profile)
-        if profile.tp != profile.gpus_per_node:
-            yield "tp", 'llama.cpp has no "tp": it splits the layers over all of gpus_per_node'
+    def conflicts(self, profile: Profile, pin: Pin, nodes: Sequence[Node]) -> Iterator[Conflict]:
+        limit, asked = pin.geometry and pin.geometry.context_limit, profile.context_length
+        if asked and limit and asked > limit and not has_flag(profile, "--override-kv"):
+            message = f"a context of {asked} tokens is more than the model's limit of {limit}"
+            yield Conflict("context_length", f"{message}, so llama.cpp refuses longer requests; lower it", fatal=False)
+
+    def trial_profile(self, profile: Profile) -> Profile:
+        return trial.tiny_profile(profile, context_length=512)
+
+    def trial_checks(self, placed: Placed) -> dict[str, list[Word]]:
+        program = self._installed(placed)
+        # It reads its arguments in order: a device that it lacks is an error, and `--version` then ends it.
+        gpu: dict[str, list[Word]] = {"gpu": [program, *_device_flags(placed), "--list-devices"]}
+        return {"imports": [program, "--version"], **(gpu if placed.cards else {})}
+
+    def trial_exchanges(self, model: str) -> list[Exchange]:
+        return trial.chat_exchanges(model)
+
+
+def _context_length(profile: Profile) -> int | None:
+    """For each slot. None: llama.cpp chooses."""
+    bounded = profile.share_mib or (profile.max_concurrent or 1) > 1
+    return profile.context_length or (BOUNDED_CONTEXT_LENGTH if bounded else None)
+
+
+def _slot_flags(placed: Placed) -> list[str]:
+    """Its default of four slots shares one context, so requests that each fit fail together. With one, they wait."""
+    profile = placed.profile
+    chosen = has_flag(profile, *_SLOT_FLAGS) or "LLAMA_ARG_N_PARALLEL" in placed.env
+    return ["--parallel", str(profile.max_concurrent or 1)] if profile.max_concurrent or not chosen else []
+
+
+def _batch_flags(placed: Placed, model: Word) -> list[Word]:
+    """Most embedding and reranking models must take each input in one batch."""
+    profile, env = placed.profile, placed.env
+    pools = has_flag(profile, *_POOLING_FLAGS) or "LLAMA_ARG_EMBEDDINGS" in env or "LLAMA_ARG_RERANKING" in env
+    if not pools or has_flag(profile, *_BATCH_FLAGS) or "LLAMA_ARG_UBATCH" in env:
+        return []
+    pooling = "rank" if has_flag(profile, "--rerank", "--reranking") else value_of(profile, "--pooling")
+    tokens = number_of(profile, *_CONTEXT_FLAGS) or _context_length(profile)
+    batch = need("embedding_batch", model=model, tokens=tokens, pooling=pooling, least=_BATCH)
+    return ["--ubatch-size", batch, *([] if has_flag(profile, "-b", "--batch-size") else ["--batch-size", batch])]
+
+
+def _device_flags(placed: Placed) -> list[str]:
+    """The builds have Vulkan too, which would reach every GPU whatever CUDA_VISIBLE_DEVICES says."""
+    return ["--device", ",".join(f"CUDA{index}" for index in range(len(placed.cards))) or "none"]
 
 
 def _adapters(placed: Placed) -> Word:
@@ -108,11 +174,15 @@ def _adapters(placed: Placed) -> Word:
     return words[1:]
 
 
-def python(settings: EngineSettings, cuda: bool = False) -> Word:
+def python(settings: EngineSettings, cuda: int | None = None) -> Word:
+    """The converters' Python, which is the only one that llama.cpp has. `cuda` is the newest major version to use."""
     if settings.python:
         return on_node(settings.python)
     title, torch = ("torch with CUDA", "pytorch-gpu") if cuda else ("torch", "pytorch-cpu")
-    return [need("conda", title=title, specs=[f"{torch} ==2.13.0", *_BESIDE_TORCH]), "/bin/python"]
+    specs = [f"{torch} ==2.13.0", *_BESIDE_TORCH, *(["cuda-version 12.*"] if cuda == 12 else [])]
+    if settings.packages:
+        return [need("python", title=title, specs=[*specs, "pip"], packages=list(settings.packages)), "/bin/python"]
+    return [need("conda", title=title, specs=specs), "/bin/python"]
 
 
 def converter(settings: EngineSettings, name: str) -> Word:

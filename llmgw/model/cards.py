@@ -27,6 +27,10 @@ def card_class(name: str, memory_mib: int) -> str:
     return f"{token or 'gpu'}-{gib(memory_mib)}g"
 
 
+def class_gib(klass: str) -> int:
+    return int(klass.rpartition("-")[2][:-1])
+
+
 def gres_type(name: str) -> str:
     """What Slurm's users call the card: `a100`, `rtx3090`."""
     token = card_class(name, 0).rpartition("-")[0]
@@ -38,7 +42,7 @@ def shortfall(need: Need, klass: str, capability: str | None) -> str | None:
     """Why cards of this class and capability do not meet the need, or None if they do."""
     if need.gpu_class and need.gpu_class != klass:
         return "cards of another class"
-    if need.min_memory_gb and int(klass.rpartition("-")[2][:-1]) < need.min_memory_gb:
+    if need.min_memory_gb and class_gib(klass) < need.min_memory_gb:
         return "smaller cards"
     if need.min_compute_capability:
         if capability is None:

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from llmgw.model.gateway import Gateway
+from llmgw.model.lock import Pin
 from llmgw.model.secret import Env
 from llmgw.model.slurm import Slurm
 from llmgw.model.training import Adapter, Job
@@ -30,6 +31,7 @@ class EngineSettings:
     command: tuple[str, ...] = ()
     python: str | None = None
     repository: str | None = None
+    packages: tuple[str, ...] = ()  # for pip to add to what llmgw installs
 
 
 @dataclass(frozen=True)
@@ -106,6 +108,19 @@ class Workflow:
 
 
 @dataclass(frozen=True)
+class Conflict:
+    """Something that a profile asks for and that its weights cannot do, as the lock file tells."""
+
+    key: str  # of the profile
+    message: str
+    fatal: bool = True  # the engine would not start
+    where: str = ""  # the file and line
+
+    def __str__(self) -> str:
+        return f"{self.where}: {self.message}"
+
+
+@dataclass(frozen=True)
 class Profile:
     name: str
     engine: str
@@ -124,10 +139,25 @@ class Profile:
     auto_share: bool = False  # the share is llmgw's estimate
     locked_version: str | None = None
     estimate: tuple[int, str] | None = None  # the MiB that it needs of each card, and how they add up
+    dp: int = 1
+    max_concurrent: int | None = None
+    start_timeout: float | None = None  # None: the policy's
+    packages: tuple[str, ...] | None = None  # None: the node's
+    # These follow from the rest and the lock file.
+    pin: Pin | None = None
+    oldest_gpu: tuple[float, str] | None = None  # the compute capability that it needs, and what needs it
+    conflicts: tuple[Conflict, ...] = ()
+
+    @property
+    def obstacle(self) -> Conflict | None:
+        """Why no replica of it is started."""
+        return next((conflict for conflict in self.conflicts if conflict.fatal), None) if self.conflicts else None
 
     def settings_on(self, node: Node) -> EngineSettings:
         """The profile's version wins, then the node's version or command, then the lock file's version."""
         settings = node.engines.get(self.engine) or EngineSettings()
+        if self.packages is not None:
+            settings = replace(settings, packages=self.packages)
         if self.version or (self.locked_version and not (settings.version or settings.command)):
             return replace(settings, version=self.version or self.locked_version, command=())
         return settings

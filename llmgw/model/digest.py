@@ -31,11 +31,14 @@ def launch_digest(profile: Profile, node: Node) -> str:
         "version": settings.version,
         "command": settings.command,
         "repository": not settings.command and settings.repository,
+        "packages": not settings.command and settings.packages,
         "source": profile.source,
         "cpu": profile.need is None,
         "gpus_per_node": profile.gpus_per_node > 1 and profile.gpus_per_node,
         "nodes": profile.nodes > 1 and profile.nodes,
         "tp": profile.tp != profile.gpus_per_node and profile.tp,
+        "dp": profile.dp > 1 and profile.dp,
+        "max_concurrent": profile.max_concurrent,
         "share_mib": "auto" if profile.auto_share else profile.share_mib,
         "context_length": profile.context_length,
         "args": profile.args,
@@ -48,9 +51,10 @@ def launch_digest(profile: Profile, node: Node) -> str:
 
 
 def definition_digest(model: Model) -> str:
-    """Changes when the model may be placed differently, which is reason to try a parked one again."""
+    """Changes when there is reason to try a parked model again: it may be placed differently, or wait longer."""
     choices = [(profile.name, profile.priority, profile.need) for profile in model.profiles]
-    return digest([model.priority, model.node_selector, choices])
+    timeouts = [profile.start_timeout for profile in model.profiles if profile.start_timeout]
+    return digest([model.priority, model.node_selector, choices, *timeouts])
 
 
 def run_id(job: Job, files: Mapping[str, str]) -> str:
@@ -74,9 +78,14 @@ def config_digests(desired: Desired) -> dict[str, str]:
         **{name: digest(value) for name, value in optional.items() if value},
         "the policy": digest(desired.policy),
         **{f"node {node.name}": digest(replace(node, ssh=Ssh())) for node in desired.nodes},
-        **{f"model {model.name}": digest(replace(model, source="")) for model in desired.models},
+        **{f"model {model.name}": digest(_as_written(model)) for model in desired.models},
         **{f"job {job.name}": digest(replace(job, files={})) for job in desired.jobs},
     }
+
+
+def _as_written(model: Model) -> Model:
+    profiles = (replace(one, pin=None, oldest_gpu=None, conflicts=()) for one in model.profiles)
+    return replace(model, source="", profiles=tuple(profiles))
 
 
 def revision(desired: Desired) -> str:

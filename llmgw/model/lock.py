@@ -11,6 +11,18 @@ LOCK_FORMAT = 1
 
 
 @dataclass(frozen=True)
+class Cache:
+    """What each of the layers of one kind keeps for a request."""
+
+    layers: int
+    kv_heads: int = 0
+    kv_width: int = 0
+    window: int | None = None  # the latest tokens that it attends to; None: all
+    index_bytes: int = 0  # per token, for sparse attention
+    state_bytes: int = 0  # of a linear-attention or Mamba layer, however long the request
+
+
+@dataclass(frozen=True)
 class Geometry:
     """What sizes a transformer's cache and buffers."""
 
@@ -20,6 +32,19 @@ class Geometry:
     hidden: int
     vocabulary: int
     context_length: int | None = None
+    heads: int | None = None
+    feed_forward: int | None = None
+    extended_context: int | None = None  # where RoPE scaling allows more than `context_length`
+    caches: tuple[Cache, ...] = ()  # empty: every layer attends to the whole context
+
+    @property
+    def context_limit(self) -> int | None:
+        return self.extended_context or self.context_length
+
+    @property
+    def complete(self) -> bool:
+        """The first release wrote nothing from `heads` on. `llmgw lock` adds that without moving the pin."""
+        return self.heads is not None
 
 
 @dataclass(frozen=True)
@@ -28,6 +53,8 @@ class Pin:
     bytes: int  # of the files that hold tensors
     dtype: str | None = None  # of those tensors, unless they are quantised
     geometry: Geometry | None = None
+    model_type: str | None = None
+    quantization: str | None = None
 
 
 @dataclass(frozen=True)

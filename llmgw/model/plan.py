@@ -68,7 +68,7 @@ class Stop(Step):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Await(Step):
-    """Changes nothing: it succeeds when a replica that was starting already is ready."""
+    """Succeeds when a replica that was starting already is ready. It lets parts begin once they have all downloaded."""
 
     action: str = always("await")
     model: str

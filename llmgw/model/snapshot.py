@@ -73,6 +73,7 @@ class Replica:
     lora_rank: int = 0  # the largest adapter that it can load as it runs
     ranks: Mapping[str, int] = field(default_factory=dict)  # by id, of the adapters that it has looked at
     refused: Attempt | None = None
+    gated: bool = False  # it has downloaded all, and waits for the order to begin together with its other parts
 
     @property
     def live(self) -> bool:

@@ -1,18 +1,16 @@
-"""Which of the catalog's engines a card's driver is too old for. One given by `command` is the site's own affair."""
+"""Which of the catalog's profiles a GPU or its driver is too old for. An engine given by `command` is not judged."""
 
 from llmgw.engines import ENGINES
-from llmgw.engines.base import Engine
+from llmgw.model.cards import card_class, shortfall
 from llmgw.model.desired import Desired, Node, Profile
 from llmgw.model.snapshot import Card, SeenNode
 
-Build = tuple[str, str | None]  # an engine, and the version that a profile names
-Unfit = tuple[tuple[Build, str], ...]  # with the reason
-
-_CUDA_13_CAPABILITY = 7.5  # CUDA 13 dropped Maxwell, Pascal and Volta
+Build = tuple[str, str | None, tuple[float, str] | None]  # an engine, a profile's version, and its oldest GPU
+Unfit = tuple[tuple[Build, str], ...]  # with the reason, and after a colon the fix
 
 
 def build(profile: Profile) -> Build:
-    return profile.engine, profile.version
+    return profile.engine, profile.version, profile.oldest_gpu
 
 
 class Drivers:
@@ -25,24 +23,43 @@ class Drivers:
             return ()
         key = seen.cuda, card.compute_capability, *node.engines.items()
         if key not in self._known:
-            reasons = ((name, _reason(profile, node, seen.cuda, card)) for name, profile in self._profiles.items())
+            reasons = ((name, too_old(profile, node, seen.cuda, card)) for name, profile in self._profiles.items())
             self._known[key] = tuple((name, reason) for name, reason in reasons if reason)
         return self._known[key]
 
 
-def _reason(profile: Profile, node: Node, cuda: str, card: Card) -> str:
+def too_old(profile: Profile, node: Node, cuda: str | None, card: Card) -> str:
+    """Why the profile cannot run on this GPU, or "" if it can."""
     engine, settings = ENGINES[profile.engine], profile.settings_on(node)
-    return "" if settings.command else too_old(engine, engine.version(settings), cuda, card)
+    if settings.command:
+        return ""
+    if profile.oldest_gpu and card.compute_capability and float(card.compute_capability) < profile.oldest_gpu[0]:
+        capability, what = profile.oldest_gpu
+        reason = f"{what} needs compute capability {capability}, and the GPU has {card.compute_capability}"
+        return f"{reason}: add a profile that does without it"
+    version, older = engine.version(settings), engine.older_version
+    needed = engine.requirement(version)
+    if needed.fits(cuda, card):
+        return ""
+    if not (older and engine.requirement(older).fits(cuda, card)):
+        fix = f"set engines.{engine.name}.command to a build that runs there"
+    elif profile.version:
+        fix = f"write `version: {older}` on the profile"
+    else:
+        fix = f"write `engines: {{{engine.name}: {{version: {older}}}}}` under that node in cluster.yaml"
+    if not needed.fits_gpu(card):
+        return f"{engine.name} {version} has no code for compute capability {card.compute_capability}: {fix}"
+    return f"the driver runs CUDA {cuda} and {engine.name} {version} needs {needed.cuda}: upgrade the driver, or {fix}"
 
 
-def too_old(engine: Engine, version: str, cuda: str, card: Card) -> str:
-    needed = engine.cuda_needed(version)
-    advice = f"set engines.{engine.name}.version or command for it"
-    if float(cuda) < needed:
-        return (
-            f"the driver runs CUDA {cuda} and {engine.name} {version} needs {needed}: upgrade the driver, or {advice}"
-        )
-    if needed >= 13 and float(card.compute_capability or _CUDA_13_CAPABILITY) < _CUDA_13_CAPABILITY:
-        dropped = f"which has dropped compute capability {card.compute_capability}"
-        return f"{engine.name} {version} is built for CUDA 13, {dropped}: {advice}"
-    return ""
+def usable_gpus(profile: Profile, node: Node, seen: SeenNode) -> list[Card]:
+    """The node's GPUs that the profile could run on, whatever holds them now."""
+    if not profile.need:
+        return []
+    return [
+        card
+        for card in seen.gpus
+        if not (card.error or node.excludes(card.index, card.uuid) or too_old(profile, node, seen.cuda, card))
+        and not shortfall(profile.need, card_class(card.name, card.memory_mib), card.compute_capability)
+        and card.memory_mib - node.reserve_mib >= (profile.share_mib or 1)
+    ]

@@ -33,6 +33,8 @@ class Explainer:
         return ". ".join(f"Profile {profile.name} {self._profile(profile, selector)}" for profile in model.profiles)
 
     def _profile(self, profile: Profile, selector: Mapping[str, str]) -> str:
+        if profile.obstacle:
+            return f"cannot start: {profile.obstacle}"
         key = (
             profile.need,
             profile.gpus_per_node,

@@ -38,6 +38,10 @@ def plan_models(draft: Draft) -> None:
     wants += [want for want in draft.unplaced if not _rolls(draft, want)]
     draft.unplaced = blocked
     draft.fill(wants, down_to=-inf)
+    for herd in served:
+        # Parts that wait for each other need a controller's order, and the one that started them may be gone.
+        gated = (unit for unit in herd.starting if any(part.gated for _, part in unit.parts))
+        draft.script.await_([unit for unit in gated if unit.claim in draft.residents])
     _say_what_waits(draft, served)
 
 

@@ -54,6 +54,8 @@ class Options:
         return self._holders.get(source, [])
 
     def _shape(self, profile: Profile, selector: Labels) -> Shape | None:
+        if profile.obstacle:
+            return None
         key = profile.need, selector, profile.gpus_per_node, profile.nodes, profile.share_mib, self._build(profile)
         if key not in self._shapes:
             self._shapes[key] = self._new_shape(profile, selector)

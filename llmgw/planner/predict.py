@@ -63,7 +63,7 @@ def without(desired: Desired, snapshot: Snapshot, names: Collection[str]) -> Sna
 
 
 def _after(desired: Desired, seen: SeenNode, steps: list[Step], now: float) -> SeenNode:
-    up = {"state": State.READY, "since": now, "ready_at": now, "message": ""}
+    up = {"state": State.READY, "since": now, "ready_at": now, "message": "", "gated": False}
     replicas = {r.id: replace(r, **up) if r.state is State.STARTING else r for r in seen.replicas}  # type: ignore[arg-type]
     standby = {replica.id: replica for replica in seen.standby}
     weights, draining_since = set(seen.weights), seen.draining_since

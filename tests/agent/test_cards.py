@@ -145,3 +145,24 @@ def test_the_agent_refuses_a_start_whose_room_has_gone(live, driver, profile):
             [outcome] = eventually(Task(Setting(observer, desired, snapshot, steps, print), steps[0]).advance)
             assert "backoff" in {wait.code for wait in plan(desired, observer.snapshot()).waiting}
     assert "40000 MiB are held by" in outcome.message and not live.records()
+
+
+@pytest.mark.parametrize(
+    "gpus, number",
+    [([A100, T4], "1"), ([A100, (*T4, "first")], "0"), ([(*A100, "denied"), (*A100, "mig"), A100, T4], "1")],
+    ids=["mixed", "another order on the bus", "some hidden from CUDA"],
+)
+def test_a_vllm_that_takes_numbers_still_gets_the_gpu_that_was_booked(live, driver, gpus, number):
+    live.node(**driver.cards(*gpus)).model(engine="vllm", gpu_class="t4-15g", env={"STANDIN_HOLDS": "9000"}).apply()
+    replica = live.ready()
+    assert ask(replica)["env"]["CUDA_VISIBLE_DEVICES"] == number
+    assert (driver.folder / "processes" / str(replica["pid"])).read_text() == f"{uuid(len(gpus) - 1)} 9000\n"
+
+
+def test_data_parallel_ranks_start_on_their_gpus_and_load_adapters(live, driver, tmp_path):
+    (tmp_path / "adapter_config.json").write_text('{"r": 8}')
+    (tmp_path / "adapter_model.safetensors").touch()
+    live.node(**driver.cards(*[A100] * 4)).model(engine="vllm", gpu={}, gpus_per_node=4, tp=1, dp=4)
+    live.models["m"]["adapters"] = [{"name": "tuned", "source": str(tmp_path)}]
+    live.apply()
+    assert len(ask(live.ready())["adapters"]) == 1

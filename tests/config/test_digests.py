@@ -29,6 +29,8 @@ def test_the_released_digests_stay_as_they_are(site):
         {"gpus_per_node": 2},
         {"gpu_memory_mib": 9},
         {"engine": "llamacpp"},
+        {"max_concurrent": 4},
+        {"packages": ["timm"]},
     ],
 )
 def test_what_alters_the_launch_alters_the_digest(site, change):
@@ -38,6 +40,7 @@ def test_what_alters_the_launch_alters_the_digest(site, change):
 def test_what_does_not_alter_the_launch_replaces_nothing(site):
     site.node("a", A100).model("m").apply()
     profile = {"name": "renamed", "priority": 5, "gpu": {"min_memory_gb": 8}, "tp": 1, "nodes": 1, "args": []}
+    profile |= {"dp": 1, "start_timeout": "1h"}
     site.model("m", priority=3, profiles=[profile, {"name": "added", "args": ["-x"]}]).models["m"]["aliases"] = [
         "org/m"
     ]

@@ -94,12 +94,16 @@ def test_a_custom_node_arrives_at_its_pinned_revision(live):
 
 
 @pytest.mark.real
-def test_it_is_installed_at_its_tag_with_its_own_and_its_nodes_requirements(live):
+def test_it_is_installed_at_its_tag_with_its_own_and_its_nodes_requirements_and_the_sites_packages(live):
     repo = shutil.copytree(STANDINS / "comfyui", live.root / "ComfyUI")
-    write_tree(repo, {"requirements.txt": "idna\n", "main.py": "import idna, six\n" + (repo / "main.py").read_text()})
+    write_tree(
+        repo, {"requirements.txt": "idna\n", "main.py": "import idna, six, cowsay\n" + (repo / "main.py").read_text()}
+    )
     git(repo, "tag", "v0.3.64", commit(repo))
     commit(write_tree(repo, {"main.py": "raise SystemExit('a later revision')"}))
-    custom_node(live.node(env=DOWNLOAD_ENV)).cluster["engines"] = {"comfyui": {"repository": f"file://{repo}"}}
+    custom_node(live.node(env=DOWNLOAD_ENV)).cluster["engines"] = {
+        "comfyui": {"repository": f"file://{repo}", "packages": ["cowsay==6.1"]}
+    }
     live.apply()
     assert "6" in generate(live)[1]
 

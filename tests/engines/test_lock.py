@@ -6,34 +6,8 @@ import pytest
 from llmgw.config.problems import ConfigError
 from llmgw.control import geometry
 from llmgw.model.lock import Geometry
-from tests.support.offline import A100, T4
-
-GIB = 2**30
-# Eight key heads for 32 attention heads: 128 KiB of cache a token.
-CONFIG = {
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "hidden_size": 4096,
-    "vocab_size": 128256,
-    "max_position_embeddings": 131072,
-    "torch_dtype": "bfloat16",
-}
-
-
-@pytest.fixture
-def locked(site, hub):
-    """A site whose source has 15 GiB of weights, by the hub's word."""
-
-    def lock(config=CONFIG, size=15 * GIB, **profile):
-        hub.publish("org/m", {"config.json": json.dumps(config).encode(), "model.safetensors": b"tensors"})
-        hub.claims_size = size
-        site.cluster["env"] = hub.env
-        assert site.model("m", source="hf://org/m", **profile).cli("lock", "--update") == 0
-        return site.desired().models[0].profiles[0]
-
-    site.node("a", *[A100] * 2)
-    return lock
+from tests.support.offline import T4
+from tests.support.shapes import LLAMA_3_8B as CONFIG
 
 
 def test_a_source_is_pinned_without_its_weights_being_downloaded(site, hub, locked):
@@ -140,6 +114,6 @@ def test_geometry_is_read_from_the_head_of_a_gguf_file():
     data = b"GGUF" + struct.pack("<IQQ", 3, 0, 6) + text("general.architecture") + struct.pack("<I", 8) + text("llama")
     data += b"".join(text(f"llama.{name}") + struct.pack("<II", 4, value) for name, value in numbers.items())
     data += text("tokenizer.ggml.tokens") + struct.pack("<IIQ", 9, 8, 2) + text("a") + text("b")
-    assert geometry.of_gguf(lambda at: data[at : at + 7]) == Geometry(4, 2, 128, 512, 2)
+    assert geometry.of_gguf(lambda at: data[at : at + 7]) == Geometry(4, 2, 128, 512, 2, heads=8)
     with pytest.raises(ValueError, match="cut off"):
         geometry.of_gguf(lambda at: data[at:-3])

@@ -1,9 +1,10 @@
 from collections import Counter
 
 import pytest
+import yaml
 
 from llmgw.model.cards import card_class
-from tests.support.offline import A100, H100, L40S, RTX3090, RTX6000, T4
+from tests.support.offline import A100, H100, L40S, RTX3090, RTX6000, T4, V100
 
 
 @pytest.mark.parametrize(
@@ -205,3 +206,17 @@ def test_a_driver_too_old_for_the_engine_is_kept_off_and_explained(site):
     assert site.model("m", version="0.19.1").plan().one("start")
     site.declared("old")["engines"] = {"vllm": {"command": ["vllm"]}}
     assert site.model("m").plan().one("start")
+
+
+@pytest.mark.parametrize("gpu, cuda", [(H100, "12.4"), (V100, "13.0")])
+def test_the_line_that_the_plan_gives_for_an_old_driver_or_gpu_works(site, gpu, cuda):
+    site.node("old", gpu, seen={"cuda": cuda}).model("m")
+    line = site.plan().wait("m", "no_fit").reason.split("`")[1]
+    site.declared("old").update(yaml.safe_load(line))
+    assert site.plan().one("start")
+
+
+def test_a_gpu_that_no_build_has_code_for_is_kept_off(site):
+    site.node("old", ("Tesla P100-PCIE-16GB", 16384, "6.0"), seen={"cuda": "12.4"}).model("m", version="0.19.1")
+    assert "no code for compute capability 6.0: set engines.vllm.command" in site.plan().wait("m", "no_fit").reason
+    assert site.model("m", engine="llamacpp").plan().one("start")

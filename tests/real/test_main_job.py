@@ -7,12 +7,17 @@ import shutil
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
 from llmgw.config.load import load
 from llmgw.control import geometry
-from tests.support.live import kill
+from llmgw.model.codec import encode
+from tests.support.client import post
+from tests.support.live import ask, kill
 from tests.support.tools import PYTHON, ROOT, commit, descendants, eventually, git, running
 
 pytestmark = [pytest.mark.real, pytest.mark.slow]
@@ -83,7 +88,36 @@ def test_the_estimate_is_never_under_what_llama_cpp_reports_and_within_a_tenth(r
         argv = file.read().split("\0")
     with open(argv[argv.index("--model") + 1], "rb") as gguf:
         [pin] = json.loads((real.folder / "llmgw.lock").read_text())["sources"].values()
-        assert vars(geometry.of_gguf(lambda at: os.pread(gguf.fileno(), 2**20, at))) == pin["geometry"]
+        assert encode(geometry.of_gguf(lambda at: os.pread(gguf.fileno(), 2**20, at))) == pin["geometry"]
+
+
+def test_requests_that_each_fit_the_context_succeed_together(real, workdir):
+    real.node(workdir=workdir).model("waits", source=SMOL, context_length=256)
+    real.model("works", source=SMOL, context_length=256, max_concurrent=4).apply()
+    for replica in real.replicas("ready"):
+        engine = SimpleNamespace(url=f"http://127.0.0.1:{replica['port']}")
+        bodies = [{"prompt": [1000 + number] * 120, "n_predict": 8, "ignore_eos": True} for number in range(4)]
+        with ThreadPoolExecutor(4) as pool:
+            assert [status for status, _ in pool.map(partial(post, engine, path="/completion"), bodies)] == [200] * 4
+        assert [slot["n_ctx"] for slot in ask(replica, "/slots")] == [256] * (4 if replica["model"] == "works" else 1)
+
+
+@pytest.mark.parametrize("pooling, batch", [("mean", "1024"), ("last", "512")])
+def test_an_embedding_model_takes_an_input_as_long_as_its_context(real, workdir, pooling, batch):
+    real.node(workdir=workdir).model(source=SMOL, context_length=1024, args=["--embeddings", f"--pooling={pooling}"])
+    real.apply()
+    replica = real.ready()
+    engine = SimpleNamespace(url=f"http://127.0.0.1:{replica['port']}")
+    status, answer = post(engine, {"input": [1000] * 1000}, "/v1/embeddings")
+    assert status == 200 and answer["usage"]["prompt_tokens"] == 1000, answer
+    with open(f"/proc/{replica['pid']}/cmdline") as file:
+        assert f"--ubatch-size\0{batch}\0" in file.read()
+
+
+def test_doctor_proves_llama_cpp_with_a_tiny_model(real, sshd, workdir):
+    real.node(via=sshd, workdir=workdir, python=os.environ.get("LLMGW_TEST_PYTHON39", PYTHON)).model()
+    said = real.run("doctor", "--engines").stdout
+    assert "9222 on the CPU: it is installed, and loads" in said and "9222 on the CPU: it starts and answers" in said
 
 
 @pytest.fixture(scope="module")

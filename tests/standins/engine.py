@@ -1,12 +1,18 @@
-"""A stand-in for llama-server and vLLM that misbehaves to order, by STANDIN_* variables."""
+"""A stand-in for llama-server and vLLM that misbehaves to order, by STANDIN_* variables.
 
+It refuses what llama.cpp 9222 refuses or, given `serve`, what vLLM 0.19.1 does: a site's `command` may be that old.
+"""
+
+import ctypes
 import json
 import os
 import select
 import signal
+import socket
 import subprocess
 import sys
 import time
+import uuid
 from collections import Counter, deque
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -103,20 +109,75 @@ class Handler(BaseHTTPRequestHandler):
         return True
 
 
+def flag(name, default=None):
+    values = [value for given, value in zip(sys.argv, sys.argv[1:]) if given == name]  # noqa: B905 - Python 3.9
+    return values[-1] if values else default
+
+
+def visible_gpus():
+    """By UUID, as the driver's stand-in lists them."""
+    cuda, count, identity = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.create_string_buffer(16)
+    cuda.cuInit(0), cuda.cuDeviceGetCount(ctypes.byref(count))
+    return [cuda.cuDeviceGetUuid(identity, at) or f"GPU-{uuid.UUID(bytes=identity.raw)}" for at in range(count.value)]
+
+
+def refusal_of_vllm(named):
+    if not all(name.isdecimal() for name in named):
+        return f"ValueError: invalid literal for int() with base 10: '{named[0]}'"
+    tp, pp, dp = (int(flag(f"--{kind}-parallel-size", 1)) for kind in ("tensor", "pipeline", "data"))
+    if named and tp * pp * dp > len(named) * int(flag("--nnodes", 1)):
+        return f"ValueError: {tp * pp * dp} workers need more GPUs than the {len(named)} of each node"
+    if os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING") and int(flag("--api-server-count", dp)) > 1:
+        return None if "--headless" in sys.argv else "ValueError: several API servers cannot load adapters"
+    path = Path(sys.argv[sys.argv.index("serve") + 1], "config.json")
+    config = json.loads(path.read_text()) if path.is_file() else {}
+    if flag("--dtype") == "float16" and config.get("model_type") in ("gemma2", "gemma3", "gemma3_text", "glm4"):
+        return "ValueError: this model type does not support float16"
+    if int(flag("--max-model-len", 0)) > config.get("max_position_embeddings", 2**63):
+        return "ValueError: max_model_len is greater than the model's"
+    return None
+
+
+def refusal_of_llama_cpp(named):
+    if joined := [argument for argument in sys.argv if argument.startswith("--") and "=" in argument]:
+        return f"error: invalid argument: {joined[0]}"
+    missing = set(flag("--device", "none").split(",")) - {"none", *(f"CUDA{at}" for at in range(len(named)))}
+    return missing and f"error: invalid device: {min(missing)}"
+
+
+def meet_the_other_parts():
+    """The head is not ready until every other part has connected."""
+    head = flag("--master-addr"), int(flag("--master-port"))
+    if flag("--node-rank") == "0":
+        with socket.create_server(("", head[1])) as server:
+            for _ in range(int(flag("--nnodes")) - 1):
+                server.accept()[0].close()
+        return
+    while True:
+        with socket.socket() as attempt:
+            if not attempt.connect_ex(head):
+                return
+        time.sleep(0.05)
+
+
 print("the stand-in is starting", order("PRINTS") and os.environ[order("PRINTS")], flush=True)
 if order("EXITS") and order("ONLY_WITH", sys.argv[1]) in sys.argv:
     print("out of memory, says the stand-in", file=sys.stderr)
     sys.exit(int(order("EXITS")))
+NAMED = [name for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name]
+if refusal := (refusal_of_vllm if "serve" in sys.argv else refusal_of_llama_cpp)(NAMED):
+    sys.exit(refusal)
 if order("HOLDS"):
-    held = "".join(f"{uuid} {order('HOLDS')}\n" for uuid in os.environ["CUDA_VISIBLE_DEVICES"].split(","))
+    held = "".join(f"{gpu} {order('HOLDS')}\n" for gpu in visible_gpus())
     Path(os.environ["STANDIN_NVML"], "processes", str(os.getpid())).write_text(held)
 if order("IGNORES_TERM"):
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
 # Workers as hard to find as any: in a session of their own, with an empty environment, deaf to SIGTERM.
 DEAF = ["/bin/sh", "-c", "trap '' TERM; while :; do sleep 1; done"]
 WORKERS = [subprocess.Popen(DEAF, env={}, start_new_session=True).pid for _ in range(int(order("WORKERS", "0")))]
+if flag("--nnodes"):
+    meet_the_other_parts()
 if "--headless" in sys.argv:
     signal.pause()
 ThreadingHTTPServer.request_queue_size = 128
-host, port = (sys.argv[sys.argv.index(flag) + 1] for flag in ("--host", "--port"))
-ThreadingHTTPServer((host, int(port)), Handler).serve_forever()
+ThreadingHTTPServer((flag("--host"), int(flag("--port"))), Handler).serve_forever()

@@ -1,4 +1,4 @@
-/* A stand-in for libnvidia-ml.so.1, after nvml.h, and for the calls of libcuda.so.1 that list GPUs, after cuda.h.
+/* A stand-in for libnvidia-ml.so.1, after nvml.h, and for the calls of libcuda.so.1 that list and fill GPUs, after cuda.h.
  *
  * It reads the folder $STANDIN_NVML. `cards` has the CUDA version and then a GPU per line, with its traits:
  *
@@ -184,6 +184,15 @@ int cuInit(unsigned flags) {
         for (int at = 0; at < number; at++)
             if (*name == 'G' ? !strcmp(name, usable[at]->uuid) : atoi(name) == at) visible[visible_count++] = usable[at];
     return visible_count ? OK : CUDA_NO_DEVICE;
+}
+
+int cuDevicePrimaryCtxRetain(void **context, int device) { return OK; }
+int cuCtxSetCurrent(void *context) { return OK; }
+
+int cuMemAlloc_v2(Bytes *address, size_t size) {
+    FILE *file = fopen(in_folder("processes/%d", getpid()), "w");
+    fprintf(file, "%s %llu\n", visible[0]->uuid, size / MIB);
+    return fclose(file);
 }
 
 int cuDeviceGetCount(int *number) { *number = visible_count; return OK; }

@@ -76,7 +76,7 @@ class Live(Config):
         return gateway
 
     def records(self):
-        pattern = f"machines/*/{self.cluster['name']}/records/replicas/*"
+        pattern = f"machines/*/{self.cluster['name']}*/records/replicas/*"
         return [folder for workdir in self.workdirs for folder in (self.root / workdir).glob(pattern)]
 
     def spawn(self, *words, env=None, inside=None, **options):

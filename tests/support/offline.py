@@ -14,6 +14,7 @@ from tests.support.config import Config
 
 NOON = read_time("2026-06-01T12:00:00Z")
 T4 = ("Tesla T4", 15360, "7.5")
+V100 = ("Tesla V100-SXM2-32GB", 32768, "7.0")
 RTX6000 = ("Quadro RTX 6000", 24576, "7.5")
 RTX3090 = ("NVIDIA GeForce RTX 3090", 24576, "8.6")
 L40S = ("NVIDIA L40S", 46068, "8.9")
@@ -115,5 +116,5 @@ class Site(Config):
     def cli(self, *words):
         """The command's exit code; its output is capsys's."""
         (self.root / "seen.json").write_text(json.dumps(encode(self.snapshot)))
-        observed = ["--observed", str(self.root / "seen.json")] if words[0] == "plan" else []
+        observed = ["--observed", str(self.root / "seen.json")] if words[0] in ("plan", "render") else []
         return main([*map(str, words), *observed, "-C", str(self.write())])

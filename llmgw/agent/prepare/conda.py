@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from llmgw.agent import nvml
 from llmgw.agent.prepare import cache, pypi
 from llmgw.agent.prepare.context import Context
 from llmgw.agent.wire import Json, Refusal
@@ -37,6 +38,8 @@ def install(context: Context, title: str, specs: list[str], prefix: Path) -> Jso
     if machine not in RATTLER:
         raise Refusal(f"llmgw cannot install engines on {machine}; set the engine's command")
     sys.path.insert(0, str(pypi.unpacked(context, "py-rattler", *RATTLER[machine])))
+    if cuda := nvml.DRIVER.read().cuda:  # rattler asks CUDA itself, and takes any failure of it for no driver
+        os.environ.setdefault("CONDA_OVERRIDE_CUDA", cuda)
     context.announce(f"installing {title}")
     try:
         return {"packages": asyncio.run(_install(context, specs, prefix))}

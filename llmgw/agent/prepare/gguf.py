@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any, Callable
 
 from llmgw.agent import procs
-from llmgw.agent.prepare import cache, eviction
+from llmgw.agent.prepare import cache, eviction, gguf_header
 from llmgw.agent.prepare.context import Context
 from llmgw.agent.wire import Json, Refusal
+
+_POOLS_LAST_TOKEN = 3  # in a GGUF file's pooling_type
 
 
 def gguf(context: Context, weights: Any, python: Any, script: Any) -> Path:
@@ -63,6 +65,23 @@ def convert(context: Context, command: list[str], target: Path) -> None:
         os.fsync(file.fileno())
     made.replace(target)
     shutil.rmtree(staging)
+
+
+def embedding_batch(context: Context, model: Any, tokens: int | None, pooling: str | None, least: int) -> int:
+    """The batch in which llama.cpp can take the longest input that fits the context.
+
+    A causal model that pools by its last token reads an input in parts, and is spared the VRAM of a large batch.
+    """
+    with open(context.resolve(model), "rb") as file:
+        try:
+            found = gguf_header.metadata(lambda at: os.pread(file.fileno(), 2**20, at))
+        except ValueError:  # llama.cpp says what is wrong with the file
+            found = {}
+    prefix = f"{found.get('general.architecture')}."
+    last = pooling == "last" if pooling else found.get(prefix + "pooling_type") == _POOLS_LAST_TOKEN
+    if last and found.get(prefix + "attention.causal", True):
+        return least
+    return max(least, min(filter(None, (tokens, found.get(prefix + "context_length"))), default=0))
 
 
 def beside(context: Context, program: Any, name: str, otherwise: Any) -> str:

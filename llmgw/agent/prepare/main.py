@@ -14,8 +14,8 @@ from llmgw.agent.replica import Folder
 from llmgw.agent.wire import Json, Refusal, frame
 
 
-def main(home: str, id: str, adapter: str = "") -> None:
-    """With an adapter's name, it fetches only that, for an engine that runs."""
+def main(home: str, id: str, only: str = "", name: str = "") -> None:
+    """`only` is "adapter", to fetch one for an engine that runs, or "check", to prepare one of a trial's."""
     output = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
 
@@ -27,11 +27,13 @@ def main(home: str, id: str, adapter: str = "") -> None:
     context = Context(Folder(Home(Path(home)), id), NEEDS, tell)
     try:
         command = context.launch["command"]
-        if adapter:
-            command = {"argv": [context.folder.read("load")["adapters"][adapter]["files"]]}
+        if only == "adapter":
+            command = {"argv": [context.folder.read("load")["adapters"][name]["files"]]}
+        elif only == "check":
+            command = {"argv": context.launch["trial"]["checks"][name], "env": command["env"]}
         argv = [context.resolve(word) for word in command["argv"]]
         env, facts = (
-            {name: context.resolve(w) for name, w in command.get(key, {}).items()} for key in ("env", "facts")
+            {key: context.resolve(w) for key, w in command.get(part, {}).items()} for part in ("env", "facts")
         )
         tell({"command": {"argv": argv, "env": env, "facts": facts}})
     except Refusal as refusal:

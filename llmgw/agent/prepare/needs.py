@@ -6,7 +6,7 @@ import os
 import socket
 from typing import Any, Callable
 
-from llmgw.agent.prepare import conda, gguf, git, pypi, python, scratch, training, weights
+from llmgw.agent.prepare import conda, gguf, git, gpus, pypi, python, scratch, training, weights
 from llmgw.agent.prepare.context import Context
 from llmgw.agent.wire import Refusal
 
@@ -26,6 +26,7 @@ NEEDS: dict[str, Callable[..., object]] = {
     "ip": _ip,
     "variable": lambda context, name: os.environ.get(name, ""),
     "expand": lambda context, path: os.path.expanduser(path),
+    "gpu_numbers": gpus.numbers,
     "path": weights.on_node,
     "hub": weights.from_hub,
     "conda": conda.environment,
@@ -33,8 +34,10 @@ NEEDS: dict[str, Callable[..., object]] = {
     "python": python.environment,
     "git": git.checkout,
     "scratch": scratch.furnished,
+    "kernels": scratch.kernel_cache,
     "within": scratch.within,
     "gguf": gguf.gguf,
+    "embedding_batch": gguf.embedding_batch,
     "beside": gguf.beside,
     "link": scratch.link,
     "folder_of": lambda context, path: os.path.dirname(context.resolve(path)),

@@ -1,10 +1,12 @@
-"""The folder that a replica's engine runs in."""
+"""The folders that a replica's engine may write."""
 
 from __future__ import annotations
 
 from pathlib import Path
 from typing import Any
 
+from llmgw.agent.home import machine_name
+from llmgw.agent.prepare import cache
 from llmgw.agent.prepare.context import Context
 from llmgw.agent.wire import Refusal
 
@@ -25,6 +27,12 @@ def furnished(
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).symlink_to(context.resolve(target))
     return root
+
+
+def kernel_cache(context: Context, title: str) -> Path:
+    """It outlives the replica. Each machine and user has its own, since compilers' caches are not safe to share."""
+    name = cache.entry_name(title, context.launch["run_as"])
+    return context.account.folder(context.folder.home.workdir / "kernels" / machine_name() / name)
 
 
 def link(context: Context, name: str, target: Any) -> str:

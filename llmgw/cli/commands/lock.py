@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from llmgw.cli import options
-from llmgw.cli.render.output import note, show
+from llmgw.cli.render.output import note, show, warn
 from llmgw.config.files import Files
 from llmgw.config.load import load
 from llmgw.config.lock import read_lock
@@ -27,7 +27,7 @@ def configure(parser: ArgumentParser) -> None:
     )
 
 
-def run(args: Namespace) -> None:
+def run(args: Namespace) -> int:
     origin = options.origin(args)
     if origin.is_git:
         raise LlmgwError(f"lock writes {LOCK_FILE}, so -C must be a folder, with no --ref: clone the repo first")
@@ -47,7 +47,9 @@ def run(args: Namespace) -> None:
     else:
         pins = f"{count(len(lock.sources), 'source')} and {count(len(lock.engines), 'engine')}"
         show([[f"{LOCK_FILE} pins {pins}; ", "it is unchanged." if lock == old else "commit it."]])
-    load(root, repo)  # raises if some "auto" still cannot be worked out
+    desired = load(root, repo)  # raises if some "auto" still cannot be worked out
+    warn(desired.warnings)
+    return int(any(profile.obstacle for model in desired.models for profile in model.profiles))
 
 
 def _tell(source: str, pin: Pin) -> None:

@@ -3,7 +3,7 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 
 from llmgw.cli import options
-from llmgw.cli.render.output import as_json, show
+from llmgw.cli.render.output import as_json, show, warn
 from llmgw.config.problems import ConfigError
 from llmgw.model.words import count
 
@@ -24,9 +24,10 @@ def run(args: Namespace) -> None:
         raise
     nodes, models, jobs = len(desired.nodes), len(desired.models), len(desired.jobs)
     if args.json:
-        sys.stdout.write(
-            as_json({"format": 1, "valid": True, "errors": [], "nodes": nodes, "models": models, "jobs": jobs})
-        )
+        counts = {"nodes": nodes, "models": models, "jobs": jobs}
+        warnings = {"warnings": list(desired.warnings)} if desired.warnings else {}
+        sys.stdout.write(as_json({"format": 1, "valid": True, "errors": [], **counts, **warnings}))
     else:
+        warn(desired.warnings)
         more = f", {count(jobs, 'job')}" if jobs else ""
         show([[f"The config of {desired.name} is valid: {count(nodes, 'node')}, {count(models, 'model')}{more}."]])

@@ -57,6 +57,10 @@ def note(text: str, style: str = "") -> None:
     show([[(text, style)]], sys.stderr)
 
 
+def warn(warnings: Iterable[str]) -> None:
+    show(([("warning: ", "yellow"), warning] for warning in warnings), sys.stderr)
+
+
 def show_error(message: str) -> None:
     lines = (message if message.startswith("error: ") else f"error: {message}").split("\n")
     label: Span = ("error:", "bold red")

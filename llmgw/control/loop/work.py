@@ -27,6 +27,13 @@ def _owner(step: Step) -> object:
     return ("job", step.job) if isinstance(step, JobStep) else getattr(step, "model", None)
 
 
+def _takes_a_task(step: Step, snapshot: Snapshot) -> bool:
+    """The next plan sees a starting replica become ready, so only a part that waits for its order is awaited."""
+    if not isinstance(step, Await):
+        return True
+    return any(part.gated and part.id == step.replica for part in snapshot.node_named[step.node].replicas)
+
+
 class Work:
     def __init__(self, observer: Observer, began: Callable[[Step], None], ended: Callable[[Outcome], None]) -> None:
         self.tasks: list[Task] = []
@@ -52,7 +59,7 @@ class Work:
         """Drops what the plan no longer wants and has not reached its node, and begins what waits for nothing."""
         now, own = time.monotonic(), revision(desired)
         self.retry_at = {key: time for key, time in self.retry_at.items() if time > now}
-        ready = {_key(step): step for step in plan.steps if not step.after and not isinstance(step, Await)}
+        ready = {_key(step): step for step in plan.steps if not step.after and _takes_a_task(step, snapshot)}
         for task in [task for task in self.tasks if not (task.committed or task.ordering)]:
             wanted = ready.get(_key(task.steps[0]))
             if not wanted or getattr(wanted, "room_for", None) != getattr(task.steps[0], "room_for", None):

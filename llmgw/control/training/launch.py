@@ -6,14 +6,15 @@ from importlib.resources import files
 
 from llmgw.agent.wire import Json
 from llmgw.control.launch import common
-from llmgw.engines import ENGINES, llamacpp, vllm
+from llmgw.engines import llamacpp, vllm
 from llmgw.engines.base import Word, need, on_node, weights
+from llmgw.engines.cuda import runs_cuda_13
 from llmgw.engines.memory import CUDA_CONTEXT_MIB
 from llmgw.model.desired import Desired, EngineSettings, Node
 from llmgw.model.errors import LlmgwError
 from llmgw.model.plan import Initialize, Train
 from llmgw.model.secret import Secret
-from llmgw.model.snapshot import Snapshot
+from llmgw.model.snapshot import SeenNode, Snapshot
 from llmgw.model.source import hub_source
 from llmgw.model.training import HELD_OUT_FILE, MASTER_PORT, PAIRS_FILE, Job, Run
 
@@ -22,8 +23,8 @@ def _wheel(project: str, version: str, sha256: str) -> Word:
     return need("pypi", project=project, file=f"{project}-{version}-py3-none-any.whl", sha256=sha256)
 
 
-_PEFT = _wheel("peft", "0.22.0", "397f09710e3e1b6ad730211468839aa271732b51a50e99d4f44f2a6e8d9a9f0b")
-_ACCELERATE = _wheel("accelerate", "1.16.0", "180885b6d7b05a19dc2dd6f722c5ce930f615e81e9e5f79d3ca910ddb9e6859e")
+PEFT = _wheel("peft", "0.22.0", "397f09710e3e1b6ad730211468839aa271732b51a50e99d4f44f2a6e8d9a9f0b")
+ACCELERATE = _wheel("accelerate", "1.16.0", "180885b6d7b05a19dc2dd6f722c5ce930f615e81e9e5f79d3ca910ddb9e6859e")
 _PIP = _wheel("pip", "26.3.1", "5a08f47025d7d2502ca1434017098ba9ad26ab253cbfde8065aa4accc0d22afb")
 
 
@@ -35,7 +36,7 @@ def trainer(desired: Desired, snapshot: Snapshot, step: Train, nodes: tuple[str,
     job, node = desired.job_named[step.job], desired.node_named[step.node]
     seen = snapshot.node_named[step.node]
     uuids = [card.uuid for card in seen.gpus if card.index in step.gpus]
-    python = _python(desired, job, node)
+    python = _python(desired, job, node, seen)
     env = _folders(job, step.checkpoint) | {"CUDA_VISIBLE_DEVICES": ",".join(uuids), "PYTHONUNBUFFERED": "1"}
     env |= {
         f"LLMGW_{kind.upper()}_DIR": need("shelf", item=f"{job.run}.{kind}", expected=True) for kind in job.initializers
@@ -74,8 +75,8 @@ def trainer(desired: Desired, snapshot: Snapshot, step: Train, nodes: tuple[str,
     }
 
 
-def initializer(desired: Desired, step: Initialize, entry: Run) -> Json:
-    job, node = desired.job_named[step.job], desired.node_named[step.node]
+def initializer(desired: Desired, snapshot: Snapshot, step: Initialize, entry: Run) -> Json:
+    job, node, seen = desired.job_named[step.job], desired.node_named[step.node], snapshot.node_named[step.node]
     member = job.initializers[step.role]
     own: dict[str, str | Secret] = {**node.env, **member.env, "STORAGE_URI": member.storage_uri or ""}
     if member.secret:
@@ -83,7 +84,7 @@ def initializer(desired: Desired, step: Initialize, entry: Run) -> Json:
         own |= dict.fromkeys(filter(None, names), member.secret)
     command: Json = {"argv": [], "env": {}, "facts": {}}
     if member.command:
-        env = _folders(job, None) | (_python_env(job, _python(desired, job, node)) if job.packages else {})
+        env = _folders(job, None) | (_python_env(job, _python(desired, job, node, seen)) if job.packages else {})
         command |= {
             "argv": [on_node(member.command[0]), *member.command[1:]],
             "env": env | {"CUDA_VISIBLE_DEVICES": ""},
@@ -139,25 +140,25 @@ def _settings(node: Node, engine: str) -> EngineSettings:
     return node.engines.get(engine) or EngineSettings()
 
 
-def _python(desired: Desired, job: Job, node: Node) -> Word:
+def _python(desired: Desired, job: Job, node: Node, seen: SeenNode) -> Word:
     """Whichever the node has, or is about to have for the job's model, so that torch is not installed twice."""
     own, model = _settings(node, "vllm"), desired.model_named.get(job.model or "")
     llama = _settings(node, "llamacpp")
     if configured := own.python or llama.python:
         return on_node(configured)
-    fallback = llamacpp.python(llama, cuda=bool(job.cards))
+    fallback = llamacpp.python(llama, (13 if runs_cuda_13(seen.cuda, seen.gpus) else 12) if job.cards else None)
     if own.command:
         return need("python_of", program=on_node(own.command[0]), otherwise=fallback)
     profile = next((p for p in model.profiles if p.engine == "vllm" and p.need), None) if model else None
-    version = ENGINES["vllm"].version(profile.settings_on(node) if profile else own)
+    settings = profile.settings_on(node) if profile else own
     if profile and job.cards:
-        return [vllm.environment(version), "/bin/python"]
-    return need("installed_python", titles=[f"vLLM-{version}-", "vLLM-"], otherwise=fallback)
+        return [vllm.ENGINE.environment(settings), "/bin/python"]
+    return need("installed_python", titles=[f"vLLM-{vllm.ENGINE.version(settings)}-", "vLLM-"], otherwise=fallback)
 
 
 def _python_env(job: Job, python: Word) -> dict[str, Word]:
     path: list[Word] = [need("folder_of", path=python), ":", need("variable", name="PATH")]
-    modules: list[Word] = [_PEFT, ":", _ACCELERATE]
+    modules: list[Word] = [PEFT, ":", ACCELERATE]
     if job.packages:
         packages = need("overlay", python=python, pip=[_PIP, "/pip"], packages=job.packages)
         path, modules = [packages, "/bin:", *path], [packages, ":", *modules]

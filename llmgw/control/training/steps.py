@@ -22,7 +22,8 @@ def carry_out(errand: Errand, step: JobStep) -> Waiting:
         yield from _train(errand, [part for part in errand.steps if isinstance(part, Train)])
     elif isinstance(step, Initialize):
         entry = errand.setting.snapshot.record.runs.get(step.run) or Run(step.job)
-        yield from _launch(errand, step.node, launches.initializer(errand.setting.desired, step, entry))
+        launch = launches.initializer(errand.setting.desired, errand.setting.snapshot, step, entry)
+        yield from _launch(errand, step.node, launch)
     elif isinstance(step, Release):
         yield from _release(errand, step)
     elif isinstance(step, Cancel):

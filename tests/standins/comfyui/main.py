@@ -17,9 +17,14 @@ parser.add_argument("--port", type=int)
 parser.add_argument("--extra-model-paths-config", type=Path)
 parser.add_argument("--cpu", action="store_true")
 args = parser.parse_args()
+if not Path(args.user_directory).is_dir():
+    parser.error("argument --user-directory: the path does not exist")
+if args.database_url:  # as llmgw installs it
+    import requests  # noqa: F401 - the real one imports this too, and its requirements lack it
 [paths] = json.loads(args.extra_model_paths_config.read_text()).values()
 folders = {name: args.extra_model_paths_config.parent / folder for name, folder in paths.items()}
 known = {"CheckpointLoaderSimple", "CLIPTextEncode", "KSampler", "LoadImage", "SaveImage", "SaveGLB", "PreviewImage"}
+known |= {"EmptyImage"}
 known |= {path.read_text().strip() for path in folders["custom_nodes"].glob("*/NODE")}
 running, history, interrupted = {}, {}, set()
 
@@ -71,6 +76,8 @@ class Handler(BaseHTTPRequestHandler):
         if url.path == "/view":
             query = dict(parse_qsl(url.query))
             return self.answer(Path(getattr(args, f"{query['type']}_directory"), query["filename"]).read_bytes())
+        if url.path == "/history":
+            return self.answer(history.copy())
         if url.path.startswith("/history/"):
             return self.answer({id: entry for id, entry in history.copy().items() if id == url.path[9:]})
         routes = {

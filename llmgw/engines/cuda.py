@@ -1,0 +1,28 @@
+"""Which drivers and GPUs a build for CUDA runs on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from llmgw.model.snapshot import Card
+
+
+@dataclass(frozen=True)
+class Requirement:
+    cuda: float  # the oldest CUDA that the driver may offer
+    capability: float  # the oldest compute capability that the build has code for
+
+    # What the driver does not tell is taken to be met.
+
+    def fits_gpu(self, card: Card) -> bool:
+        return not card.compute_capability or float(card.compute_capability) >= self.capability
+
+    def fits(self, cuda: str | None, card: Card) -> bool:
+        return self.fits_gpu(card) and (not cuda or float(cuda) >= self.cuda)
+
+
+CUDA_13 = Requirement(13.0, 7.5)  # it dropped Maxwell, Pascal and Volta
+
+
+def runs_cuda_13(cuda: str | None, cards: Sequence[Card]) -> bool:
+    """conda chooses a build by the driver alone, and a driver for CUDA 13 still runs GPUs that CUDA 13 has dropped."""
+    return all(CUDA_13.fits(cuda, card) for card in cards)

@@ -1,0 +1,33 @@
+"""What the engines' trials, which `llmgw doctor --engines` runs, have in common."""
+
+from importlib.resources import files
+
+from llmgw.engines.base import Exchange, Placed, Word, need
+from llmgw.model.desired import Profile
+
+TINY_MODEL = "hf://HuggingFaceTB/SmolLM2-135M-Instruct"  # 270 MB, under the Apache licence
+TRIAL_MIB = 3000
+
+
+def tiny_profile(profile: Profile, **settings: object) -> Profile:
+    """It keeps only what decides which copy of the engine runs, and in which environment."""
+    kept = {key: getattr(profile, key) for key in ("need", "version", "locked_version", "packages", "env")}
+    own = {"source": TINY_MODEL, "share_mib": TRIAL_MIB if profile.need else None, **settings}
+    return Profile(profile.name, profile.engine, **kept, **own)  # type: ignore[arg-type]
+
+
+def chat_exchanges(model: str) -> list[Exchange]:
+    """Kernels that are wrong for a GPU may still run, so the answer must make sense."""
+    question = {"role": "user", "content": "The capital of France is Paris. What is the capital of France?"}
+    body = {"model": model, "messages": [question], "temperature": 0, "max_tokens": 24}
+    return [Exchange("/v1/chat/completions", body, "Paris")]
+
+
+def torch_checks(python: Word, placed: Placed, modules: list[str]) -> dict[str, list[Word]]:
+    checks = {"imports": selftest(python, "imports", *modules)}
+    return checks | ({"gpu": selftest(python, "gpu", placed.cards[0].uuid)} if placed.cards else {})
+
+
+def selftest(python: Word, *arguments: str) -> list[Word]:
+    script = need("scratch", files={"selftest.py": (files("llmgw.selftest") / "checks.py").read_text()})
+    return [python, [script, "/selftest.py"], *arguments]

@@ -1,0 +1,211 @@
+"""vLLM, from its own wheel, in an environment per version."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from math import ceil
+from typing import Any
+
+from llmgw.engines import memory, trial
+from llmgw.engines.arguments import Objection, has_flag, value_of
+from llmgw.engines.base import Engine, Exchange, Placed, Recipe, Word, adapter_files, need, on_node, weights
+from llmgw.engines.cuda import Requirement
+from llmgw.engines.vllm import install, limits, sizing
+from llmgw.model.desired import Conflict, EngineSettings, Node, Profile
+from llmgw.model.lock import Pin
+from llmgw.model.training import Adapter
+
+_FIRST_WITH_UUIDS = [0, 33]  # as far as has been checked; 0.19.1 takes only numbers
+_RANKS = [16, 32, 64, 128, 256, 320, 512]  # what --max-lora-rank takes, from its default up
+_ADAPTERS_AT_ONCE = 4
+_SPLIT = "use tp, gpus_per_node and nodes"
+_DATA_PARALLEL = {
+    "rank": "n",
+    "start-rank": "r",
+    "size-local": "l",
+    "address": "a",
+    "rpc-port": "p",
+    "backend": "b",
+    "hybrid-lb": "h",
+    "external-lb": "e",
+    "multi-port-external-lb": "m",
+}
+_OWN_FLAGS = {
+    **dict.fromkeys(["--host", "--port", "--uds", "--grpc"], "it listens for HTTP on a loopback port"),
+    **dict.fromkeys(["--api-key", "--ssl-keyfile"], "it is reached through SSH"),
+    **dict.fromkeys(
+        ["--gpu-memory-utilization", "--device-memory-utilization", "--kv-cache-memory-bytes"], "use gpu_memory_mib"
+    ),
+    **dict.fromkeys(["--tensor-parallel-size", "-tp", "--pipeline-parallel-size", "-pp", "--device-ids"], _SPLIT),
+    **dict.fromkeys(["--nnodes", "-n", "--node-rank", "-r", "--master-addr", "--master-port", "--headless"], _SPLIT),
+    "--model": "use source",
+    **dict.fromkeys(["--max-lora-rank", "--lora-modules"], "use the model's adapters"),
+    "--served-model-name": "use the model's name and aliases",
+}
+
+
+class Vllm(Engine):
+    name = "vllm"
+    default_version = "0.33.0"
+    older_version = "0.19.1"
+    spans_nodes = True
+    hot_loads = True
+    installs_for_cpu = False
+    abbreviates = True
+    own_variables = frozenset({"VLLM_API_KEY"})
+
+    def recipe(self, placed: Placed) -> Recipe:
+        profile, settings, version = placed.profile, placed.settings, self.version(placed.settings)
+        prefix = self.environment(settings)
+        argv: list[Word] = [*map(on_node, settings.command)] if settings.command else [[prefix, "/bin/vllm"]]
+        argv += [] if settings.command[-1:] == ("serve",) else ["serve"]
+        argv += [weights(profile.source), "--served-model-name", placed.model, *_split_flags(profile)]
+        if profile.context_length:
+            argv += ["--max-model-len", str(profile.context_length)]
+        if placed.cards:
+            argv += ["--gpu-memory-utilization", f"{sizing.fraction(placed):.4f}"]
+        argv += sizing.batch_flags(placed)
+        env: dict[str, Word] = {
+            "VLLM_NO_USAGE_STATS": "1",
+            "VLLM_ENGINE_READY_TIMEOUT_S": str(ceil(placed.start_timeout)),  # or it gives up after ten minutes
+            **placed.key("VLLM_API_KEY"),
+            **({} if settings.command else install.compiler_env(placed, version, prefix)),
+        }
+        rank: Word = "0"
+        if placed.adapters or placed.lora_rank:
+            files = [adapter_files(adapter) for adapter in placed.adapters.values()]
+            rank = need("lora_rank", adapters=files, least=placed.lora_rank, choices=_RANKS)
+            argv += _adapter_flags(placed, rank)
+            env["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "True"
+        if profile.nodes > 1:
+            argv += _rendezvous_flags(placed)
+            env["VLLM_HOST_IP"] = need("ip", host=need("own", name="address"))
+        else:  # or its workers would talk to each other on ports that the network can reach
+            env |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+        argv += ["--headless"] if placed.rank else ["--host", placed.host, "--port", need("own", name="http")]
+        env = {name: word for name, word in env.items() if name not in placed.env}
+        if not settings.command:
+            env["PATH"] = [prefix, "/bin:", need("variable", name="PATH")]
+        return Recipe(
+            [*argv, *profile.args],
+            None if placed.rank else "/health",
+            env,
+            () if placed.rank else ("http", *_rendezvous_ports(profile)),
+            keyed=placed.node.direct,
+            facts={"lora_rank": rank},
+            takes_uuids=not settings.command and install.release(version) >= _FIRST_WITH_UUIDS,
+        )
+
+    def environment(self, settings: EngineSettings) -> Word:
+        return install.environment(self.version(settings), settings.packages)
+
+    def own_flags(self, profile: Profile) -> Mapping[str, str]:
+        flags = dict(_OWN_FLAGS)
+        if profile.dp > 1 or value_of(profile, "--data-parallel-size", "-dp") != "1":
+            flags |= dict.fromkeys(["--data-parallel-size", "-dp"], "use dp")
+            for name, letter in _DATA_PARALLEL.items():
+                flags |= dict.fromkeys([f"--data-parallel-{name}", f"-dp{letter}"], "use dp, which sets it")
+        if value_of(profile, "--prefill-context-parallel-size", "-pcp") != "1":
+            flags |= dict.fromkeys(["--prefill-context-parallel-size", "-pcp"], "tp and dp share out all its GPUs")
+        if profile.nodes > 1 and value_of(profile, "--distributed-executor-backend") != "mp":
+            flags["--distributed-executor-backend"] = "a replica that spans nodes runs on mp"
+        if profile.context_length:
+            flags["--max-model-len"] = "it is context_length"
+        if profile.max_concurrent:
+            flags["--max-num-seqs"] = "it is max_concurrent"
+        return flags
+
+    def objections(self, profile: Profile) -> Iterator[Objection]:
+        yield from super().objections(profile)
+        gpus = profile.gpus_per_node * profile.nodes
+        whole, of_a_rank = f"the replica's {gpus} GPUs (gpus_per_node times nodes)", gpus // profile.dp
+        if gpus % profile.dp:
+            yield "dp", f'"dp" must divide {whole}, and {profile.dp} does not'
+        elif of_a_rank % profile.tp:
+            times = ' times "dp"' if profile.dp > 1 else ""
+            yield "tp", f'"tp"{times} must divide {whole}, and {profile.tp * profile.dp} does not'
+        elif of_a_rank % profile.gpus_per_node and profile.gpus_per_node % of_a_rank:
+            yield "dp", f"each data-parallel rank would have {of_a_rank} GPUs, which splits a node between two ranks"
+
+    def addressed(self, model: str, adapter: str | None, loaded: Mapping[str, str]) -> dict[str, Any]:
+        return {"model": _served_name(model, loaded[adapter]) if adapter else model}
+
+    def loading(self, model: str, adapters: Mapping[str, Adapter]) -> dict[str, Any]:
+        calls: dict[str, Any] = {}
+        for name, adapter in adapters.items():
+            body = {"lora_name": _served_name(model, adapter.id)}
+            calls[name] = {
+                "id": adapter.id,
+                # A path from the folder that it runs in, which is another on each node of a replica.
+                "files": need("link", name=adapter.id, target=adapter_files(adapter)),
+                "load": ["/v1/load_lora_adapter", {**body, "lora_path": adapter.id}],
+                "unload": ["/v1/unload_lora_adapter", body],
+            }
+        return calls
+
+    def requirement(self, version: str) -> Requirement:
+        return install.requirement(version)
+
+    def estimate(self, profile: Profile, pin: Pin) -> memory.Estimate:
+        return sizing.estimate(profile, pin)
+
+    def conflicts(self, profile: Profile, pin: Pin, nodes: Sequence[Node]) -> Iterator[Conflict]:
+        return limits.conflicts(profile, pin, nodes)
+
+    def oldest_gpu(self, profile: Profile) -> tuple[float, str] | None:
+        return limits.oldest_gpu(profile)
+
+    def trial_profile(self, profile: Profile) -> Profile:
+        """On a GPU it compiles the model as any other start would, which proves Triton and the C compiler."""
+        args = () if profile.need else ("--enforce-eager",)
+        return trial.tiny_profile(profile, context_length=512, max_concurrent=4, args=args)
+
+    def trial_checks(self, placed: Placed) -> dict[str, list[Word]]:
+        python: Word = [self.environment(placed.settings), "/bin/python"]
+        checks = trial.torch_checks(python, placed, ["vllm.entrypoints.cli.serve", "av", "soundfile"])
+        capability = placed.cards[0].compute_capability if placed.cards else None
+        if capability and float(capability) >= 8:  # it does not use FlashInfer on older GPUs
+            checks["kernels"] = trial.selftest(python, "kernels", capability)
+        return checks
+
+    def trial_exchanges(self, model: str) -> list[Exchange]:
+        return trial.chat_exchanges(model)
+
+
+def _split_flags(profile: Profile) -> list[str]:
+    flags = ["--tensor-parallel-size", str(profile.tp)]
+    if sizing.stages(profile) > 1:
+        flags += ["--pipeline-parallel-size", str(sizing.stages(profile))]
+    return flags + (["--data-parallel-size", str(profile.dp)] if profile.dp > 1 else [])
+
+
+def _adapter_flags(placed: Placed, rank: Word) -> list[Word]:
+    flags: list[Word] = ["--enable-lora", "--max-lora-rank", rank]
+    if not has_flag(placed.profile, "--max-loras"):  # with one, requests for different adapters would take turns
+        flags += ["--max-loras", str(min(len(placed.adapters) + 1, _ADAPTERS_AT_ONCE))]
+    if placed.profile.dp > 1 and not placed.rank:  # it would start a server for each rank, and then load no adapters
+        flags += ["--api-server-count", "1"]
+    return flags
+
+
+def _rendezvous_ports(profile: Profile) -> tuple[str, ...]:
+    return () if profile.nodes == 1 else ("dist", "rpc") if profile.dp > 1 else ("dist",)
+
+
+def _rendezvous_flags(placed: Placed) -> list[Word]:
+    def of_the_head(name: str) -> Word:
+        return need("head" if placed.rank else "own", name=name)
+
+    flags: list[Word] = ["--distributed-executor-backend", "mp"]
+    flags += ["--nnodes", str(placed.profile.nodes), "--node-rank", str(placed.rank)]
+    flags += ["--master-addr", of_the_head("address"), "--master-port", of_the_head("dist")]
+    if placed.profile.dp > 1:  # the head binds this address, and ZeroMQ binds no host name
+        flags += ["--data-parallel-address", need("ip", host=of_the_head("address"))]
+        flags += ["--data-parallel-rpc-port", of_the_head("rpc")]
+    return flags
+
+
+def _served_name(model: str, id: str) -> str:
+    """Each version has its own, so that the next is loaded before the last is unloaded."""
+    return f"{model}:{id}"
+
+
+ENGINE = Vllm()
