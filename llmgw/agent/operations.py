@@ -92,6 +92,12 @@ class Operations:
             raise Refusal(f"it could not be examined: {done.stderr.decode(errors='replace').strip()[-300:]}")
         yield facts
 
+    def trial(self, launch: Json, secrets: dict[str, str]) -> Iterator[Json]:
+        """It leaves the cluster's records alone, and takes only VRAM that is free."""
+        from llmgw.agent import trial
+
+        yield from trial.follow(self._home, self._node, launch, secrets)
+
     def hold(self, ids: list[str], sequence: int) -> None:
         """A gateway's word that it may still send requests to these replicas, and to no others."""
         with self._home.lock():

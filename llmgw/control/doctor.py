@@ -1,13 +1,14 @@
-"""What is wrong with a node, and how to mend it."""
+"""What is wrong with a node, and how to fix it."""
 
 import time
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
-from enum import StrEnum
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
 
 from llmgw.agent.wire import Json
+from llmgw.control.findings import Finding, Level
 from llmgw.control.member import Member
 from llmgw.control.secrets import MissingSecret, reveal_all
+from llmgw.control.trials import prove
 from llmgw.model.desired import Desired, Profile
 from llmgw.model.errors import LlmgwError
 from llmgw.model.slurm import Slurm
@@ -16,30 +17,19 @@ from llmgw.model.source import hub_source
 from llmgw.model.words import count, some
 from llmgw.planner.drivers import Drivers
 
-LOW_DISK, NO_DISK = 20e9, 2e9  # vLLM's environment alone takes about half of the former
+LOW_DISK, NO_DISK = 20e9, 2e9  # vLLM's environment alone takes most of the former
 SKEW = 2.0
 MOST_SOURCES = 20  # asked of the hub from each node
-
-
-class Level(StrEnum):
-    OK = "ok"
-    WARNING = "warning"
-    PROBLEM = "problem"
-
-
-@dataclass(frozen=True)
-class Finding:
-    check: str
-    level: Level
-    message: str
-    fix: str | None = None
 
 
 def _judge(check: str, wrong: object, good: str, bad: str, fix: str, level: Level = Level.PROBLEM) -> Finding:
     return Finding(check, level, bad, fix) if wrong else Finding(check, Level.OK, good)
 
 
-def examine(desired: Desired, member: Member, seen: SeenNode) -> list[Finding]:
+def examine(
+    desired: Desired, member: Member, seen: SeenNode, trying: Callable[[str], None] | None = None
+) -> list[Finding]:
+    """With `trying`, which is told of the progress, it also tries each engine that the node would run."""
     if not member.reachable:
         return [_unreachable(member)]
     findings = [
@@ -49,6 +39,8 @@ def examine(desired: Desired, member: Member, seen: SeenNode) -> list[Finding]:
     ]
     try:
         findings += _inside(desired, member, seen)
+        if trying:
+            findings += prove(desired, member, seen, trying)
     except MissingSecret as error:
         findings.append(
             Finding("secrets", Level.PROBLEM, str(error), "give this controller the secret, and run doctor again")
@@ -141,7 +133,7 @@ def _cards(desired: Desired, member: Member, seen: SeenNode) -> Iterator[Finding
         yield Finding(
             "driver", Level.WARNING, slow, "run nvidia-persistenced there, or `nvidia-smi -pm 1` at each boot"
         )
-    for message, _, fix in (reason.rpartition(": ") for reason in unfit):
+    for message, _, fix in (reason.partition(": ") for reason in unfit):
         yield Finding("driver", Level.PROBLEM, message, fix)
     for card in (card for card in cards if card.error):
         fix = f"turn MIG off or see to the card, or list {card.index} under gpus.exclude"

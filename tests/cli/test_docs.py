@@ -59,4 +59,5 @@ def test_every_link_leads_somewhere():
         for target, anchor in re.findall(r"\]\(([^)#]+)(?:#([^)]+))?\)", text):
             path = (page.parent / target).resolve()
             assert path.exists(), f"{page.name}: {target}"
-            assert not anchor or f"# {anchor.replace('-', ' ')}\n" in PAGES[path].lower(), f"{page.name}: {anchor}"
+            headings = PAGES.get(path, "").lower().replace(".", "")
+            assert not anchor or f"# {anchor.replace('-', ' ')}\n" in headings, f"{page.name}: {anchor}"

@@ -5,9 +5,11 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 
 from llmgw.cli import options
-from llmgw.cli.render.output import Line, Span, as_json, columns, show
-from llmgw.control.doctor import Finding, Level, examine
+from llmgw.cli.render.output import Line, Span, as_json, columns, note, show
+from llmgw.control.doctor import examine
+from llmgw.control.findings import Finding, Level
 from llmgw.control.fleet import Fleet
+from llmgw.control.member import Member
 from llmgw.control.observe import Observer
 from llmgw.model.errors import LlmgwError
 from llmgw.model.words import count, no_node
@@ -19,6 +21,8 @@ _AT_ONCE, _SHOWN_WHOLE = 32, 3
 
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("nodes", metavar="NODE", nargs="*", help="default: all")
+    engines = "also install each engine that a node would run, and try it there with a tiny model"
+    parser.add_argument("--engines", action="store_true", help=engines)
     options.add_source(parser)
     options.add_json(parser)
 
@@ -29,12 +33,17 @@ def run(args: Namespace) -> int:
         if name not in desired.node_named:
             raise LlmgwError(". ".join(no_node(name, desired.node_named)).strip())
     nodes = tuple(node for node in desired.nodes if node.name in args.nodes or not args.nodes)
-    with Fleet(replace(desired, nodes=nodes)) as fleet, ThreadPoolExecutor(_AT_ONCE) as pool:
+    # The fleet closes first, so that Ctrl-C does not wait for the trials.
+    with ThreadPoolExecutor(_AT_ONCE) as pool, Fleet(replace(desired, nodes=nodes)) as fleet:
         with suppress(LlmgwError):  # what it says of a node is that node's finding
             fleet.connect()
         seen = Observer(fleet).snapshot(leave_sightings=False).node_named
-        results = pool.map(lambda member: examine(desired, member, seen[member.name]), fleet.members.values())
-        found = dict(zip(fleet.members, results, strict=True))
+
+        def findings_of(member: Member) -> list[Finding]:
+            tell = (lambda doing: note(f"  {member.name}: {doing}", "dim")) if args.engines else None
+            return examine(desired, member, seen[member.name], tell)
+
+        found = dict(zip(fleet.members, pool.map(findings_of, fleet.members.values()), strict=True))
     levels = [finding.level for findings in found.values() for finding in findings]
     if args.json:
         rows = [{"node": name, **asdict(finding)} for name, findings in found.items() for finding in findings]

@@ -1,0 +1,62 @@
+"""From what a failed install or engine printed to the line that gives the cause, and the fix."""
+
+import re
+from collections.abc import Sequence
+
+_NETWORK = "set HTTPS_PROXY, SSL_CERT_FILE, PIP_INDEX_URL, LLMGW_CONDA_CHANNEL or HF_ENDPOINT under env"
+# The first that matches any line wins, so those that name a root cause come before those that name its consequences.
+_KNOWN = [
+    ("No space left|not enough disk|quota exceeded", "free some disk space, or point workdir at a larger disk"),
+    (
+        "driver .*(is too old|insufficient)|unsupported toolchain",
+        "upgrade the driver, or set engines.{engine}.version to a release for an older CUDA",
+    ),
+    (
+        "no kernel image|not compatible with the current PyTorch|Unsupported gpu architecture",
+        "this build has no code for the GPU; set engines.{engine}.version or command to one that has",
+    ),
+    ("out of memory|OutOfMemory|less than desired GPU memory", "free some VRAM on that GPU, and run doctor again"),
+    (
+        "libcuda.so.*(cannot open|not found)|Found no NVIDIA driver|No CUDA GPUs|no CUDA-capable|CUDA unknown error"
+        "|failed to initialize CUDA|CUDA driver initialization failed|invalid device: CUDA|system not yet initialized"
+        "|CUDA driver is a stub|cudaGetDeviceCount",
+        "see that libcuda.so.1 is installed, that the engine's user can open /dev/nvidia* with nvidia-uvm, "
+        "and that nvidia-fabricmanager runs on a machine with NVSwitch",
+    ),
+    (
+        r"GLIBC(XX)?_[\d.]+' not found|__glibc",
+        "the node's Linux is too old for this build; set engines.{engine}.command",
+    ),
+    ("No module named|Please install", "add the package that it lacks to engines.{engine}.packages"),
+    (
+        r"Could not find nvcc|cannot execute 'cc1plus'|(nvcc|cicc|ninja|[cg]\+\+|gcc)'?: (command )?not found"
+        r"|Failed to find C compiler|fatal error: \S+\.h: No such file",
+        "it builds kernels with nvcc, a C++ compiler and ninja: give it those through PATH and CUDA_HOME under env, "
+        "or remove its command and those variables so that llmgw installs them",
+    ),
+    (
+        "CERTIFICATE_VERIFY_FAILED|Name or service not known|Temporary failure in name resolution|ProxyError"
+        "|Could not resolve host",
+        _NETWORK,
+    ),
+    (
+        "No matching distribution|ResolutionImpossible|No candidates were found|Cannot solve|couldn't find remote ref",
+        "check engines.{engine}.version and packages, and that the node's package mirrors have them",
+    ),
+    ("cannot be run", "install it there, or remove engines.{engine}.command so that llmgw installs one"),
+    ("was killed by signal 9", "the kernel may have run out of memory; see `dmesg`, and set MAX_JOBS: 2 under env"),
+    ("was killed by signal 4", "the node's CPU lacks instructions that this build uses; set engines.{engine}.command"),
+    (r"not (ready|done) after \d+s", "raise start_timeout on the profile or under policy"),
+]
+_ERROR = re.compile(r"\b(\w*(Error|Exception)|error|ERROR|fatal): ")
+
+
+def diagnose(engine: str, error: str, lines: Sequence[str], cause: str | None) -> tuple[str, str]:
+    """`error` is what the supervisor saw, and `cause` whose fault it took that to be."""
+    for pattern, fix in _KNOWN:
+        if line := next((line for line in (error, *reversed(lines)) if re.search(pattern, line)), None):
+            return line.strip(), fix.format(engine=engine)
+    said = [line.strip() for line in lines if line.strip() and not line.startswith("llmgw: ")]
+    telling = [line for line in said if _ERROR.search(line) and "See root cause above" not in line] or said
+    fix = _NETWORK if cause == "download" else f"read its log; another engines.{engine}.version may work"
+    return ": ".join([error, *telling[-1:]]), fix

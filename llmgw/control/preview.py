@@ -1,0 +1,153 @@
+"""What a profile's launch would be, in words: for `llmgw render`. Nothing is downloaded, installed or started."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from llmgw.control import launch as launches
+from llmgw.engines import ENGINES
+from llmgw.engines.base import Word
+from llmgw.model.cards import class_gib
+from llmgw.model.desired import Desired, Model, Node, Profile
+from llmgw.model.plan import Start
+from llmgw.model.snapshot import Card, SeenNode, Snapshot
+from llmgw.planner.draft import Draft
+from llmgw.planner.drivers import usable_gpus
+from llmgw.planner.slurm.lending import AS_IT_IS
+
+_OWN = {"http": "port", "dist": "rendezvous port", "rpc": "RPC port", "key": "API key that the node makes"}
+
+
+@dataclass
+class Preview:
+    """One node's part of a replica. Text in angle brackets is what the node works out as it starts the part."""
+
+    profile: str
+    engine: str
+    node: str
+    rank: int
+    gpus: list[str]
+    command: list[str] = field(default_factory=list)
+    env: dict[str, str] = field(default_factory=dict)
+    secrets: dict[str, str] = field(default_factory=dict)  # where the controller reads each
+    files: dict[str, str] = field(default_factory=dict)  # in the folder that it runs in, with their content
+    links: dict[str, str] = field(default_factory=dict)
+    installs: dict[str, list[str]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+def previews(desired: Desired, snapshot: Snapshot, model: Model) -> Iterator[Preview]:
+    serving = Draft(desired, snapshot, AS_IT_IS, {}).herds[model.name].serving
+    for profile in model.profiles:
+        engine = ENGINES[profile.engine]
+        adapters: dict[str, Any] = {"adapters": serving.adapters} if serving and engine.chats else {}
+        adapters |= {"lora_rank": serving.rank} if serving and engine.hot_loads else {}
+        for rank, (seen, cards, notes) in enumerate(_places(desired, snapshot, model, profile)):
+            gpus = tuple(card.index for card in cards)
+            about: dict[str, Any] = {"model": model.name, "profile": profile.name, "rank": rank, "parts": profile.nodes}
+            step = Start(id=1, node=seen.name, reason="", replica="", gpus=gpus, source=None, **about, **adapters)
+            launch = launches.launch(step, launches.placed(desired, replace(snapshot, nodes=(seen,)), step))
+            preview = Preview(profile.name, engine.name, seen.name, rank, [f"{c.index} ({c.name})" for c in cards])
+            preview.notes = [*notes, *map(str, profile.conflicts)]
+            yield _Describer(preview, seen).describe(launch)
+
+
+def _places(
+    desired: Desired, snapshot: Snapshot, model: Model, profile: Profile
+) -> list[tuple[SeenNode, list[Card], list[str]]]:
+    """For each part: where it runs now, or else where it could if the fleet were empty, or else made-up GPUs."""
+    nodes = [node for node in desired.nodes if node.matches(model.node_selector)] or desired.nodes
+    running, possible = [], []
+    for node in nodes:
+        seen = snapshot.node_named.get(node.name) or SeenNode(node.name)
+        usable = usable_gpus(profile, node, seen)
+        own = [r for r in seen.replicas if r.live and r.model == model.name and model.profile(r.profile) is profile]
+        held = [card for card in usable if own and card.index in own[0].gpus]
+        alike = ([card for card in usable if card.name == first.name] for first in usable)
+        width = profile.gpus_per_node if profile.need else 0
+        if own and len(held) == width:
+            running.append((own[0].rank, seen, held))
+        elif (cards := next((one for one in alike if len(one) >= width), None)) or not width:
+            possible.append((seen, (cards or [])[:width]))
+    places = [*((seen, cards) for _, seen, cards in sorted(running, key=lambda part: part[0])), *possible]
+    if len(places) >= profile.nodes:
+        return [(seen, cards, []) for seen, cards in places[: profile.nodes]]
+    note = "too few nodes are known that could run it, so these GPUs are an example" if profile.need else None
+    examples = [_example(nodes[rank % len(nodes)], profile) for rank in range(profile.nodes)]
+    return [(seen, list(seen.gpus), [note] if note else []) for seen in examples]
+
+
+def _example(node: Node, profile: Profile) -> SeenNode:
+    if not (need := profile.need):
+        return SeenNode(node.name)
+    gib = class_gib(need.gpu_class) if need.gpu_class else need.min_memory_gb or 80
+    mib = max(int(gib * 1024), profile.share_mib or 0, 1024)
+    name, capability = need.gpu_class or f"{mib // 1024} GiB", str(need.min_compute_capability or 9.0)
+    gpus = (Card(at, f"<UUID of GPU {at}>", name, mib, 0, capability) for at in range(profile.gpus_per_node))
+    return SeenNode(node.name, gpus=tuple(gpus))
+
+
+class _Describer:
+    """The counterpart of the agent's `Context.resolve`: it names each need instead of meeting it."""
+
+    def __init__(self, preview: Preview, seen: SeenNode) -> None:
+        self._preview, self._seen = preview, seen
+
+    def describe(self, launch: dict[str, Any]) -> Preview:
+        preview, command = self._preview, launch["command"]
+        preview.command = [self._text(word) for word in command["argv"]]
+        preview.env = launch["env"] | {name: self._text(word) for name, word in command["env"].items()}
+        for name, secret in launch["secrets"].items():
+            preview.secrets[name] = f"${secret['env']}" if "env" in secret else f"the file {secret['file']}"
+        for adapter in launch["loading"].values():
+            self._text(adapter["files"])
+        return preview
+
+    def _text(self, word: Word) -> str:
+        if isinstance(word, str):
+            return word
+        return "".join(map(self._text, word)) if isinstance(word, list) else self._need(word)
+
+    def _need(self, need: dict[str, Any]) -> str:
+        preview, text = self._preview, self._text
+        match need:
+            case {"need": "own" | "head" as whose, "name": name}:
+                return f"<the head's {_OWN.get(name, name)}>" if whose == "head" else f"<{_OWN.get(name, name)}>"
+            case {"need": "ip", "host": host}:
+                return text(host)
+            case {"need": "variable", "name": name}:
+                return f"<the node's {name}>"
+            case {"need": "expand" | "path" | "within", "path": path}:
+                return text(path)
+            case {"need": "hub", "source": source}:
+                return f"<{source}>"
+            case {"need": "gpu_numbers", "uuids": uuids}:
+                numbers = {card.uuid: card.index for card in self._seen.gpus}
+                return ",".join(str(numbers[uuid]) for uuid in uuids)
+            case {"need": "conda" | "python", "title": title}:
+                files = [f"-r {text(file)}" for file in need.get("requirements", ())]
+                preview.installs[title] = [*need["specs"], *need.get("packages", ()), *files]
+                preview.installs[title] += need.get("constraints", ())
+                return f"<{title}>"
+            case {"need": "git", "url": url, "revision": revision}:
+                return f"<{url}@{revision}>"
+            case {"need": "kernels"}:
+                return "<kernel cache>"
+            case {"need": "scratch"}:
+                preview.files |= need.get("files", {})
+                preview.links |= {name: text(target) for name, target in need.get("links", {}).items()}
+                return "<its folder>"
+            case {"need": "link", "name": name, "target": target}:
+                preview.links[name] = text(target)
+                return str(name)
+            case {"need": "gguf", "weights": source} | {"need": "lora_gguf", "adapter": source}:
+                named = text(source)
+                return named if ".gguf" in named else f"<{named.strip('<>')} as GGUF>"
+            case {"need": "embedding_batch", "tokens": tokens, "least": least}:
+                note = "the batch is smaller if the model's own context is, or if it pools by its last token"
+                preview.notes += [note] * (note not in preview.notes)
+                return str(max(tokens, least)) if tokens else "<the model's context>"
+            case {"need": "lora_rank"}:
+                return "<the largest adapter's rank>"
+            case _:
+                return f"<{need.get('item', need['need'])}>"
