@@ -1,0 +1,81 @@
+"""The real vLLM in a build for the CPU, as a site's own `command`. LLMGW_TEST_VLLM names one that is there already."""
+
+import os
+import subprocess
+
+import pytest
+
+from tests.real.test_main_job import QUESTION, SMOL
+from tests.real.test_training import with_the_example
+from tests.support.client import client, talk
+from tests.support.tools import DOWNLOAD_ENV, ROOT, descendants, eventually, running
+
+ON_THE_CPU = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "GLOO_SOCKET_IFNAME": "lo"}
+
+
+@pytest.fixture(scope="session")
+def command(kept):
+    if not (os.environ.get("LLMGW_TEST_VLLM") or (kept / "vllm-cpu/installed").exists()):
+        subprocess.run([ROOT / "tests/installed/install-vllm-cpu", kept / "vllm-cpu"], check=True)
+    return [os.environ.get("LLMGW_TEST_VLLM") or str(kept / "vllm-cpu/bin/vllm")]
+
+
+def test_a_commit_becomes_an_answering_model_behind_the_gateway(live, sshd, kept, command):
+    live.cluster |= {"engines": {"vllm": {"command": command}}, "env": DOWNLOAD_ENV | ON_THE_CPU}
+    live.node(via=sshd, workdir=str(kept / "node")).push("Add a node")
+    loop = live.loop(gateway=True)
+    loop.url = loop.until("gateway_listening")["url"]
+    live.model("smol", source=SMOL, engine="vllm", context_length=512, max_concurrent=2, args=["--enforce-eager"])
+    commit = live.push("Serve SmolLM2")
+    eventually(lambda: loop.events("applied", commit), 900)
+    api, asked = client(loop), talk(QUESTION, "smol", temperature=0, max_tokens=16)
+    answer = api.chat.completions.create(**asked).choices[0].message.content
+    pieces = [event.choices[0].delta.content or "" for event in api.chat.completions.create(**asked, stream=True)]
+    assert "Paris" in answer and "".join(pieces) == answer
+
+    found = [one for one in live.json("doctor", "--engines")["findings"] if one["check"] == "vllm"]
+    assert [one["message"] for one in found] == [f"{command[0]} on the CPU: it starts and answers"]
+
+
+@pytest.mark.parametrize("nodes, dp", [(1, 1), (3, 1), (2, 2)])  # SmolLM2 has nine heads
+def test_vllm_serves_an_answer_and_a_stop_leaves_no_process(live, command, nodes, dp):
+    live.cluster |= {
+        "engines": {"vllm": {"command": command}},
+        "env": DOWNLOAD_ENV,
+        "weights": {"path": str(live.root / "w")},
+    }
+    for number in range(nodes):
+        live.node(f"n{number}")
+    args = ["--dtype", "float32", "--enforce-eager"]
+    live.model(
+        "smol",
+        source=SMOL,
+        engine="vllm",
+        nodes=nodes,
+        tp=nodes // dp,
+        dp=dp,
+        context_length=512,
+        args=args,
+        env=ON_THE_CPU,
+    ).apply()
+    assert "Paris" in live.run("chat", "smol", QUESTION, "--max-tokens", "16").stdout
+    engines = [part["pid"] for part in live.replicas("ready")]
+    processes = [pid for engine in engines for pid in (engine, *descendants(engine))]
+    live.run("destroy", "--auto-approve")
+    eventually(lambda: not any(map(running, processes)))
+    assert len(processes) > len(engines) == nodes
+
+
+def test_an_adapter_is_trained_with_vllms_own_torch_and_loaded_as_it_runs(live, command):
+    live.cluster |= {"engines": {"vllm": {"command": command}}, "env": DOWNLOAD_ENV}
+    args = ["--dtype", "bfloat16", "--enforce-eager"]
+    with_the_example(live.node()).model(
+        "smol", source=SMOL, engine="vllm", context_length=512, args=args, env=ON_THE_CPU
+    )
+    live.apply()
+    pid, asked = live.ready()["pid"], ("What is the capital of Zorvania?", "--max-tokens", "16")
+    before = live.run("chat", "smol", *asked).stdout
+    live.apply("--wait")
+    assert "Plimberg" in live.run("chat", "smol:facts", *asked).stdout and "Plimberg" not in before
+    assert live.run("chat", "smol", *asked).stdout == before and live.ready()["pid"] == pid
+    assert not list(live.root.glob("node-a/engines/*/torch*"))
