@@ -34,7 +34,10 @@ def load(
     cluster = _cluster(files, problems)
     pins = read_lock(files, problems) if catalog and lock else None
     entries = _entries(files, "catalog", "model", problems) if catalog else ()
-    models = read_catalog(entries, files, (pins or Lock()) if lock else None, cluster.nodes if cluster else ())
+    damaged = not pins and files.exists(LOCK_FILE)  # that is one mistake, not one for each "auto"
+    models = read_catalog(
+        entries, files, (pins or Lock()) if lock and not damaged else None, cluster.nodes if cluster else ()
+    )
     desired = replace(cluster or Desired("", ()), models=models, commit=commit, root=files.root)
     if catalog:
         runtimes, jobs = (

@@ -9,7 +9,7 @@ from llmgw.config.jsonfile import parse_json, refuse
 from llmgw.config.problems import ConfigError, Problem
 from llmgw.config.schema import faults
 from llmgw.engines import ENGINES
-from llmgw.engines.memory import Estimate, Unknown
+from llmgw.engines.memory import CUDA_CONTEXT_MIB, Estimate, Unknown
 from llmgw.model.cards import class_gib
 from llmgw.model.codec import decode
 from llmgw.model.desired import Conflict, Node, Profile
@@ -63,9 +63,9 @@ def _too_heavy(profile: Profile, estimate: Estimate | None) -> Iterator[Conflict
     if not (estimate and profile.need):
         return
     weights = f"the weights alone take {estimate.weights} MiB of each GPU"
-    if profile.share_mib and estimate.weights > profile.share_mib:
+    if profile.share_mib and estimate.weights + CUDA_CONTEXT_MIB > profile.share_mib:
         fix = f"raise gpu_memory_mib from {profile.share_mib} to about {estimate.total}, or make it auto"
-        yield Conflict("gpu_memory_mib", f"{weights}; {fix}", fatal=False)
+        yield Conflict("gpu_memory_mib", f"{weights}, and CUDA up to {CUDA_CONTEXT_MIB}; {fix}", fatal=False)
     elif (gpu_class := profile.need.gpu_class) and estimate.weights > class_gib(gpu_class) * 1024:
         fix = "raise gpus_per_node, or choose a larger GPU or quantized weights"
-        yield Conflict("gpu_class", f"{weights}, which is more than a {gpu_class} has; {fix}", fatal=False)
+        yield Conflict("gpu_class", f"{weights}, which is more than the class {gpu_class} has; {fix}", fatal=False)

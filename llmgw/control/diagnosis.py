@@ -3,17 +3,19 @@
 import re
 from collections.abc import Sequence
 
+from llmgw.engines.base import Placed
+
 _NETWORK = "set HTTPS_PROXY, SSL_CERT_FILE, PIP_INDEX_URL, LLMGW_CONDA_CHANNEL or HF_ENDPOINT under env"
 # The first that matches any line wins, so those that name a root cause come before those that name its consequences.
 _KNOWN = [
     ("No space left|not enough disk|quota exceeded", "free some disk space, or point workdir at a larger disk"),
     (
         "driver .*(is too old|insufficient)|unsupported toolchain",
-        "upgrade the driver, or set engines.{engine}.version to a release for an older CUDA",
+        "upgrade the driver, or set {version} to a release for an older CUDA",
     ),
     (
         "no kernel image|not compatible with the current PyTorch|Unsupported gpu architecture",
-        "this build has no code for the GPU; set engines.{engine}.version or command to one that has",
+        "this build has no code for the GPU; set {version} or engines.{engine}.command to one that has",
     ),
     ("out of memory|OutOfMemory|less than desired GPU memory", "free some VRAM on that GPU, and run doctor again"),
     (
@@ -41,9 +43,12 @@ _KNOWN = [
     ),
     (
         "No matching distribution|ResolutionImpossible|No candidates were found|Cannot solve|couldn't find remote ref",
-        "check engines.{engine}.version and packages, and that the node's package mirrors have them",
+        "check {version} and the packages, and that the node's package mirrors have them",
     ),
-    ("cannot be run", "install it there, or remove engines.{engine}.command so that llmgw installs one"),
+    (
+        "cannot be run",
+        "see that it is there and executable, or remove engines.{engine}.command so that llmgw installs one",
+    ),
     ("was killed by signal 9", "the kernel may have run out of memory; see `dmesg`, and set MAX_JOBS: 2 under env"),
     ("was killed by signal 4", "the node's CPU lacks instructions that this build uses; set engines.{engine}.command"),
     (r"not (ready|done) after \d+s", "raise start_timeout on the profile or under policy"),
@@ -51,12 +56,16 @@ _KNOWN = [
 _ERROR = re.compile(r"\b(\w*(Error|Exception)|error|ERROR|fatal): ")
 
 
-def diagnose(engine: str, error: str, lines: Sequence[str], cause: str | None) -> tuple[str, str]:
+def diagnose(placed: Placed, error: str, lines: Sequence[str], cause: str | None) -> tuple[str, str]:
     """`error` is what the supervisor saw, and `cause` whose fault it took that to be."""
+    engine = placed.profile.engine
+    version = f"the version of profile {placed.profile.name}" if placed.profile.version else f"engines.{engine}.version"
+    said = [
+        line.strip() for line in lines if line.strip() and not line.startswith("llmgw: ") and "Warning:" not in line
+    ]
     for pattern, fix in _KNOWN:
-        if line := next((line for line in (error, *reversed(lines)) if re.search(pattern, line)), None):
-            return line.strip(), fix.format(engine=engine)
-    said = [line.strip() for line in lines if line.strip() and not line.startswith("llmgw: ")]
+        if line := next((line for line in (error, *reversed(said)) if re.search(pattern, line)), None):
+            return line, fix.format(engine=engine, version=version)
     telling = [line for line in said if _ERROR.search(line) and "See root cause above" not in line] or said
-    fix = _NETWORK if cause == "download" else f"read its log; another engines.{engine}.version may work"
-    return ": ".join([error, *telling[-1:]]), fix
+    usual = f"read its log, and check {f'engines.{engine}.command' if placed.settings.command else version}"
+    return ": ".join([error, *telling[-1:]]), _NETWORK if cause == "download" else usual

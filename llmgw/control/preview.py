@@ -8,14 +8,17 @@ from llmgw.control import launch as launches
 from llmgw.engines import ENGINES
 from llmgw.engines.base import Word
 from llmgw.model.cards import class_gib
-from llmgw.model.desired import Desired, Model, Node, Profile
+from llmgw.model.desired import Desired, Model, Node, NodeState, Profile
 from llmgw.model.plan import Start
 from llmgw.model.snapshot import Card, SeenNode, Snapshot
 from llmgw.planner.draft import Draft
-from llmgw.planner.drivers import usable_gpus
+from llmgw.planner.drivers import too_old, usable_gpus
+from llmgw.planner.plan import plan
+from llmgw.planner.predict import predict
 from llmgw.planner.slurm.lending import AS_IT_IS
 
 _OWN = {"http": "port", "dist": "rendezvous port", "rpc": "RPC port", "key": "API key that the node makes"}
+_Place = tuple[SeenNode, list[Card], list[str]]  # with notes
 
 
 @dataclass
@@ -38,11 +41,12 @@ class Preview:
 
 def previews(desired: Desired, snapshot: Snapshot, model: Model) -> Iterator[Preview]:
     serving = Draft(desired, snapshot, AS_IT_IS, {}).herds[model.name].serving
+    planned = predict(desired, snapshot, plan(desired, snapshot))
     for profile in model.profiles:
         engine = ENGINES[profile.engine]
         adapters: dict[str, Any] = {"adapters": serving.adapters} if serving and engine.chats else {}
         adapters |= {"lora_rank": serving.rank} if serving and engine.hot_loads else {}
-        for rank, (seen, cards, notes) in enumerate(_places(desired, snapshot, model, profile)):
+        for rank, (seen, cards, notes) in enumerate(_places(desired, planned, model, profile)):
             gpus = tuple(card.index for card in cards)
             about: dict[str, Any] = {"model": model.name, "profile": profile.name, "rank": rank, "parts": profile.nodes}
             step = Start(id=1, node=seen.name, reason="", replica="", gpus=gpus, source=None, **about, **adapters)
@@ -52,29 +56,35 @@ def previews(desired: Desired, snapshot: Snapshot, model: Model) -> Iterator[Pre
             yield _Describer(preview, seen).describe(launch)
 
 
-def _places(
-    desired: Desired, snapshot: Snapshot, model: Model, profile: Profile
-) -> list[tuple[SeenNode, list[Card], list[str]]]:
-    """For each part: where it runs now, or else where it could if the fleet were empty, or else made-up GPUs."""
+def _places(desired: Desired, snapshot: Snapshot, model: Model, profile: Profile) -> list[_Place]:
+    """For each part: where it runs, or else where it could if the fleet were empty, or else on made-up GPUs."""
     nodes = [node for node in desired.nodes if node.matches(model.node_selector)] or desired.nodes
-    running, possible = [], []
-    for node in nodes:
-        seen = snapshot.node_named.get(node.name) or SeenNode(node.name)
+    known = [(node, snapshot.node_named.get(node.name) or SeenNode(node.name, reachable=False)) for node in nodes]
+    known.sort(key=lambda pair: (not pair[1].reachable, pair[0].state is not NodeState.READY))
+    width = profile.gpus_per_node if profile.need else 0
+    running: dict[int, _Place] = {}
+    possible: list[_Place] = []
+    for node, seen in known:
         usable = usable_gpus(profile, node, seen)
         own = [r for r in seen.replicas if r.live and r.model == model.name and model.profile(r.profile) is profile]
         held = [card for card in usable if own and card.index in own[0].gpus]
         alike = ([card for card in usable if card.name == first.name] for first in usable)
-        width = profile.gpus_per_node if profile.need else 0
-        if own and len(held) == width:
-            running.append((own[0].rank, seen, held))
+        if own and len(held) == width and own[0].rank not in running:
+            running[own[0].rank] = seen, held, _silence(seen)
         elif (cards := next((one for one in alike if len(one) >= width), None)) or not width:
-            possible.append((seen, (cards or [])[:width]))
-    places = [*((seen, cards) for _, seen, cards in sorted(running, key=lambda part: part[0])), *possible]
+            possible.append((seen, (cards or [])[:width], _silence(seen)))
+    places = [*(running[rank] for rank in sorted(running)), *possible]
     if len(places) >= profile.nodes:
-        return [(seen, cards, []) for seen, cards in places[: profile.nodes]]
-    note = "too few nodes are known that could run it, so these GPUs are an example" if profile.need else None
-    examples = [_example(nodes[rank % len(nodes)], profile) for rank in range(profile.nodes)]
-    return [(seen, list(seen.gpus), [note] if note else []) for seen in examples]
+        return places[: profile.nodes]
+    reasons = [too_old(profile, node, seen.cuda, card) for node, seen in known for card in seen.gpus if profile.need]
+    reasons += [note for _, seen in known for note in _silence(seen)]
+    notes = ["no known node can run it, so this is an example; `llmgw plan` says why", *[*filter(None, reasons)][:1]]
+    examples = [_example(known[rank % len(known)][0], profile) for rank in range(profile.nodes)]
+    return [(seen, list(seen.gpus), notes) for seen in examples]
+
+
+def _silence(seen: SeenNode) -> list[str]:
+    return [] if seen.reachable else [f"{seen.name} is unreachable: {seen.error or 'the snapshot does not have it'}"]
 
 
 def _example(node: Node, profile: Profile) -> SeenNode:
@@ -82,7 +92,10 @@ def _example(node: Node, profile: Profile) -> SeenNode:
         return SeenNode(node.name)
     gib = class_gib(need.gpu_class) if need.gpu_class else need.min_memory_gb or 80
     mib = max(int(gib * 1024), profile.share_mib or 0, 1024)
-    name, capability = need.gpu_class or f"{mib // 1024} GiB", str(need.min_compute_capability or 9.0)
+    name, capability = (
+        f"an example {need.gpu_class or f'of {mib // 1024} GiB'}",
+        str(need.min_compute_capability or 9.0),
+    )
     gpus = (Card(at, f"<UUID of GPU {at}>", name, mib, 0, capability) for at in range(profile.gpus_per_node))
     return SeenNode(node.name, gpus=tuple(gpus))
 
@@ -141,7 +154,9 @@ class _Describer:
                 preview.links[name] = text(target)
                 return str(name)
             case {"need": "gguf", "weights": source} | {"need": "lora_gguf", "adapter": source}:
-                named = text(source)
+                named, python = text(source), need["python"]
+                if ".gguf" not in named:
+                    text(python)  # it is installed, with `packages`, for the conversion
                 return named if ".gguf" in named else f"<{named.strip('<>')} as GGUF>"
             case {"need": "embedding_batch", "tokens": tokens, "least": least}:
                 note = "the batch is smaller if the model's own context is, or if it pools by its last token"

@@ -46,7 +46,7 @@ def prove(desired: Desired, member: Member, seen: SeenNode, tell: Callable[[str]
     for placed in trials:
         engine, title = ENGINES[placed.profile.engine], _title(placed)
         if placed.cards or engine.installs_for_cpu or placed.settings.command:
-            findings = _run(desired, member, seen, placed, lambda doing, title=title: tell(f"{title}: {doing}"))  # type: ignore[misc]
+            findings = _run(desired, member, seen, placed, tell)
         else:
             fix = f'add "gpu: {{}}" to its profile, or set engines.{engine.name}.command'
             findings = iter([Finding("", Level.PROBLEM, "the build that llmgw installs needs a GPU", fix)])
@@ -97,7 +97,7 @@ def _run(
     try:
         for chunk in member.require_link().submit("trial", launch=launch, secrets=secrets).chunks():
             if "doing" in chunk:
-                tell(chunk["doing"])
+                tell(f"{placed.profile.engine} {_title(placed)}: {chunk['doing']}")
             for stage, result in sorted(chunk.get("stages", {}).items(), key=lambda item: [*_FAILED].index(item[0])):
                 yield _finding(placed, stage, result, chunk["log"])
     except Refused as refusal:
@@ -124,7 +124,7 @@ def _launch(placed: Placed, has_room: bool) -> Json:
 
 def _finding(placed: Placed, stage: str, result: Json, log: str) -> Finding:
     if "error" in result:
-        cause, fix = diagnose(placed.profile.engine, result["error"], result["lines"], result.get("cause"))
+        cause, fix = diagnose(placed, result["error"], result["lines"], result.get("cause"))
         if stage == "model" and result["cause"] == "download" and not result["error"].startswith("installing"):
             # A site that keeps its weights on the nodes need not reach the hub.
             return Finding("", Level.WARNING, f"it was not started, since {TINY_MODEL} is out of reach: {cause}", fix)

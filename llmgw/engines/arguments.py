@@ -11,6 +11,7 @@ from llmgw.model.desired import Profile
 Objection = tuple[str | tuple[str | int, ...], str]  # the profile's key, and what is wrong with it
 
 _SEVERAL = re.compile(r"--?[A-Za-z][\w.-]*(\s|=\S*\s+--?[A-Za-z])")
+_MULTIPLES = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
 _PLAIN_IN_YAML = re.compile(r"-{0,2}[A-Za-z0-9][\w./=-]*")
 
 
@@ -29,8 +30,9 @@ def value_of(profile: Profile, *flags: str) -> str | None:
 
 
 def number_of(profile: Profile, *flags: str) -> int | None:
-    value = value_of(profile, *flags) or ""
-    return int(value) if value.isdecimal() and len(value) < 12 else None
+    """vLLM also takes `32k` for 32,000 and `32K` for 32,768."""
+    found = re.fullmatch(r"(\d{1,9})([kKmM]?)", value_of(profile, *flags) or "")
+    return int(found[1]) * _MULTIPLES[found[2]] if found else None
 
 
 def has_flag(profile: Profile, *flags: str) -> bool:

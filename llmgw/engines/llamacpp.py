@@ -32,7 +32,7 @@ _CONTEXT_FLAGS, _SLOT_FLAGS, _BATCH_FLAGS = ("-c", "--ctx-size"), ("-np", "--par
 _POOLING_FLAGS = ("--embedding", "--embeddings", "--rerank", "--reranking")
 _OWN_FLAGS = {
     **dict.fromkeys(["--host", "--port", "--api-prefix", "--reuse-port"], "it listens on a loopback port"),
-    **dict.fromkeys(["--api-key", "--api-key-file", "--ssl-key-file"], "it is reached through SSH"),
+    **dict.fromkeys(["--api-key", "--api-key-file", "--ssl-key-file"], "API keys and TLS are set on the gateway"),
     **dict.fromkeys(["-m", "--model", "-mu", "--model-url", "-hf", "-hfr", "--hf-repo"], "use source"),
     **dict.fromkeys(["-a", "--alias"], "use the model's name and aliases"),
     **dict.fromkeys(["--lora", "--lora-scaled"], "use the model's adapters"),
@@ -75,9 +75,9 @@ class LlamaCpp(Engine):
     def own_flags(self, profile: Profile) -> Mapping[str, str]:
         flags = dict(_OWN_FLAGS)
         if profile.context_length or profile.max_concurrent:
-            flags |= dict.fromkeys(_CONTEXT_FLAGS, "it is context_length")
+            flags |= dict.fromkeys(_CONTEXT_FLAGS, "use context_length")
         if profile.max_concurrent:
-            flags |= dict.fromkeys(_SLOT_FLAGS, "it is max_concurrent")
+            flags |= dict.fromkeys(_SLOT_FLAGS, "use max_concurrent")
             flags |= dict.fromkeys(["-kvu", "--kv-unified"], "with max_concurrent each slot has a cache of its own")
         return flags
 

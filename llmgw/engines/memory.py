@@ -33,7 +33,7 @@ class Estimate:
 
 def geometry(pin: Pin) -> Geometry:
     if not pin.geometry:
-        raise Unknown("its metadata does not give its layers and heads")
+        raise Unknown("llmgw cannot size this kind of model from its metadata; give a number of MiB")
     return pin.geometry
 
 

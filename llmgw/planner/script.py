@@ -101,6 +101,8 @@ class Script:
             self.warnings.append(
                 f"{placement.model} will fail: the {profile.engine} that llmgw installs needs a card; {advice}"
             )
+        if any(conflict.key in ("gpu_memory_mib", "gpu_class") for conflict in profile.conflicts):
+            return steps  # the config's own warning says that it may not fit
         if profile.estimate and placement.slots:
             self._check_fit(placement, *profile.estimate)
         elif placement.share and placement.share < CUDA_CONTEXT_MIB:

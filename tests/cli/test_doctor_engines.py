@@ -5,7 +5,9 @@ import json
 import pytest
 
 from llmgw.control.diagnosis import diagnose
+from llmgw.engines.base import Placed
 from llmgw.engines.trial import TINY_MODEL
+from llmgw.model.desired import Node, Profile
 from tests.engines.test_comfyui import comfy
 from tests.support.live import ENGINE
 from tests.support.nvml import uuid
@@ -89,6 +91,7 @@ def test_vllm_on_the_cpu_is_not_installed_in_vain(live, tried):
     ],
 )
 def test_the_cause_is_the_line_that_names_it_and_not_the_last(line, fix):
+    placed, warned = Placed("m", Profile("p", "vllm", ""), Node("a", "a")), "UserWarning: out of memory soon"
     last = "RuntimeError: Engine core initialization failed. See root cause above."
-    cause, given = diagnose("vllm", "the engine exited with code 1", ["INFO loading", line, last], "engine")
+    cause, given = diagnose(placed, "the engine exited with code 1", [warned, line, last], "engine")
     assert cause.endswith(line) and fix in given

@@ -42,15 +42,26 @@ def test_each_profile_and_each_part_is_shown(site, capsys):
     ]
 
 
-def test_a_replica_that_runs_is_shown_on_its_own_gpu(site, capsys):
-    site.node("a", H100).node("b", H100, T4).model("m").apply()
+def test_a_replica_is_shown_on_the_gpu_that_the_plan_gives_it(site, capsys):
+    site.node("a", H100).node("b", H100, T4).model("m")
     [launch] = rendered(site, capsys, "--json")
     assert (launch["node"], launch["gpus"]) == ("b", ["1 (Tesla T4)"])
 
 
 def test_with_no_gpu_known_it_shows_an_example_and_says_so(site, capsys):
     out = rendered(site.node("a").model("m", gpu_class="h100-80g", gpu_memory_mib=41728), capsys)
-    assert "--gpu-memory-utilization 0.5000" in out and "these GPUs are an example" in out
+    assert "--gpu-memory-utilization 0.5000" in out and "GPU 0 (an example h100-80g)" in out
+
+
+def test_an_example_says_what_is_wrong_with_the_real_gpus(site, capsys):
+    assert "version: 0.19.1" in rendered(site.node("a", H100, seen={"cuda": "12.4"}).model("m"), capsys)
+
+
+def test_it_prefers_a_node_that_answers_and_says_when_there_is_none(site, capsys):
+    site.node("a").node("b").model("m", replicas=0, engine="llamacpp", gpu=None).silence("a")
+    assert "llamacpp on b" in rendered(site, capsys)
+    site.silence("b")
+    assert "a is unreachable" in rendered(site, capsys)
 
 
 def test_files_and_links_are_shown(site, capsys):

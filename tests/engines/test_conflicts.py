@@ -15,6 +15,8 @@ GEMMA = shapes.GEMMA_2_2B
     [
         (GEMMA, {"context_length": 32768}, "32768 tokens is more than the model's limit of 8192"),
         (GEMMA, {"args": ["--max-model-len", "32768"]}, "limit of 8192"),
+        (GEMMA, {"args": ["--max-model-len", "32K"]}, "32768 tokens is more"),
+        (GEMMA, {"context_length": 9000, "env": {"VLLM_ALLOW_LONG_MAX_MODEL_LEN": "0"}}, "limit of 8192"),
         (shapes.VICUNA_16K, {"context_length": 16385}, "limit of 16384"),
         (GEMMA, {"args": ["--dtype=half"]}, "refuses float16 for gemma2"),
         (shapes.QWEN_2_5_1_5B, {"gpus_per_node": 8}, "cannot be split over 8 GPUs; set tp: 4"),
@@ -75,7 +77,7 @@ def test_a_lock_file_that_does_not_know_the_rope_scaling_only_warns(site, locked
     [
         ({"engine": "llamacpp", "context_length": 200000}, "llama.cpp refuses longer requests"),
         ({"gpu_memory_mib": 9000}, "the weights alone take 15360 MiB"),
-        ({"gpu_class": "a100-8g"}, "more than a a100-8g has"),
+        ({"gpu_class": "a100-8g"}, "more than the class a100-8g has"),
     ],
 )
 def test_what_may_still_start_is_only_warned_of(locked, capsys, profile, said):

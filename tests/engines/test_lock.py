@@ -117,3 +117,14 @@ def test_geometry_is_read_from_the_head_of_a_gguf_file():
     assert geometry.of_gguf(lambda at: data[at : at + 7]) == Geometry(4, 2, 128, 512, 2, heads=8)
     with pytest.raises(ValueError, match="cut off"):
         geometry.of_gguf(lambda at: data[at:-3])
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda text: text[:50], lambda text: text.replace('"bytes": ', '"bytes": ' + "9" * 400)]
+)
+def test_a_damaged_lock_file_is_one_error(site, locked, damage):
+    locked(gpu_memory_mib="auto")
+    site.files["llmgw.lock"] = damage((site.folder / "llmgw.lock").read_text())
+    with pytest.raises(ConfigError) as refused:
+        site.desired()
+    assert [problem.file for problem in refused.value.problems] == ["llmgw.lock"]

@@ -103,7 +103,7 @@ class InstalledVllm:
         self.findings = live.model(engine="vllm", gpu={}).findings("vllm")
         self.prefix = live.installed(f"vLLM-{version}")
         [launch] = live.json("render", "m")["launches"]
-        [self.kernels] = live.workdir.glob(f"kernels/*/vLLM-{version}-*")
+        [self.kernels] = live.workdir.glob(f"kernels/*/{self.prefix.name}-*")
         filled = {f"<vLLM {version}>": self.prefix, "<kernel cache>": self.kernels, "<the node's PATH>": os.defpath}
         self.env = {name: _filled(value, filled) for name, value in launch["env"].items()}
         self.env |= {"HOME": str(live.root), "HF_HUB_OFFLINE": "1"}

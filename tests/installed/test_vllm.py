@@ -87,10 +87,11 @@ from huggingface_hub import snapshot_download
 model, port = snapshot_download(sys.argv[1], allow_patterns=["*.json", "*.txt"], local_dir=sys.argv[2]), sys.argv[3]
 body = json.dumps({"model": model, "messages": [{"role": "user", "content": "Hello"}]}).encode()
 url = f"http://127.0.0.1:{port}/v1/chat/completions/render"
+request = urllib.request.Request(url, body, {"Content-Type": "application/json"})
 with subprocess.Popen(["vllm", "launch", "render", model, "--host", "127.0.0.1", "--port", port]) as server:
     while server.poll() is None:
         try:
-            print(urllib.request.urlopen(urllib.request.Request(url, body, {"Content-Type": "application/json"})).read())
+            print(urllib.request.urlopen(request).read())
         except OSError as error:
             time.sleep(1)
             if not isinstance(error, urllib.error.HTTPError):
@@ -147,6 +148,11 @@ def test_it_counts_the_gpus_that_llmgw_books(vllm, site, split):
         assert (found.get("gpus"), found.get("sequences")) == (4 * split.get("nodes", 1), 16 // split["dp"]), found
 
 
+def split(tp):
+    """Over as many nodes, so that it does not count this one's GPUs."""
+    return ["-tp", str(tp), "--distributed-executor-backend", "mp", "--nnodes", str(tp)]
+
+
 def pin_of(config):
     kind = geometry.model_type_of(config), geometry.quantization_of(config)
     return Pin("0" * 40, 2**30, geometry.dtype_of(config), geometry.of_config(config), *kind)
@@ -159,7 +165,7 @@ def test_llmgw_refuses_only_what_vllm_refuses(vllm, tmp_path):
     asked += [(name, 1, 512, ("--dtype", "float16")) for name in ("GEMMA_2_2B", "GEMMA_3_4B", "MISTRAL_7B")]
     cases, fatal = [], []
     for at, (name, tp, tokens, args) in enumerate(asked):
-        flags = ["-tp", str(tp), "--distributed-executor-backend", "mp", "--nnodes", str(tp), *args, *NO_TOKENIZER]
+        flags = [*split(tp), *args, *NO_TOKENIZER]
         cases.append(
             ["serve", folder_with(shapes.ALL[name], tmp_path / str(at)), "--max-model-len", str(tokens), *flags]
         )
@@ -186,17 +192,20 @@ def test_the_estimate_covers_the_cache_that_vllm_insists_on(vllm, tmp_path, tp, 
     if vllm.version != ENGINE.default_version:
         pytest.skip("inside_vllm.py follows the default version's modules")
     configs, cases, estimates = {**shapes.ALL, **dict(published_configs())}, [], {}
+    seen = set()
     for name, config in configs.items():
-        if (pin := pin_of(config)).geometry:
+        pin = pin_of(config)
+        if pin.geometry and (pin.model_type, pin.geometry) not in seen:  # many differ only in their quantization
+            seen.add((pin.model_type, pin.geometry))
             context = min(tokens, pin.geometry.context_limit)
             profile = Profile("p", "vllm", "", need=Need(), gpus_per_node=tp, tp=tp, context_length=context)
             estimates[name] = ENGINE.estimate(profile, pin).cache
-            flags = ["-tp", str(tp), "--max-model-len", str(context), "--max-num-seqs", "32", "--language-model-only"]
+            flags = ["--max-model-len", str(context), "--max-num-seqs", "32", "--language-model-only", *split(tp)]
             cases.append(["serve", folder_with(config, tmp_path / name), *flags, *NO_TOKENIZER])
-    answers = dict(zip(estimates, vllm.ask("cache", cases, TRITON_ON, [H100] * tp), strict=True))
+    answers = dict(zip(estimates, vllm.ask("cache", cases, TRITON_ON), strict=True))
     needed = {name: found["cache_bytes"] / 2**20 for name, found in answers.items() if "error" not in found}
     print(
-        f"\ntp {tp}, {tokens} tokens: {len(configs)} configs, {len(estimates)} estimated, {len(needed)} built by vLLM"
+        f"\ntp {tp}, {tokens} tokens: {len(configs)} configs, {len(estimates)} distinct and estimated, {len(needed)} built by vLLM"
     )
     for name, found in answers.items():
         print(name, f"{estimates[name] / needed[name]:.3f}" if name in needed else found["error"].splitlines()[-2:])

@@ -107,6 +107,7 @@ int nvmlDeviceGetHandleByUUID(const char *uuid, Gpu **gpu) {
     return NOT_FOUND;
 }
 
+int nvmlInit(void) { return nvmlInitWithFlags(0); }
 int nvmlInit_v2(void) { return nvmlInitWithFlags(0); }
 const char *nvmlErrorString(int code) { return "an error of the stand-in"; }
 int nvmlSystemGetCudaDriverVersion(int *version) { *version = cuda; return OK; }

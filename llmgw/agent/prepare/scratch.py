@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -29,9 +30,13 @@ def furnished(
     return root
 
 
-def kernel_cache(context: Context, title: str) -> Path:
-    """It outlives the replica. Each machine and user has its own, since compilers' caches are not safe to share."""
-    name = cache.entry_name(title, context.launch["run_as"])
+def kernel_cache(context: Context, environment: Any) -> Path:
+    """It outlives the replica. Its build files name their compilers, so each environment and toolkit has its own.
+
+    So does each machine and user, since compilers' caches are not safe to share.
+    """
+    title = Path(context.resolve(environment)).name
+    name = cache.entry_name(title, os.environ.get("CUDA_HOME"), context.launch["run_as"])
     return context.account.folder(context.folder.home.workdir / "kernels" / machine_name() / name)
 
 

@@ -27,7 +27,7 @@ def configure(parser: ArgumentParser) -> None:
     )
 
 
-def run(args: Namespace) -> int:
+def run(args: Namespace) -> None:
     origin = options.origin(args)
     if origin.is_git:
         raise LlmgwError(f"lock writes {LOCK_FILE}, so -C must be a folder, with no --ref: clone the repo first")
@@ -47,9 +47,10 @@ def run(args: Namespace) -> int:
     else:
         pins = f"{count(len(lock.sources), 'source')} and {count(len(lock.engines), 'engine')}"
         show([[f"{LOCK_FILE} pins {pins}; ", "it is unchanged." if lock == old else "commit it."]])
-    desired = load(root, repo)  # raises if some "auto" still cannot be worked out
-    warn(desired.warnings)
-    return int(any(profile.obstacle for model in desired.models for profile in model.profiles))
+    locked = load(root, repo)  # raises if some "auto" still cannot be worked out
+    warn(locked.warnings)
+    if blocked := sum(bool(profile.obstacle) for model in locked.models for profile in model.profiles):
+        raise LlmgwError(f"{count(blocked, 'profile')} cannot start with these weights")
 
 
 def _tell(source: str, pin: Pin) -> None:

@@ -30,7 +30,7 @@ _DATA_PARALLEL = {
 }
 _OWN_FLAGS = {
     **dict.fromkeys(["--host", "--port", "--uds", "--grpc"], "it listens for HTTP on a loopback port"),
-    **dict.fromkeys(["--api-key", "--ssl-keyfile"], "it is reached through SSH"),
+    **dict.fromkeys(["--api-key", "--ssl-keyfile"], "API keys and TLS are set on the gateway"),
     **dict.fromkeys(
         ["--gpu-memory-utilization", "--device-memory-utilization", "--kv-cache-memory-bytes"], "use gpu_memory_mib"
     ),
@@ -67,7 +67,7 @@ class Vllm(Engine):
             "VLLM_NO_USAGE_STATS": "1",
             "VLLM_ENGINE_READY_TIMEOUT_S": str(ceil(placed.start_timeout)),  # or it gives up after ten minutes
             **placed.key("VLLM_API_KEY"),
-            **({} if settings.command else install.compiler_env(placed, version, prefix)),
+            **({} if settings.command else install.compiler_env(placed, prefix)),
         }
         rank: Word = "0"
         if placed.adapters or placed.lora_rank:
@@ -108,9 +108,9 @@ class Vllm(Engine):
         if profile.nodes > 1 and value_of(profile, "--distributed-executor-backend") != "mp":
             flags["--distributed-executor-backend"] = "a replica that spans nodes runs on mp"
         if profile.context_length:
-            flags["--max-model-len"] = "it is context_length"
+            flags["--max-model-len"] = "use context_length"
         if profile.max_concurrent:
-            flags["--max-num-seqs"] = "it is max_concurrent"
+            flags["--max-num-seqs"] = "use max_concurrent"
         return flags
 
     def objections(self, profile: Profile) -> Iterator[Objection]:
@@ -119,11 +119,12 @@ class Vllm(Engine):
         whole, of_a_rank = f"the replica's {gpus} GPUs (gpus_per_node times nodes)", gpus // profile.dp
         if gpus % profile.dp:
             yield "dp", f'"dp" must divide {whole}, and {profile.dp} does not'
+        elif of_a_rank % profile.gpus_per_node and profile.gpus_per_node % of_a_rank:
+            fix = "choose a dp that gives each rank whole nodes, or an equal part of one"
+            yield "dp", f"each data-parallel rank would have {of_a_rank} GPUs, which splits a node unevenly; {fix}"
         elif of_a_rank % profile.tp:
             times = ' times "dp"' if profile.dp > 1 else ""
             yield "tp", f'"tp"{times} must divide {whole}, and {profile.tp * profile.dp} does not'
-        elif of_a_rank % profile.gpus_per_node and profile.gpus_per_node % of_a_rank:
-            yield "dp", f"each data-parallel rank would have {of_a_rank} GPUs, which splits a node between two ranks"
 
     def addressed(self, model: str, adapter: str | None, loaded: Mapping[str, str]) -> dict[str, Any]:
         return {"model": _served_name(model, loaded[adapter]) if adapter else model}

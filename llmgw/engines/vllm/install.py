@@ -22,7 +22,7 @@ def release(version: str) -> list[int]:
 
 
 def requirement(version: str) -> Requirement:
-    return CUDA_13 if release(version) >= _FIRST_FOR_CUDA_13 else _FOR_CUDA_12
+    return _FOR_CUDA_12 if [] < release(version) < _FIRST_FOR_CUDA_13 else CUDA_13
 
 
 def environment(version: str, packages: tuple[str, ...]) -> Word:
@@ -32,9 +32,9 @@ def environment(version: str, packages: tuple[str, ...]) -> Word:
     return need("python", title=f"vLLM {version}", specs=specs, packages=[f"vllm[audio]=={version}", *packages])
 
 
-def compiler_env(placed: Placed, version: str, prefix: Word) -> dict[str, Word]:
+def compiler_env(placed: Placed, prefix: Word) -> dict[str, Word]:
     """Leads vLLM to the environment's own compilers, whatever the node has, and to a lasting kernel cache."""
-    kernels = need("kernels", title=f"vLLM {version}")
+    kernels = need("kernels", environment=prefix)
     env: dict[str, Word] = {"CC": [prefix, "/bin/gcc"], "CXX": [prefix, "/bin/g++"]}
     if "CUDA_HOME" not in placed.env:
         # conda keeps CUDA's headers, and the stub to link libcuda against, where only its nvcc looks by itself.

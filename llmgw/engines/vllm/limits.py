@@ -32,14 +32,16 @@ def _may_read_gguf(profile: Profile, node: Node) -> bool:
 def _context(profile: Profile, shape: Geometry, nodes: Sequence[Node]) -> Iterator[Conflict]:
     key = "context_length" if profile.context_length else "args"
     asked, limit = profile.context_length or number_of(profile, "--max-model-len"), shape.context_limit
-    if not (asked and limit and asked > limit) or _ALLOW_LONG in profile.env:
-        return
-    if not any(_ALLOW_LONG in node.env for node in nodes):
+    if asked and limit and asked > limit and not any(_allows_long(profile, node) for node in nodes):
         message = f"a context of {asked} tokens is more than the model's limit of {limit}; "
         if shape.complete:
             yield Conflict(key, message + "lower it, or extend the limit with --hf-overrides in args")
         else:  # RoPE scaling may raise the limit
             yield Conflict(key, message + "lower it, or run `llmgw lock` to read the limit anew", fatal=False)
+
+
+def _allows_long(profile: Profile, node: Node) -> bool:
+    return str({**node.env, **profile.env}.get(_ALLOW_LONG)).strip().lower() in ("1", "true")
 
 
 def _split(profile: Profile, shape: Geometry) -> Iterator[Conflict]:
