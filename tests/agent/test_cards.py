@@ -96,7 +96,7 @@ def test_a_gpu_whose_vram_is_unknown_is_not_used(live, driver, trait, said):
 def test_under_wsl_an_engines_own_vram_does_not_count_as_used_by_others(live, driver):
     live.node(**driver.cards((*RTX3090, "wsl")))
     live.model(gpu={}, gpu_memory_mib=9000, env={"STANDIN_HOLDS": "8000"}).apply()
-    assert live.seen()["gpus"][0]["foreign_mib"] == 0
+    assert live.ready() and live.seen()["gpus"][0]["foreign_mib"] == 0
 
 
 def test_engines_get_their_cards_by_uuid(live, driver):
