@@ -204,9 +204,7 @@ def test_the_estimate_covers_the_cache_that_vllm_insists_on(vllm, tmp_path, tp, 
             cases.append(["serve", folder_with(config, tmp_path / name), *flags, *NO_TOKENIZER])
     answers = dict(zip(estimates, vllm.ask("cache", cases, TRITON_ON), strict=True))
     needed = {name: found["cache_bytes"] / 2**20 for name, found in answers.items() if "error" not in found}
-    print(
-        f"\ntp {tp}, {tokens} tokens: {len(configs)} configs, {len(estimates)} distinct and estimated, {len(needed)} built by vLLM"
-    )
+    print(f"\ntp {tp}, {tokens} tokens: {len(configs)} configs, {len(estimates)} distinct, {len(needed)} built")
     for name, found in answers.items():
         print(name, f"{estimates[name] / needed[name]:.3f}" if name in needed else found["error"].splitlines()[-2:])
     assert set(shapes.ALL) <= set(needed)
