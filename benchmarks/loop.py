@@ -16,10 +16,10 @@ from unittest.mock import patch
 
 from benchmarks.measure import LLMGW, in_turns, once, pip_program
 from llmgw.config.load import load
-from llmgw.control.fleet import Fleet
-from llmgw.control.loop.feed import Feed
-from llmgw.control.loop.loop import Loop
+from llmgw.control.fleet.connections import Fleet
+from llmgw.control.loop.controller import Controller
 from llmgw.control.loop.monitor import Monitor
+from llmgw.control.loop.poller import ConfigPoller
 from llmgw.model.codec import read_time
 from llmgw.source.origin import Origin
 from tests.support.lab import Lab
@@ -144,12 +144,12 @@ def memory(root, passes=10_000):
     """Every pass observes, plans and measures, with its links pinging meanwhile."""
     with Sshd(root / "sshd", "MaxStartups 300") as sshd, Live(root) as live:
         _many(live, sshd, 200).push()
-        feed = Feed(Origin(live.source), root / "cache", 30)
-        feed.start()
+        poller = ConfigPoller(Origin(live.source), root / "cache", 30)
+        poller.start()
         monitor, fleet = Monitor(None), Fleet(load(live.folder), watch=True)
-        loop = Loop(feed, fleet, monitor)
-        eventually(lambda: loop.turn() or (monitor.snapshot and monitor.snapshot.record.applied), 300)
-        with patch("llmgw.control.loop.loop.PLAN_AT_LEAST_EVERY", 0):
+        loop = Controller(poller, fleet, monitor)
+        eventually(lambda: loop.turn() or (monitor.snapshot and monitor.snapshot.cluster_state.applied), 300)
+        with patch("llmgw.control.loop.controller.PLAN_AT_LEAST_EVERY", 0):
             loop.due_at = 0
             for number in range(1, passes + 1):
                 loop.turn()

@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=../schemas/model.schema.json
-# A small chat model that shares a card with others.
+# A small chat model that shares a GPU with others.
 name: chat-small
 source: hf://Qwen/Qwen2.5-1.5B-Instruct
 aliases: [Qwen/Qwen2.5-1.5B-Instruct]

@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=../schemas/model.schema.json
-# fp8 weights on cards that compute in fp8, and 16-bit weights on the others.
+# fp8 weights on GPUs that compute in fp8, and 16-bit weights on the others.
 name: chat
 source: hf://Qwen/Qwen3-8B
 replicas: 3

@@ -1,10 +1,10 @@
 # yaml-language-server: $schema=../schemas/model.schema.json
-# Embeddings: on a sliver of a card if one is free, else on a CPU.
+# Embeddings: on a sliver of a GPU if one is free, else on a CPU.
 name: embed
 source: hf://sentence-transformers/all-MiniLM-L6-v2
 replicas: 2
 profiles:
-  - name: card
+  - name: GPU
     engine: llamacpp
     priority: 10
     gpu: {}

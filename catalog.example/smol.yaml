@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=../schemas/model.schema.json
-# A chat model that needs no card.
+# A chat model that needs no GPU.
 name: smol
 source: hf://HuggingFaceTB/SmolLM2-135M-Instruct
 profiles:

@@ -112,13 +112,13 @@ def free_port(usual: int | None = None) -> tuple[int, socket.socket]:
     raise Refusal(f"no port is free outside the ephemeral range {low}-{high} (net.ipv4.ip_local_port_range)")
 
 
-def doorbell(home: Home) -> socket.socket:
+def change_listener(home: Home) -> socket.socket:
     """Receives a datagram whenever a record of this home changes."""
     bell = take(f"bell:{home.identity}:{_unique()}")
-    return bell or doorbell(home)
+    return bell or change_listener(home)
 
 
-def ring(home: Home) -> None:
+def notify_change(home: Home) -> None:
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
         sender.setblocking(False)
         for name in _held(f"bell:{home.identity}:"):

@@ -20,17 +20,17 @@ def _meminfo(key: str) -> int:
     return int(Path("/proc/meminfo").read_text().partition(f"{key}:")[2].split()[0]) // 1024
 
 
-def cards(own_pids: Collection[int] = (), booked: Mapping[str, int | None] | None = None) -> Json:
+def read_gpus(own_pids: Collection[int] = (), booked: Mapping[str, int | None] | None = None) -> Json:
     """`gpus`, with `cuda` or `driver_error`. `booked` has our replicas' MiB by UUID; None is a whole GPU."""
     reading = nvml.DRIVER.read()
-    found = {"gpus": [_card(gpu, own_pids, booked or {}) for gpu in reading.gpus]}
+    found = {"gpus": [_gpu(gpu, own_pids, booked or {}) for gpu in reading.gpus]}
     details = {"cuda": reading.cuda, "driver_error": reading.error, "driver_seconds": reading.slow_start}
     return {**found, **{key: value for key, value in details.items() if value}}
 
 
-def _card(gpu: nvml.Gpu, own_pids: Collection[int], booked: Mapping[str, int | None]) -> Json:
-    card = {"index": gpu.index, "uuid": gpu.uuid, "name": gpu.name, "compute_capability": gpu.capability}
-    card["minor"] = None if gpu.minor == gpu.index else gpu.minor
+def _gpu(gpu: nvml.Gpu, own_pids: Collection[int], booked: Mapping[str, int | None]) -> Json:
+    report = {"index": gpu.index, "uuid": gpu.uuid, "name": gpu.name, "compute_capability": gpu.capability}
+    report["minor"] = None if gpu.minor == gpu.index else gpu.minor
     held = {pid: size // MIB for pid, size in gpu.processes.items()}
     if gpu.memory:
         total, used = (size // MIB for size in gpu.memory)
@@ -44,9 +44,9 @@ def _card(gpu: nvml.Gpu, own_pids: Collection[int], booked: Mapping[str, int | N
         # What we booked is then taken to be ours.
         ours, held = booked[gpu.uuid] or total, {}
     foreign = sorted((-mib, pid) for pid, mib in held.items() if pid not in own_pids)
-    card.update(memory_mib=total, foreign_mib=max(0, used - ours), own_mib=ours, error=gpu.error)
-    return {**card, "foreign_processes": [procs.describe(pid) for _, pid in foreign[:4]]}
+    report.update(memory_mib=total, foreign_mib=max(0, used - ours), own_mib=ours, error=gpu.error)
+    return {**report, "foreign_processes": [procs.describe(pid) for _, pid in foreign[:4]]}
 
 
 def used_mib(uuids: Collection[str]) -> int:
-    return sum(card["foreign_mib"] for card in cards()["gpus"] if card["uuid"] in uuids)
+    return sum(gpu["foreign_mib"] for gpu in read_gpus()["gpus"] if gpu["uuid"] in uuids)

@@ -40,7 +40,7 @@ class Home:
         self.records = folder / "records"
         self.replicas = self.records / "replicas"
         self.scratch = folder / "scratch"
-        self.shelf = folder / "shelf"
+        self.artifacts = folder / "shelf"
         self.identity = short_hash(folder, os.geteuid())
 
     @classmethod

@@ -11,13 +11,13 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from llmgw.agent import hardware, procs
-from llmgw.agent.shelf import Shelf
+from llmgw.agent.artifacts import ArtifactStore
 from llmgw.agent.supervisor import Supervisor, death
 from llmgw.agent.wire import Json, Refusal
 
 CURVE_POINTS = 100
 CHECK_SHARE_EVERY = 5.0
-LONGEST_TURN = 120.0  # for which it keeps engines from loading onto its cards, if it reports no step
+LONGEST_TURN = 120.0  # for which it keeps engines from loading onto its GPUs, if it reports no step
 _FIGURES = ("step", "steps", "loss", "held_out_loss", "peak_mib")
 
 
@@ -77,9 +77,9 @@ class JobSupervisor(Supervisor):
 
     def _check_share(self) -> None:
         share = self.launch["replica"].get("share_mib")
-        for card in hardware.cards({p.pid for p in self.folder.processes()})["gpus"] if share else ():
-            if card["own_mib"] > share:
-                raise Refusal(f"it holds {card['own_mib']} MiB of card {card['index']}, and its share is {share}")
+        for gpu in hardware.read_gpus({p.pid for p in self.folder.processes()})["gpus"] if share else ():
+            if gpu["own_mib"] > share:
+                raise Refusal(f"it holds {gpu['own_mib']} MiB of GPU {gpu['index']}, and its VRAM limit is {share}")
 
     def _read_progress(self) -> None:
         """A line that is not as it should be is passed over: it is the user's script that writes them."""
@@ -107,7 +107,7 @@ class JobSupervisor(Supervisor):
             training["curve"] = curve if len(curve) <= 1.5 * CURVE_POINTS else curve[::-2][::-1]
 
     def _keep(self, output: Path, follow: bool = False) -> None:
-        item, shelf = self.launch["output"], Shelf(self.folder.home.shelf)
+        item, artifacts = self.launch["output"], ArtifactStore(self.folder.home.artifacts)
         if not item:
             return
         self._note(message="putting away what it made")
@@ -118,9 +118,9 @@ class JobSupervisor(Supervisor):
             extra["llmgw.json"] = (json.dumps(about, indent=1) + "\n").encode()
         try:
             shared = self.launch["shared"] and Path(self.launch["shared"])
-            (Shelf(shared) if shared else shelf).seal(item, output, extra, follow)
+            (ArtifactStore(shared) if shared else artifacts).seal(item, output, extra, follow)
             if shared:
-                shelf.link(item, shared)
+                artifacts.link(item, shared)
         except OSError as error:
             raise Refusal(f"what it made cannot be kept: {error}", "node") from None
 
@@ -142,7 +142,7 @@ class JobSupervisor(Supervisor):
         done = state == "stopped" and not self.folder.read("stop")
         with suppress(OSError, Refusal):
             if not done and self.engine and self.launch["checkpoint"] and any(checkpoint.iterdir()):
-                Shelf(self.folder.home.shelf).seal(self.launch["checkpoint"], checkpoint)
+                ArtifactStore(self.folder.home.artifacts).seal(self.launch["checkpoint"], checkpoint)
         if not message.startswith("what it made cannot be kept"):
             shutil.rmtree(self.folder.scratch, ignore_errors=True)
         super()._end("done" if done else state, message, **details)

@@ -10,12 +10,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from llmgw.agent import claims, fleetrecord, nvml, procs, records, replicas
+from llmgw.agent import claims, cluster_state, nvml, procs, records, replicas
+from llmgw.agent.artifacts import ArtifactStore
 from llmgw.agent.home import Home
 from llmgw.agent.lease import Lease
 from llmgw.agent.replica import ENDED, Folder
 from llmgw.agent.reporter import Reporter
-from llmgw.agent.shelf import Shelf
 from llmgw.agent.wire import Json, Refusal, frame, unframe
 
 _SPENT = re.compile(r".+\.(files|dataset|model|checkpoint\d+)")  # never an artifact, whose name ends in a digest
@@ -109,20 +109,20 @@ class Operations:
 
     def read_record(self) -> Json:
         with self._home.lock():
-            return {"entries": fleetrecord.read(self._home), "stamp": fleetrecord.stamp(self._home)}
+            return {"entries": cluster_state.read(self._home), "stamp": cluster_state.stamp(self._home)}
 
     def merge_record(self, entries: Json, now: float) -> list[str | None]:
         """The stamps before and after, by which a controller knows whether it missed somebody else's entries."""
         with self._home.lock():
-            before = fleetrecord.stamp(self._home)
-            fleetrecord.merge(self._home, entries, now)
-            claims.ring(self._home)
-            return [before, fleetrecord.stamp(self._home)]
+            before = cluster_state.stamp(self._home)
+            cluster_state.merge(self._home, entries, now)
+            claims.notify_change(self._home)
+            return [before, cluster_state.stamp(self._home)]
 
     def discard_record(self, stamp: str) -> None:
         with self._home.lock():
-            if fleetrecord.stamp(self._home) == stamp:
-                fleetrecord.discard(self._home)
+            if cluster_state.stamp(self._home) == stamp:
+                cluster_state.discard(self._home)
 
     def take_lease(self, epoch: int, holder: Json, ttl: float, outrank: bool = False) -> Json:
         self._presence = self._presence or claims.presence(self._home, self._node)
@@ -131,7 +131,7 @@ class Operations:
             self._lease.take(epoch, holder, ttl, outrank)
             with suppress(OSError):
                 self._slurm.remember()
-            claims.ring(self._home)
+            claims.notify_change(self._home)
             return self._reporter.report()
 
     def release_lease(self) -> None:
@@ -140,7 +140,7 @@ class Operations:
             self._presence = None
             with self._home.lock():
                 self._lease.release()
-            claims.ring(self._home)
+            claims.notify_change(self._home)
 
     # Changing needs the lease. Each answers with the report that follows from it.
 
@@ -168,7 +168,7 @@ class Operations:
             for id in ids:
                 replicas.forget(self._home, id)
                 if _SPENT.fullmatch(id):
-                    Shelf(self._home.shelf).drop(id)
+                    ArtifactStore(self._home.artifacts).drop(id)
             return self._reporter.report(fresh=False)
 
     def release(self, id: str) -> Json:
@@ -187,11 +187,11 @@ class Operations:
 
         if "piece" in args:
             args["piece"] = base64.b64decode(args["piece"])
-        answer = getattr(Shelf(self._home.shelf), method)(item, **args)
+        answer = getattr(ArtifactStore(self._home.artifacts), method)(item, **args)
         return base64.b64encode(answer).decode() if isinstance(answer, bytes) else answer
 
     def shelf_link(self, item: str, shared: str) -> bool:
-        return Shelf(self._home.shelf).link(item, Path(shared))
+        return ArtifactStore(self._home.artifacts).link(item, Path(shared))
 
     def evict(self, weights: Json) -> list[str]:
         from llmgw.agent.prepare import eviction
@@ -216,7 +216,7 @@ class Operations:
         from llmgw.agent.slurm import configure
 
         with self._fenced():
-            configure.begin(self._home, order, ended=lambda: claims.ring(self._home))
+            configure.begin(self._home, order, ended=lambda: claims.notify_change(self._home))
             return self._reporter.report(fresh=False)
 
     def munge_key(self) -> str:

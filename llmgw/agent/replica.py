@@ -40,7 +40,7 @@ class Folder:
 
     def write(self, name: str, record: Json, *, durable: bool = True) -> None:
         records.write(self.path / f"{name}.json", record, durable=durable)
-        claims.ring(self.home)
+        claims.notify_change(self.home)
 
     def require(self) -> Json:
         launch = self.read("launch")
@@ -55,7 +55,7 @@ class Folder:
         (self.path / "launch.json").unlink(missing_ok=True)
         shutil.rmtree(self.scratch, ignore_errors=True)
         shutil.rmtree(self.path, ignore_errors=True)
-        claims.ring(self.home)
+        claims.notify_change(self.home)
 
     def processes(self) -> set[procs.Process]:
         """Everything that runs for this replica, less its supervisor."""

@@ -13,7 +13,7 @@ from contextlib import suppress
 from llmgw.agent import claims, hardware, nvml, procs
 from llmgw.agent.home import Home
 from llmgw.agent.replica import ENDED, Folder, ended
-from llmgw.agent.rules import WHOLE_CARD_FOREIGN_MIB
+from llmgw.agent.rules import IDLE_GPU_MIB
 from llmgw.agent.wire import MOVED, Json, Refusal, frame
 
 WAKE = signal.SIGURG  # ignored by default, so it cannot kill a supervisor that has not set its handler yet
@@ -22,7 +22,7 @@ _IF_KNOWN = ("training", "adapters", "lora_rank", "ranks", "refused")
 
 
 def listing(home: Home, node: str) -> list[Json]:
-    """Every replica as it truly is, after mending what a crash left half done. No serving engine is touched."""
+    """Every replica as it truly is, after fixing what a crash left half done. No serving engine is touched."""
     views = (_view(folder, node) for folder in Folder.all(home))
     return [view for view in views if view]
 
@@ -102,13 +102,13 @@ def _supervise(folder: Folder, node: str, status: Json, handover: Json, held: li
     return status
 
 
-def cards(home: Home) -> Json:
-    """The cards, with what this cluster's engines hold left out of `foreign_mib`."""
+def gpu_report(home: Home) -> Json:
+    """The GPUs, with what this cluster's engines hold left out of `foreign_mib`."""
     live = list(_live(home)) if nvml.is_installed() else []
     roots = [procs.recorded(status, role) for _, status in live for role in ("supervisor", "engine")]
     own = {process.pid for process in procs.family(roots, [launch["mark"] for launch, _ in live])} if live else set()
-    found = hardware.cards(own, _booked(launch for launch, status in live if status.get("engine")))
-    return {**found, "gpus": [{**card, "own_mib": None} for card in found["gpus"]]}  # it would be news at every look
+    found = hardware.read_gpus(own, _booked(launch for launch, status in live if status.get("engine")))
+    return {**found, "gpus": [{**gpu, "own_mib": None} for gpu in found["gpus"]]}  # it would be news at every look
 
 
 def _live(home: Home) -> Iterable[tuple[Json, Json]]:
@@ -128,25 +128,25 @@ def _booked(launches: Iterable[Json]) -> dict[str, int | None]:
 
 
 def _check_room(home: Home, launch: Json) -> None:
-    report = cards(home)
-    present = {card.get("uuid"): card for card in report["gpus"]}
+    report = gpu_report(home)
+    present = {gpu.get("uuid"): gpu for gpu in report["gpus"]}
     booked = _booked(other for other, _ in _live(home))
     share = launch["replica"].get("share_mib")
     for uuid in launch["cards"]:
-        card = present.get(uuid)
-        if not card or card.get("error"):
+        gpu = present.get(uuid)
+        if not gpu or gpu.get("error"):
             raise Refusal(
-                f"card {uuid} cannot be used: {(card or {}).get('error') or report.get('driver_error', 'it is gone')}"
+                f"GPU {uuid} cannot be used: {(gpu or {}).get('error') or report.get('driver_error', 'it is gone')}"
             )
-        holders = ", ".join(card["foreign_processes"]) or "other processes"
+        holders = ", ".join(gpu["foreign_processes"]) or "other processes"
         if uuid in booked and not (share and booked[uuid]):
-            raise Refusal(f"card {card['index']} is no longer free: a replica or a job is on it")
-        if not share and card["foreign_mib"] > WHOLE_CARD_FOREIGN_MIB:
-            raise Refusal(f"card {card['index']} is no longer free: {card['foreign_mib']} MiB are held by {holders}")
-        free = card["memory_mib"] - card["foreign_mib"] - launch["reserve_mib"] - (booked.get(uuid) or 0)
+            raise Refusal(f"GPU {gpu['index']} is no longer free: a replica or a job is on it")
+        if not share and gpu["foreign_mib"] > IDLE_GPU_MIB:
+            raise Refusal(f"GPU {gpu['index']} is no longer free: {gpu['foreign_mib']} MiB are used by {holders}")
+        free = gpu["memory_mib"] - gpu["foreign_mib"] - launch["reserve_mib"] - (booked.get(uuid) or 0)
         if share and share > free:
-            foreign = f"; {card['foreign_mib']} MiB are held by {holders}" if card["foreign_mib"] else ""
-            raise Refusal(f"card {card['index']} has {max(free, 0)} MiB free now, and {share} are needed{foreign}")
+            foreign = f"; {gpu['foreign_mib']} MiB are used by {holders}" if gpu["foreign_mib"] else ""
+            raise Refusal(f"GPU {gpu['index']} has {max(free, 0)} MiB free now, and {share} are needed{foreign}")
 
 
 def start(home: Home, node: str, launch: Json, secrets: dict[str, str]) -> None:

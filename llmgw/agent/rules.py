@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import re
 
-WHOLE_CARD_FOREIGN_MIB = 1024
+IDLE_GPU_MIB = 1024
 OWN_REASON = "llmgw:"
 DRAIN_REASON = f"{OWN_REASON} serving models"
 # Slurm's own words for a node that it lost sight of. Any other reason is a person's, or names a fault.
 _ABSENCES = ("Not responding", "Node unexpectedly rebooted")
 
 
-class Standing:
+class SlurmNodeState:
     """A node's state and reason in Slurm, and the number of its jobs, read for what they allow."""
 
     def __init__(self, state: str | None, reason: str | None, jobs: int | None) -> None:

@@ -130,10 +130,10 @@ class Supervisor:
         self._note(gated=False)
 
     def _wait_for_turn(self, turns: ExitStack) -> None:
-        """An engine sizes itself by the memory that is free, so two must not load onto one card at once."""
+        """An engine sizes itself by the memory that is free, so two must not load onto one GPU at once."""
         for uuid in sorted(self.launch["cards"]):
             while not (turn := claims.take(f"card:{uuid}")):
-                self._note(message="waiting for another engine to finish loading onto its card", progress=None)
+                self._note(message="waiting for another engine to finish loading onto its GPU", progress=None)
                 self._pause(0.2)
             turns.enter_context(turn)
 

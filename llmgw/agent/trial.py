@@ -74,7 +74,7 @@ class TrialSupervisor(Supervisor):
         self._begin("answer")
         for exchange in trial["exchanges"]:
             self._ask(exchange)
-        gpus = hardware.cards({process.pid for process in self.folder.processes()})["gpus"]
+        gpus = hardware.read_gpus({process.pid for process in self.folder.processes()})["gpus"]
         self._record("answer", held={gpu["uuid"]: gpu["own_mib"] for gpu in gpus if gpu["own_mib"]})
         procs.kill_all(self.folder.processes, patience=10)
 

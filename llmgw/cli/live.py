@@ -6,9 +6,9 @@ from contextlib import contextmanager
 
 from llmgw.cli import options
 from llmgw.control.apply import require_a_node
-from llmgw.control.fleet import Fleet
-from llmgw.control.observe import Observer
-from llmgw.control.record import Record
+from llmgw.control.fleet.connections import Fleet
+from llmgw.control.fleet.observe import Observer
+from llmgw.control.fleet.state import ReplicatedState
 from llmgw.model.desired import Desired
 from llmgw.model.snapshot import Snapshot
 
@@ -26,10 +26,10 @@ def observe(desired: Desired) -> Snapshot:
 
 
 @contextmanager
-def requesting(args: Namespace, *, catalog: bool = False) -> Iterator[tuple[Fleet, Record]]:
-    """For leaving a request in the fleet record, which must work with git down or its newest commit broken."""
+def requesting(args: Namespace, *, catalog: bool = False) -> Iterator[tuple[Fleet, ReplicatedState]]:
+    """For leaving a request in the cluster state, which must work with git down or its newest commit broken."""
     with connected(options.read_config_anyhow(args, catalog=catalog)) as fleet:
         require_a_node(fleet)
-        record = Record(fleet)
-        record.read()
-        yield fleet, record
+        cluster_state = ReplicatedState(fleet)
+        cluster_state.read()
+        yield fleet, cluster_state

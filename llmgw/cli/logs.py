@@ -7,20 +7,20 @@ from contextlib import suppress
 from queue import SimpleQueue
 
 from llmgw.cli.render.output import show
-from llmgw.control.member import Member
+from llmgw.control.fleet.session import NodeSession
 from llmgw.model.errors import LlmgwError
 
 
-def print_logs(sources: list[tuple[Member, str]], args: Namespace) -> None:
-    heard: SimpleQueue[tuple[Member, str, list[str]] | LlmgwError | None] = SimpleQueue()
+def print_logs(sources: list[tuple[NodeSession, str]], args: Namespace) -> None:
+    heard: SimpleQueue[tuple[NodeSession, str, list[str]] | LlmgwError | None] = SimpleQueue()
 
-    def read(member: Member, id: str) -> None:
+    def read(session: NodeSession, id: str) -> None:
         try:
-            for lines in member.require_link().submit("logs", id=id, lines=args.lines, follow=args.follow).chunks():
-                heard.put((member, id, lines))
+            for lines in session.require_link().submit("logs", id=id, lines=args.lines, follow=args.follow).chunks():
+                heard.put((session, id, lines))
             heard.put(None)
         except LlmgwError as error:
-            heard.put(LlmgwError(f"{id} on {member.name}: {error}"))
+            heard.put(LlmgwError(f"{id} on {session.name}: {error}"))
 
     for source in sources:
         reader = threading.Thread(target=read, args=source, daemon=True)
@@ -36,8 +36,8 @@ def print_logs(sources: list[tuple[Member, str]], args: Namespace) -> None:
         raise LlmgwError("\n".join(errors))
 
 
-def _print(member: Member, id: str, lines: list[str], labelled: bool, as_json: bool) -> None:
+def _print(session: NodeSession, id: str, lines: list[str], labelled: bool, as_json: bool) -> None:
     if as_json:
-        print("\n".join(json.dumps({"node": member.name, "replica": id, "line": line}) for line in lines), flush=True)
+        print("\n".join(json.dumps({"node": session.name, "replica": id, "line": line}) for line in lines), flush=True)
     else:
-        show([(f"{id} {member.name} | " if labelled else "", "dim"), line] for line in lines)
+        show([(f"{id} {session.name} | " if labelled else "", "dim"), line] for line in lines)

@@ -19,9 +19,9 @@ COMMANDS = {
     "observe": "print the fleet's snapshot as JSON",
     "plan": "show the steps from what is to what the config asks",
     "apply": "plan, ask, carry the plan out, and wait until all is ready",
-    "run": "the loop: pull, observe, plan and apply, until stopped",
+    "run": "run the controller: pull, observe, plan and apply, until stopped",
     "gateway": "serve one OpenAI endpoint for the fleet, and the fleet page",
-    "status": "show the nodes, their cards and the replicas",
+    "status": "show the nodes, their GPUs and the replicas",
     "history": "show the applies that this controller made",
     "doctor": "check each node, and say how to fix what is wrong",
     "logs": "show what a model's engines printed",
@@ -29,11 +29,11 @@ COMMANDS = {
     "generate": "run a ComfyUI model's workflow, and save its images or meshes",
     "train": "list, show, follow, download, cancel or retry training jobs",
     "retry": "try a parked or backing-off model again",
-    "pause": "make the loop let go of the fleet, so that a person can apply",
+    "pause": "make the controller release the fleet, so that a person can apply",
     "resume": "end a pause",
-    "approve": "let a commit through that the loop holds",
+    "approve": "approve a commit that would stop most models",
     "node": "drain a node for maintenance, or end that",
-    "key": "make a key for the gateway, or revoke one",
+    "key": "make an API key for the gateway, or revoke one",
     "destroy": "stop everything that llmgw started",
     "completion": "print a script that completes llmgw in a shell",
 }
@@ -67,7 +67,7 @@ def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     parser = parser_for(*argv[:1])
     if argv and argv[0] not in COMMANDS and not argv[0].startswith("-"):
-        from llmgw.model.words import did_you_mean
+        from llmgw.model.text import did_you_mean
 
         parser.error(f'there is no command "{argv[0]}"; {did_you_mean(argv[0], COMMANDS) or "see llmgw --help"}')
     if argv and argv[0].startswith(("-C", "--ref", "--path", "--json")):

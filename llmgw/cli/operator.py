@@ -18,7 +18,7 @@ from llmgw.model.codec import encode
 from llmgw.model.desired import Desired
 from llmgw.model.errors import LlmgwError
 from llmgw.model.plan import Plan, Step, Wait
-from llmgw.model.words import clock
+from llmgw.model.text import clock
 
 _PAST = {
     "start": "started",
@@ -71,7 +71,7 @@ class Console:
     def following(self, steps: Sequence[Step]) -> AbstractContextManager[Listener]:
         return progress.following(steps)
 
-    def sitting_out(self, wait: Wait) -> None:
+    def waiting_for(self, wait: Wait) -> None:
         note(f"Waiting{f' until {clock(wait.until)}' if wait.until else ''} for {wait.name}: {wait.reason}")
 
     def recovering(self, steps: Sequence[Step]) -> None:

@@ -9,7 +9,7 @@ from llmgw.config.entry import seconds
 from llmgw.model.desired import Desired
 from llmgw.model.errors import LlmgwError
 from llmgw.model.gateway import host_and_port
-from llmgw.model.snapshot import FleetRecord
+from llmgw.model.snapshot import ClusterState
 from llmgw.source.origin import Origin
 from llmgw.store.paths import state_dir
 
@@ -52,13 +52,13 @@ def read_config_anyhow(args: Namespace, *, catalog: bool = True) -> Desired:
             nearest = source.read_cached(git_cache(), nearest.commit.sha)
         if not nearest or not nearest.commit:
             raise
-        show_error(f"{error}\ngoing by the earlier commit {nearest.commit.sha[:7]}")
+        show_error(f"{error}\nusing the earlier commit {nearest.commit.sha[:7]}")
         return nearest
 
 
-def read_attempted(args: Namespace, record: FleetRecord) -> Desired:
-    """The config that the fleet last went by if this controller has it, so that no unapplied commit slips in."""
-    cached = record.attempted and origin(args).read_cached(git_cache(), record.attempted.revision)
+def read_attempted(args: Namespace, cluster_state: ClusterState) -> Desired:
+    """The fleet's target revision if this controller has it, so that no unapplied commit slips in."""
+    cached = cluster_state.attempted and origin(args).read_cached(git_cache(), cluster_state.attempted.revision)
     return cached or read_config_anyhow(args)
 
 

@@ -7,24 +7,24 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from llmgw.agent.shelf import Shelf, checksum
+from llmgw.agent.artifacts import ArtifactStore, checksum
 from llmgw.cli import live, logs, options
 from llmgw.cli.operator import Console
 from llmgw.cli.render.jobs import job_lines, job_row
 from llmgw.cli.render.output import Line, as_json, columns, note, show
 from llmgw.control import transfer
 from llmgw.control.apply import Apply, require_a_node
-from llmgw.control.fleet import Fleet
-from llmgw.control.lease import Held, holder_of, whoami
-from llmgw.control.observe import Observer
+from llmgw.control.fleet.connections import Fleet
+from llmgw.control.fleet.lease import Held, holder_of, whoami
+from llmgw.control.fleet.observe import Observer
 from llmgw.model.desired import Desired
 from llmgw.model.errors import LlmgwError
 from llmgw.model.plan import Cancel, Plan
 from llmgw.model.snapshot import Snapshot
+from llmgw.model.text import count, no_job
 from llmgw.model.training import JobState, Run
-from llmgw.model.words import count, no_job
 from llmgw.planner.plan import plan as make_plan
-from llmgw.planner.training.runs import Case, cases
+from llmgw.planner.training.runs import RunState, run_states
 from llmgw.store.paths import artifacts
 from llmgw.web.jobs import job_data
 
@@ -38,27 +38,31 @@ def run(args: Namespace) -> None:
         require_a_node(fleet)
         observer = Observer(fleet)
         snapshot = observer.snapshot()
-        known = cases(desired, snapshot)
+        known = run_states(desired, snapshot)
         if args.verb == "list":
             plan = make_plan(desired, snapshot)
-            jobs = [job_data(case, snapshot, plan) for case in known.values() if case.job or case.active or args.all]
+            jobs = [
+                job_data(run_state, snapshot, plan)
+                for run_state in known.values()
+                if run_state.job or run_state.active or args.all
+            ]
             lines = columns([job_row(job) for job in jobs], indent="") or [
                 ["There is no job; they are read from training/."]
             ]
             return _report(args, {"jobs": jobs}, lines)
-        case = known.get(job.run if job else args.job)
-        if not case:
+        run_state = known.get(job.run if job else args.job)
+        if not run_state:
             raise LlmgwError(no_job(args.job, [*desired.job_named, *known]))
         if args.verb == "show":
-            data = job_data(case, snapshot, make_plan(desired, snapshot))
-            return _report(args, data, job_lines(case, data))
+            data = job_data(run_state, snapshot, make_plan(desired, snapshot))
+            return _report(args, data, job_lines(run_state, data))
         if args.verb == "logs":
-            return _logs(observer, case, args)
+            return _logs(observer, run_state, args)
         if args.verb == "download":
-            _fetch(fleet, case, store)
-            return _save(store, case.id, args)
-        said = (_cancel if args.verb == "cancel" else _retry)(observer, case)
-        return _report(args, {"run": case.id, "message": said}, [[said]])
+            _fetch(fleet, run_state, store)
+            return _save(store, run_state.id, args)
+        said = (_cancel if args.verb == "cancel" else _retry)(observer, run_state)
+        return _report(args, {"run": run_state.id, "message": said}, [[said]])
 
 
 def _report(args: Namespace, data: dict[str, object], lines: list[Line]) -> None:
@@ -68,62 +72,67 @@ def _report(args: Namespace, data: dict[str, object], lines: list[Line]) -> None
         show(lines)
 
 
-def _logs(observer: Observer, case: Case, args: Namespace) -> None:
+def _logs(observer: Observer, run_state: RunState, args: Namespace) -> None:
     fleet = observer.fleet
-    if args.follow and case.job and not case.own and not case.entry.state.ended:
+    if args.follow and run_state.job and not run_state.own and not run_state.entry.state.ended:
         note(f"Waiting for {args.job} to start")
-        while len(case.trainers) < max(len(case.entry.nodes), 1) and not case.entry.state.ended:
+        while len(run_state.trainers) < max(len(run_state.entry.nodes), 1) and not run_state.entry.state.ended:
             time.sleep(1)
             fleet.refresh()
-            case = cases(fleet.desired, observer.snapshot(leave_sightings=False))[case.id]
-    sources = [(fleet.members[node.name], trainer.id) for node, trainer in case.own or case.strays if node.reachable]
+            run_state = run_states(fleet.desired, observer.snapshot(store_last_seen=False))[run_state.id]
+    sources = [
+        (fleet.sessions[node.name], trainer.id) for node, trainer in run_state.own or run_state.strays if node.reachable
+    ]
     if not sources:
-        raise LlmgwError(f"no reachable node has a log of {args.job}, which is {case.standing[0]}")
+        raise LlmgwError(f"no reachable node has a log of {args.job}, which is {run_state.standing[0]}")
     logs.print_logs(sources, args)
 
 
-def _cancel(observer: Observer, case: Case) -> str:
+def _cancel(observer: Observer, run_state: RunState) -> str:
     """Whoever holds the fleet stops its trainers. With nobody there, this does, and nothing else."""
-    state, fleet = case.standing[0], observer.fleet
-    outcome = replace(case.entry, state=JobState.CANCELLED, at=time.time(), progress=case.progress)
-    if state.ended or not observer.record.note_run(
-        case.id, replace(outcome, message=f"it was cancelled by {whoami()}")
+    state, fleet = run_state.standing[0], observer.fleet
+    outcome = replace(run_state.entry, state=JobState.CANCELLED, at=time.time(), progress=run_state.progress)
+    if state.ended or not observer.cluster_state.note_run(
+        run_state.id, replace(outcome, message=f"it was cancelled by {whoami()}")
     ):
-        raise LlmgwError(f"{case.entry.job} has ended already" + (f": it is {state}" if state.ended else ""))
+        raise LlmgwError(f"{run_state.entry.job} has ended already" + (f": it is {state}" if state.ended else ""))
 
     def planner(desired: Desired, snapshot: Snapshot) -> Plan:
         steps = make_plan(desired, snapshot).steps
-        return Plan(steps=tuple(s for s in steps if isinstance(s, Cancel) and s.trainer.startswith(f"{case.id}.")))
+        return Plan(steps=tuple(s for s in steps if isinstance(s, Cancel) and s.trainer.startswith(f"{run_state.id}.")))
 
-    if case.active and not holder_of(fleet):
+    if run_state.active and not holder_of(fleet):
         with suppress(Held):
             Apply(
                 fleet.desired, Console(fleet.desired, ask=False, as_json=True), "train cancel", planner, whole=False
             ).run()
-    return f"{case.entry.job} is cancelled."
+    return f"{run_state.entry.job} is cancelled."
 
 
-def _retry(observer: Observer, case: Case) -> str:
-    entry, state = case.entry, case.standing[0]
-    if state not in (JobState.FAILED, JobState.CANCELLED) or not case.job:
-        why = f"is {state}" if case.job else "is not in the config as it was then"
+def _retry(observer: Observer, run_state: RunState) -> str:
+    entry, state = run_state.entry, run_state.standing[0]
+    if state not in (JobState.FAILED, JobState.CANCELLED) or not run_state.job:
+        why = f"is {state}" if run_state.job else "is not in the config as it was then"
         raise LlmgwError(f"only a failed or cancelled job can be run again, and {entry.job} {why}")
-    observer.record.note_run(case.id, Run(entry.job, attempt=entry.attempt + 1, turn=entry.turn + 1, at=time.time()))
-    return f"{entry.job} is queued again. The loop or the next apply starts it."
+    observer.cluster_state.note_run(
+        run_state.id, Run(entry.job, attempt=entry.attempt + 1, turn=entry.turn + 1, at=time.time())
+    )
+    return f"{entry.job} is queued again. The controller or the next apply starts it."
 
 
-def _fetch(fleet: Fleet, case: Case, store: Shelf) -> None:
-    if case.standing[0] is not JobState.DONE:
+def _fetch(fleet: Fleet, run_state: RunState, store: ArtifactStore) -> None:
+    if run_state.standing[0] is not JobState.DONE:
         raise LlmgwError(
-            f"{case.entry.job} is {case.standing[0]}, and has nothing to download; see `llmgw train list --all`"
+            f"{run_state.entry.job} is {run_state.standing[0]}, and has nothing to download; "
+            "see `llmgw train list --all`"
         )
-    sources = [transfer.OnNode(fleet.members[node.name]) for node in case.holders if node.reachable]
-    for _ in transfer.fetch(case.id, sources, transfer.Here(store), lambda *_: None):
+    sources = [transfer.OnNode(fleet.sessions[node.name]) for node in run_state.holders if node.reachable]
+    for _ in transfer.fetch(run_state.id, sources, transfer.Here(store), lambda *_: None):
         fleet.changed.wait(0.25)
         fleet.changed.clear()
 
 
-def _save(store: Shelf, id: str, args: Namespace) -> None:
+def _save(store: ArtifactStore, id: str, args: Namespace) -> None:
     folder: Path = args.out or Path(args.job)
     manifest = store.manifest(id)
     if taken := next((folder / name for name in manifest if (folder / name).exists()), None):
@@ -136,7 +145,9 @@ def _save(store: Shelf, id: str, args: Namespace) -> None:
                 for number, digest in enumerate(file["pieces"]):
                     if checksum(piece := store.piece(id, name, number)) != digest:
                         store.drop(id)
-                        raise LlmgwError(f"the store's copy of {name} was damaged; empty {folder} and download again")
+                        raise LlmgwError(
+                            f"the state directory's copy of {name} was damaged; empty {folder} and download again"
+                        )
                     saved.write(piece)
     except OSError as error:
         raise LlmgwError(f"{error.filename or folder}: {error.strerror}") from None

@@ -110,7 +110,7 @@ def _profile(entry: Entry, model: Entry, files: Files) -> Profile:
 
 def _need(entry: Entry) -> Need | None:
     if "gpu_class" in entry and "gpu" in entry:
-        entry.refuse("gpu_class", 'a profile has "gpu_class" or "gpu", not both', "a class already fixes the card")
+        entry.refuse("gpu_class", 'a profile has "gpu_class" or "gpu", not both', "a class already fixes the GPU")
     if "gpu_class" in entry:
         return Need(gpu_class=entry["gpu_class"])
     if "gpu" in entry:
@@ -118,7 +118,7 @@ def _need(entry: Entry) -> Need | None:
         return Need(None, capability and float(capability), memory and float(memory))
     for key in ("gpus_per_node", "gpu_memory_mib"):
         if key in entry:
-            entry.refuse(key, f'"{key}" is set, but the profile runs on the CPU', 'add "gpu: {}" for any card')
+            entry.refuse(key, f'"{key}" is set, but the profile runs on the CPU', 'add "gpu: {}" for any GPU')
     return None
 
 

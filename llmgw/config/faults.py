@@ -10,7 +10,7 @@ from jsonschema import Draft7Validator, ValidationError
 
 from llmgw.config.problems import MOST_SHOWN, shortened
 from llmgw.config.tree import Location
-from llmgw.model.words import did_you_mean
+from llmgw.model.text import did_you_mean
 
 _TYPES = {
     "string": "text",

@@ -18,7 +18,7 @@ def read_gateway(entry: Entry, files: Files) -> Gateway:
         entry.refuse("listen", '"listen" is not HOST:PORT', 'as in "127.0.0.1:8080"')
     elif "keys" not in entry and not is_loopback(listen[0]):
         entry.refuse(
-            "listen", "with no keys the gateway listens on loopback only", "make one with `llmgw key new NAME`"
+            "listen", "with no API keys the gateway listens on loopback only", "make one with `llmgw key new NAME`"
         )
     tls = entry.child("tls")
     return replace(
@@ -31,13 +31,13 @@ def read_gateway(entry: Entry, files: Files) -> Gateway:
 
 
 def _keys(gateway: Entry) -> tuple[Key, ...]:
-    """A key's models need not be in the catalog, or retiring a model would wait on every key that names it."""
-    names, hashes, keys = Names("a key"), Names("a key"), []
+    """An API key's models need not be in the catalog, or retiring a model would wait on every key that names it."""
+    names, hashes, keys = Names("an API key"), Names("an API key"), []
     for entry in gateway.children("keys"):
         names.claim(entry["name"], entry, "name")
         hashes.claim(entry["hash"], entry, "hash")
         if not is_key_hash(entry["hash"]):
-            hint = "if this is the key itself, it is no secret any more; make another with `llmgw key new`"
+            hint = "if this is the API key itself, it is no secret any more; make another with `llmgw key new`"
             entry.refuse("hash", 'a hash is "sha256:" and 64 digits', hint, quote=False)
         expires = None
         try:

@@ -16,7 +16,7 @@ from llmgw.config.tree import Document, documents
 from llmgw.model.desired import Commit, Desired
 from llmgw.model.lock import LOCK_FILE, Lock
 from llmgw.model.source import hub_source, pinned
-from llmgw.model.words import did_you_mean, some
+from llmgw.model.text import did_you_mean, some
 
 CLUSTER_FILE = "cluster.yaml"
 

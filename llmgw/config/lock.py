@@ -10,9 +10,9 @@ from llmgw.config.problems import ConfigError, Problem
 from llmgw.config.schema import faults
 from llmgw.engines import ENGINES
 from llmgw.engines.memory import CUDA_CONTEXT_MIB, Estimate, Unknown
-from llmgw.model.cards import class_gib
 from llmgw.model.codec import decode
 from llmgw.model.desired import Conflict, Node, Profile
+from llmgw.model.gpus import class_gib
 from llmgw.model.lock import LOCK_FILE, Lock
 from llmgw.model.source import hub_source
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from llmgw.config.files import File
 from llmgw.config.problems import MOST_SHOWN, ConfigError, Problem, shortened
-from llmgw.model.words import some
+from llmgw.model.text import some
 
 MAX_BYTES = 64 * 2**20
 Conversation = list[dict[str, str]]
@@ -39,7 +39,7 @@ def read_pairs(file: File) -> list[tuple[int, Conversation]]:
             if len(problems) > MOST_SHOWN:
                 break
     if problems or not pairs:
-        raise ConfigError(problems or [Problem(file.name, 0, "it has no pairs", _EXPECTED)])
+        raise ConfigError(problems or [Problem(file.name, 0, "it has no training examples", _EXPECTED)])
     return pairs
 
 

@@ -7,10 +7,10 @@ from llmgw.config.files import Files
 from llmgw.config.problems import ConfigError
 from llmgw.engines import ENGINES
 from llmgw.model.secret import Secret
-from llmgw.model.words import did_you_mean
+from llmgw.model.text import did_you_mean
 
 _SECRET_NAME = re.compile(r"HF_TOKEN|HUGGING_FACE_HUB_TOKEN|.*_(API_KEY|PASSWORD|SECRET|SECRET_ACCESS_KEY)")
-_OWN_VARIABLES = {"CUDA_VISIBLE_DEVICES": "llmgw gives engines their cards; keep it off a card with gpus.exclude"}
+_OWN_VARIABLES = {"CUDA_VISIBLE_DEVICES": "llmgw gives engines their GPUs; keep it off a GPU with gpus.exclude"}
 
 
 def read_env(owner: Entry, files: Files) -> dict[str, str | Secret]:

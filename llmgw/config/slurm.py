@@ -6,7 +6,7 @@ from dataclasses import replace
 from llmgw.config.entry import Entry, seconds
 from llmgw.model.desired import Node
 from llmgw.model.slurm import Containers, Release, Slurm, Window
-from llmgw.model.words import DAYS, did_you_mean, no_node
+from llmgw.model.text import DAYS, did_you_mean, no_node
 
 _ONLY_MANAGED = ("containers", "enroot", "pyxis", "nvidia_repository", "settings", "cgroup", "partition")
 _ONLY_THE_SITES = ("names", "bin")

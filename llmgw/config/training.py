@@ -19,8 +19,8 @@ from llmgw.model.desired import Desired, Model
 from llmgw.model.digest import digest, run_id
 from llmgw.model.lock import Lock
 from llmgw.model.secret import Secret
+from llmgw.model.text import did_you_mean, no_node
 from llmgw.model.training import HELD_OUT_FILE, INITIALIZERS, LORA, PAIRS_FILE, Initializer, Job, Lora, Resources
-from llmgw.model.words import did_you_mean, no_node
 
 MAX_FILES_BYTES = 64 * 2**20
 _OWN_VARIABLES = ("PET_NNODES", "PET_NPROC_PER_NODE", "PET_NODE_RANK", "PET_MASTER_ADDR", "PET_MASTER_PORT")
@@ -94,7 +94,7 @@ class _Reader:
             annotations=_merged(layers, "annotations"),
         )
         if self._built_in:
-            processes = str(_last(layers, "num_proc_per_node", job.cards or 1))
+            processes = str(_last(layers, "num_proc_per_node", job.gpu_count or 1))
             job = replace(job, num_proc_per_node=processes, torch=job.num_nodes > 1 or processes != "1")
         files, digests = self._contents()
         job = replace(job, files=files, data_digest=digests.get(PAIRS_FILE))
@@ -107,9 +107,13 @@ class _Reader:
         if self._built_in:
             for key in ("model", "data"):
                 if key not in entry:
-                    entry.refuse("name", f'"{key}" is missing', "the built-in runtime trains an adapter on pairs")
+                    entry.refuse(
+                        "name",
+                        f'"{key}" is missing',
+                        "the built-in runtime trains an adapter on the examples in that file",
+                    )
             if "gate" in entry and "data" not in entry["gate"]:
-                entry.refuse("gate", '"data" is missing', "name the held-out pairs")
+                entry.refuse("gate", '"data" is missing', "name the held-out examples")
             for key in ("command", "args", "files", "initializers"):
                 if key in entry:
                     entry.refuse(key, f'the built-in runtime takes no "{key}"', "write one of your own in runtimes/")

@@ -9,7 +9,7 @@ from llmgw.config.jsonfile import parse_json
 from llmgw.config.problems import ConfigError, Problem
 from llmgw.model.desired import CustomNode, Workflow
 from llmgw.model.source import hub_source
-from llmgw.model.words import did_you_mean
+from llmgw.model.text import did_you_mean
 
 
 def read_workflow(profile: Entry, model: Entry, source: str, files: Files) -> Workflow | None:

@@ -5,16 +5,16 @@ import re
 from collections import Counter
 from urllib.parse import urlsplit
 
-from llmgw.agent.rules import WHOLE_CARD_FOREIGN_MIB
-from llmgw.control.fleet import Fleet
-from llmgw.control.observe import Observer
+from llmgw.agent.rules import IDLE_GPU_MIB
+from llmgw.control.fleet.connections import Fleet
+from llmgw.control.fleet.observe import Observer
 from llmgw.engines import ENGINES
-from llmgw.model.cards import card_class, gib
 from llmgw.model.desired import Desired, Node, Ssh
 from llmgw.model.errors import LlmgwError
-from llmgw.model.snapshot import Card, SeenNode
+from llmgw.model.gpus import gib, gpu_class_of
+from llmgw.model.snapshot import SeenGpu, SeenNode
 
-# Open models that need no token, each with the GiB of a card that it runs on at this context. The largest first.
+# Open models that need no token, each with the GiB of a GPU that it runs on at this context. The largest first.
 CONTEXT_LENGTH = 8192
 _CHATS = (
     ("Qwen/Qwen3-32B", 80),
@@ -49,50 +49,50 @@ def nodes_of(hosts: list[str]) -> list[Node]:
 def look(cluster: str, nodes: list[Node]) -> dict[str, SeenNode]:
     with Fleet(Desired(cluster, tuple(nodes))) as fleet:
         fleet.connect()
-        seen = Observer(fleet).snapshot(leave_sightings=False).node_named
+        seen = Observer(fleet).snapshot(store_last_seen=False).node_named
     if missed := [f"  {node.name}: {seen[node.name].error}" for node in nodes if not seen[node.name].reachable]:
         raise LlmgwError("\n".join(["nothing was written, since not every machine answers:", *missed]))
     return dict(seen)
 
 
 def node_lines(node: Node, seen: SeenNode) -> list[str]:
-    classes = Counter(card_class(card.name, card.memory_mib) for card in seen.gpus if card.name)
-    cards = ", ".join(f"{number} x {name}" for name, number in classes.items()) or seen.driver_error or "no card"
-    facts = f"{seen.cpus} CPUs, {gib(seen.memory_mib)} GiB, {cards}" + (f", CUDA {seen.cuda}" if seen.cuda else "")
+    classes = Counter(gpu_class_of(gpu.name, gpu.memory_mib) for gpu in seen.gpus if gpu.name)
+    gpus = ", ".join(f"{number} x {name}" for name, number in classes.items()) or seen.driver_error or "no GPU"
+    facts = f"{seen.cpus} CPUs, {gib(seen.memory_mib)} GiB, {gpus}" + (f", CUDA {seen.cuda}" if seen.cuda else "")
     ssh = {key: value for key, value in (("user", node.ssh.user), ("port", node.ssh.port)) if value}
     lines = [f"  # {facts}", f"  - name: {node.name}"]
     lines += ["    local: true"] if node.local else [f"    host: {json.dumps(node.host)}"] * (node.host != node.name)
     lines += [f"    ssh: {json.dumps(ssh)}"] if ssh else []
-    for card in seen.gpus:
-        if card.error or card.foreign_mib > WHOLE_CARD_FOREIGN_MIB:
-            why = card.error or f"{card.foreign_mib} MiB are in use"
-            lines.append(f"    # gpus: {{exclude: [{card.index}]}}   # to leave card {card.index} alone: {why}")
+    for gpu in seen.gpus:
+        if gpu.error or gpu.foreign_mib > IDLE_GPU_MIB:
+            why = gpu.error or f"{gpu.foreign_mib} MiB are in use"
+            lines.append(f"    # gpus: {{exclude: [{gpu.index}]}}   # to leave GPU {gpu.index} alone: {why}")
     return [" ".join(line.splitlines()) for line in lines]
 
 
-def _engine(seen: SeenNode, card: Card) -> str | None:
-    """vLLM where the card and its driver can run the one that llmgw installs."""
+def _engine(seen: SeenNode, gpu: SeenGpu) -> str | None:
+    """vLLM where the GPU and its driver can run the one that llmgw installs."""
     engines = (ENGINES[name] for name in ("vllm", "llamacpp"))
-    fitting = (engine for engine in engines if engine.requirement(engine.default_version).fits(seen.cuda, card))
+    fitting = (engine for engine in engines if engine.requirement(engine.default_version).fits(seen.cuda, gpu))
     return next((engine.name for engine in fitting if seen.cuda), None)
 
 
 def chat_model(nodes: list[SeenNode]) -> str | None:
-    """The largest that some free card takes, with a profile for each engine that is needed to use all such cards."""
+    """The largest that some free GPU takes, with a profile for each engine that is needed to use all such GPUs."""
     free = [
-        (gib(card.memory_mib), engine)
+        (gib(gpu.memory_mib), engine)
         for seen in nodes
-        for card in seen.gpus
-        if not card.error and card.foreign_mib <= WHOLE_CARD_FOREIGN_MIB and (engine := _engine(seen, card))
+        for gpu in seen.gpus
+        if not gpu.error and gpu.foreign_mib <= IDLE_GPU_MIB and (engine := _engine(seen, gpu))
     ]
     repo, least = next(((repo, least) for repo, least in _CHATS if any(size >= least for size, _ in free)), (None, 0))
     if not repo:
         return None
     engines = Counter(engine for size, engine in free if size >= least)
-    lines = [_SCHEMA, "# The largest of its family that the free cards take.", "name: chat"]
+    lines = [_SCHEMA, "# The largest of its family that the free GPUs take.", "name: chat"]
     lines += [f"source: hf://{repo}", f"replicas: 1                 # there is room for {engines.total()}", "profiles:"]
     for engine in sorted(engines, reverse=True):
-        why = "" if engine == "vllm" else "        # for the cards or drivers that are too old for vLLM"
+        why = "" if engine == "vllm" else "        # for the GPUs or drivers that are too old for vLLM"
         lines += [f"  - name: {engine}", f"    engine: {engine}{why}", f"    priority: {int(engine == 'vllm')}"]
         lines += [f"    gpu: {{min_memory_gb: {least}}}", f"    context_length: {CONTEXT_LENGTH}"]
     return "\n".join(lines) + "\n"

@@ -9,19 +9,19 @@ from math import inf
 from typing import Protocol
 
 from llmgw.control import saved
-from llmgw.control.errand import Setting
 from llmgw.control.execute import Execution
-from llmgw.control.fleet import Fleet
+from llmgw.control.fleet.connections import Fleet
+from llmgw.control.fleet.lease import Lease
+from llmgw.control.fleet.observe import Observer
 from llmgw.control.journal import Entry
-from llmgw.control.lease import Lease
-from llmgw.control.observe import Observer
-from llmgw.control.replicas import ReplicaFailed
+from llmgw.control.steps.context import PlanContext
+from llmgw.control.steps.replicas import ReplicaFailed
 from llmgw.control.task import Outcome, Result
 from llmgw.model.desired import Desired
 from llmgw.model.errors import LlmgwError
 from llmgw.model.plan import Await, Conclude, Plan, Start, Step, Train, Wait, Why
 from llmgw.model.snapshot import Snapshot, State
-from llmgw.model.words import count
+from llmgw.model.text import count
 from llmgw.planner.massstop import mass_stop
 from llmgw.planner.plan import plan as make_plan
 
@@ -48,7 +48,7 @@ class Operator(Protocol):
 
     def following(self, steps: Sequence[Step]) -> AbstractContextManager[Listener]: ...
 
-    def sitting_out(self, wait: Wait) -> None: ...
+    def waiting_for(self, wait: Wait) -> None: ...
 
     def recovering(self, steps: Sequence[Step]) -> None: ...
 
@@ -71,7 +71,7 @@ class Apply:
         """Raises LlmgwError unless it reached a plan with no steps."""
         self._ends = self.timeout and time.monotonic() + self.timeout
         self._entry: Entry | None = None
-        self._sitting_out: object = None
+        self._waiting_for: object = None
         with Fleet(self.desired, watch=True) as self._fleet:
             self._fleet.connect()
             require_a_node(self._fleet)
@@ -103,7 +103,7 @@ class Apply:
             elif starting := _starting(snapshot, plan):
                 self._execute(snapshot, starting)
             elif wait := self._next_wait(plan):
-                self._sit_out(wait)
+                self._wait_for(wait)
                 self._fleet.connect()
                 self._lease.take()
             else:
@@ -114,10 +114,10 @@ class Apply:
 
     def _carry_out(self, reviewed: saved.SavedPlan) -> None:
         snapshot = self._observer.snapshot()
-        saved.refuse_if_stale(reviewed, self.desired, snapshot, self._observer.record)
+        saved.refuse_if_stale(reviewed, self.desired, snapshot, self._observer.cluster_state)
         self.last_plan = reviewed.plan
         self._approve(snapshot, reviewed.plan)
-        self._observer.record.put(f"plan/{reviewed.id}", snapshot.taken_at)
+        self._observer.cluster_state.put(f"plan/{reviewed.id}", snapshot.taken_at)
         self._execute(snapshot, reviewed.plan.steps)
         self._fleet.refresh()
         snapshot, plan = self._plan()
@@ -125,7 +125,7 @@ class Apply:
         self._finish(snapshot, plan)
 
     def _plan(self) -> tuple[Snapshot, Plan]:
-        self._planned_on = self._fleet.news
+        self._planned_on = self._fleet.changes
         snapshot = self._observer.snapshot()
         self.last_plan = self.planner(self.desired, snapshot)
         return snapshot, self.last_plan
@@ -133,12 +133,12 @@ class Apply:
     def _approve(self, snapshot: Snapshot, plan: Plan) -> None:
         if self.whole and not self.allow_mass_stop and (harm := mass_stop(self.desired, snapshot, plan)):
             raise LlmgwError(
-                f"this config is held, and nothing was changed: {harm}. If that is meant, pass --allow-mass-stop"
+                f"this config needs approval, and nothing was changed: {harm}. If that is meant, pass --allow-mass-stop"
             )
-        Setting(self._observer, self.desired, snapshot, plan.steps, print).check()
+        PlanContext(self._observer, self.desired, snapshot, plan.steps, print).check()
         self.operator.approve(plan)
         if self.whole:
-            self._observer.record.note("attempted", self.desired)
+            self._observer.cluster_state.note("attempted", self.desired)
         self._entry = self._entry or Entry(self.desired, self.command)
         self._drive(forgetting(self._observer, plan))
 
@@ -148,9 +148,9 @@ class Apply:
             with suppress(LlmgwError):
                 list(call.chunks())  # deleting can take longer than a time-out
         if self.whole and not plan.steps and not mass_stop(self.desired, snapshot, plan):
-            self._observer.record.note("attempted", self.desired)
+            self._observer.cluster_state.note("attempted", self.desired)
             if plan.settled:
-                self._observer.record.note("applied", self.desired)
+                self._observer.cluster_state.note("applied", self.desired)
 
     def _check_jobs(self, plan: Plan) -> None:
         """A job's failure is this apply's only if it started the job, or was asked to follow it and saw it end."""
@@ -162,7 +162,7 @@ class Apply:
     def _check_started(self) -> None:
         """An engine that came up and then died at once is this apply's failure, and no backoff to sit out."""
         for step in (outcome.step for outcome in self.outcomes):
-            view = self._fleet.members[step.node].replica(step.replica) if isinstance(step, Start | Await) else None
+            view = self._fleet.sessions[step.node].replica(step.replica) if isinstance(step, Start | Await) else None
             if view and view["state"] == "failed":
                 failure = ReplicaFailed(step.node, view)
                 self.outcomes.append(Outcome(step, Result.FAILED, 0, str(failure), failure.last_lines))
@@ -171,10 +171,10 @@ class Apply:
                 raise _RoundFailed(f"{view['id']} failed just after it was ready")
 
     def _execute(self, snapshot: Snapshot, steps: Sequence[Step]) -> None:
-        self._observer.record.write()
+        self._observer.cluster_state.write()
         with self.operator.following(steps) as listener:
             execution = Execution(
-                Setting(self._observer, self.desired, snapshot, steps, listener.doing), listener.ended
+                PlanContext(self._observer, self.desired, snapshot, steps, listener.doing), listener.ended
             )
             try:
                 self._drive(iter(execution.advance, False))
@@ -207,13 +207,13 @@ class Apply:
         waits = [wait for wait in plan.waiting if wait.code in endless or (wait.code in timed and wait.until)]
         return min(waits, key=lambda wait: wait.until or inf, default=None)
 
-    def _sit_out(self, wait: Wait) -> None:
+    def _wait_for(self, wait: Wait) -> None:
         """Until its time, or until a node has said something that the last plan did not know."""
-        if wait != self._sitting_out:
-            self._sitting_out = wait
-            self.operator.sitting_out(wait)
+        if wait != self._waiting_for:
+            self._waiting_for = wait
+            self.operator.waiting_for(wait)
         ends = min(wait.until or inf, time.time() + _TELL_EVERY)
-        self._drive(iter(lambda: time.time() > ends or self._fleet.news != self._planned_on, True))
+        self._drive(iter(lambda: time.time() > ends or self._fleet.changes != self._planned_on, True))
 
     def _time_left(self) -> float | None:
         return max(0, self._ends - time.monotonic()) if self._ends else None
@@ -230,7 +230,7 @@ class _RoundFailed(LlmgwError):
 
 def require_a_node(fleet: Fleet) -> None:
     if not fleet.reachable():
-        reasons = [f"  {member.name}: {member.error}" for member in fleet.members.values()]
+        reasons = [f"  {session.name}: {session.error}" for session in fleet.sessions.values()]
         raise LlmgwError("\n".join(["no node is reachable", *reasons[:10]]))
 
 
@@ -240,9 +240,9 @@ def forgetting(observer: Observer, plan: Plan) -> Iterator[None]:
     for record in plan.forget:
         observer.forget_refusal(record)
         ids[record.node].append(record.replica)
-    for member in [observer.fleet.members[node] for node in ids]:
+    for session in [observer.fleet.sessions[node] for node in ids]:
         with suppress(LlmgwError):
-            yield from member.change("forget", ids=ids[member.name])
+            yield from session.change("forget", ids=ids[session.name])
 
 
 def _starting(snapshot: Snapshot, plan: Plan) -> list[Step]:

@@ -3,19 +3,19 @@
 from collections import defaultdict
 from collections.abc import Callable
 
-from llmgw.control.errand import Setting
+from llmgw.control.steps.context import PlanContext
 from llmgw.control.task import Outcome, Result, Task
 from llmgw.model.plan import Step
 
 
 class Execution:
-    def __init__(self, setting: Setting, ended: Callable[[Outcome], None]) -> None:
+    def __init__(self, plan_context: PlanContext, ended: Callable[[Outcome], None]) -> None:
         self.outcomes: dict[int, Outcome] = {}
-        self._setting, self._ended = setting, ended
+        self._setting, self._ended = plan_context, ended
         self._tasks: list[Task] = []
         self._begun: set[int] = set()
         self._followers: dict[int, list[Step]] = defaultdict(list)
-        for step in setting.steps.values():
+        for step in plan_context.steps.values():
             for id in step.after:
                 self._followers[id].append(step)
             self._consider(step)

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-from llmgw.control.lease import whoami
+from llmgw.control.fleet.lease import whoami
 from llmgw.control.task import Outcome
 from llmgw.model.codec import encode
 from llmgw.model.desired import Desired

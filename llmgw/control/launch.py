@@ -5,7 +5,7 @@ from urllib.parse import urljoin
 
 from llmgw.agent.wire import Json
 from llmgw.engines import ENGINES
-from llmgw.engines.base import Placed, Word, need
+from llmgw.engines.base import Arg, Placed, dependency
 from llmgw.model.codec import encode
 from llmgw.model.desired import Desired, Node
 from llmgw.model.plan import Start
@@ -31,12 +31,12 @@ def placed(desired: Desired, snapshot: Snapshot, step: Start) -> Placed:
     profile = desired.model_named[step.model].profile(step.profile)
     assert profile
     seen = snapshot.node_named[step.node]
-    cards = tuple(card for card in seen.gpus if card.index in step.gpus)
+    gpus = tuple(gpu for gpu in seen.gpus if gpu.index in step.gpus)
     return Placed(
         step.model,
         profile,
         desired.node_named[step.node],
-        cards,
+        gpus,
         step.rank,
         desired.policy,
         step.adapters,
@@ -49,9 +49,9 @@ def placed(desired: Desired, snapshot: Snapshot, step: Start) -> Placed:
 def launch(step: Start, part: Placed) -> Json:
     engine = ENGINES[part.profile.engine]
     recipe = engine.recipe(part)
-    uuids = [card.uuid for card in part.cards]
+    uuids = [gpu.uuid for gpu in part.gpus]
     adapters = {"adapters": {name: one.id for name, one in step.adapters.items()}, "lora_rank": step.lora_rank}
-    visible: Word = ",".join(uuids) if recipe.takes_uuids or not uuids else need("gpu_numbers", uuids=uuids)
+    visible: Arg = ",".join(uuids) if recipe.takes_uuids or not uuids else dependency("gpu_numbers", uuids=uuids)
     # Left to itself CUDA numbers the fastest GPU first, which on a mixed node is not the order of NVML.
     env = {**recipe.env, "CUDA_VISIBLE_DEVICES": visible, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
     return {
@@ -74,10 +74,10 @@ def launch(step: Start, part: Placed) -> Json:
     }
 
 
-def common(node: Node, env: Env, cards: list[str]) -> Json:
+def common(node: Node, env: Env, gpus: list[str]) -> Json:
     """What any launch has. It says where its secrets come from, and holds none."""
     return {
-        "cards": cards,
+        "cards": gpus,
         "reserve_mib": node.reserve_mib,
         "run_as": node.run_as,
         "env": {name: value for name, value in env.items() if isinstance(value, str)},

@@ -6,19 +6,19 @@ from typing import Any
 
 from llmgw.control import launch as launches
 from llmgw.engines import ENGINES
-from llmgw.engines.base import Word
-from llmgw.model.cards import class_gib
+from llmgw.engines.base import Arg
 from llmgw.model.desired import Desired, Model, Node, NodeState, Profile
+from llmgw.model.gpus import class_gib
 from llmgw.model.plan import Start
-from llmgw.model.snapshot import Card, SeenNode, Snapshot
-from llmgw.planner.draft import Draft
+from llmgw.model.snapshot import SeenGpu, SeenNode, Snapshot
+from llmgw.planner.draft import PlanState
 from llmgw.planner.drivers import too_old, usable_gpus
 from llmgw.planner.plan import plan
 from llmgw.planner.predict import predict
 from llmgw.planner.slurm.lending import AS_IT_IS
 
 _OWN = {"http": "port", "dist": "rendezvous port", "rpc": "RPC port", "key": "API key that the node makes"}
-_Place = tuple[SeenNode, list[Card], list[str]]  # with notes
+_Place = tuple[SeenNode, list[SeenGpu], list[str]]  # with notes
 
 
 @dataclass
@@ -40,18 +40,18 @@ class Preview:
 
 
 def previews(desired: Desired, snapshot: Snapshot, model: Model) -> Iterator[Preview]:
-    serving = Draft(desired, snapshot, AS_IT_IS, {}).herds[model.name].serving
+    serving = PlanState(desired, snapshot, AS_IT_IS, {}).replica_sets[model.name].serving
     planned = predict(desired, snapshot, plan(desired, snapshot))
     for profile in model.profiles:
         engine = ENGINES[profile.engine]
         adapters: dict[str, Any] = {"adapters": serving.adapters} if serving and engine.chats else {}
         adapters |= {"lora_rank": serving.rank} if serving and engine.hot_loads else {}
-        for rank, (seen, cards, notes) in enumerate(_places(desired, planned, model, profile)):
-            gpus = tuple(card.index for card in cards)
+        for rank, (seen, gpus, notes) in enumerate(_places(desired, planned, model, profile)):
+            indexes = tuple(gpu.index for gpu in gpus)
             about: dict[str, Any] = {"model": model.name, "profile": profile.name, "rank": rank, "parts": profile.nodes}
-            step = Start(id=1, node=seen.name, reason="", replica="", gpus=gpus, source=None, **about, **adapters)
+            step = Start(id=1, node=seen.name, reason="", replica="", gpus=indexes, source=None, **about, **adapters)
             launch = launches.launch(step, launches.placed(desired, replace(snapshot, nodes=(seen,)), step))
-            preview = Preview(profile.name, engine.name, seen.name, rank, [f"{c.index} ({c.name})" for c in cards])
+            preview = Preview(profile.name, engine.name, seen.name, rank, [f"{c.index} ({c.name})" for c in gpus])
             preview.notes = [*notes, *map(str, profile.conflicts)]
             yield _Describer(preview, seen).describe(launch)
 
@@ -67,16 +67,16 @@ def _places(desired: Desired, snapshot: Snapshot, model: Model, profile: Profile
     for node, seen in known:
         usable = usable_gpus(profile, node, seen)
         own = [r for r in seen.replicas if r.live and r.model == model.name and model.profile(r.profile) is profile]
-        held = [card for card in usable if own and card.index in own[0].gpus]
-        alike = ([card for card in usable if card.name == first.name] for first in usable)
+        held = [gpu for gpu in usable if own and gpu.index in own[0].gpus]
+        alike = ([gpu for gpu in usable if gpu.name == first.name] for first in usable)
         if own and len(held) == width and own[0].rank not in running:
             running[own[0].rank] = seen, held, _silence(seen)
-        elif (cards := next((one for one in alike if len(one) >= width), None)) or not width:
-            possible.append((seen, (cards or [])[:width], _silence(seen)))
+        elif (gpus := next((one for one in alike if len(one) >= width), None)) or not width:
+            possible.append((seen, (gpus or [])[:width], _silence(seen)))
     places = [*(running[rank] for rank in sorted(running)), *possible]
     if len(places) >= profile.nodes:
         return places[: profile.nodes]
-    reasons = [too_old(profile, node, seen.cuda, card) for node, seen in known for card in seen.gpus if profile.need]
+    reasons = [too_old(profile, node, seen.cuda, gpu) for node, seen in known for gpu in seen.gpus if profile.need]
     reasons += [note for _, seen in known for note in _silence(seen)]
     notes = ["no known node can run it, so this is an example; `llmgw plan` says why", *[*filter(None, reasons)][:1]]
     examples = [_example(known[rank % len(known)][0], profile) for rank in range(profile.nodes)]
@@ -96,7 +96,7 @@ def _example(node: Node, profile: Profile) -> SeenNode:
         f"an example {need.gpu_class or f'of {mib // 1024} GiB'}",
         str(need.min_compute_capability or 9.0),
     )
-    gpus = (Card(at, f"<UUID of GPU {at}>", name, mib, 0, capability) for at in range(profile.gpus_per_node))
+    gpus = (SeenGpu(at, f"<UUID of GPU {at}>", name, mib, 0, capability) for at in range(profile.gpus_per_node))
     return SeenNode(node.name, gpus=tuple(gpus))
 
 
@@ -116,7 +116,7 @@ class _Describer:
             self._text(adapter["files"])
         return preview
 
-    def _text(self, word: Word) -> str:
+    def _text(self, word: Arg) -> str:
         if isinstance(word, str):
             return word
         return "".join(map(self._text, word)) if isinstance(word, list) else self._need(word)
@@ -135,7 +135,7 @@ class _Describer:
             case {"need": "hub", "source": source}:
                 return f"<{source}>"
             case {"need": "gpu_numbers", "uuids": uuids}:
-                numbers = {card.uuid: card.index for card in self._seen.gpus}
+                numbers = {gpu.uuid: gpu.index for gpu in self._seen.gpus}
                 return ",".join(str(numbers[uuid]) for uuid in uuids)
             case {"need": "conda" | "python", "title": title}:
                 files = [f"-r {text(file)}" for file in need.get("requirements", ())]

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from llmgw.config.jsonfile import read_json
-from llmgw.control.record import Record
+from llmgw.control.fleet.state import ReplicatedState
 from llmgw.model.codec import decode, encode
 from llmgw.model.desired import Desired
 from llmgw.model.digest import config_digests
@@ -15,11 +15,11 @@ from llmgw.model.errors import LlmgwError
 from llmgw.model.plan import STEP_KINDS, Plan, Start, Train
 from llmgw.model.slurm import SeenSlurm
 from llmgw.model.snapshot import SeenNode, Snapshot
+from llmgw.model.text import clock
 from llmgw.model.training import JobState
-from llmgw.model.words import clock
 from llmgw.source.origin import Origin
 
-FOREIGN_SLACK_MIB = 256  # a desktop's use of a card wavers
+FOREIGN_SLACK_MIB = 256  # a desktop's use of a GPU wavers
 
 
 @dataclass(frozen=True)
@@ -59,8 +59,8 @@ def read(path: Path) -> SavedPlan:
         raise LlmgwError(f"{path} is not a plan as `llmgw plan --out` of this release saves it") from None
 
 
-def refuse_if_stale(saved: SavedPlan, desired: Desired, snapshot: Snapshot, record: Record) -> None:
-    changes = [f"it was applied at {clock(used)}"] if (used := record.get(f"plan/{saved.id}")) else []
+def refuse_if_stale(saved: SavedPlan, desired: Desired, snapshot: Snapshot, cluster_state: ReplicatedState) -> None:
+    changes = [f"it was applied at {clock(used)}"] if (used := cluster_state.get(f"plan/{saved.id}")) else []
     config = config_digests(desired)
     for key in sorted(config.keys() | saved.config.keys()):
         if config.get(key) != saved.config.get(key):
@@ -68,7 +68,7 @@ def refuse_if_stale(saved: SavedPlan, desired: Desired, snapshot: Snapshot, reco
                 f"{key} {'was added' if key not in saved.config else 'changed' if key in config else 'was removed'}"
             )
     for step in saved.plan.steps:
-        run = snapshot.record.runs.get(step.run) if isinstance(step, Train) and not step.rank else None
+        run = snapshot.cluster_state.runs.get(step.run) if isinstance(step, Train) and not step.rank else None
         if run and isinstance(step, Train) and (run.state, run.turn) != (JobState.QUEUED, step.turn):
             changes.append(f"the job {step.job} is {run.state}")
     then = {node.name: node for node in saved.nodes}
@@ -110,11 +110,11 @@ def _differences(then: SeenNode | None, now: SeenNode, plan: Plan) -> Iterator[s
         has.setup and has.setup.digest,
     ):
         yield f"its state, reason or setup in Slurm has changed, and it is {has.state or 'without slurmd'}"
-    cards = {card.index: card for card in now.gpus}
+    gpus = {gpu.index: gpu for gpu in now.gpus}
     wanted = {index for step in plan.steps if isinstance(step, Start) and step.node == now.name for index in step.gpus}
-    for card in (card for card in then.gpus if card.index in wanted):
-        present = cards.get(card.index)
-        if not present or present.error or (present.uuid, present.memory_mib) != (card.uuid, card.memory_mib):
-            yield f"card {card.index} is gone, faulty or another"
-        elif present.foreign_mib > card.foreign_mib + FOREIGN_SLACK_MIB:
-            yield f"foreign memory on card {card.index} rose from {card.foreign_mib} to {present.foreign_mib} MiB"
+    for gpu in (gpu for gpu in then.gpus if gpu.index in wanted):
+        present = gpus.get(gpu.index)
+        if not present or present.error or (present.uuid, present.memory_mib) != (gpu.uuid, gpu.memory_mib):
+            yield f"GPU {gpu.index} is gone, faulty or another"
+        elif present.foreign_mib > gpu.foreign_mib + FOREIGN_SLACK_MIB:
+            yield f"other processes use {present.foreign_mib} MiB of GPU {gpu.index}, and used {gpu.foreign_mib}"

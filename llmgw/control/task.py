@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from llmgw.agent.wire import MOVED
-from llmgw.control import replicas, slurm
-from llmgw.control.errand import Errand, Setting, Waiting
-from llmgw.control.replicas import Withdrawn
-from llmgw.control.training import steps as training
+from llmgw.control.steps import jobs as training
+from llmgw.control.steps import replicas, slurm
+from llmgw.control.steps.context import PlanContext, StepContext, Waiting
+from llmgw.control.steps.replicas import Withdrawn
 from llmgw.model.errors import LlmgwError
 from llmgw.model.plan import Await, Drain, JobStep, Load, SlurmConfigure, Start, Step, Stop, Undrain
 from llmgw.transport.link import Refused
@@ -35,9 +35,9 @@ class Outcome:
     last_lines: Sequence[str] = ()
 
 
-class Task(Errand):
-    def __init__(self, setting: Setting, step: Step) -> None:
-        super().__init__(setting, step)
+class Task(StepContext):
+    def __init__(self, plan_context: PlanContext, step: Step) -> None:
+        super().__init__(plan_context, step)
         self._began = time.monotonic()
         self._work = self._run(step)
 
@@ -60,7 +60,7 @@ class Task(Errand):
 
     def _run(self, step: Step) -> Waiting:
         if isinstance(step, Start):
-            yield from replicas.start(self, self.setting.starts[step.replica])
+            yield from replicas.start(self, self.plan_context.starts[step.replica])
         elif isinstance(step, Stop):
             yield from replicas.stop(self, step)
         elif isinstance(step, Await):

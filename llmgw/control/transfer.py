@@ -4,9 +4,9 @@ import base64
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
-from llmgw.agent.shelf import PIECE_BYTES, Shelf, described
+from llmgw.agent.artifacts import PIECE_BYTES, ArtifactStore, described
 from llmgw.agent.wire import Refusal
-from llmgw.control.member import Member
+from llmgw.control.fleet.session import NodeSession
 from llmgw.model.errors import LlmgwError
 
 Meter = Callable[[int, int], None]  # bytes so far, and in all
@@ -18,8 +18,8 @@ class End(Protocol):
 
 
 class OnNode:
-    def __init__(self, member: Member) -> None:
-        self._member = member
+    def __init__(self, session: NodeSession) -> None:
+        self._member = session
 
     def do(self, method: str, item: str, **args: Any) -> Generator[None, None, Any]:
         if "piece" in args:
@@ -29,15 +29,15 @@ class OnNode:
 
 
 class Here:
-    def __init__(self, shelf: Shelf) -> None:
-        self._shelf = shelf
+    def __init__(self, artifacts: ArtifactStore) -> None:
+        self._store = artifacts
 
     def do(self, method: str, item: str, **args: Any) -> Generator[None, None, Any]:
         yield from ()
         try:
-            return getattr(self._shelf, method)(item, **args)
+            return getattr(self._store, method)(item, **args)
         except (Refusal, OSError) as error:
-            raise LlmgwError(f"the store in {self._shelf.folder}: {error}") from None
+            raise LlmgwError(f"the state directory {self._store.folder}: {error}") from None
 
 
 class InMemory:

@@ -11,7 +11,7 @@ from threading import Event
 from typing import Any
 from urllib.parse import quote, urlencode
 
-from llmgw.control.talk import Engine
+from llmgw.control.engine_client import EngineClient
 from llmgw.model.codec import decode
 from llmgw.model.desired import Workflow
 from llmgw.model.errors import LlmgwError
@@ -33,9 +33,9 @@ class Unsuited(LlmgwError):
     """The workflow cannot do what was asked of it."""
 
 
-def workflow_of(engine: Engine) -> Workflow:
+def workflow_of(engine: EngineClient) -> Workflow:
     """The one that the replica was started with, which in a rollout is not the config's."""
-    notes = engine.member.require_link().call("launch", id=engine.replica).get("notes", {})
+    notes = engine.session.require_link().call("launch", id=engine.replica).get("notes", {})
     if "workflow" not in notes:
         raise LlmgwError(f"{engine.replica} runs no workflow")
     return decode(Workflow, notes["workflow"])
@@ -52,7 +52,7 @@ def filled(workflow: Workflow, values: dict[str, Any]) -> dict[str, Any]:
 
 
 def run_workflow(
-    engine: Engine, order: Order, timeout: float, left: Event | None = None
+    engine: EngineClient, order: Order, timeout: float, left: Event | None = None
 ) -> Iterator[tuple[str, Iterator[bytes]]]:
     """Each file that it made: a plain name, and the content as it comes. `left` is set once nobody waits for it."""
     workflow = workflow_of(engine)
@@ -80,7 +80,7 @@ def run_workflow(
         yield PurePosixPath(file["filename"]).name.lstrip(".") or "output", engine.request("GET", f"/view?{query}")
 
 
-def _upload(engine: Engine, name: str, content: bytes) -> str:
+def _upload(engine: EngineClient, name: str, content: bytes) -> str:
     """Returns the name that ComfyUI chose, which may not be the one sent."""
     boundary = secrets.token_hex(16)
     suffix = "".join(letter for letter in PurePosixPath(name).suffix if letter.isascii() and letter.isalnum())
@@ -92,7 +92,7 @@ def _upload(engine: Engine, name: str, content: bytes) -> str:
     return str(PurePosixPath(stored.get("subfolder", ""), stored["name"]))
 
 
-def _await_outputs(engine: Engine, id: str, timeout: float, left: Event) -> dict[str, Any]:
+def _await_outputs(engine: EngineClient, id: str, timeout: float, left: Event) -> dict[str, Any]:
     deadline = time.monotonic() + timeout
     while not (history := engine.json("GET", f"/history/{quote(id)}")):
         if time.monotonic() > deadline:
@@ -110,7 +110,7 @@ def _await_outputs(engine: Engine, id: str, timeout: float, left: Event) -> dict
     return dict(history[id]["outputs"])
 
 
-def _call_off(engine: Engine, id: str) -> None:
+def _call_off(engine: EngineClient, id: str) -> None:
     """An interrupt hits whatever runs, so it is sent only while that is this one."""
     engine.request("POST", "/queue", json.dumps({"delete": [id]}).encode())
     if any(entry[1] == id for entry in engine.json("GET", "/queue")["queue_running"]):

@@ -11,12 +11,12 @@ from llmgw.engines.memory import Estimate, Unknown
 from llmgw.model.desired import Conflict, EngineSettings, Node, Policy, Profile
 from llmgw.model.lock import Pin
 from llmgw.model.secret import Env
-from llmgw.model.snapshot import Card
+from llmgw.model.snapshot import SeenGpu
 from llmgw.model.source import hub_source
 from llmgw.model.training import Adapter
 
 # A word of a command line: text, a list of words to join, or a need, which the agent meets and replaces by its path.
-Word = str | list["Word"] | dict[str, Any]
+Arg = str | list["Arg"] | dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Placed:
     model: str
     profile: Profile
     node: Node
-    cards: tuple[Card, ...] = ()
+    gpus: tuple[SeenGpu, ...] = ()
     rank: int = 0
     policy: Policy = field(default_factory=Policy)
     adapters: Mapping[str, Adapter] = field(default_factory=dict)
@@ -43,8 +43,8 @@ class Placed:
         """The address to listen on. Its supervisor asks it on loopback either way."""
         return "0.0.0.0" if self.node.direct else "127.0.0.1"
 
-    def key(self, variable: str) -> dict[str, Word]:
-        return {variable: need("own", name="key")} if self.node.direct else {}
+    def key(self, variable: str) -> dict[str, Arg]:
+        return {variable: dependency("own", name="key")} if self.node.direct else {}
 
     @property
     def env(self) -> Env:
@@ -57,14 +57,14 @@ class Placed:
 
 @dataclass(frozen=True)
 class Recipe:
-    argv: list[Word]
+    argv: list[Arg]
     health: str | None  # a path that answers 200 when it is ready; None: it is ready once it runs
-    env: Mapping[str, Word] = field(default_factory=dict)
+    env: Mapping[str, Arg] = field(default_factory=dict)
     ports: tuple[str, ...] = ("http",)
     notes: Mapping[str, Any] = field(default_factory=dict)  # kept on the node, for whoever talks to the replica
     queue: Mapping[str, Any] | None = None  # where it lists jobs that hold no connection: {path, lists}
     keyed: bool = False  # the agent makes a key for it, and it may then be asked over the network
-    facts: Mapping[str, Word] = field(default_factory=dict)  # for its supervisor, once they are known
+    facts: Mapping[str, Arg] = field(default_factory=dict)  # for its supervisor, once they are known
     takes_uuids: bool = True  # in CUDA_VISIBLE_DEVICES; otherwise it gets its GPUs by number
 
 
@@ -104,7 +104,7 @@ class Engine(ABC):
         """For `doctor --engines`: a profile with a tiny model, which installs the same environment as this one."""
 
     @abstractmethod
-    def trial_checks(self, placed: Placed) -> dict[str, list[Word]]:
+    def trial_checks(self, placed: Placed) -> dict[str, list[Arg]]:
         """Commands that prove what llmgw installed, by the names `imports`, `gpu` and `kernels`."""
 
     @abstractmethod
@@ -145,21 +145,21 @@ class Engine(ABC):
             yield from mistakes(profile, self.own_flags(profile), self.abbreviates)
 
 
-def need(kind: str, **arguments: Any) -> Word:
+def dependency(kind: str, **arguments: Any) -> Arg:
     return {"need": kind, **arguments}
 
 
-def weights(source: str) -> Word:
+def weights(source: str) -> Arg:
     hub = hub_source(source)
     if hub:
-        return need("hub", source=source, repo=hub.repo, file=hub.file, revision=hub.revision)
-    return need("path", path=source)
+        return dependency("hub", source=source, repo=hub.repo, file=hub.file, revision=hub.revision)
+    return dependency("path", path=source)
 
 
-def adapter_files(adapter: Adapter) -> Word:
-    return weights(adapter.source) if adapter.source else need("shelf", item=adapter.id)
+def adapter_files(adapter: Adapter) -> Arg:
+    return weights(adapter.source) if adapter.source else dependency("shelf", item=adapter.id)
 
 
-def on_node(text: str) -> Word:
+def on_node(text: str) -> Arg:
     """A word that the user wrote for a node, where `~/` is the SSH user's home."""
-    return need("expand", path=text) if text.startswith("~/") else text
+    return dependency("expand", path=text) if text.startswith("~/") else text

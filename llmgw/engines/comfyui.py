@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from llmgw.engines import trial
 from llmgw.engines.arguments import Objection
-from llmgw.engines.base import Engine, Exchange, Placed, Recipe, Word, need, on_node, weights
+from llmgw.engines.base import Arg, Engine, Exchange, Placed, Recipe, dependency, on_node, weights
 from llmgw.engines.cuda import Requirement
 from llmgw.model.codec import encode
 from llmgw.model.desired import Profile
@@ -18,7 +18,7 @@ TORCH = ["torch==2.8.0", "torchvision==0.23.0", "torchaudio==2.8.0"]
 _UNLISTED = ["requests"]  # it imports this, and its requirements lack it
 _FOLDERS = ("input", "output", "temp", "user")
 _PATHS = {"llmgw": {"checkpoints": "models", "diffusion_models": "models", "custom_nodes": "custom_nodes"}}
-_GIT: Word = [need("conda", title="git", specs=["git"]), "/bin/git"]
+_GIT: Arg = [dependency("conda", title="git", specs=["git"]), "/bin/git"]
 _OWN_FLAGS = {
     **dict.fromkeys(["--listen", "--port", "--tls-keyfile"], "it listens on a loopback port"),
     **dict.fromkeys(["--cuda-device", "--default-device"], "use gpu and gpus_per_node"),
@@ -42,32 +42,32 @@ class ComfyUi(Engine):
         if settings.command:
             argv = [on_node(word) for word in settings.command]
         else:  # its database would be in the checkout, which replicas share
-            database: Word = ["sqlite:///", need("scratch"), "/user/comfyui.db"]
+            database: Arg = ["sqlite:///", dependency("scratch"), "/user/comfyui.db"]
             argv = [self._python(placed), [self._checkout(placed), "/main.py"], "--database-url", database]
-        checkpoint = need("within", path=weights(profile.source), name=workflow.checkpoint)
-        scratch = need(
+        checkpoint = dependency("within", path=weights(profile.source), name=workflow.checkpoint)
+        scratch = dependency(
             "scratch",
             folders=["custom_nodes", *_FOLDERS],
             files={"paths.yaml": json.dumps(_PATHS), "workflow.json": json.dumps(workflow.graph)},
             links={f"models/{workflow.checkpoint}": checkpoint, **_custom_nodes(profile)},
         )
         # No --cuda-device: it would overwrite CUDA_VISIBLE_DEVICES.
-        argv += ["--listen", "127.0.0.1", "--port", need("own", name="http")]
+        argv += ["--listen", "127.0.0.1", "--port", dependency("own", name="http")]
         argv += ["--extra-model-paths-config", [scratch, "/paths.yaml"]]
         for name in _FOLDERS:
-            argv += [f"--{name}-directory", [need("scratch"), f"/{name}"]]
-        argv += [] if placed.cards else ["--cpu"]
+            argv += [f"--{name}-directory", [dependency("scratch"), f"/{name}"]]
+        argv += [] if placed.gpus else ["--cpu"]
         queue = {"path": "/queue", "lists": ["queue_running", "queue_pending"]}
         return Recipe([*argv, *profile.args], "/system_stats", queue=queue, notes={"workflow": encode(workflow)})
 
-    def _checkout(self, placed: Placed) -> Word:
+    def _checkout(self, placed: Placed) -> Arg:
         version = self.version(placed.settings)
         revision = f"v{version}" if re.fullmatch(r"\d+(\.\d+)+", version) else version
-        return need("git", url=placed.settings.repository or REPOSITORY, revision=revision, git=_GIT)
+        return dependency("git", url=placed.settings.repository or REPOSITORY, revision=revision, git=_GIT)
 
-    def _python(self, placed: Placed) -> Word:
+    def _python(self, placed: Placed) -> Arg:
         folders = self._checkout(placed), *_custom_nodes(placed.profile).values()
-        prefix = need(
+        prefix = dependency(
             "python",
             title=f"ComfyUI {self.version(placed.settings)}",
             specs=["python 3.12.*", "pip"],
@@ -95,17 +95,17 @@ class ComfyUi(Engine):
         assert profile.workflow
         return trial.tiny_profile(profile, source="/dev/null", workflow=replace(profile.workflow, graph={}))
 
-    def trial_checks(self, placed: Placed) -> dict[str, list[Word]]:
+    def trial_checks(self, placed: Placed) -> dict[str, list[Arg]]:
         return trial.torch_checks(self._python(placed), placed, ["torchvision", "torchaudio", *_UNLISTED])
 
     def trial_exchanges(self, model: str) -> list[Exchange]:
         return [Exchange("/prompt", {"prompt": _NEEDS_NO_WEIGHTS}, "prompt_id"), Exchange("/history", None, ".png")]
 
 
-def _custom_nodes(profile: Profile) -> dict[str, Word]:
+def _custom_nodes(profile: Profile) -> dict[str, Arg]:
     assert profile.workflow
     return {
-        f"custom_nodes/{node.folder}": need("git", url=node.repo, revision=node.revision, git=_GIT)
+        f"custom_nodes/{node.folder}": dependency("git", url=node.repo, revision=node.revision, git=_GIT)
         for node in profile.workflow.nodes
     }
 

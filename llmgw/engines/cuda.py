@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from llmgw.model.snapshot import Card
+from llmgw.model.snapshot import SeenGpu
 
 
 @dataclass(frozen=True)
@@ -13,16 +13,16 @@ class Requirement:
 
     # What the driver does not tell is taken to be met.
 
-    def fits_gpu(self, card: Card) -> bool:
-        return not card.compute_capability or float(card.compute_capability) >= self.capability
+    def fits_gpu(self, gpu: SeenGpu) -> bool:
+        return not gpu.compute_capability or float(gpu.compute_capability) >= self.capability
 
-    def fits(self, cuda: str | None, card: Card) -> bool:
-        return self.fits_gpu(card) and (not cuda or float(cuda) >= self.cuda)
+    def fits(self, cuda: str | None, gpu: SeenGpu) -> bool:
+        return self.fits_gpu(gpu) and (not cuda or float(cuda) >= self.cuda)
 
 
 CUDA_13 = Requirement(13.0, 7.5)  # it dropped Maxwell, Pascal and Volta
 
 
-def runs_cuda_13(cuda: str | None, cards: Sequence[Card]) -> bool:
+def runs_cuda_13(cuda: str | None, gpus: Sequence[SeenGpu]) -> bool:
     """conda chooses a build by the driver alone, and a driver for CUDA 13 still runs GPUs that CUDA 13 has dropped."""
-    return all(CUDA_13.fits(cuda, card) for card in cards)
+    return all(CUDA_13.fits(cuda, gpu) for gpu in gpus)

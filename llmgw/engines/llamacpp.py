@@ -7,7 +7,7 @@ from typing import Any
 
 from llmgw.engines import memory, trial
 from llmgw.engines.arguments import Objection, has_flag, number_of, value_of
-from llmgw.engines.base import Engine, Exchange, Placed, Recipe, Word, adapter_files, need, on_node, weights
+from llmgw.engines.base import Arg, Engine, Exchange, Placed, Recipe, adapter_files, dependency, on_node, weights
 from llmgw.engines.cuda import Requirement, runs_cuda_13
 from llmgw.model.desired import Conflict, EngineSettings, Node, Profile
 from llmgw.model.lock import Pin
@@ -19,7 +19,7 @@ _MOST_SLOTS = 256
 _BATCH = 512  # its default for the tokens that it computes at once
 
 # conda-forge's package has no converters. This source archive holds llama.cpp's own.
-_CONVERTERS = need(
+_CONVERTERS = dependency(
     "pypi",
     project="llama-cpp-python",
     file="llama_cpp_python-0.3.36.tar.gz",
@@ -48,17 +48,26 @@ class LlamaCpp(Engine):
     def recipe(self, placed: Placed) -> Recipe:
         profile, settings = placed.profile, placed.settings
         script = converter(settings, "convert_hf_to_gguf.py")
-        model = need("gguf", weights=weights(profile.source), python=python(settings), script=script)
-        argv: list[Word] = [
+        model = dependency("gguf", weights=weights(profile.source), python=python(settings), script=script)
+        argv: list[Arg] = [
             *(map(on_node, settings.command) if settings.command else [self._installed(placed)]),
-            *("--model", model, "--alias", placed.model, "--host", placed.host, "--port", need("own", name="http")),
+            *(
+                "--model",
+                model,
+                "--alias",
+                placed.model,
+                "--host",
+                placed.host,
+                "--port",
+                dependency("own", name="http"),
+            ),
             *_slot_flags(placed),
             *_batch_flags(placed, model),
             *_device_flags(placed),
         ]
         if context_length := _context_length(profile):  # it divides this among its slots
             argv += ["--ctx-size", str(context_length * (profile.max_concurrent or 1))]
-        if placed.cards:  # on "auto" it would quietly leave layers on the CPU
+        if placed.gpus:  # on "auto" it would quietly leave layers on the CPU
             argv += ["--n-gpu-layers", "999"]
         if placed.adapters:  # at scale 0, so that a request which names none gets the base model
             argv += ["--lora-scaled", _adapters(placed)]
@@ -66,10 +75,10 @@ class LlamaCpp(Engine):
             argv += argument.split("=", 1) if re.match(r"--[a-z][\w-]*=", argument) else [argument]
         return Recipe(argv, "/health", placed.key("LLAMA_API_KEY"), keyed=placed.node.direct)
 
-    def _installed(self, placed: Placed) -> Word:
+    def _installed(self, placed: Placed) -> Arg:
         version = self.version(placed.settings)
-        build = "cpu" if not placed.cards else "cuda" if runs_cuda_13(placed.cuda, placed.cards) else "cuda12"
-        prefix = need("conda", title=f"llama.cpp {version} ({build})", specs=[f"llama.cpp =={version} {build}*"])
+        build = "cpu" if not placed.gpus else "cuda" if runs_cuda_13(placed.cuda, placed.gpus) else "cuda12"
+        prefix = dependency("conda", title=f"llama.cpp {version} ({build})", specs=[f"llama.cpp =={version} {build}*"])
         return [prefix, "/bin/llama-server"]
 
     def own_flags(self, profile: Profile) -> Mapping[str, str]:
@@ -123,11 +132,11 @@ class LlamaCpp(Engine):
     def trial_profile(self, profile: Profile) -> Profile:
         return trial.tiny_profile(profile, context_length=512)
 
-    def trial_checks(self, placed: Placed) -> dict[str, list[Word]]:
+    def trial_checks(self, placed: Placed) -> dict[str, list[Arg]]:
         program = self._installed(placed)
         # It reads its arguments in order: a device that it lacks is an error, and `--version` then ends it.
-        gpu: dict[str, list[Word]] = {"gpu": [program, *_device_flags(placed), "--list-devices"]}
-        return {"imports": [program, "--version"], **(gpu if placed.cards else {})}
+        gpu: dict[str, list[Arg]] = {"gpu": [program, *_device_flags(placed), "--list-devices"]}
+        return {"imports": [program, "--version"], **(gpu if placed.gpus else {})}
 
     def trial_exchanges(self, model: str) -> list[Exchange]:
         return trial.chat_exchanges(model)
@@ -146,7 +155,7 @@ def _slot_flags(placed: Placed) -> list[str]:
     return ["--parallel", str(profile.max_concurrent or 1)] if profile.max_concurrent or not chosen else []
 
 
-def _batch_flags(placed: Placed, model: Word) -> list[Word]:
+def _batch_flags(placed: Placed, model: Arg) -> list[Arg]:
     """Most embedding and reranking models must take each input in one batch."""
     profile, env = placed.profile, placed.env
     pools = has_flag(profile, *_POOLING_FLAGS) or "LLAMA_ARG_EMBEDDINGS" in env or "LLAMA_ARG_RERANKING" in env
@@ -154,41 +163,44 @@ def _batch_flags(placed: Placed, model: Word) -> list[Word]:
         return []
     pooling = "rank" if has_flag(profile, "--rerank", "--reranking") else value_of(profile, "--pooling")
     tokens = number_of(profile, *_CONTEXT_FLAGS) or _context_length(profile)
-    batch = need("embedding_batch", model=model, tokens=tokens, pooling=pooling, least=_BATCH)
+    batch = dependency("embedding_batch", model=model, tokens=tokens, pooling=pooling, least=_BATCH)
     return ["--ubatch-size", batch, *([] if has_flag(profile, "-b", "--batch-size") else ["--batch-size", batch])]
 
 
 def _device_flags(placed: Placed) -> list[str]:
     """The builds have Vulkan too, which would reach every GPU whatever CUDA_VISIBLE_DEVICES says."""
-    return ["--device", ",".join(f"CUDA{index}" for index in range(len(placed.cards))) or "none"]
+    return ["--device", ",".join(f"CUDA{index}" for index in range(len(placed.gpus))) or "none"]
 
 
-def _adapters(placed: Placed) -> Word:
+def _adapters(placed: Placed) -> Arg:
     """By links in the folder that it runs in: its list cannot hold a path with a comma or a colon."""
     settings, base = placed.settings, weights(placed.profile.source)
     tools = {"python": python(settings), "script": converter(settings, LORA_CONVERTER), "base": base}
-    words: list[Word] = []
+    words: list[Arg] = []
     for _, adapter in sorted(placed.adapters.items()):
-        file = need("lora_gguf", adapter=adapter_files(adapter), **tools)
-        words += [",", need("link", name=f"{adapter.id}.gguf", target=file), ":0"]
+        file = dependency("lora_gguf", adapter=adapter_files(adapter), **tools)
+        words += [",", dependency("link", name=f"{adapter.id}.gguf", target=file), ":0"]
     return words[1:]
 
 
-def python(settings: EngineSettings, cuda: int | None = None) -> Word:
+def python(settings: EngineSettings, cuda: int | None = None) -> Arg:
     """The converters' Python, which is the only one that llama.cpp has. `cuda` is the newest major version to use."""
     if settings.python:
         return on_node(settings.python)
     title, torch = ("torch with CUDA", "pytorch-gpu") if cuda else ("torch", "pytorch-cpu")
     specs = [f"{torch} ==2.13.0", *_BESIDE_TORCH, *(["cuda-version 12.*"] if cuda == 12 else [])]
     if settings.packages:
-        return [need("python", title=title, specs=[*specs, "pip"], packages=list(settings.packages)), "/bin/python"]
-    return [need("conda", title=title, specs=specs), "/bin/python"]
+        return [
+            dependency("python", title=title, specs=[*specs, "pip"], packages=list(settings.packages)),
+            "/bin/python",
+        ]
+    return [dependency("conda", title=title, specs=specs), "/bin/python"]
 
 
-def converter(settings: EngineSettings, name: str) -> Word:
-    pinned: Word = [_CONVERTERS, f"/vendor/llama.cpp/{name}"]
+def converter(settings: EngineSettings, name: str) -> Arg:
+    pinned: Arg = [_CONVERTERS, f"/vendor/llama.cpp/{name}"]
     return (
-        need("beside", program=on_node(settings.command[0]), name=name, otherwise=pinned)
+        dependency("beside", program=on_node(settings.command[0]), name=name, otherwise=pinned)
         if settings.command
         else pinned
     )

@@ -1,4 +1,4 @@
-"""How much of each card a model needs, from the lock file alone."""
+"""How much of each GPU a model needs, from the lock file alone."""
 
 from dataclasses import dataclass
 from math import ceil
@@ -6,16 +6,16 @@ from math import ceil
 from llmgw.model.lock import Geometry, Pin
 
 MIB = 2**20
-CUDA_CONTEXT_MIB = 768  # an allowance for what a process holds on a card before it has allocated anything
+CUDA_CONTEXT_MIB = 768  # an allowance for what a process holds on a GPU before it has allocated anything
 
 
 class Unknown(Exception):
-    """There is no estimate, and the message says why. A guess of zero would overbook a card."""
+    """There is no estimate, and the message says why. A guess of zero would overbook a GPU."""
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """MiB on each card."""
+    """MiB on each GPU."""
 
     weights: int
     cache: int

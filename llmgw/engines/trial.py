@@ -2,7 +2,7 @@
 
 from importlib.resources import files
 
-from llmgw.engines.base import Exchange, Placed, Word, need
+from llmgw.engines.base import Arg, Exchange, Placed, dependency
 from llmgw.model.desired import Profile
 
 TINY_MODEL = "hf://HuggingFaceTB/SmolLM2-135M-Instruct"  # 270 MB, under the Apache licence
@@ -23,11 +23,11 @@ def chat_exchanges(model: str) -> list[Exchange]:
     return [Exchange("/v1/chat/completions", body, "Paris")]
 
 
-def torch_checks(python: Word, placed: Placed, modules: list[str]) -> dict[str, list[Word]]:
+def torch_checks(python: Arg, placed: Placed, modules: list[str]) -> dict[str, list[Arg]]:
     checks = {"imports": selftest(python, "imports", *modules)}
-    return checks | ({"gpu": selftest(python, "gpu", placed.cards[0].uuid)} if placed.cards else {})
+    return checks | ({"gpu": selftest(python, "gpu", placed.gpus[0].uuid)} if placed.gpus else {})
 
 
-def selftest(python: Word, *arguments: str) -> list[Word]:
-    script = need("scratch", files={"selftest.py": (files("llmgw.selftest") / "checks.py").read_text()})
+def selftest(python: Arg, *arguments: str) -> list[Arg]:
+    script = dependency("scratch", files={"selftest.py": (files("llmgw.selftest") / "checks.py").read_text()})
     return [python, [script, "/selftest.py"], *arguments]

@@ -12,15 +12,15 @@ from aiohttp.http_exceptions import HttpProcessingError
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from llmgw.engines import ENGINES
-from llmgw.gateway import pictures
+from llmgw.gateway import images
+from llmgw.gateway.auth import Auth, allows
 from llmgw.gateway.errors import ApiError
-from llmgw.gateway.keys import Door, allows
-from llmgw.gateway.metrics import Metrics, Tally
+from llmgw.gateway.metrics import Counters, Metrics
 from llmgw.gateway.relay import Fields, Relay
-from llmgw.gateway.routes import Lane, Router
+from llmgw.gateway.routing import ModelPool, Router
 from llmgw.model.desired import Desired
 from llmgw.model.gateway import Key, is_loopback
-from llmgw.model.words import did_you_mean
+from llmgw.model.text import did_you_mean
 
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 _CONVERSATIONS = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
@@ -32,11 +32,11 @@ log = logging.getLogger("llmgw")
 
 
 class Api:
-    def __init__(self, router: Router, door: Door) -> None:
+    def __init__(self, router: Router, auth: Auth) -> None:
         self.pages: dict[str, Handler] = {"/metrics": self._metrics}  # for operators
         self.on_loopback = False
-        self.metrics = Metrics(router.lanes)
-        self._router, self._door = router, door
+        self.metrics = Metrics(router.pools)
+        self._router, self._auth = router, auth
         self._names: dict[str, str] = {}
         self._adapters: dict[str, set[str]] = {}
         self._chats: dict[str, bool] = {}
@@ -55,18 +55,18 @@ class Api:
                     self._adapters[job.model].add(job.name)
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        path, tally = request.path, None
+        path, counters = request.path, None
         try:
             if path in _PASSED or path in _WORKFLOWS:
-                tally = self.metrics.of("", "")
-                key = self._door.admit(_token(request))
-                tally = self.metrics.of("", key.name)
+                counters = self.metrics.of("", "")
+                key = self._auth.admit(_token(request))
+                counters = self.metrics.of("", key.name)
                 _require(request, "POST")
-                self._door.charge(key)
+                self._auth.charge(key)
                 body = await self._body(request)
-                fields, lane, adapter = self._parse(body, key)
-                tally = self.metrics.of(f"{lane.model}:{adapter}" if adapter else lane.model, key.name)
-                return await self._serve(request, body, fields, lane, adapter, tally)
+                fields, pool, adapter = self._parse(body, key)
+                counters = self.metrics.of(f"{pool.model}:{adapter}" if adapter else pool.model, key.name)
+                return await self._serve(request, body, fields, pool, adapter, counters)
             return await self._other(request)
         except ApiError as error:
             failure = error
@@ -74,10 +74,10 @@ class Api:
             log.error("a request to %s failed with %s", path, type(error).__name__)
             failure = ApiError(500, "internal_error", "the gateway failed")
         finally:
-            if tally:
-                tally.requests += 1
-        if tally:
-            tally.errors[failure.code] += 1
+            if counters:
+                counters.requests += 1
+        if counters:
+            counters.errors[failure.code] += 1
         return failure.response()
 
     async def _body(self, request: web.BaseRequest) -> bytes:
@@ -96,7 +96,7 @@ class Api:
                 return b"".join(parts)
         raise ApiError(413, "request_too_large", f"the body is past the limit of {limit // 2**20} MiB")
 
-    def _parse(self, body: bytes, key: Key) -> tuple[Fields, Lane, str | None]:
+    def _parse(self, body: bytes, key: Key) -> tuple[Fields, ModelPool, str | None]:
         try:
             fields = _fields(body)
             asked = _text(fields["model"])
@@ -104,13 +104,13 @@ class Api:
             cause = f" ({error})" if isinstance(error, msgspec.DecodeError) else ""
             raise ApiError(400, "invalid_request", f'the body must be a JSON object with a "model"{cause}') from None
         model, adapter = self._find(asked, key)
-        return fields, self._router.lane(model), adapter
+        return fields, self._router.pool(model), adapter
 
     def _find(self, asked: str, key: Key) -> tuple[str, str | None]:
         name, _, adapter = asked.partition(":")
-        lane = self._router.lanes.get(self._names.get(name, name))
-        model = self._names.get(name) or (name if lane and lane.routes else None)
-        routes = lane.routes if lane and adapter else ()
+        pool = self._router.pools.get(self._names.get(name, name))
+        model = self._names.get(name) or (name if pool and pool.routes else None)
+        routes = pool.routes if pool and adapter else ()
         known = (
             not adapter or adapter in self._adapters.get(model or "", ()) or any(adapter in r.adapters for r in routes)
         )
@@ -118,33 +118,39 @@ class Api:
             hint = did_you_mean(asked, self._listed(key)) or "see /v1/models"
             raise ApiError(404, "model_not_found", f'there is no model named "{asked[:100]}"; {hint}')
         if not allows(key, model, adapter):
-            raise ApiError(403, "model_not_allowed", f"the key {key.name} may not use {asked}")
+            raise ApiError(403, "model_not_allowed", f"the API key {key.name} may not use {asked}")
         return model, adapter or None
 
     async def _serve(
-        self, request: web.BaseRequest, body: bytes, fields: Fields, lane: Lane, adapter: str | None, tally: Tally
+        self,
+        request: web.BaseRequest,
+        body: bytes,
+        fields: Fields,
+        pool: ModelPool,
+        adapter: str | None,
+        counters: Counters,
     ) -> web.StreamResponse:
         path, router = request.path, self._router
-        chats = lane.routes[0].engine.chats if lane.routes else self._chats.get(lane.model, True)
+        chats = pool.routes[0].engine.chats if pool.routes else self._chats.get(pool.model, True)
         if chats == (path in _WORKFLOWS):
             routes = "/v1/chat/completions and the like" if chats else " and ".join(_WORKFLOWS)
-            raise ApiError(400, "not_supported", f"{lane.model} is asked at {routes}")
-        lane.usage.begin()
+            raise ApiError(400, "not_supported", f"{pool.model} is asked at {routes}")
+        pool.usage.begin()
         try:
             if not chats:
-                return await pictures.generate(router, lane, body, _WORKFLOWS[path], tally)
+                return await images.generate(router, pool, body, _WORKFLOWS[path], counters)
             by_conversation = router.settings.affinity and path in _CONVERSATIONS
-            return await Relay(router, request, lane, adapter, tally).run(fields, len(body), by_conversation)
+            return await Relay(router, request, pool, adapter, counters).run(fields, len(body), by_conversation)
         finally:
-            lane.usage.end()
+            pool.usage.end()
 
     def _listed(self, key: Key) -> list[str]:
         """Adapters are listed once they answer, or while their model sleeps."""
-        lanes = self._router.lanes
-        names = {name: name for name, lane in lanes.items() if lane.routes} | self._names
+        pools = self._router.pools
+        names = {name: name for name, pool in pools.items() if pool.routes} | self._names
         listed = [name for name, model in names.items() if allows(key, model, None)]
         for model in set(names.values()):
-            routes = lanes[model].routes if model in lanes else []
+            routes = pools[model].routes if model in pools else []
             adapters = (
                 {name for route in routes for name in route.adapters} if routes else self._adapters.get(model, ())
             )
@@ -160,7 +166,7 @@ class Api:
             return web.json_response({"healthy": True})
         if path in self.pages:
             return await self._for_operators(request)
-        key = self._door.admit(_token(request))
+        key = self._auth.admit(_token(request))
         entry = {"object": "model", "created": self._began, "owned_by": "llmgw"}
         if asked := path[len("/v1/models/") :]:
             self._find(asked, key)
@@ -168,13 +174,15 @@ class Api:
         return web.json_response({"object": "list", "data": [{"id": name, **entry} for name in self._listed(key)]})
 
     async def _for_operators(self, request: web.BaseRequest) -> web.StreamResponse:
-        """Without a key only for a browser or program on this machine: not through a proxy, nor by a rebound name."""
+        """Only a client on this machine needs no API key, and not if it comes through a proxy or a rebound DNS name."""
         host = request.host.rpartition(":")[0].strip("[]") or request.host
         proxied = "X-Forwarded-For" in request.headers or "Forwarded" in request.headers
         if not (self.on_loopback and is_loopback(host) and not proxied):
             try:
-                if self._door.open or not self._door.admit(_token(request)).operator:
-                    raise ApiError(401, "invalid_api_key", 'this needs a key with "operator: true", as the password')
+                if self._auth.open or not self._auth.admit(_token(request)).operator:
+                    raise ApiError(
+                        401, "invalid_api_key", 'this needs an API key with "operator: true", as the password'
+                    )
             except ApiError as error:
                 response = error.response()
                 response.headers["WWW-Authenticate"] = 'Basic realm="llmgw"'

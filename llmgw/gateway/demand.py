@@ -1,4 +1,4 @@
-"""How much a model is asked for, as the fleet record has it."""
+"""How much a model is asked for, as the cluster state has it."""
 
 import time
 from collections import deque

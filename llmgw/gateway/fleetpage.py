@@ -6,8 +6,8 @@ from time import monotonic
 
 from aiohttp import web
 
-from llmgw.control.lease import holder_of
-from llmgw.gateway.scout import Scout
+from llmgw.control.fleet.lease import holder_of
+from llmgw.gateway.watcher import FleetWatcher
 from llmgw.web.page import live_data, page
 
 FRESH_FOR = 1.0
@@ -15,8 +15,8 @@ _HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff", "X
 
 
 class FleetPage:
-    def __init__(self, scout: Scout) -> None:
-        self._scout = scout
+    def __init__(self, watcher: FleetWatcher) -> None:
+        self._watcher = watcher
         self._latest: asyncio.Future[tuple[bytes, bytes, float]] | None = None
 
     async def html(self, request: web.BaseRequest) -> web.StreamResponse:
@@ -35,8 +35,10 @@ class FleetPage:
 
     def _make(self) -> tuple[bytes, bytes, float]:
         """With when it goes stale: later for a fleet that takes long, so that it costs at most a quarter of a core."""
-        scout, began = self._scout, monotonic()
-        views = (view for member in scout.fleet.reachable() for view in member.report["replicas"])
+        watcher, began = self._watcher, monotonic()
+        views = (view for session in watcher.fleet.reachable() for view in session.report["replicas"])
         tails = {view["id"]: view["tail"] for view in views if view["tail"]}
-        plain = scout.oracle.ask(live_data, scout.followed, scout.snapshot(), holder_of(scout.fleet), tails)
+        plain = watcher.plan_worker.ask(
+            live_data, watcher.followed, watcher.snapshot(), holder_of(watcher.fleet), tails
+        )
         return plain, gzip.compress(plain, 3), monotonic() + max(FRESH_FOR, 3 * (monotonic() - began))

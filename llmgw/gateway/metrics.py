@@ -9,13 +9,13 @@ from prometheus_client import CollectorRegistry, Metric, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
-from llmgw.gateway.routes import Lane
+from llmgw.gateway.routing import ModelPool
 
 _BOUNDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 _LABELS = ["model", "key"]
 
 
-class Tally:
+class Counters:
     def __init__(self) -> None:
         self.requests = self.queued = self.prompt_tokens = self.completion_tokens = self.cached_tokens = 0
         self.errors: Counter[str] = Counter()
@@ -27,16 +27,16 @@ class Tally:
 
 
 class Metrics(Collector):
-    def __init__(self, lanes: Mapping[str, Lane]) -> None:
-        self._lanes = lanes
-        self._tallies: dict[tuple[str, str], Tally] = {}
+    def __init__(self, pools: Mapping[str, ModelPool]) -> None:
+        self._pools = pools
+        self._counters: dict[tuple[str, str], Counters] = {}
         self.registry = CollectorRegistry()
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
 
-    def of(self, model: str, key: str) -> Tally:
+    def of(self, model: str, key: str) -> Counters:
         """Only for names that the config has: a client must not be able to make up labels."""
-        return self._tallies.get((model, key)) or self._tallies.setdefault((model, key), Tally())
+        return self._counters.get((model, key)) or self._counters.setdefault((model, key), Counters())
 
     def collect(self) -> Iterator[Metric]:
         requests = CounterMetricFamily("llmgw_gateway_requests", "Requests, however they ended", labels=_LABELS)
@@ -44,30 +44,30 @@ class Metrics(Collector):
         tokens = CounterMetricFamily("llmgw_gateway_tokens", "As engines count them", labels=[*_LABELS, "kind"])
         firsts = HistogramMetricFamily("llmgw_gateway_first_token_seconds", "Of streams, with waiting", labels=_LABELS)
         queued = GaugeMetricFamily("llmgw_gateway_queued", "Requests that wait for a replica", labels=_LABELS)
-        for labels, tally in self._tallies.items():
-            requests.add_metric(labels, tally.requests)
-            queued.add_metric(labels, tally.queued)
-            for code, number in tally.errors.items():
+        for labels, counters in self._counters.items():
+            requests.add_metric(labels, counters.requests)
+            queued.add_metric(labels, counters.queued)
+            for code, number in counters.errors.items():
                 errors.add_metric([*labels, code], number)
             for kind in ("prompt", "completion", "cached") if labels[0] else ():
-                tokens.add_metric([*labels, kind], getattr(tally, f"{kind}_tokens"))
-            if any(tally.firsts):
-                buckets = zip([*map(str, _BOUNDS), "+Inf"], accumulate(tally.firsts), strict=True)
-                firsts.add_metric(labels, list(buckets), tally.first_sum)
+                tokens.add_metric([*labels, kind], getattr(counters, f"{kind}_tokens"))
+            if any(counters.firsts):
+                buckets = zip([*map(str, _BOUNDS), "+Inf"], accumulate(counters.firsts), strict=True)
+                firsts.add_metric(labels, list(buckets), counters.first_sum)
         yield from (requests, errors, tokens, firsts, queued)
         for name, text, measure in _GAUGES:
             gauge = GaugeMetricFamily(f"llmgw_gateway_{name}", text, labels=["model"])
-            for lane in self._lanes.values():
-                gauge.add_metric([lane.model], measure(lane))
+            for pool in self._pools.values():
+                gauge.add_metric([pool.model], measure(pool))
             yield gauge
 
 
-def _in_flight(lane: Lane) -> int:
-    return lane.usage.load - lane.queued
+def _in_flight(pool: ModelPool) -> int:
+    return pool.usage.load - pool.queued
 
 
-def _routes(lane: Lane) -> int:
-    return len(lane.routes)
+def _routes(pool: ModelPool) -> int:
+    return len(pool.routes)
 
 
 _GAUGES = (

@@ -8,8 +8,8 @@ import msgspec
 from aiohttp import web
 
 from llmgw.gateway.errors import ApiError
-from llmgw.gateway.metrics import Tally
-from llmgw.gateway.routes import SHUNNED_FOR, Exhausted, Lane, Route, Router
+from llmgw.gateway.metrics import Counters
+from llmgw.gateway.routing import AVOIDED_FOR, Exhausted, ModelPool, Route, Router
 from llmgw.gateway.upstream import Connection
 
 Fields = dict[str, msgspec.Raw]
@@ -31,33 +31,41 @@ def conversation(fields: Fields) -> int | None:
 
 
 class Relay:
-    def __init__(self, router: Router, request: web.BaseRequest, lane: Lane, adapter: str | None, tally: Tally) -> None:
-        self._router, self._request, self._lane, self._adapter, self._tally = router, request, lane, adapter, tally
-        self._began, self._engines_name = monotonic(), lane.model
+    def __init__(
+        self, router: Router, request: web.BaseRequest, pool: ModelPool, adapter: str | None, counters: Counters
+    ) -> None:
+        self._router, self._request, self._pool, self._adapter, self._counters = (
+            router,
+            request,
+            pool,
+            adapter,
+            counters,
+        )
+        self._began, self._engines_name = monotonic(), pool.model
 
     async def run(self, fields: Fields, size: int, by_conversation: bool) -> web.StreamResponse:
-        router, lane = self._router, self._lane
-        talk = conversation(fields) if by_conversation and len(lane.routes) > 1 else None
+        router, pool = self._router, self._pool
+        conversation_id = conversation(fields) if by_conversation and len(pool.routes) > 1 else None
         tried: list[Route] = []
         failure = ""
         while sum(not route.withdrawn for route in tried) < MOST_TRIES and len(tried) < 2 * MOST_TRIES:
             try:
-                route = await router.acquire(lane, self._adapter, talk, tried, size, self._tally)
+                route = await router.acquire(pool, self._adapter, conversation_id, tried, size, self._counters)
             except Exhausted:
                 break
             try:
                 return await self._through(route, fields)
             except OSError as error:
-                failure = f"{route.id} on {route.member.name}: {error.strerror or error or 'it does not answer'}"
-                route.shunned_until = monotonic() + SHUNNED_FOR
+                failure = f"{route.id} on {route.session.name}: {error.strerror or error or 'it does not answer'}"
+                route.avoided_until = monotonic() + AVOIDED_FOR
                 tried.append(route)
             finally:
-                router.release(lane, route)
-        raise ApiError(502, "replica_failed", f"no replica of {lane.model} answered; the last was {failure}", 1)
+                router.release(pool, route)
+        raise ApiError(502, "replica_failed", f"no replica of {pool.model} answered; the last was {failure}", 1)
 
     async def _through(self, route: Route, fields: Fields) -> web.StreamResponse:
         """Raises OSError only while the client has been sent nothing."""
-        addressed = route.engine.addressed(self._lane.model, self._adapter, route.adapters)
+        addressed = route.engine.addressed(self._pool.model, self._adapter, route.adapters)
         body, self._engines_name = _encode(fields | addressed), addressed["model"]
         head = b"POST %b HTTP/1.1\r\n%bContent-Length: %d\r\n\r\n" % (
             self._request.path.encode(),
@@ -66,7 +74,7 @@ class Relay:
         )
         fresh = False
         while True:
-            connection, read_all = await route.pool.take(fresh), False
+            connection, read_all = await route.connections.take(fresh), False
             try:
                 connection.send(head, body)
                 first = await connection.read()
@@ -82,7 +90,7 @@ class Relay:
                     raise
                 fresh = True  # the engine had closed it for being idle
             finally:
-                route.pool.give_back(connection, read_all)
+                route.connections.give_back(connection, read_all)
 
     async def _whole(self, connection: Connection, first: bytes) -> web.Response:
         parts, size = [first], len(first)
@@ -109,7 +117,7 @@ class Relay:
                 if end:
                     ready, pending = pending[:end], pending[end:]
                     if not events:
-                        self._tally.first_token(monotonic() - self._began)
+                        self._counters.first_token(monotonic() - self._began)
                     events += ready.count(b"\n\n") or 1
                     last = last[1], ready
                     if not await self._write(response, ready):
@@ -125,12 +133,12 @@ class Relay:
             tail = b"".join(last) + pending
             ended = bool(_ENDINGS.search(tail))
             if not self._count(tail):
-                self._tally.completion_tokens += max(0, events - ended)
+                self._counters.completion_tokens += max(0, events - ended)
         if not events and not ended:
             raise ConnectionError("its stream ended before the first event")
-        broken = ApiError(502, "stream_broken", f"{route.id} on {route.member.name} broke off its answer")
+        broken = ApiError(502, "stream_broken", f"{route.id} on {route.session.name} broke off its answer")
         if not ended:
-            self._tally.errors[broken.code] += 1
+            self._counters.errors[broken.code] += 1
         if closing := (pending and pending + b"\n\n") if ended else broken.event():
             await self._write(response, closing)
         return response
@@ -149,7 +157,7 @@ class Relay:
         """An adapter's answer bears the name that it was asked by. In the answer's own text, quotes are escaped."""
         if not self._adapter:
             return data
-        names = self._engines_name, f"{self._lane.model}:{self._adapter}"
+        names = self._engines_name, f"{self._pool.model}:{self._adapter}"
         theirs, ours = (f'"model":"{name}"'.encode() for name in names)
         return data.replace(theirs, ours)
 
@@ -158,10 +166,10 @@ class Relay:
         at = tail.rfind(b'"prompt_tokens"')
         names = _USAGE if at >= 0 else _RESPONSES if b'"input_tokens"' in tail else _TIMINGS
         prompt, completion, cached = (_number(tail, name) for name in names)
-        tally = self._tally
-        tally.prompt_tokens += prompt + (cached if names is _TIMINGS else 0)
-        tally.completion_tokens += completion
-        tally.cached_tokens += cached
+        counters = self._counters
+        counters.prompt_tokens += prompt + (cached if names is _TIMINGS else 0)
+        counters.completion_tokens += completion
+        counters.cached_tokens += cached
         return bool(prompt or completion)
 
 

@@ -11,12 +11,12 @@ from dataclasses import replace
 
 from aiohttp import web
 
-from llmgw.control.loop.feed import Feed
+from llmgw.control.loop.poller import ConfigPoller
 from llmgw.gateway.api import Api
+from llmgw.gateway.auth import Auth
 from llmgw.gateway.fleetpage import FleetPage
-from llmgw.gateway.keys import Door
-from llmgw.gateway.routes import Router
-from llmgw.gateway.scout import Scout
+from llmgw.gateway.routing import Router
+from llmgw.gateway.watcher import FleetWatcher
 from llmgw.model.desired import Desired
 from llmgw.model.digest import digest
 from llmgw.model.errors import LlmgwError
@@ -26,16 +26,16 @@ log = logging.getLogger("llmgw")
 
 
 class Server:
-    def __init__(self, feed: Feed, first: Desired, listen: tuple[str, int] | None) -> None:
+    def __init__(self, poller: ConfigPoller, first: Desired, listen: tuple[str, int] | None) -> None:
         self._override, self._config = listen, first
         self.stopping = asyncio.Event()
-        self._router, self._door = Router(first.gateway), Door()
-        self._api = Api(self._router, self._door)
-        self._scout = Scout(feed, first, self._router, digest([socket.gethostname(), self._settings.listen]))
-        page = FleetPage(self._scout)
+        self._router, self._auth = Router(first.gateway), Auth()
+        self._api = Api(self._router, self._auth)
+        self._watcher = FleetWatcher(poller, first, self._router, digest([socket.gethostname(), self._settings.listen]))
+        page = FleetPage(self._watcher)
         self._api.pages |= {"/": page.html, "/fleet.json": page.data}
-        self._scout.on_config = self._configure
-        self._scout.on_revoked = lambda revoked: setattr(self._door, "revoked", revoked)
+        self._watcher.on_config = self._configure
+        self._watcher.on_revoked = lambda revoked: setattr(self._auth, "revoked", revoked)
         # Its own log would quote what a client sent.
         quiet = logging.Logger("aiohttp", logging.CRITICAL + 1)
         self._http = web.Server(self._api.handle, access_log=None, logger=quiet, handler_cancellation=True)
@@ -50,7 +50,7 @@ class Server:
         """Keys and limits are the newest valid commit's, even while the fleet holds that commit back."""
         self._config, self._router.settings = newest, newest.gateway
         self._api.configure([newest, followed])
-        self._door.configure(newest.gateway.keys, self._api.on_loopback)
+        self._auth.configure(newest.gateway.keys, self._api.on_loopback)
 
     def stop_at_end_of(self, descriptor: int) -> None:
         def ended() -> None:
@@ -65,8 +65,8 @@ class Server:
             loop.add_signal_handler(number, self.stopping.set)
         self._refuse_if_open()
         self._configure(self._config, self._config)
-        self._scout.start()
-        while not (self._scout.informed.is_set() or self.stopping.is_set()):
+        self._watcher.start()
+        while not (self._watcher.ready.is_set() or self.stopping.is_set()):
             await asyncio.sleep(0.02)
         await self._listen()
         while not self.stopping.is_set():
@@ -112,7 +112,7 @@ class Server:
         if old:
             old.close()
         self._api.on_loopback = is_loopback(host)
-        self._door.configure(settings.keys, self._api.on_loopback)
+        self._auth.configure(settings.keys, self._api.on_loopback)
         port = self._listener.sockets[0].getsockname()[1]
         url = f"http{'s' * bool(context)}://{f'[{host}]' if ':' in host else host}:{port}"
         log.info("the gateway listens on %s", url, extra={"fields": {"event": "gateway_listening", "url": url}})

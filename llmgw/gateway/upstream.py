@@ -87,7 +87,7 @@ class Connection(asyncio.Protocol):
         self.complete, self.reusable = True, self._parser.should_keep_alive()
 
 
-class Pool:
+class ConnectionPool:
     def __init__(self, connect: Callable[[Connection], Awaitable[object]]) -> None:
         self._connect = connect
         self._idle: list[Connection] = []

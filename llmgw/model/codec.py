@@ -12,7 +12,7 @@ from functools import cache, lru_cache
 from types import NoneType, UnionType
 from typing import Annotated, Any, TypeVar, Union, get_args, get_origin, get_type_hints
 
-from llmgw.model.words import iso
+from llmgw.model.text import iso
 
 Time = Annotated[float, "seconds since the epoch; ISO 8601 in JSON"]
 T = TypeVar("T")
@@ -24,20 +24,25 @@ def always(default: T) -> T:
     return field(default=default, metadata={"always": True})
 
 
+def stored_as(key: str, default: T) -> T:
+    """Declares a field whose key in the released JSON is not its name."""
+    return field(default=default, metadata={"key": key})
+
+
 def encode(value: Any) -> dict[str, Any]:
     data = {}
-    for name, omitted, _, write in _layout(value.__class__):
+    for name, key, omitted, _, write in _layout(value.__class__):
         item = getattr(value, name)
         if item != omitted:
-            data[name] = write(item) if write and item is not None else item
+            data[key] = write(item) if write and item is not None else item
     return data
 
 
 def decode(cls: type[T], data: Mapping[str, Any]) -> T:
     """Builds `cls` from data that is already known to have the right shape. Null reads as absent."""
     values = {}
-    for name, _, read, _ in _layout(cls):  # type: ignore[arg-type]
-        item = data.get(name)
+    for name, key, _, read, _ in _layout(cls):  # type: ignore[arg-type]
+        item = data.get(key)
         if item is not None:
             values[name] = read(item) if read else item
     return cls(**values)
@@ -50,12 +55,13 @@ def read_time(text: str) -> float:
 
 
 @cache
-def _layout(cls: type) -> list[tuple[str, Any, Convert | None, Convert | None]]:
+def _layout(cls: type) -> list[tuple[str, str, Any, Convert | None, Convert | None]]:
     hints = get_type_hints(cls, include_extras=True)
     layout = []
     for item in fields(cls):
         default = item.default if item.default_factory is MISSING else item.default_factory()
-        layout.append((item.name, MISSING if item.metadata.get("always") else default, *_converters(hints[item.name])))
+        omitted = MISSING if item.metadata.get("always") else default
+        layout.append((item.name, item.metadata.get("key", item.name), omitted, *_converters(hints[item.name])))
     return layout
 
 

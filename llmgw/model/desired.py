@@ -69,7 +69,7 @@ class Node:
     direct: bool = False  # its engines listen on the network, each with a key
 
     def excludes(self, index: int, uuid: str) -> bool:
-        """Whether `gpus.exclude` names this card: by its index, its UUID or the start of its UUID."""
+        """Whether `gpus.exclude` names this GPU: by its index, its UUID or the start of its UUID."""
         return any(str(index) == entry if entry.isdigit() else uuid.startswith(entry) for entry in self.excluded)
 
     def matches(self, selector: Mapping[str, str]) -> bool:
@@ -78,7 +78,7 @@ class Node:
 
 @dataclass(frozen=True)
 class Need:
-    """The cards that a profile can use. With no field set, any card."""
+    """The GPUs that a profile can use. With no field set, any GPU."""
 
     gpu_class: str | None = None
     min_compute_capability: float | None = None
@@ -131,14 +131,14 @@ class Profile:
     gpus_per_node: int = 1
     nodes: int = 1
     tp: int = 1
-    share_mib: int | None = None  # None: it takes whole cards
+    share_mib: int | None = None  # None: it takes whole GPUs
     context_length: int | None = None
     args: tuple[str, ...] = ()
     env: Env = field(default_factory=dict)
     workflow: Workflow | None = None
     auto_share: bool = False  # the share is llmgw's estimate
     locked_version: str | None = None
-    estimate: tuple[int, str] | None = None  # the MiB that it needs of each card, and how they add up
+    estimate: tuple[int, str] | None = None  # the MiB that it needs of each GPU, and how they add up
     dp: int = 1
     max_concurrent: int | None = None
     start_timeout: float | None = None  # None: the policy's
@@ -162,9 +162,9 @@ class Profile:
             return replace(settings, version=self.version or self.locked_version, command=())
         return settings
 
-    def placed_name(self, card_class: str) -> str:
-        """A need stands for one profile per class of card that meets it."""
-        return f"{self.name}@{card_class}" if self.need and not self.need.gpu_class else self.name
+    def placed_name(self, gpu_class_of: str) -> str:
+        """A need stands for one profile per class of GPU that meets it."""
+        return f"{self.name}@{gpu_class_of}" if self.need and not self.need.gpu_class else self.name
 
 
 @dataclass(frozen=True)

@@ -2,4 +2,4 @@
 
 
 class LlmgwError(Exception):
-    """Something the user can mend. The message says what, and how."""
+    """Something the user can fix. The message says what, and how."""

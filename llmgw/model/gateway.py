@@ -1,4 +1,4 @@
-"""The gateway's settings and keys, and the demand that it leaves in the fleet record."""
+"""The gateway's settings and keys, and the demand that it leaves in the cluster state."""
 
 import hashlib
 import ipaddress
@@ -44,7 +44,7 @@ class Demand:
 
 
 def key_hash(key: str) -> str:
-    """A key is random, so its hash needs no salt and no slowness."""
+    """An API key is random, so its hash needs no salt and no slowness."""
     return "sha256:" + hashlib.sha256(key.encode(errors="replace")).hexdigest()
 
 

@@ -190,7 +190,7 @@ class Cancel(JobStep):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Conclude(JobStep):
-    """Writes the end of a run, or of its turn, into the fleet record. It needs nothing of the node."""
+    """Writes the end of a run, or of its turn, into the cluster state. It needs nothing of the node."""
 
     action: str = always("conclude")
     run: str
@@ -207,7 +207,7 @@ class Collect(JobStep):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Promote(JobStep):
-    """Writes into the fleet record that this run's adapter is the job's."""
+    """Writes into the cluster state that this run's adapter is the job's."""
 
     action: str = always("promote")
     run: str

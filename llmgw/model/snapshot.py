@@ -6,17 +6,17 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
 
-from llmgw.model.codec import Time, always
+from llmgw.model.codec import Time, always, stored_as
 from llmgw.model.desired import Node
 from llmgw.model.gateway import Demand
 from llmgw.model.slurm import Attempt, SeenSlurm
-from llmgw.model.training import Run, Trainer
+from llmgw.model.training import Run, SeenTrainer
 
 SNAPSHOT_FORMAT = 1
 
 
 @dataclass(frozen=True, slots=True)
-class Card:
+class SeenGpu:
     index: int
     uuid: str = always("")
     name: str = always("")
@@ -45,7 +45,7 @@ class Cause(StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
-class Replica:
+class SeenReplica:
     """A replica, or one node's part of a replica that spans several."""
 
     id: str
@@ -58,7 +58,7 @@ class Replica:
     message: str = always("")
     digest: str | None = None  # absent: it is taken to be up to date
     definition: str | None = None
-    share_mib: int | None = None  # absent: whole cards, or the profile's share if there is no digest either
+    share_mib: int | None = None  # absent: whole GPUs, or the profile's share if there is no digest either
     rank: int = 0
     parts: int = 1
     port: int | None = None
@@ -77,7 +77,7 @@ class Replica:
 
     @property
     def live(self) -> bool:
-        """Whether it holds its cards."""
+        """Whether it holds its GPUs."""
         return self.state not in (State.FAILED, State.STOPPED)
 
 
@@ -88,9 +88,9 @@ class SeenNode:
     last_seen: Time | None = always(None)
     cpus: int = always(0)
     memory_mib: int = always(0)
-    gpus: tuple[Card, ...] = always(())
-    replicas: tuple[Replica, ...] = always(())
-    standby: tuple[Replica, ...] = ()  # stopped to make room for a new version, and ready to be brought back
+    gpus: tuple[SeenGpu, ...] = always(())
+    replicas: tuple[SeenReplica, ...] = always(())
+    standby: tuple[SeenReplica, ...] = ()  # stopped to make room for a new version, and ready to be brought back
     weights: tuple[str, ...] = ()  # the sources that it has downloaded
     arch: str | None = None
     cuda: str | None = None  # the newest CUDA that its driver runs
@@ -101,8 +101,8 @@ class SeenNode:
     error: str | None = None  # why it is unreachable
     address: str | None = None  # its host as ssh resolves it, where that is another name
     slurm: SeenSlurm | None = None
-    trainers: tuple[Trainer, ...] = ()
-    shelf: tuple[str, ...] = ()  # the items that it keeps: artifacts, checkpoints and inputs
+    trainers: tuple[SeenTrainer, ...] = ()
+    artifacts: tuple[str, ...] = stored_as("shelf", ())  # jobs' results, checkpoints and inputs
 
     @property
     def occupants(self) -> int:
@@ -134,17 +134,17 @@ class Revision:
 
 @dataclass(frozen=True)
 class Fetched:
-    """The newest that the loop has fetched, and why it does not go by it."""
+    """The newest that the controller has fetched, and why it does not go by it."""
 
     revision: str | None = None
     error: str | None = None  # of the latest fetch
     rejected: str | None = None
-    held: str | None = None
-    standstill: str | None = None
+    awaiting_approval: str | None = stored_as("held", None)
+    blocked: str | None = stored_as("standstill", None)
 
 
 @dataclass(frozen=True)
-class FleetRecord:
+class ClusterState:
     """What outlives any one node. The roster's part of it shows as the unreachable nodes' last sightings."""
 
     fetched: Fetched | None = None
@@ -167,16 +167,16 @@ class Snapshot:
     cluster: str | None = None
     taken_at: Time
     nodes: tuple[SeenNode, ...] = always(())
-    record: FleetRecord = field(default_factory=FleetRecord)
+    cluster_state: ClusterState = field(default_factory=ClusterState, metadata={"key": "record"})
 
     @cached_property
     def node_named(self) -> Mapping[str, SeenNode]:
         return {node.name: node for node in self.nodes}
 
     @cached_property
-    def shelved(self) -> frozenset[str]:
+    def artifacts(self) -> frozenset[str]:
         """The items that some reachable node keeps."""
-        return frozenset(item for node in self.nodes if node.reachable for item in node.shelf)
+        return frozenset(item for node in self.nodes if node.reachable for item in node.artifacts)
 
 
 def ready_counts(snapshot: Snapshot) -> Counter[str]:

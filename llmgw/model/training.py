@@ -1,4 +1,4 @@
-"""Training: the jobs that the config asks for, their runs in the fleet record, and their processes on nodes."""
+"""Training: the jobs that the config asks for, their runs in the cluster state, and their processes on nodes."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -73,7 +73,7 @@ class Job:
     files: Mapping[str, bytes] = field(default_factory=dict, repr=False)  # what each trainer gets, its pairs too
 
     @property
-    def cards(self) -> int:
+    def gpu_count(self) -> int:
         return self.resources.gpus or int(bool(self.share_mib))
 
     @property
@@ -83,8 +83,8 @@ class Job:
 
     def needs(self, rank: int) -> Resources:
         """The initializers run beside rank 0."""
-        parts = [self.resources, *(member.resources for member in self.initializers.values() if not rank)]
-        return Resources(sum(part.cpu for part in parts), sum(part.memory_mib for part in parts), self.cards)
+        parts = [self.resources, *(initializer.resources for initializer in self.initializers.values() if not rank)]
+        return Resources(sum(part.cpu for part in parts), sum(part.memory_mib for part in parts), self.gpu_count)
 
     @property
     def torch_env(self) -> dict[str, str]:
@@ -127,7 +127,7 @@ class Progress:
 
 @dataclass(frozen=True)
 class Run:
-    """A job's entry in the fleet record."""
+    """A job's entry in the cluster state."""
 
     job: str
     state: JobState = always(JobState.QUEUED)
@@ -154,7 +154,7 @@ class Stage(StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
-class Trainer:
+class SeenTrainer:
     """One node's process of a run, or an initializer's."""
 
     id: str

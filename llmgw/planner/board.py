@@ -1,4 +1,4 @@
-"""The fleet's cards and who has them, indexed so that finding room never scans the fleet."""
+"""The fleet's GPUs and who has them, indexed so that finding room never scans the fleet."""
 
 from bisect import bisect_left, insort
 from collections.abc import Iterable, Iterator, Mapping
@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from llmgw.agent.rules import WHOLE_CARD_FOREIGN_MIB
-from llmgw.model.cards import card_class, gib
+from llmgw.agent.rules import IDLE_GPU_MIB
 from llmgw.model.desired import Desired, Node, NodeState
-from llmgw.model.snapshot import Card, SeenNode, Snapshot
+from llmgw.model.gpus import gib, gpu_class_of
+from llmgw.model.snapshot import SeenGpu, SeenNode, Snapshot
 from llmgw.planner.drivers import Drivers, Unfit
 
 Key = TypeVar("Key", tuple[int, int], tuple[float, bool, int])
@@ -26,9 +26,9 @@ class Host:
     undecided: bool = False  # it cannot be told whether its replicas must move off
     closed: str | None = None  # why nothing new lands here
     leaving: str | None = None  # why its replicas must move off
-    slots: dict[int, "Slot"] = field(default_factory=dict)
-    by_kind: dict["Kind", list["Slot"]] = field(default_factory=dict)  # less the cards that cannot be used
-    cpu_claims: int = 0
+    gpus: dict[int, "Gpu"] = field(default_factory=dict)
+    by_kind: dict["GpuKind", list["Gpu"]] = field(default_factory=dict)  # less the GPUs that cannot be used
+    cpu_allocations: int = 0
 
     @property
     def name(self) -> str:
@@ -36,81 +36,81 @@ class Host:
 
     @property
     def cpu_rank(self) -> tuple[float, bool, int]:
-        """The least loaded first, and of those, nodes whose CPUs feed no cards."""
-        return self.cpu_claims / max(self.seen.cpus, 1), bool(self.slots), self.order
+        """The least loaded first, and of those, nodes whose CPUs feed no GPUs."""
+        return self.cpu_allocations / max(self.seen.cpus, 1), bool(self.gpus), self.order
 
 
 @dataclass(eq=False, slots=True)
-class Slot:
+class Gpu:
     order: int
     host: Host
-    card: Card
-    kind: "Kind"
+    seen: SeenGpu
+    kind: "GpuKind"
     usable: bool
-    capacity: int  # less what is foreign and reserved
+    usable_mib: int  # less what is foreign and reserved
     free: int
-    claims: list["Claim"] = field(default_factory=list)
+    allocations: list["Allocation"] = field(default_factory=list)
 
     @property
     def clean(self) -> bool:
         """Whether it would count as whole with nothing booked on it."""
-        return self.card.foreign_mib <= WHOLE_CARD_FOREIGN_MIB and self.capacity > 0
+        return self.seen.foreign_mib <= IDLE_GPU_MIB and self.usable_mib > 0
 
     @property
     def whole(self) -> bool:
-        return not self.claims and self.card.foreign_mib <= WHOLE_CARD_FOREIGN_MIB and self.capacity > 0
+        return not self.allocations and self.seen.foreign_mib <= IDLE_GPU_MIB and self.usable_mib > 0
 
-    def fits(self, share: int | None) -> bool:
-        return self.free >= share if share else self.whole
+    def fits(self, limit_mib: int | None) -> bool:
+        return self.free >= limit_mib if limit_mib else self.whole
 
-    def cost(self, share: int | None) -> int:
-        return share or max(self.capacity, 1)
+    def cost(self, limit_mib: int | None) -> int:
+        return limit_mib or max(self.usable_mib, 1)
 
 
 @dataclass(eq=False, slots=True)
-class Kind:
-    klass: str
+class GpuKind:
+    gpu_class: str
     capability: str | None
     labels: tuple[tuple[str, str], ...]
     unfit: Unfit
     memory_gib: int
     hosts: list[Host] = field(default_factory=list)  # the open ones, as is all below
-    cards: int = 0
+    gpu_count: int = 0
     widest: int = 0
     largest: int = 0
-    wholes: list[tuple[int, int]] = field(default_factory=list)  # sorted (whole cards, host's order)
+    wholes: list[tuple[int, int]] = field(default_factory=list)  # sorted (whole GPUs, host's order)
     partials: list[tuple[int, int]] = field(default_factory=list)  # sorted (free MiB, slot's order), of the others
     whole_count: dict[int, int] = field(default_factory=dict)  # by host's order
 
     @property
-    def humility(self) -> tuple[int, float, str, tuple[tuple[str, str], ...]]:
-        return self.memory_gib, float(self.capability or 0), self.klass, self.labels
+    def size_rank(self) -> tuple[int, float, str, tuple[tuple[str, str], ...]]:
+        return self.memory_gib, float(self.capability or 0), self.gpu_class, self.labels
 
 
-Spot = tuple[Host, tuple[Slot, ...]]  # one node's part of a replica; no slots on the CPU
+Spot = tuple[Host, tuple[Gpu, ...]]  # one node's part of a replica; no slots on the CPU
 
 
 @dataclass(eq=False, slots=True)
-class Claim:
+class Allocation:
     model: str
     priority: float  # the model's, unless it is on demand and gives way
-    share: int | None
+    limit_mib: int | None
     spots: tuple[Spot, ...]
 
     @property
-    def slots(self) -> list[Slot]:
-        return [slot for _, slots in self.spots for slot in slots]
+    def gpus(self) -> list[Gpu]:
+        return [gpu for _, gpus in self.spots for gpu in gpus]
 
 
-class Board:
+class Capacity:
     """Booking and unbooking are journalled, so that any attempt can be taken back."""
 
     def __init__(self, desired: Desired, snapshot: Snapshot) -> None:
         self.hosts: list[Host] = []
-        self.slots: list[Slot] = []
+        self.gpus: list[Gpu] = []
         self.cpu_queues: dict[tuple[tuple[str, str], ...], list[tuple[float, bool, int]]] = {}  # sorted, by labels
-        self.journal: list[tuple[Claim, bool]] = []
-        self._kinds: dict[object, Kind] = {}
+        self.journal: list[tuple[Allocation, bool]] = []
+        self._kinds: dict[object, GpuKind] = {}
         self._indexed = False
         drivers = Drivers(desired)
         asked = sorted({key for model in desired.models for key in model.node_selector})
@@ -118,7 +118,7 @@ class Board:
             seen = snapshot.node_named.get(node.name) or SeenNode(node.name, reachable=False)
             silent_since = seen.silent_since or seen.last_seen or snapshot.taken_at
             labels = tuple((key, node.labels[key]) for key in asked if key in node.labels)
-            state = NodeState.DRAINED if node.name in snapshot.record.drains else node.state
+            state = NodeState.DRAINED if node.name in snapshot.cluster_state.drains else node.state
             host = Host(len(self.hosts), node, seen, labels, None, state)
             if not seen.reachable:
                 host.lost_at, host.closed = silent_since + desired.policy.lost_after, "unreachable"
@@ -127,20 +127,20 @@ class Board:
             if state is NodeState.DRAINED:
                 host.leaving = f"{node.name} is drained"
             self.hosts.append(host)
-            for card in sorted(seen.gpus, key=lambda card: card.index):
-                self._add_card(host, card, drivers.unfit(node, seen, card))
+            for seen_gpu in sorted(seen.gpus, key=lambda seen_gpu: seen_gpu.index):
+                self._add_gpu(host, seen_gpu, drivers.unfit(node, seen, seen_gpu))
         self.host_named: Mapping[str, Host] = {host.name: host for host in self.hosts}
-        self.kinds = sorted(self._kinds.values(), key=lambda kind: kind.humility)
+        self.kinds = sorted(self._kinds.values(), key=lambda kind: kind.size_rank)
 
-    def _add_card(self, host: Host, card: Card, unfit: Unfit) -> None:
-        key = card_class(card.name, card.memory_mib), card.compute_capability, host.labels, unfit
-        kind = self._kinds.get(key) or self._kinds.setdefault(key, Kind(*key, gib(card.memory_mib)))
-        usable = not card.error and not (host.node.excluded and host.node.excludes(card.index, card.uuid))
-        capacity = card.memory_mib - card.foreign_mib - host.node.reserve_mib
-        slot = host.slots[card.index] = Slot(len(self.slots), host, card, kind, usable, capacity, capacity)
-        self.slots.append(slot)
+    def _add_gpu(self, host: Host, seen_gpu: SeenGpu, unfit: Unfit) -> None:
+        key = gpu_class_of(seen_gpu.name, seen_gpu.memory_mib), seen_gpu.compute_capability, host.labels, unfit
+        kind = self._kinds.get(key) or self._kinds.setdefault(key, GpuKind(*key, gib(seen_gpu.memory_mib)))
+        usable = not seen_gpu.error and not (host.node.excluded and host.node.excludes(seen_gpu.index, seen_gpu.uuid))
+        usable_mib = seen_gpu.memory_mib - seen_gpu.foreign_mib - host.node.reserve_mib
+        gpu = host.gpus[seen_gpu.index] = Gpu(len(self.gpus), host, seen_gpu, kind, usable, usable_mib, usable_mib)
+        self.gpus.append(gpu)
         if usable:
-            host.by_kind.setdefault(kind, []).append(slot)
+            host.by_kind.setdefault(kind, []).append(gpu)
 
     def index(self) -> None:
         """Called once, when every host's `closed` is final and what runs already is booked."""
@@ -148,15 +148,15 @@ class Board:
             if host.closed:
                 continue
             self.cpu_queues.setdefault(host.labels, []).append(host.cpu_rank)
-            for kind, slots in host.by_kind.items():
+            for kind, gpus in host.by_kind.items():
                 kind.hosts.append(host)
-                kind.cards += len(slots)
-                kind.widest = max(kind.widest, len(slots))
-                kind.largest = max(kind.largest, *(slot.capacity for slot in slots))
-                partials = [slot for slot in slots if not slot.whole]
-                kind.partials += [(slot.free, slot.order) for slot in partials]
-                kind.whole_count[host.order] = len(slots) - len(partials)
-                kind.wholes.append((len(slots) - len(partials), host.order))
+                kind.gpu_count += len(gpus)
+                kind.widest = max(kind.widest, len(gpus))
+                kind.largest = max(kind.largest, *(gpu.usable_mib for gpu in gpus))
+                partials = [gpu for gpu in gpus if not gpu.whole]
+                kind.partials += [(gpu.free, gpu.order) for gpu in partials]
+                kind.whole_count[host.order] = len(gpus) - len(partials)
+                kind.wholes.append((len(gpus) - len(partials), host.order))
         for queue in self.cpu_queues.values():
             queue.sort()
         for kind in self.kinds:
@@ -169,9 +169,9 @@ class Board:
     def lacking(self, host: Host) -> Iterator[None]:
         """Closes a host for a trial, which must leave it booked as it found it."""
         entries: list[tuple[list[Any], Any]] = [] if host.closed else [(self.cpu_queues[host.labels], host.cpu_rank)]
-        for kind, slots in host.by_kind.items() if entries else ():
+        for kind, gpus in host.by_kind.items() if entries else ():
             entries.append((kind.wholes, (kind.whole_count[host.order], host.order)))
-            entries += [(kind.partials, (slot.free, slot.order)) for slot in slots if not slot.whole]
+            entries += [(kind.partials, (gpu.free, gpu.order)) for gpu in gpus if not gpu.whole]
         kinds, closed, host.closed = list(host.by_kind) if entries else [], host.closed, "lost"
         for ordered, key in entries:
             del ordered[bisect_left(ordered, key)]
@@ -184,81 +184,83 @@ class Board:
         for kind in kinds:
             insort(kind.hosts, host, key=lambda other: other.order)
 
-    def book(self, claim: Claim) -> None:
-        self.journal.append((claim, True))
-        self._change(claim, True)
+    def book(self, allocation: Allocation) -> None:
+        self.journal.append((allocation, True))
+        self._change(allocation, True)
 
-    def unbook(self, claim: Claim) -> None:
-        self.journal.append((claim, False))
-        self._change(claim, False)
+    def unbook(self, allocation: Allocation) -> None:
+        self.journal.append((allocation, False))
+        self._change(allocation, False)
 
     def mark(self) -> int:
         return len(self.journal)
 
-    def undo(self, mark: int) -> list[tuple[Claim, bool]]:
+    def undo(self, mark: int) -> list[tuple[Allocation, bool]]:
         """Goes back to the mark, and returns what `redo` needs to come forward again."""
         undone = self.journal[mark:]
         del self.journal[mark:]
-        for claim, booked in reversed(undone):
-            self._change(claim, not booked)
+        for allocation, booked in reversed(undone):
+            self._change(allocation, not booked)
         return undone
 
-    def redo(self, changes: Iterable[tuple[Claim, bool]]) -> None:
-        for claim, booked in changes:
-            (self.book if booked else self.unbook)(claim)
+    def redo(self, changes: Iterable[tuple[Allocation, bool]]) -> None:
+        for allocation, booked in changes:
+            (self.book if booked else self.unbook)(allocation)
 
-    def _change(self, claim: Claim, booked: bool) -> None:
-        for host, slots in claim.spots:
+    def _change(self, allocation: Allocation, booked: bool) -> None:
+        for host, gpus in allocation.spots:
             indexed = self._indexed and not host.closed
-            if not slots:
+            if not gpus:
                 before = host.cpu_rank
-                host.cpu_claims += 1 if booked else -1
+                host.cpu_allocations += 1 if booked else -1
                 if indexed:
                     _move(self.cpu_queues[host.labels], before, host.cpu_rank)
-            for slot in slots:
-                was_whole, was_free = slot.whole, slot.free
+            for gpu in gpus:
+                was_whole, was_free = gpu.whole, gpu.free
                 if booked:
-                    slot.claims.append(claim)
-                    slot.free -= slot.cost(claim.share)
+                    gpu.allocations.append(allocation)
+                    gpu.free -= gpu.cost(allocation.limit_mib)
                 else:
-                    slot.claims.remove(claim)
-                    slot.free += slot.cost(claim.share)
-                if indexed and slot.usable:
-                    _reindex(slot, was_whole, was_free)
+                    gpu.allocations.remove(allocation)
+                    gpu.free += gpu.cost(allocation.limit_mib)
+                if indexed and gpu.usable:
+                    _reindex(gpu, was_whole, was_free)
 
-    def candidates(self, kind: Kind, width: int, share: int | None) -> Iterator[Spot]:
+    def candidates(self, kind: GpuKind, width: int, limit_mib: int | None) -> Iterator[Spot]:
         """Where one node's part fits, the tightest fit first. A host may come more than once."""
-        if share:
+        if limit_mib:
             partials = kind.partials
-            for at in range(bisect_left(partials, (share, -1)), len(partials)):
-                slot = self.slots[partials[at][1]]
-                if slots := (slot,) if width == 1 else room_on(slot.host, kind, width, share):
-                    yield slot.host, slots
+            for at in range(bisect_left(partials, (limit_mib, -1)), len(partials)):
+                gpu = self.gpus[partials[at][1]]
+                if gpus := (gpu,) if width == 1 else room_on(gpu.host, kind, width, limit_mib):
+                    yield gpu.host, gpus
         wholes = kind.wholes
-        for at in range(bisect_left(wholes, (width, -1)), len(wholes)) if not share or share <= kind.largest else ():
+        for at in (
+            range(bisect_left(wholes, (width, -1)), len(wholes)) if not limit_mib or limit_mib <= kind.largest else ()
+        ):
             host = self.hosts[wholes[at][1]]
-            if slots := room_on(host, kind, width, share):
-                yield host, slots
+            if gpus := room_on(host, kind, width, limit_mib):
+                yield host, gpus
 
 
 def room_on(
-    host: Host, kind: Kind, width: int, share: int | None, without: frozenset[Slot] = frozenset()
-) -> tuple[Slot, ...]:
-    """The host's cards that fit most tightly, or none if it has too few."""
-    slots = [slot for slot in host.by_kind.get(kind, ()) if slot.fits(share) and slot not in without]
-    if len(slots) < width:
+    host: Host, kind: GpuKind, width: int, limit_mib: int | None, without: frozenset[Gpu] = frozenset()
+) -> tuple[Gpu, ...]:
+    """The host's GPUs that fit most tightly, or none if it has too few."""
+    gpus = [gpu for gpu in host.by_kind.get(kind, ()) if gpu.fits(limit_mib) and gpu not in without]
+    if len(gpus) < width:
         return ()
-    if share and len(slots) > width:
-        slots = sorted(sorted(slots, key=lambda slot: (slot.whole, slot.free))[:width], key=lambda slot: slot.order)
-    return tuple(slots[:width])
+    if limit_mib and len(gpus) > width:
+        gpus = sorted(sorted(gpus, key=lambda gpu: (gpu.whole, gpu.free))[:width], key=lambda gpu: gpu.order)
+    return tuple(gpus[:width])
 
 
-def _reindex(slot: Slot, was_whole: bool, was_free: int) -> None:
-    kind, host, whole = slot.kind, slot.host.order, slot.whole
+def _reindex(gpu: Gpu, was_whole: bool, was_free: int) -> None:
+    kind, host, whole = gpu.kind, gpu.host.order, gpu.whole
     if not was_whole:
-        del kind.partials[bisect_left(kind.partials, (was_free, slot.order))]
+        del kind.partials[bisect_left(kind.partials, (was_free, gpu.order))]
     if not whole:
-        insort(kind.partials, (slot.free, slot.order))
+        insort(kind.partials, (gpu.free, gpu.order))
     if whole != was_whole:
         before = kind.whole_count[host]
         kind.whole_count[host] += 1 if whole else -1

@@ -4,56 +4,56 @@ from collections import defaultdict, deque
 from collections.abc import Mapping
 from math import inf
 
-from llmgw.planner.board import Claim, Host, Kind, Slot, Spot
-from llmgw.planner.census import BEING_REPLACED, Unit
+from llmgw.planner.board import Allocation, Gpu, GpuKind, Host, Spot
+from llmgw.planner.census import BEING_REPLACED, Replica
 from llmgw.planner.layout import Layout
 from llmgw.planner.options import Shape
-from llmgw.planner.search import Want, placement
+from llmgw.planner.search import PlacementRequest, placement
 
 Cost = tuple[float, int, int]  # the highest priority among the victims, their number, and their MiB
-Orders = dict[tuple[Shape, int], list[tuple[Host, Kind]]]
+Orders = dict[tuple[Shape, int], list[tuple[Host, GpuKind]]]
 
 
-class Displacer:
-    def __init__(self, layout: Layout, residents: Mapping[Claim, Unit], orders: Orders | None = None) -> None:
+class Preempter:
+    def __init__(self, layout: Layout, running: Mapping[Allocation, Replica], orders: Orders | None = None) -> None:
         """`residents` are the running replicas that no step stops yet. Attempts at one packing share `orders`."""
         self._orders = {} if orders is None else orders
-        self._layout, self._residents = layout, residents
-        self._lowest = min((claim.priority for claim in residents), default=None)
-        self._queues: dict[tuple[Shape, int], deque[tuple[Host, Kind]]] = {}
+        self._layout, self._running = layout, running
+        self._lowest = min((allocation.priority for allocation in running), default=None)
+        self._queues: dict[tuple[Shape, int], deque[tuple[Host, GpuKind]]] = {}
 
-    def make_room(self, want: Want) -> list[Unit]:
+    def make_room(self, request: PlacementRequest) -> list[Replica]:
         """Places the want and returns the victims, or returns none and changes nothing."""
-        if self._lowest is None or self._lowest >= want.model.priority or want.held:
+        if self._lowest is None or self._lowest >= request.model.priority or request.held:
             return []
-        for option in want.options:
-            spots, victims = self._choose(option[1], want)
+        for option in request.options:
+            spots, victims = self._choose(option[1], request)
             if spots:
                 for victim in victims:
-                    self._layout.board.unbook(victim)
-                    self._layout.displaced[self._residents[victim]] = want
-                self._layout.put(placement(want, option, spots))
-                self._layout.pinned.add(want)
-                return [self._residents[victim] for victim in victims]
+                    self._layout.capacity.unbook(victim)
+                    self._layout.preempted[self._running[victim]] = request
+                self._layout.put(placement(request, option, spots))
+                self._layout.pinned.add(request)
+                return [self._running[victim] for victim in victims]
         return []
 
-    def _choose(self, shape: Shape, want: Want) -> tuple[tuple[Spot, ...], list[Claim]]:
-        priority = want.model.priority
+    def _choose(self, shape: Shape, request: PlacementRequest) -> tuple[tuple[Spot, ...], list[Allocation]]:
+        priority = request.model.priority
         queue = self._queue(shape, priority)
         while queue and not self._clear_host(*queue[0], shape, priority):
             queue.popleft()
-        shunned = want.herd.failures.hosts
-        by_class: dict[str, dict[Host, tuple[tuple[Slot, ...], list[Claim]]]] = defaultdict(dict)
-        for host, kind in sorted(queue, key=lambda item: item[0] in shunned) if shunned else queue:
+        avoided = request.replica_set.failures.hosts
+        by_class: dict[str, dict[Host, tuple[tuple[Gpu, ...], list[Allocation]]]] = defaultdict(dict)
+        for host, kind in sorted(queue, key=lambda item: item[0] in avoided) if avoided else queue:
             if cleared := self._clear_host(host, kind, shape, priority):
-                parts = by_class[kind.klass]
+                parts = by_class[kind.gpu_class]
                 parts.setdefault(host, cleared[1:])
                 if len(parts) == shape.nodes:
                     victims = list(dict.fromkeys(victim for _, victims in parts.values() for victim in victims))
-                    return tuple((host, slots) for host, (slots, _) in parts.items()) if victims else (), victims
+                    return tuple((host, gpus) for host, (gpus, _) in parts.items()) if victims else (), victims
         return (), []
 
-    def _queue(self, shape: Shape, priority: int) -> deque[tuple[Host, Kind]]:
+    def _queue(self, shape: Shape, priority: int) -> deque[tuple[Host, GpuKind]]:
         """The hosts where it could be done, the cheapest first. Each is looked at again when its turn comes."""
         key = shape, priority
         if key not in self._orders:
@@ -68,41 +68,48 @@ class Displacer:
         return self._queues[key]
 
     def _clear_host(
-        self, host: Host, kind: Kind, shape: Shape, priority: int
-    ) -> tuple[Cost, tuple[Slot, ...], list[Claim]] | None:
+        self, host: Host, kind: GpuKind, shape: Shape, priority: int
+    ) -> tuple[Cost, tuple[Gpu, ...], list[Allocation]] | None:
         cleared = {
-            slot: victims for slot in host.by_kind[kind] if (victims := self._clear(slot, shape, priority)) is not None
+            gpu: victims for gpu in host.by_kind[kind] if (victims := self._clear(gpu, shape, priority)) is not None
         }
         if len(cleared) < shape.width:
             return None
-        chosen: list[Slot] = []
-        doomed: dict[Claim, None] = {}
-        for _ in range(shape.width):  # a victim on several cards frees the others at no further cost
-            slot = min(cleared, key=lambda slot: self._cost([claim for claim in cleared[slot] if claim not in doomed]))
-            doomed.update(dict.fromkeys(cleared.pop(slot)))
-            chosen.append(slot)
-        return self._cost(list(doomed)), tuple(sorted(chosen, key=lambda slot: slot.order)), list(doomed)
+        chosen: list[Gpu] = []
+        to_stop: dict[Allocation, None] = {}
+        for _ in range(shape.width):  # a victim on several GPUs frees the others at no further cost
+            gpu = min(
+                cleared,
+                key=lambda gpu: self._cost([allocation for allocation in cleared[gpu] if allocation not in to_stop]),
+            )
+            to_stop.update(dict.fromkeys(cleared.pop(gpu)))
+            chosen.append(gpu)
+        return self._cost(list(to_stop)), tuple(sorted(chosen, key=lambda gpu: gpu.order)), list(to_stop)
 
-    def _clear(self, slot: Slot, shape: Shape, priority: int) -> list[Claim] | None:
-        if not shape.share and not slot.clean:
+    def _clear(self, gpu: Gpu, shape: Shape, priority: int) -> list[Allocation] | None:
+        if not shape.limit_mib and not gpu.clean:
             return None
-        lower = [claim for claim in slot.claims if claim.priority < priority and claim in self._residents]
-        lower.sort(key=lambda claim: (-claim.priority, slot.cost(claim.share)))
-        spare = slot.free + sum(slot.cost(claim.share) for claim in lower) - slot.cost(shape.share)
+        lower = [
+            allocation
+            for allocation in gpu.allocations
+            if allocation.priority < priority and allocation in self._running
+        ]
+        lower.sort(key=lambda allocation: (-allocation.priority, gpu.cost(allocation.limit_mib)))
+        spare = gpu.free + sum(gpu.cost(allocation.limit_mib) for allocation in lower) - gpu.cost(shape.limit_mib)
         if spare < 0:
             return None
         victims = []
-        for claim in lower:  # the highest, and then the smallest, are spared while there is room for them
-            if slot.cost(claim.share) <= spare:
-                spare -= slot.cost(claim.share)
+        for allocation in lower:  # the highest, and then the smallest, are spared while there is room for them
+            if gpu.cost(allocation.limit_mib) <= spare:
+                spare -= gpu.cost(allocation.limit_mib)
             else:
-                victims.append(claim)
+                victims.append(allocation)
         return victims
 
-    def _cost(self, victims: list[Claim]) -> Cost:
+    def _cost(self, victims: list[Allocation]) -> Cost:
         """One that is on its way out anyway costs nothing."""
-        victims = [victim for victim in victims if self._residents[victim].why != BEING_REPLACED]
+        victims = [victim for victim in victims if self._running[victim].why != BEING_REPLACED]
         if not victims:
             return -inf, 0, 0
-        mib = sum(slot.cost(victim.share) for victim in victims for slot in victim.slots)
+        mib = sum(gpu.cost(victim.limit_mib) for victim in victims for gpu in victim.gpus)
         return max(victim.priority for victim in victims), len(victims), mib

@@ -1,9 +1,9 @@
 """Which of the catalog's profiles a GPU or its driver is too old for. An engine given by `command` is not judged."""
 
 from llmgw.engines import ENGINES
-from llmgw.model.cards import card_class, shortfall
 from llmgw.model.desired import Desired, Node, Profile
-from llmgw.model.snapshot import Card, SeenNode
+from llmgw.model.gpus import gpu_class_of, shortfall
+from llmgw.model.snapshot import SeenGpu, SeenNode
 
 Build = tuple[str, str | None, tuple[float, str] | None]  # an engine, a profile's version, and its oldest GPU
 Unfit = tuple[tuple[Build, str], ...]  # with the reason, and after a colon the fix
@@ -18,48 +18,48 @@ class Drivers:
         self._profiles = {build(p): p for model in desired.models for p in model.profiles if p.need}
         self._known: dict[object, Unfit] = {}
 
-    def unfit(self, node: Node, seen: SeenNode, card: Card) -> Unfit:
+    def unfit(self, node: Node, seen: SeenNode, gpu: SeenGpu) -> Unfit:
         if not seen.cuda:
             return ()
-        key = seen.cuda, card.compute_capability, *node.engines.items()
+        key = seen.cuda, gpu.compute_capability, *node.engines.items()
         if key not in self._known:
-            reasons = ((name, too_old(profile, node, seen.cuda, card)) for name, profile in self._profiles.items())
+            reasons = ((name, too_old(profile, node, seen.cuda, gpu)) for name, profile in self._profiles.items())
             self._known[key] = tuple((name, reason) for name, reason in reasons if reason)
         return self._known[key]
 
 
-def too_old(profile: Profile, node: Node, cuda: str | None, card: Card) -> str:
+def too_old(profile: Profile, node: Node, cuda: str | None, gpu: SeenGpu) -> str:
     """Why the profile cannot run on this GPU, or "" if it can."""
     engine, settings = ENGINES[profile.engine], profile.settings_on(node)
     if settings.command:
         return ""
-    if profile.oldest_gpu and card.compute_capability and float(card.compute_capability) < profile.oldest_gpu[0]:
+    if profile.oldest_gpu and gpu.compute_capability and float(gpu.compute_capability) < profile.oldest_gpu[0]:
         capability, what = profile.oldest_gpu
-        reason = f"{what} needs compute capability {capability}, and the GPU has {card.compute_capability}"
+        reason = f"{what} needs compute capability {capability}, and the GPU has {gpu.compute_capability}"
         return f"{reason}: add a profile that does without it"
     version, older = engine.version(settings), engine.older_version
     needed = engine.requirement(version)
-    if needed.fits(cuda, card):
+    if needed.fits(cuda, gpu):
         return ""
-    if not (older and engine.requirement(older).fits(cuda, card)):
+    if not (older and engine.requirement(older).fits(cuda, gpu)):
         fix = f"set engines.{engine.name}.command to a build that runs there"
     elif profile.version:
         fix = f"write `version: {older}` on the profile"
     else:
         fix = f"write `engines: {{{engine.name}: {{version: {older}}}}}` under that node in cluster.yaml"
-    if not needed.fits_gpu(card):
-        return f"{engine.name} {version} has no code for compute capability {card.compute_capability}: {fix}"
+    if not needed.fits_gpu(gpu):
+        return f"{engine.name} {version} has no code for compute capability {gpu.compute_capability}: {fix}"
     return f"the driver runs CUDA {cuda} and {engine.name} {version} needs {needed.cuda}: upgrade the driver, or {fix}"
 
 
-def usable_gpus(profile: Profile, node: Node, seen: SeenNode) -> list[Card]:
+def usable_gpus(profile: Profile, node: Node, seen: SeenNode) -> list[SeenGpu]:
     """The node's GPUs that the profile could run on, whatever holds them now."""
     if not profile.need:
         return []
     return [
-        card
-        for card in seen.gpus
-        if not (card.error or node.excludes(card.index, card.uuid) or too_old(profile, node, seen.cuda, card))
-        and not shortfall(profile.need, card_class(card.name, card.memory_mib), card.compute_capability)
-        and card.memory_mib - node.reserve_mib >= (profile.share_mib or 1)
+        gpu
+        for gpu in seen.gpus
+        if not (gpu.error or node.excludes(gpu.index, gpu.uuid) or too_old(profile, node, seen.cuda, gpu))
+        and not shortfall(profile.need, gpu_class_of(gpu.name, gpu.memory_mib), gpu.compute_capability)
+        and gpu.memory_mib - node.reserve_mib >= (profile.share_mib or 1)
     ]

@@ -3,26 +3,26 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 
-from llmgw.model.cards import shortfall
 from llmgw.model.desired import Model, Profile
-from llmgw.model.words import count, some
-from llmgw.planner.board import Board, Host, Kind, Slot
+from llmgw.model.gpus import shortfall
+from llmgw.model.text import count, some
+from llmgw.planner.board import Capacity, Gpu, GpuKind, Host
 from llmgw.planner.drivers import build
 
 # How near a miss each cause is. The first are about what a node is, the last about how it is used now.
-_SELECTOR, _NO_CARD, _CARDS, _TOO_FEW, _DRIVER, _CLOSED, _FULL = range(7)
-Verdict = tuple[int, str, Kind | None]  # how near, the cause in the plural, and the cards it is about
+_SELECTOR, _NO_GPU, _GPUS, _TOO_FEW, _DRIVER, _CLOSED, _FULL = range(7)
+Verdict = tuple[int, str, GpuKind | None]  # how near, the cause in the plural, and the GPUs it is about
 _SINGULAR = {"have": "has", "are": "is", "do": "does"}
 
 
 class Explainer:
     """For the board as the plan leaves it. Nodes that are alike are judged once, so it is cheap for a large fleet."""
 
-    def __init__(self, board: Board) -> None:
+    def __init__(self, capacity: Capacity) -> None:
         self._groups: dict[object, list[Host]] = defaultdict(list)
-        for host in board.hosts:
-            cards = tuple((slot.kind, slot.usable) for slot in host.slots.values())
-            self._groups[host.labels, host.closed, cards, host.node.reserve_mib].append(host)
+        for host in capacity.hosts:
+            gpus = tuple((gpu.kind, gpu.usable) for gpu in host.gpus.values())
+            self._groups[host.labels, host.closed, gpus, host.node.reserve_mib].append(host)
         self._said: dict[object, str] = {}
         self._roomiest: dict[object, tuple[int, Host]] = {}
 
@@ -58,7 +58,7 @@ class Explainer:
                     causes[cause] += len(hosts) - fitting
                 else:
                     causes[cause] += len(hosts)
-                misses.append(((nearness, room, kind.humility[:2] if kind else (0, 0), -host.order), host, kind))
+                misses.append(((nearness, room, kind.size_rank[:2] if kind else (0, 0), -host.order), host, kind))
             counts = ", ".join(tally(number, cause) for cause, number in causes.most_common() if number)
             (nearness, *_), host, kind = max(misses, key=lambda miss: miss[0])
             nearest = _miss(nearness, host, kind, profile)
@@ -67,7 +67,7 @@ class Explainer:
             )
         return self._said[key]
 
-    def _roomiest_of(self, hosts: list[Host], kind: Kind, profile: Profile) -> tuple[int, Host]:
+    def _roomiest_of(self, hosts: list[Host], kind: GpuKind, profile: Profile) -> tuple[int, Host]:
         key = hosts[0], kind, profile.share_mib and profile.gpus_per_node
         if key not in self._roomiest:
             host = max(hosts, key=lambda host: _room(host, kind, profile))
@@ -75,37 +75,37 @@ class Explainer:
         return self._roomiest[key]
 
 
-def _room(host: Host, kind: Kind, profile: Profile) -> int:
-    """For a share, the MiB that enough of its cards have free; else its whole cards."""
-    slots = host.by_kind[kind]
+def _room(host: Host, kind: GpuKind, profile: Profile) -> int:
+    """For a share, the MiB that enough of its GPUs have free; else its whole GPUs."""
+    gpus = host.by_kind[kind]
     if profile.share_mib:
-        return sorted(slot.free for slot in slots)[-profile.gpus_per_node]
-    return sum(slot.whole for slot in slots)
+        return sorted(gpu.free for gpu in gpus)[-profile.gpus_per_node]
+    return sum(gpu.whole for gpu in gpus)
 
 
 def _judge(host: Host, profile: Profile, selector: Mapping[str, str]) -> Verdict:
     if not host.node.matches(selector):
         return _SELECTOR, "do not match the node_selector", None
-    if host.closed and (not profile.need or not (host.slots or host.seen.reachable)):
-        return _CLOSED if not profile.need else _NO_CARD, f"are {host.closed}", None
+    if host.closed and (not profile.need or not (host.gpus or host.seen.reachable)):
+        return _CLOSED if not profile.need else _NO_GPU, f"are {host.closed}", None
     if not profile.need:
         return _FULL, "", None
-    verdicts: list[Verdict] = [(_NO_CARD, "have no card", None)]
-    for kind in dict.fromkeys(slot.kind for slot in host.slots.values()):
+    verdicts: list[Verdict] = [(_NO_GPU, "have no GPU", None)]
+    for kind in dict.fromkeys(gpu.kind for gpu in host.gpus.values()):
         usable = host.by_kind.get(kind, [])
         if not usable:
-            verdicts.append((_CARDS, "have cards that are excluded or faulty", kind))
-        elif short := shortfall(profile.need, kind.klass, kind.capability):
-            verdicts.append((_CARDS, f"have {short}", kind))
-        elif usable[0].card.memory_mib - host.node.reserve_mib < (profile.share_mib or 1):
-            verdicts.append((_CARDS, "have smaller cards", kind))
+            verdicts.append((_GPUS, "have GPUs that are excluded or faulty", kind))
+        elif short := shortfall(profile.need, kind.gpu_class, kind.capability):
+            verdicts.append((_GPUS, f"have {short}", kind))
+        elif usable[0].seen.memory_mib - host.node.reserve_mib < (profile.share_mib or 1):
+            verdicts.append((_GPUS, "have smaller GPUs", kind))
         elif build(profile) in dict(kind.unfit):
-            verdicts.append((_DRIVER, "have a driver or cards too old for the engine", kind))
+            verdicts.append((_DRIVER, "have a driver or GPUs too old for the engine", kind))
         elif len(usable) < profile.gpus_per_node:
-            verdicts.append((_TOO_FEW, "have too few such cards", kind))
+            verdicts.append((_TOO_FEW, "have too few such GPUs", kind))
         else:
             verdicts.append((_CLOSED, f"are {host.closed}", kind) if host.closed else (_FULL, "are full", kind))
-    return max(verdicts, key=lambda verdict: (verdict[0], verdict[2].humility[:2] if verdict[2] else (0, 0)))
+    return max(verdicts, key=lambda verdict: (verdict[0], verdict[2].size_rank[:2] if verdict[2] else (0, 0)))
 
 
 def tally(number: int, cause: str) -> str:
@@ -117,7 +117,7 @@ def _need(profile: Profile, selector: Mapping[str, str]) -> str:
     need, width = profile.need, profile.gpus_per_node
     words = "a CPU"
     if need:
-        title = f"{need.gpu_class} card" if need.gpu_class else "card"
+        title = f"{need.gpu_class} GPU" if need.gpu_class else "GPU"
         if profile.share_mib:
             words = (
                 f"{profile.share_mib} MiB on {f'each of {width}' if width > 1 else 'one'} {title}{'s' * (width > 1)}"
@@ -131,32 +131,34 @@ def _need(profile: Profile, selector: Mapping[str, str]) -> str:
     return words + (f" where {', '.join(f'{k}={v}' for k, v in sorted(selector.items()))}" if selector else "")
 
 
-def _miss(nearness: int, host: Host, kind: Kind | None, profile: Profile) -> str:
+def _miss(nearness: int, host: Host, kind: GpuKind | None, profile: Profile) -> str:
     if nearness == _CLOSED:
         return f"{host.name}, which is {host.closed}"
     if not kind:
         return f"{host.name}: {host.seen.driver_error}" if host.seen.driver_error else ""
-    slots = host.by_kind.get(kind)
-    if not slots:
-        card = next(slot.card for slot in host.slots.values() if slot.kind is kind)
-        return f"{host.name}, whose card {card.index} cannot be used: {card.error or 'it is excluded'}"
+    gpus = host.by_kind.get(kind)
+    if not gpus:
+        seen_gpu = next(gpu.seen for gpu in host.gpus.values() if gpu.kind is kind)
+        return f"{host.name}, whose GPU {seen_gpu.index} cannot be used: {seen_gpu.error or 'it is excluded'}"
     if nearness == _DRIVER:
         return f"{host.name}, where {dict(kind.unfit)[build(profile)]}"
     if nearness < _FULL:
-        cards = count(len(slots), f"{kind.klass} card")
-        return f"{host.name}, with {cards} of compute capability {kind.capability or 'unknown'}"
-    taken = [slot for slot in slots if not slot.fits(profile.share_mib)]
-    if len(slots) - len(taken) >= profile.gpus_per_node:
+        some_gpus = count(len(gpus), f"{kind.gpu_class} GPU")
+        return f"{host.name}, with {some_gpus} of compute capability {kind.capability or 'unknown'}"
+    taken = [gpu for gpu in gpus if not gpu.fits(profile.share_mib)]
+    if len(gpus) - len(taken) >= profile.gpus_per_node:
         return ""
-    return f"{host.name}, whose {blocked(max(taken, key=lambda slot: slot.free))}"
+    return f"{host.name}, whose {blocked(max(taken, key=lambda gpu: gpu.free))}"
 
 
-def blocked(slot: Slot) -> str:
-    card = slot.card
-    causes = [f"is taken by {some(sorted({claim.model for claim in slot.claims}))}"] if slot.claims else []
-    if card.foreign_mib and (slot.free > 0 or not slot.claims):
-        causes.append(f"has {card.foreign_mib} MiB held by {some(card.foreign_processes) or 'foreign processes'}")
-    if slot.host.node.reserve_mib and (slot.free > 0 or not causes):
-        causes.append(f"has {slot.host.node.reserve_mib} MiB reserved")
-    left = f", which leaves {slot.free} MiB" if slot.free > 0 else ""
-    return f"card {card.index} {' and '.join(causes) or 'is too small'}{left}"
+def blocked(gpu: Gpu) -> str:
+    seen_gpu = gpu.seen
+    causes = (
+        [f"is taken by {some(sorted({allocation.model for allocation in gpu.allocations}))}"] if gpu.allocations else []
+    )
+    if seen_gpu.foreign_mib and (gpu.free > 0 or not gpu.allocations):
+        causes.append(f"has {seen_gpu.foreign_mib} MiB used by {some(seen_gpu.foreign_processes) or 'other processes'}")
+    if gpu.host.node.reserve_mib and (gpu.free > 0 or not causes):
+        causes.append(f"has {gpu.host.node.reserve_mib} MiB reserved")
+    left = f", which leaves {gpu.free} MiB" if gpu.free > 0 else ""
+    return f"GPU {seen_gpu.index} {' and '.join(causes) or 'is too small'}{left}"

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from llmgw.model.desired import Policy
-from llmgw.model.snapshot import Cause, Replica
-from llmgw.planner.board import Host, Slot
+from llmgw.model.snapshot import Cause, SeenReplica
+from llmgw.planner.board import Gpu, Host
 
 FIRST_BACKOFF = 10
 PARKED_RETRY = 3600
 STEADY_AFTER = 60  # an engine that dies sooner after being ready has not really come up
 
-Failed = tuple[Host, Replica]
+Failed = tuple[Host, SeenReplica]
 
 
 @dataclass(frozen=True)
@@ -24,13 +24,13 @@ class Failures:
     unproven: bool = False  # a replica failed before it had come up
     halts_rollout: bool = False  # and that was the engine's fault
     hosts: frozenset[Host] = frozenset()
-    slots: frozenset[Slot] = frozenset()
+    gpus: frozenset[Gpu] = frozenset()
 
 
 NO_FAILURES = Failures()
 
 
-def was_steady(replica: Replica, until: float) -> bool:
+def was_steady(replica: SeenReplica, until: float) -> bool:
     return replica.ready_at is not None and until - replica.ready_at >= STEADY_AFTER
 
 
@@ -61,10 +61,10 @@ def judge(failed: Sequence[Failed], definition: str, retried_at: float | None, p
         unproven=bool(unproven),
         halts_rollout=any(replica.cause is Cause.ENGINE for replica in unproven) and not changed,
         hosts=frozenset(host for host, _ in blamed),
-        slots=frozenset(host.slots[index] for host, replica in blamed for index in replica.gpus if index in host.slots),
+        gpus=frozenset(host.gpus[index] for host, replica in blamed for index in replica.gpus if index in host.gpus),
     )
 
 
-def _when(replica: Replica, now: float) -> float:
+def _when(replica: SeenReplica, now: float) -> float:
     """A failure of unknown time is long past, or its backoff would never end."""
     return replica.since if replica.since is not None else now - PARKED_RETRY

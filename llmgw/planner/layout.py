@@ -3,55 +3,59 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from llmgw.planner.board import Board, Claim, Host
-from llmgw.planner.census import Herd, Unit
-from llmgw.planner.search import Placement, Search, Want, occupied
+from llmgw.planner.board import Allocation, Capacity, Host
+from llmgw.planner.census import Replica, ReplicaSet
+from llmgw.planner.search import Placement, PlacementRequest, Search, occupied
 
 
 class Layout:
-    def __init__(self, search: Search, settled: Mapping[Herd, list[Claim]]) -> None:
+    def __init__(self, search: Search, settled: Mapping[ReplicaSet, list[Allocation]]) -> None:
         """`settled` has the claims that each model keeps whatever this attempt does."""
         self.search = search
-        self.board: Board = search.board
-        self.placed: dict[Want, Placement] = {}
-        self.unplaced: list[Want] = []
-        self.displaced: dict[Unit, Want] = {}  # by whom
-        self.pinned: set[Want] = set()  # those that displaced something, and so must stay where they did
+        self.capacity: Capacity = search.capacity
+        self.placed: dict[PlacementRequest, Placement] = {}
+        self.unplaced: list[PlacementRequest] = []
+        self.preempted: dict[Replica, PlacementRequest] = {}  # by whom
+        self.pinned: set[PlacementRequest] = set()  # those that preempted something, and so must stay where they did
         self._settled = settled
-        self._siblings: dict[Herd, Counter[Host]] = {}
+        self._siblings: dict[ReplicaSet, Counter[Host]] = {}
 
-    def siblings(self, herd: Herd) -> Counter[Host]:
-        if herd not in self._siblings:
-            self._siblings[herd] = occupied(self._settled.get(herd, ()))
-        return self._siblings[herd]
+    def siblings(self, replica_set: ReplicaSet) -> Counter[Host]:
+        if replica_set not in self._siblings:
+            self._siblings[replica_set] = occupied(self._settled.get(replica_set, ()))
+        return self._siblings[replica_set]
 
-    def place(self, want: Want) -> bool:
-        found = self.search.find(want, self.siblings(want.herd))
+    def place(self, request: PlacementRequest) -> bool:
+        found = self.search.find(request, self.siblings(request.replica_set))
         if found:
             self.put(found)
         return found is not None
 
     def put(self, placement: Placement) -> None:
-        self.board.book(placement)
+        self.capacity.book(placement)
         self._note(placement, True)
 
     def lift(self, placement: Placement) -> None:
-        self.board.unbook(placement)
+        self.capacity.unbook(placement)
         self._note(placement, False)
 
     def undo(self, mark: int) -> None:
-        for claim, booked in reversed(self.board.undo(mark)):
-            if isinstance(claim, Placement):
-                self._note(claim, not booked)
+        for allocation, booked in reversed(self.capacity.undo(mark)):
+            if isinstance(allocation, Placement):
+                self._note(allocation, not booked)
 
-    def movable(self, claim: Claim) -> bool:
-        return isinstance(claim, Placement) and self.placed.get(claim.want) is claim and claim.want not in self.pinned
+    def movable(self, allocation: Allocation) -> bool:
+        return (
+            isinstance(allocation, Placement)
+            and self.placed.get(allocation.request) is allocation
+            and allocation.request not in self.pinned
+        )
 
     def _note(self, placement: Placement, booked: bool) -> None:
-        siblings = self.siblings(placement.want.herd)
+        siblings = self.siblings(placement.request.replica_set)
         for host, _ in placement.spots:
             siblings[host] += 1 if booked else -1
         if booked:
-            self.placed[placement.want] = placement
+            self.placed[placement.request] = placement
         else:
-            del self.placed[placement.want]
+            del self.placed[placement.request]

@@ -7,13 +7,13 @@ from math import ceil, inf
 from llmgw.model.desired import Model
 from llmgw.model.gateway import HEARTBEAT, Demand
 
-TURN = 60  # how long a busy model keeps a card that another waits for
+TURN = 60  # how long a busy model keeps a GPU that another waits for
 IDLE = -(2.0**50)  # the priority of a replica that nobody uses, less than any model's
 _TRUSTED_FOR = 3 * HEARTBEAT
 
 
 @dataclass(frozen=True)
-class Wish:
+class ScaleTarget:
     """All gateways' demand for one model."""
 
     replicas: int
@@ -28,14 +28,14 @@ class Wish:
         )
 
 
-def wish(model: Model, demands: Sequence[Demand], now: float) -> Wish | None:
+def scale_target(model: Model, demands: Sequence[Demand], now: float) -> ScaleTarget | None:
     """None: its count is fixed. What a gateway said before it fell silent wears off."""
     if model.min_replicas == model.max_replicas:
         return None
     heard = [demand for demand in demands if now < demand.at + _TRUSTED_FOR]
     fading = (demand.peak for demand in demands if now < demand.at + _TRUSTED_FOR + model.idle_after)
     peak = max(sum(demand.peak for demand in heard), *fading, 0)
-    return Wish(
+    return ScaleTarget(
         ceil(peak / model.requests_per_replica),
         any(demand.busy for demand in heard),
         max(demand.used_at or 0 for demand in demands),

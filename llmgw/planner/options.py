@@ -3,9 +3,9 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from llmgw.model.cards import shortfall
 from llmgw.model.desired import Model, Profile
-from llmgw.planner.board import Board, Host, Kind
+from llmgw.model.gpus import shortfall
+from llmgw.planner.board import Capacity, GpuKind, Host
 from llmgw.planner.drivers import Build, build
 
 Labels = tuple[tuple[str, str], ...]
@@ -17,29 +17,29 @@ class Shape:
 
     width: int  # 0: the CPU
     nodes: int
-    share: int | None
-    kinds: tuple[Kind, ...]
+    limit_mib: int | None
+    kinds: tuple[GpuKind, ...]
     cpu_groups: tuple[Labels, ...] = ()
 
-    def footprint(self, kind: Kind) -> float:
-        """In cards."""
-        return self.width * self.nodes * (self.share / kind.largest if self.share else 1)
+    def footprint(self, kind: GpuKind) -> float:
+        """In GPUs."""
+        return self.width * self.nodes * (self.limit_mib / kind.largest if self.limit_mib else 1)
 
 
 Option = tuple[Profile, Shape]
 
 
 class Options:
-    def __init__(self, board: Board) -> None:
-        self._board = board
+    def __init__(self, capacity: Capacity) -> None:
+        self._capacity = capacity
         self._shapes: dict[object, Shape | None] = {}
         self._holders: dict[str, list[Host]] = defaultdict(list)
-        self._labelled: dict[tuple[str, str], list[Kind]] = defaultdict(list)
-        for host in board.hosts:
+        self._labelled: dict[tuple[str, str], list[GpuKind]] = defaultdict(list)
+        for host in capacity.hosts:
             for source in host.seen.weights if not host.closed else ():
                 self._holders[source].append(host)
-        self._troubled = {unfit for kind in board.kinds for unfit, _ in kind.unfit}
-        for kind in board.kinds:
+        self._troubled = {unfit for kind in capacity.kinds for unfit, _ in kind.unfit}
+        for kind in capacity.kinds:
             for label in kind.labels:
                 self._labelled[label].append(kind)
 
@@ -62,20 +62,20 @@ class Options:
         return self._shapes[key]
 
     def _build(self, profile: Profile) -> Build | None:
-        """It tells shapes apart only if some card cannot run it."""
+        """It tells shapes apart only if some GPU cannot run it."""
         return build(profile) if build(profile) in self._troubled else None
 
     def _new_shape(self, profile: Profile, selector: Labels) -> Shape | None:
         if not profile.need:
-            groups = tuple(labels for labels in self._board.cpu_queues if set(selector) <= set(labels))
+            groups = tuple(labels for labels in self._capacity.cpu_queues if set(selector) <= set(labels))
             return Shape(0, profile.nodes, None, (), groups) if groups else None
         kinds = tuple(
             kind
-            for kind in (self._labelled[selector[0]] if selector else self._board.kinds)
+            for kind in (self._labelled[selector[0]] if selector else self._capacity.kinds)
             if kind.widest >= profile.gpus_per_node
             and kind.largest >= (profile.share_mib or 1)
             and set(selector) <= set(kind.labels)
             and build(profile) not in dict(kind.unfit)
-            and not shortfall(profile.need, kind.klass, kind.capability)
+            and not shortfall(profile.need, kind.gpu_class, kind.capability)
         )
         return Shape(profile.gpus_per_node, profile.nodes, profile.share_mib, kinds) if kinds else None

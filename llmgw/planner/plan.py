@@ -9,8 +9,8 @@ from llmgw.model.desired import Desired, NodeState
 from llmgw.model.plan import Cancel, Collect, Conclude, Lend, Plan, Promote, SlurmConfigure, Start, Step, Why
 from llmgw.model.slurm import Slurm, SlurmOutlook
 from llmgw.model.snapshot import Snapshot
-from llmgw.model.words import some
-from llmgw.planner.draft import Draft
+from llmgw.model.text import some
+from llmgw.planner.draft import PlanState
 from llmgw.planner.models import plan_models
 from llmgw.planner.nodes import plan_drains, report_nodes
 from llmgw.planner.slurm.demand import reconsider
@@ -22,56 +22,58 @@ from llmgw.planner.training.starting import Starter
 
 def plan(desired: Desired, snapshot: Snapshot) -> Plan:
     """The steps from what is to what the config asks. "Now" is when the snapshot was taken."""
-    draft = _draft(desired, snapshot, AS_IT_IS)
-    if draft.lending.slurm.pool:
-        draft = reconsider(draft, snapshot, partial(_draft, desired, snapshot))
-    if draft.unplaced and draft.runs.claims:
-        draft = _make_way(draft, snapshot)
-    load_adapters(draft)
-    Starter(draft, snapshot).plan()
-    follow_runs(draft, snapshot)
-    draft.lending.lend(draft.script)
-    setup = SlurmSetup(draft)
+    plan_state = _plan_state(desired, snapshot, AS_IT_IS)
+    if plan_state.lending.slurm.pool:
+        plan_state = reconsider(plan_state, snapshot, partial(_plan_state, desired, snapshot))
+    if plan_state.unplaced and plan_state.runs.allocations:
+        plan_state = _make_way(plan_state, snapshot)
+    load_adapters(plan_state)
+    Starter(plan_state, snapshot).plan()
+    follow_runs(plan_state, snapshot)
+    plan_state.lending.lend(plan_state.builder)
+    setup = SlurmSetup(plan_state)
     setup.plan()
-    report_nodes(draft, snapshot)
-    script = draft.script
+    report_nodes(plan_state, snapshot)
+    builder = plan_state.builder
     return Plan(
         commit=desired.sha,
-        steps=tuple(script.steps),
-        waiting=tuple(sorted(script.waiting, key=lambda wait: (wait.kind, wait.name, wait.code))),
-        warnings=tuple(dict.fromkeys([*desired.warnings, *script.warnings])),
-        forget=tuple(sorted([*draft.census.forget, *draft.runs.needless()])),
-        slurm=SlurmOutlook(draft.lending.loans(), setup.containers),
+        steps=tuple(builder.steps),
+        waiting=tuple(sorted(builder.waiting, key=lambda wait: (wait.kind, wait.name, wait.code))),
+        warnings=tuple(dict.fromkeys([*desired.warnings, *builder.warnings])),
+        forget=tuple(sorted([*plan_state.classifier.forget, *plan_state.runs.needless()])),
+        slurm=SlurmOutlook(plan_state.lending.loans(), setup.containers),
     )
 
 
-def _draft(desired: Desired, snapshot: Snapshot, demand: Demand, evict: Mapping[str, str] | None = None) -> Draft:
-    draft = Draft(desired, snapshot, demand, evict or {})
-    draft.lending.reclaim(draft.script)
-    draft.runs.end(draft.script)
-    plan_models(draft)
-    plan_drains(draft)
-    return draft
+def _plan_state(
+    desired: Desired, snapshot: Snapshot, demand: Demand, evict: Mapping[str, str] | None = None
+) -> PlanState:
+    plan_state = PlanState(desired, snapshot, demand, evict or {})
+    plan_state.lending.reclaim(plan_state.builder)
+    plan_state.runs.end(plan_state.builder)
+    plan_models(plan_state)
+    plan_drains(plan_state)
+    return plan_state
 
 
-def _make_way(draft: Draft, snapshot: Snapshot) -> Draft:
-    """Models come first: a job goes back to the queue if a replica that fits nowhere else would get its card."""
-    cards = {
-        case.id: {(node.name, index) for node, trainer in case.own if trainer.live for index in trainer.gpus}
-        for case in draft.runs.cases.values()
+def _make_way(plan_state: PlanState, snapshot: Snapshot) -> PlanState:
+    """Models come first: a job goes back to the queue if a replica that fits nowhere else would get its GPU."""
+    gpus = {
+        run.id: {(node.name, index) for node, trainer in run.own if trainer.live for index in trainer.gpus}
+        for run in plan_state.runs.runs.values()
     }
-    reason = f"{some(sorted({want.model.name for want in draft.unplaced}))} needs its card"
-    if not (everyone := {run: reason for run, own in cards.items() if own}):
-        return draft
-    trial = _draft(draft.desired, snapshot, draft.demand, everyone)
-    if len(trial.unplaced) >= len(draft.unplaced):
-        return draft
-    stops = {step.id for step in trial.script.steps if isinstance(step, Cancel)}
-    starts = (step for step in trial.script.steps if isinstance(step, Start) and not stops.isdisjoint(step.after))
+    reason = f"{some(sorted({request.model.name for request in plan_state.unplaced}))} needs its GPU"
+    if not (everyone := {run_id: reason for run_id, own in gpus.items() if own}):
+        return plan_state
+    trial = _plan_state(plan_state.desired, snapshot, plan_state.demand, everyone)
+    if len(trial.unplaced) >= len(plan_state.unplaced):
+        return plan_state
+    stops = {step.id for step in trial.builder.steps if isinstance(step, Cancel)}
+    starts = (step for step in trial.builder.steps if isinstance(step, Start) and not stops.isdisjoint(step.after))
     taken = {(step.node, index) for step in starts for index in step.gpus}
-    needed = {run: reason for run in everyone if cards[run] & taken}
-    fewer = trial if needed == everyone else _draft(draft.desired, snapshot, draft.demand, needed)
-    return fewer if len(fewer.unplaced) < len(draft.unplaced) else trial
+    needed = {run_id: reason for run_id in everyone if gpus[run_id] & taken}
+    fewer = trial if needed == everyone else _plan_state(plan_state.desired, snapshot, plan_state.demand, needed)
+    return fewer if len(fewer.unplaced) < len(plan_state.unplaced) else trial
 
 
 def plan_destroy(desired: Desired, snapshot: Snapshot) -> Plan:
@@ -81,7 +83,9 @@ def plan_destroy(desired: Desired, snapshot: Snapshot) -> Plan:
     bare = replace(desired, nodes=nodes, models=(), jobs=(), commit=None, slurm=Slurm(managed))
     theirs = {seen.name: seen for seen in snapshot.nodes if seen.slurm and not (managed and seen.slurm.setup)}
     unheard = tuple(replace(seen, slurm=None) if seen.name in theirs else seen for seen in snapshot.nodes)
-    empty = plan(bare, replace(snapshot, nodes=unheard, record=replace(snapshot.record, drains={}, pause=None)))
+    empty = plan(
+        bare, replace(snapshot, nodes=unheard, cluster_state=replace(snapshot.cluster_state, drains={}, pause=None))
+    )
     steps: list[Step] = [
         step if isinstance(step, Conclude | Collect) else replace(step, reason=reason) for step in empty.steps
     ]

@@ -10,11 +10,11 @@ from llmgw.planner.search import Placement
 _PARTNERS_TRIED = 24
 
 
-def polish(layout: Layout) -> None:
+def rebalance(layout: Layout) -> None:
     for placement in list(layout.placed.values()):
         if layout.movable(placement) and not _ideal(layout, placement):
             layout.lift(placement)
-            if not layout.place(placement.want):
+            if not layout.place(placement.request):
                 layout.put(placement)
     _swap(layout)
 
@@ -22,31 +22,36 @@ def polish(layout: Layout) -> None:
 def _ideal(layout: Layout, placement: Placement) -> bool:
     host, source = placement.spots[0][0], placement.profile.source
     return (
-        placement.profile is placement.want.options[0][0]
+        placement.profile is placement.request.options[0][0]
         and not _crowded(layout, placement)
         and (source in host.seen.weights or not layout.search.options.holders(source))
     )
 
 
 def _crowded(layout: Layout, placement: Placement) -> bool:
-    return layout.siblings(placement.want.herd)[placement.spots[0][0]] > 1
+    return layout.siblings(placement.request.replica_set)[placement.spots[0][0]] > 1
 
 
 def _swap(layout: Layout) -> None:
-    """Two replicas that take the same room on the same kind of card can change places, however full the fleet."""
+    """Two replicas that take the same room on the same kind of GPU can change places, however full the fleet."""
     alike = defaultdict(list)
-    for want, placement in layout.placed.items():
-        if layout.movable(placement) and len(placement.spots) == 1 and placement.slots and not want.herd.failures.hosts:
-            alike[placement.slots[0].kind, placement.shape.width, placement.share].append(want)
-    for wants in alike.values():
-        partners = cycle(wants)
-        for want in wants:
-            mine = layout.placed[want]
-            for partner in islice(partners, min(len(wants), _PARTNERS_TRIED)) if _crowded(layout, mine) else ():
+    for request, placement in layout.placed.items():
+        if (
+            layout.movable(placement)
+            and len(placement.spots) == 1
+            and placement.gpus
+            and not request.replica_set.failures.hosts
+        ):
+            alike[placement.gpus[0].kind, placement.shape.width, placement.limit_mib].append(request)
+    for requests in alike.values():
+        partners = cycle(requests)
+        for request in requests:
+            mine = layout.placed[request]
+            for partner in islice(partners, min(len(requests), _PARTNERS_TRIED)) if _crowded(layout, mine) else ():
                 theirs = layout.placed[partner]
                 if (
-                    not layout.siblings(want.herd)[theirs.spots[0][0]]
-                    and not layout.siblings(partner.herd)[mine.spots[0][0]]
+                    not layout.siblings(request.replica_set)[theirs.spots[0][0]]
+                    and not layout.siblings(partner.replica_set)[mine.spots[0][0]]
                 ):
                     layout.lift(mine)
                     layout.lift(theirs)

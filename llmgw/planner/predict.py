@@ -22,9 +22,9 @@ from llmgw.model.plan import (
     Undrain,
 )
 from llmgw.model.slurm import SeenSlurm
-from llmgw.model.snapshot import Replica, SeenNode, Snapshot, State
+from llmgw.model.snapshot import SeenNode, SeenReplica, Snapshot, State
 from llmgw.model.source import hub_source
-from llmgw.planner.draft import Draft
+from llmgw.planner.draft import PlanState
 from llmgw.planner.slurm.lending import AS_IT_IS
 from llmgw.planner.slurm.predict import slurm_after
 from llmgw.planner.training.predict import node_after, record_after
@@ -39,19 +39,19 @@ def predict(desired: Desired, snapshot: Snapshot, plan: Plan) -> Snapshot:
         _after(desired, seen, steps[seen.name], snapshot.taken_at) if seen.reachable else seen
         for seen in snapshot.nodes
     ]
-    record = record_after(desired, snapshot.record, plan, snapshot.taken_at)
+    record = record_after(desired, snapshot.cluster_state, plan, snapshot.taken_at)
     training = {step.node for step in plan.steps if isinstance(step, JobStep)}
     nodes = [
         node_after(seen, plan, record, snapshot.taken_at)
-        if seen.reachable and (seen.trainers or seen.shelf or seen.name in training)
+        if seen.reachable and (seen.trainers or seen.artifacts or seen.name in training)
         else seen
         for seen in nodes
     ]
-    predicted = _without_records(replace(snapshot, nodes=tuple(nodes), record=record), plan.forget)
+    predicted = _without_records(replace(snapshot, nodes=tuple(nodes), cluster_state=record), plan.forget)
     if not any(seen.standby or not all(replica.live for replica in seen.replicas) for seen in predicted.nodes):
         return predicted
     # Apply ends by removing the records that its steps have made needless.
-    return _without_records(predicted, Draft(desired, predicted, AS_IT_IS, {}).census.forget)
+    return _without_records(predicted, PlanState(desired, predicted, AS_IT_IS, {}).classifier.forget)
 
 
 def without(desired: Desired, snapshot: Snapshot, names: Collection[str]) -> Snapshot:
@@ -94,8 +94,8 @@ def _after(desired: Desired, seen: SeenNode, steps: list[Step], now: float) -> S
     )
 
 
-def _started(step: Start, now: float) -> Replica:
-    return Replica(
+def _started(step: Start, now: float) -> SeenReplica:
+    return SeenReplica(
         id=step.replica,
         model=step.model,
         profile=step.profile,
@@ -126,7 +126,7 @@ def _without_records(snapshot: Snapshot, records: Collection[Forget]) -> Snapsho
     for record in records:
         gone[record.node].add(record.replica)
 
-    def kept(seen: SeenNode, replicas: tuple[Replica, ...]) -> tuple[Replica, ...]:
+    def kept(seen: SeenNode, replicas: tuple[SeenReplica, ...]) -> tuple[SeenReplica, ...]:
         return tuple(replica for replica in replicas if replica.live or replica.id not in gone[seen.name])
 
     nodes = (

@@ -2,50 +2,50 @@
 
 from collections.abc import Iterator
 
-from llmgw.planner.board import Host, Kind, Slot
+from llmgw.planner.board import Gpu, GpuKind, Host
 from llmgw.planner.layout import Layout
 from llmgw.planner.options import Option, Shape
-from llmgw.planner.search import Placement, Want, placement
+from llmgw.planner.search import Placement, PlacementRequest, placement
 
 DEPTH = 3  # the longest chain of moves
-BRANCHES = 3  # tried per kind of card at each link
+BRANCHES = 3  # tried per kind of GPU at each link
 
-Clearing = tuple[Host, tuple[Slot, ...], list[Placement]]
+Clearing = tuple[Host, tuple[Gpu, ...], list[Placement]]
 
 
-class Repair:
+class Backtracker:
     def __init__(self, layout: Layout, effort: int) -> None:
         """`effort` is how many hosts it may look at in all, which keeps a hopeless search short."""
         self._layout, self._effort = layout, effort
         self._ease: dict[Shape, tuple[bool, int, float]] = {}
 
-    def make_room(self, want: Want) -> bool:
+    def make_room(self, request: PlacementRequest) -> bool:
         for depth in range(1, DEPTH + 1):
             self._ease.clear()
-            if self._chain(want, depth, frozenset()):
+            if self._chain(request, depth, frozenset()):
                 return True
         return False
 
-    def _chain(self, want: Want, depth: int, busy: frozenset[Slot]) -> bool:
+    def _chain(self, request: PlacementRequest, depth: int, busy: frozenset[Gpu]) -> bool:
         layout = self._layout
-        for option in want.options:
+        for option in request.options:
             shape = option[1]
             for kind in layout.search.kinds(shape) if shape.nodes == 1 else ():
-                for host, slots, moved in self._clearings(want, option, kind, depth, busy):
-                    mark = layout.board.mark()
+                for host, gpus, moved in self._clearings(request, option, kind, depth, busy):
+                    mark = layout.capacity.mark()
                     for other in moved:
                         layout.lift(other)
-                    layout.put(placement(want, option, ((host, slots),)))
-                    if all(self._settle(other.want, depth - 1, busy.union(slots)) for other in moved):
+                    layout.put(placement(request, option, ((host, gpus),)))
+                    if all(self._settle(other.request, depth - 1, busy.union(gpus)) for other in moved):
                         return True
                     layout.undo(mark)
         return False
 
-    def _settle(self, want: Want, depth: int, busy: frozenset[Slot]) -> bool:
-        return self._layout.place(want) or (depth > 0 and self._chain(want, depth, busy))
+    def _settle(self, request: PlacementRequest, depth: int, busy: frozenset[Gpu]) -> bool:
+        return self._layout.place(request) or (depth > 0 and self._chain(request, depth, busy))
 
     def _clearings(
-        self, want: Want, option: Option, kind: Kind, depth: int, busy: frozenset[Slot]
+        self, request: PlacementRequest, option: Option, kind: GpuKind, depth: int, busy: frozenset[Gpu]
     ) -> Iterator[Clearing]:
         """The most promising ways to clear room on this kind, no two of which move the same shapes."""
         shape = option[1]
@@ -55,43 +55,48 @@ class Repair:
                 break
             self._effort -= 1
             cleared = [
-                c for slot in host.by_kind[kind] if slot not in busy and (c := self._clear(slot, shape)) is not None
+                c for gpu in host.by_kind[kind] if gpu not in busy and (c := self._clear(gpu, shape)) is not None
             ]
             cleared.sort(key=lambda item: item[0])
             for choice in [[item] for item in cleared] if shape.width == 1 else [cleared[: shape.width]]:
                 moved = list(dict.fromkeys(other for _, _, others in choice for other in others))
                 stuck = sum(self._rank(other)[0] for other in moved)
                 if len(choice) == shape.width and moved and stuck < min(depth, 2):
-                    slots = tuple(sorted((slot for _, slot, _ in choice), key=lambda slot: slot.order))
+                    gpus = tuple(sorted((gpu for _, gpu, _ in choice), key=lambda gpu: gpu.order))
                     key = tuple(other.shape for other in moved)
-                    cost = stuck, host in want.herd.failures.hosts, sum(item[0][1] for item in choice), len(moved)
-                    found.setdefault(key, (cost, (host, slots, sorted(moved, key=self._rank, reverse=True))))
+                    cost = (
+                        stuck,
+                        host in request.replica_set.failures.hosts,
+                        sum(item[0][1] for item in choice),
+                        len(moved),
+                    )
+                    found.setdefault(key, (cost, (host, gpus, sorted(moved, key=self._rank, reverse=True))))
         best = sorted(found.values(), key=lambda item: item[0])[:BRANCHES]  # type: ignore[arg-type,return-value]
         return (clearing for _, clearing in best)
 
-    def _clear(self, slot: Slot, shape: Shape) -> tuple[tuple[int, int], Slot, list[Placement]] | None:
-        """What to move off a card, with how many of those have nowhere to go at once and their MiB."""
-        short = slot.cost(shape.share) - slot.free
-        if not shape.share and not slot.clean:
+    def _clear(self, gpu: Gpu, shape: Shape) -> tuple[tuple[int, int], Gpu, list[Placement]] | None:
+        """What to move off a GPU, with how many of those have nowhere to go at once and their MiB."""
+        short = gpu.cost(shape.limit_mib) - gpu.free
+        if not shape.limit_mib and not gpu.clean:
             return None
         moved: list[Placement] = []
         movable = [
-            c for c in slot.claims if isinstance(c, Placement) and c.shape is not shape and self._layout.movable(c)
+            c for c in gpu.allocations if isinstance(c, Placement) and c.shape is not shape and self._layout.movable(c)
         ]
         # One that is enough by itself, else the easiest until there is room.
-        enough = [other for other in movable if slot.cost(other.share) >= short]
+        enough = [other for other in movable if gpu.cost(other.limit_mib) >= short]
         easy = [other for other in movable if not self._rank(other)[0]]
-        if short > 0 and enough and sum(slot.cost(other.share) for other in easy) < short:
+        if short > 0 and enough and sum(gpu.cost(other.limit_mib) for other in easy) < short:
             movable = enough
         for other in sorted(movable, key=self._rank):
             if short > 0:
                 moved.append(other)
-                short -= slot.cost(other.share)
+                short -= gpu.cost(other.limit_mib)
         if short > 0:
             return None
         return (
-            (sum(self._rank(other)[0] for other in moved), sum(slot.cost(other.share) for other in moved)),
-            slot,
+            (sum(self._rank(other)[0] for other in moved), sum(gpu.cost(other.limit_mib) for other in moved)),
+            gpu,
             moved,
         )
 
@@ -99,6 +104,6 @@ class Repair:
         """How hard it is to move: whether it has nowhere to go as things stand, how choosy it is, and how large."""
         shape = other.shape
         if shape not in self._ease:
-            stuck = self._layout.search.find(other.want, self._layout.siblings(other.want.herd)) is None
-            self._ease[shape] = stuck, -len(shape.kinds), shape.width * (shape.share or 2**20)
+            stuck = self._layout.search.find(other.request, self._layout.siblings(other.request.replica_set)) is None
+            self._ease[shape] = stuck, -len(shape.kinds), shape.width * (shape.limit_mib or 2**20)
         return self._ease[shape]

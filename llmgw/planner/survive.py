@@ -5,44 +5,53 @@ from collections import Counter, defaultdict
 from llmgw.model.desired import Desired
 from llmgw.model.snapshot import Snapshot
 from llmgw.planner.board import Host
-from llmgw.planner.census import Unit
-from llmgw.planner.draft import Draft
+from llmgw.planner.census import Replica
+from llmgw.planner.draft import PlanState
 from llmgw.planner.packing import Packer
 from llmgw.planner.slurm.lending import AS_IT_IS
 
 
-def casualties(desired: Desired, snapshot: Snapshot) -> dict[str, list[str]]:
+def models_lost(desired: Desired, snapshot: Snapshot) -> dict[str, list[str]]:
     """By node. Each loss is tried on one board and taken back, since a plan for each would take minutes."""
-    draft = Draft(desired, snapshot, AS_IT_IS, {})
-    for claim in draft.runs.claims.values():  # jobs would give way
-        draft.board.unbook(claim)
-    units: dict[Host, list[Unit]] = defaultdict(list)
-    for unit in draft.residents.values():
-        for host in unit.hosts:
-            units[host].append(unit)
-    running = Counter(unit.claim.model for unit in draft.residents.values())
-    found = {host.name: _down(draft, host, units[host], running) for host in draft.board.hosts if host in units}
+    plan_state = PlanState(desired, snapshot, AS_IT_IS, {})
+    for allocation in plan_state.runs.allocations.values():  # jobs would give way
+        plan_state.capacity.unbook(allocation)
+    replicas: dict[Host, list[Replica]] = defaultdict(list)
+    for replica in plan_state.running.values():
+        for host in replica.hosts:
+            replicas[host].append(replica)
+    running = Counter(replica.allocation.model for replica in plan_state.running.values())
+    found = {
+        host.name: _down(plan_state, host, replicas[host], running)
+        for host in plan_state.capacity.hosts
+        if host in replicas
+    }
     return {name: models for name, models in found.items() if models}
 
 
-def _down(draft: Draft, host: Host, lost: list[Unit], running: Counter[str]) -> list[str]:
-    board, mark = draft.board, draft.board.mark()
-    claims = {unit.claim for unit in lost}
-    kept = {herd: herd.kept for herd in (draft.herds[unit.claim.model] for unit in lost)}
-    for herd in kept:
-        herd.kept = [unit for unit in herd.kept if unit.claim not in claims]
-    with board.lacking(host):
-        for unit in lost:
-            board.unbook(unit.claim)
-            del draft.residents[unit.claim]
-        wants = [draft.want(draft.herds[unit.claim.model], "") for unit in lost]
-        layout = Packer(board, draft.options, draft.settled, draft.residents).pack(
-            wants, lambda unit, _: draft.successor(unit)
+def _down(plan_state: PlanState, host: Host, lost: list[Replica], running: Counter[str]) -> list[str]:
+    capacity, mark = plan_state.capacity, plan_state.capacity.mark()
+    allocations = {replica.allocation for replica in lost}
+    kept = {
+        replica_set: replica_set.kept
+        for replica_set in (plan_state.replica_sets[replica.allocation.model] for replica in lost)
+    }
+    for replica_set in kept:
+        replica_set.kept = [replica for replica in replica_set.kept if replica.allocation not in allocations]
+    with capacity.lacking(host):
+        for replica in lost:
+            capacity.unbook(replica.allocation)
+            del plan_state.running[replica.allocation]
+        requests = [plan_state.request(plan_state.replica_sets[replica.allocation.model], "") for replica in lost]
+        layout = Packer(capacity, plan_state.options, plan_state.settled, plan_state.running).pack(
+            requests, lambda replica, _: plan_state.successor(replica)
         )
-        board.undo(mark)
-    draft.residents.update((unit.claim, unit) for unit in lost)
-    for herd, units in kept.items():
-        herd.kept = units
-    gone = Counter(claim.model for claim in (*claims, *(unit.claim for unit in layout.displaced)))
-    gone.subtract(want.model.name for want in layout.placed)
+        capacity.undo(mark)
+    plan_state.running.update((replica.allocation, replica) for replica in lost)
+    for replica_set, replicas in kept.items():
+        replica_set.kept = replicas
+    gone = Counter(
+        allocation.model for allocation in (*allocations, *(replica.allocation for replica in layout.preempted))
+    )
+    gone.subtract(request.model.name for request in layout.placed)
     return sorted(model for model, number in gone.items() if number >= running[model])

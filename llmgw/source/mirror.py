@@ -16,7 +16,7 @@ from urllib.parse import unquote, urlsplit
 
 from llmgw.model.desired import Commit
 from llmgw.model.errors import LlmgwError
-from llmgw.model.words import did_you_mean
+from llmgw.model.text import did_you_mean
 from llmgw.source.commit import DESCRIBE, described
 from llmgw.source.signers import trusting
 
@@ -50,7 +50,9 @@ class Mirror:
         try:
             cache.mkdir(parents=True, exist_ok=True, mode=0o700)
         except OSError as error:
-            raise LlmgwError(f"{cache} cannot be made: {error.strerror}; LLMGW_STATE_DIR moves the store") from None
+            raise LlmgwError(
+                f"{cache} cannot be made: {error.strerror}; LLMGW_STATE_DIR moves the state directory"
+            ) from None
 
     def fetch(self, ref: str | None) -> Commit:
         """Follows the remote wherever it went, also through a force-push."""

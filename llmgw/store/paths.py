@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from llmgw.agent.shelf import Shelf
+from llmgw.agent.artifacts import ArtifactStore
 
 
 def state_dir() -> Path:
@@ -11,5 +11,5 @@ def state_dir() -> Path:
     return Path(os.environ.get("LLMGW_STATE_DIR") or default).expanduser().absolute()
 
 
-def artifacts(cluster: str) -> Shelf:
-    return Shelf(state_dir() / "artifacts" / cluster)
+def artifacts(cluster: str) -> ArtifactStore:
+    return ArtifactStore(state_dir() / "artifacts" / cluster)

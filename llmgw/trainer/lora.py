@@ -71,7 +71,7 @@ def examples(tokenizer: Any, path: str, what: str, limit: int | None) -> list[Ex
     return found
 
 
-class Trainer:
+class SeenTrainer:
     def __init__(self, settings: dict[str, Any]) -> None:
         self.settings, self.lora, self.base = settings, settings["lora"], os.environ["LLMGW_BASE_DIR"]
         self.rank, self.world = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
@@ -96,7 +96,7 @@ class Trainer:
         if not self.settings["cuda"]:
             return torch.device("cpu"), torch.float32
         if not torch.cuda.is_available():
-            raise Failure(f"the torch of {sys.executable} cannot use this node's cards")
+            raise Failure(f"the torch of {sys.executable} cannot use this node's GPUs")
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
         torch.cuda.set_device(device)
         if budget := self.settings["budget_mib"]:
@@ -239,7 +239,7 @@ def _answers(batch: list[Example]) -> int:
 
 def main(settings: dict[str, Any]) -> int:
     try:
-        trainer = Trainer(settings)
+        trainer = SeenTrainer(settings)
         if not trainer.train():
             return SUSPENDED
         if trainer.world > 1:
@@ -250,7 +250,7 @@ def main(settings: dict[str, Any]) -> int:
             trainer.save()
         report(done=True)
     except (Failure, torch.OutOfMemoryError) as error:
-        advice = "it ran out of card memory; raise gpu_memory_mib, or lower batch_size"
+        advice = "it ran out of GPU memory; raise gpu_memory_mib, or lower batch_size"
         report(error=str(error) if isinstance(error, Failure) else advice)
         print(error, file=sys.stderr)
         return 1

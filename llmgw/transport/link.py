@@ -87,7 +87,7 @@ class Link:
                     return
         except OSError:
             pass
-        raise Unreachable(f"the agent did not start: {self.pipe.last_words() or 'the connection closed'}")
+        raise Unreachable(f"the agent did not start: {self.pipe.stderr_tail() or 'the connection closed'}")
 
     def submit(self, op: str, **args: Any) -> Call:
         call, id = Call(self), next(self._ids)
@@ -130,7 +130,7 @@ class Link:
                     self.on_report(message["report"])
                 elif call := (self._calls.get if "chunk" in message else self._calls.pop)(message["id"], None):
                     call.put(message)
-            why += f": {words}" if not self.closed and (words := self.pipe.last_words()) else ""
+            why += f": {words}" if not self.closed and (words := self.pipe.stderr_tail()) else ""
         except (OSError, ValueError) as error:
             why += f": {error}"
         finally:

@@ -39,7 +39,7 @@ class ChildPipe:
             return self.socket.recv(2**16)
         return b""
 
-    def last_words(self) -> str:
+    def stderr_tail(self) -> str:
         self._reaper.join(1)
         return " ".join(b"".join(self._errors).decode(errors="replace").split())
 

@@ -18,7 +18,7 @@ class Pipe(Protocol):
     def receive(self) -> bytes:
         """Blocks. Empty once the other end has gone."""
 
-    def last_words(self) -> str:
+    def stderr_tail(self) -> str:
         """The end of what the other side wrote to stderr."""
 
     def close(self) -> None: ...

@@ -71,7 +71,7 @@ class SshDialer:
     def connect(self, target: Target, ssh: Ssh, deadline: Deadline, depth: int = 0) -> Connection:
         known = KnownHost(target, ssh.timeout)
         for tries in range(1, HANDSHAKE_TRIES + 1):
-            sock, hang_up, last_words = self._socket(target, ssh, deadline, depth)
+            sock, hang_up, stderr_tail = self._socket(target, ssh, deadline, depth)
             connection = Connection(paramiko.Transport(sock), hang_up)
             transport = connection.transport
             deadline.guard(connection.close)
@@ -90,7 +90,7 @@ class SshDialer:
                 # A busy sshd hangs up before its banner (MaxStartups). Anything later is no matter of luck.
                 if transport.remote_version or target.proxy_command or deadline.passed or tries == HANDSHAKE_TRIES:
                     raise Unreachable(
-                        f"no SSH session with {target.host}:{target.port}: {last_words() or error}"
+                        f"no SSH session with {target.host}:{target.port}: {stderr_tail() or error}"
                     ) from None
                 time.sleep(min(random.uniform(0.05, 0.15 * tries), deadline.left))
             else:
@@ -103,7 +103,7 @@ class SshDialer:
         """Something to speak SSH over, how to hang it up, and what it had to say."""
         if target.proxy_command:
             child = ChildPipe(["/bin/sh", "-c", f"exec {target.proxy_command}"])
-            return child.socket, child.end, child.last_words
+            return child.socket, child.end, child.stderr_tail
         if target.jumps:
             hop = last_jump(target, ssh)
             jump = self._jump(hop, ssh, depth + 1)
@@ -192,7 +192,7 @@ class SshPipe:
         while self._channel.recv_stderr_ready():
             self._errors = (self._errors + self._channel.recv_stderr(2**16))[-2000:]
 
-    def last_words(self) -> str:
+    def stderr_tail(self) -> str:
         self._channel.status_event.wait(1)
         self._take_errors()
         return " ".join(b" ".join(self._errors.splitlines()[-3:]).decode(errors="replace").split())

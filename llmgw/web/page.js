@@ -12,12 +12,12 @@ const TONES = {
 const FILTERS = {
   "All": { node: () => true, model: () => true, job: () => true },
   "Needs attention": {
-    node: (node) => node.state !== "ready" || node.waits.length || node.cards.some((card) => card.unusable),
+    node: (node) => node.state !== "ready" || node.waits.length || node.cards.some((gpu) => gpu.unusable),
     model: (model) => model.waits.length || ["down", "short", "removed", "unknown"].includes(model.health),
     job: (job) => job.state === "failed",
   },
-  "Free cards": {
-    node: (node) => node.state === "ready" && node.cards.some((card) => !card.unusable && card.parts.every(isSlight)),
+  "Free GPUs": {
+    node: (node) => node.state === "ready" && node.cards.some((gpu) => !gpu.unusable && gpu.parts.every(isSlight)),
   },
   "Training": { node: (node) => tenants(node).some((part) => part.kind === "job"), job: () => true },
   "Slurm": { node: (node) => node.slurm && node.slurm.phase !== "llmgw" },
@@ -41,7 +41,7 @@ const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number 
 const gib = (mib) => `${Math.round(mib / 102.4) / 10} GiB`;
 const short = (revision) => el("code", revision.slice(0, revision.startsWith("folder-") ? 14 : 7));
 const when = (time) => new Date(time).toLocaleString([], TIME);
-const tenants = (node) => [...node.cards.flatMap((card) => card.parts), ...node.on_cpu];
+const tenants = (node) => [...node.cards.flatMap((gpu) => gpu.parts), ...node.on_cpu];
 const isSlight = (part) => part.kind === "reserved" || (part.kind === "foreign" && part.mib <= 1024);
 const reasons = (waits) => waits.map((wait) => el("p.dim", wait.reason));
 
@@ -77,22 +77,22 @@ function drawPart(part, total) {
   return coloured(span, part.name);
 }
 
-function drawCard(card) {
-  const free = card.memory_mib - card.parts.reduce((sum, part) => sum + part.mib, 0);
-  const rest = (card.unusable || free > 0.38 * card.memory_mib) && el("span.rest", card.unusable || `${Math.floor(free / 1024)} GiB free`);
-  const bar = el("div.bar", card.parts.map((part) => drawPart(part, card.memory_mib)), rest);
-  bar.title = [card.class, card.unusable].filter(Boolean).join(": ");
-  return el("div.card", el("span.dim", card.index), bar);
+function drawGpu(gpu) {
+  const free = gpu.memory_mib - gpu.parts.reduce((sum, part) => sum + part.mib, 0);
+  const rest = (gpu.unusable || free > 0.38 * gpu.memory_mib) && el("span.rest", gpu.unusable || `${Math.floor(free / 1024)} GiB free`);
+  const bar = el("div.bar", gpu.parts.map((part) => drawPart(part, gpu.memory_mib)), rest);
+  bar.title = [gpu.class, gpu.unusable].filter(Boolean).join(": ");
+  return el("div.gpu", el("span.dim", gpu.index), bar);
 }
 
 function drawNode(node) {
-  const classes = [...new Set(node.cards.map((card) => card.class))].join(", "), loan = node.slurm;
+  const classes = [...new Set(node.cards.map((gpu) => gpu.class))].join(", "), loan = node.slurm;
   const back = loan?.back_at ? `; expected back ${when(loan.back_at)}` : "";
   return el(
     `article.tile.${node.state}`,
     el("div.row", el("h3", node.name), node.state !== "ready" && tag(node.state),
       loan && loan.phase !== "llmgw" && tag(loan.phase), el("span.dim.end", classes || (node.cpus && count(node.cpus, "CPU")) || "")),
-    node.cards.map(drawCard),
+    node.cards.map(drawGpu),
     node.on_cpu.length > 0 &&
       el("div.row", el("span.dim", "CPU"), node.on_cpu.map((part) => coloured(el(`span.key.${part.kind}`, part.name), part.name))),
     loan && (loan.phase !== "llmgw" || loan.changes_at) &&
@@ -149,22 +149,22 @@ function drawApply(apply) {
 function drawHead(fleet) {
   const { applied, attempted, fetched, pause } = fleet, commit = fleet.commit;
   const newest = fetched?.revision || (commit && !commit.dirty && commit.sha) || attempted?.revision;
-  const troubles = { "fetch failed": fetched?.error, rejected: fetched?.rejected, held: fetched?.held, standstill: fetched?.standstill };
+  const troubles = { "fetch failed": fetched?.error, rejected: fetched?.rejected, "awaiting approval": fetched?.held, blocked: fetched?.standstill };
   const steps = views ? views.before.step_count : fleet.step_count, behind = applied && newest && newest !== applied.revision;
   const verdict = views ? el("span.tag.warn", `plan: ${count(steps, "step")}`)
     : fleet.in_sync && !behind ? el("span.tag.good", "in sync")
     : el("span.tag.warn", steps ? `${count(steps, "step")} to take` : behind ? "behind" : "waiting");
-  const cards = fleet.nodes.flatMap((node) => node.cards).length;
+  const gpus = fleet.nodes.flatMap((node) => node.cards).length;
   document.title = `${fleet.cluster} - llmgw`;
   const lines = [
     el("div.row", el("h1", fleet.cluster), verdict, el("span.dim.end",
-      `${count(fleet.nodes.length, "node")}, ${count(cards, "card")}`, views && `, as of ${when(fleet.taken_at)}`)),
+      `${count(fleet.nodes.length, "node")}, ${count(gpus, "GPU")}`, views && `, as of ${when(fleet.taken_at)}`)),
     views && commit && el("p", el("span.dim", "plan for "), short(commit.sha), " ", commit.subject, commit.dirty && " with uncommitted changes"),
     applied && el("p", el("span.dim", "applied "), short(applied.revision), " ", applied.subject, el("span.dim", ` ${when(applied.at)}`),
       !views && !behind && el("span.dim", ", the newest")),
     !views && behind && el("p", el("span.dim", "newest "), short(newest), " ", attempted?.revision === newest && attempted.subject),
     ...Object.entries(troubles).map(([name, text]) => text && el("p.said", el("span.tag.bad", `${name} `), text)),
-    !views && !pause && !fleet.held_by && el("p.dim", "No loop holds the fleet."),
+    !views && !pause && !fleet.held_by && el("p.dim", "No controller holds the fleet."),
   ].filter(Boolean);
   const gist = lines.map((line) => line.textContent).join();
   if (state.drawn.head !== gist) byId("head").replaceChildren(...lines);
@@ -180,12 +180,12 @@ function draw() {
   const pick = (items, kind, texts) => items.filter((item) => filter[kind]?.(item) && matches(texts(item)))
     .sort((one, other) => (items.length > AT_ONCE) * (!!urgent[kind](other) - !!urgent[kind](one)));
   const title = (name, found, all) => all.length && [name, found.length < all.length ? `${found.length} of ${all.length}` : ""];
-  const nodes = pick(fleet.nodes, "node", (node) => [node.name, node.state, node.slurm?.phase, ...node.cards.map((card) => card.class),
+  const nodes = pick(fleet.nodes, "node", (node) => [node.name, node.state, node.slurm?.phase, ...node.cards.map((gpu) => gpu.class),
     ...tenants(node).map((part) => part.name), ...Object.entries(node.labels).map((label) => label.join("="))]);
   const models = pick(fleet.models, "model", (model) => [model.name, model.health, ...model.replicas.map((replica) => replica.where)]);
   const jobs = pick(fleet.jobs, "job", (job) => [job.name, job.state, job.model, ...job.nodes]);
   const planned = views ? views.before : fleet, steps = planned.steps.filter((step) => matches(Object.values(step)));
-  const legend = [["model", "model"], ["job", "training job"], ["foreign", "foreign process"], ["slurm", "Slurm"]];
+  const legend = [["model", "model"], ["job", "training job"], ["foreign", "other process"], ["slurm", "Slurm"]];
   drawHead(fleet);
   section("nodes", title("Nodes", nodes, fleet.nodes), nodes, "div.tiles", drawNode,
     el("span.row.end", legend.map(([kind, name]) => el(`span.key.${kind}`, name))));

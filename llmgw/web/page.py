@@ -10,11 +10,11 @@ from llmgw.model.desired import Desired
 from llmgw.model.errors import LlmgwError
 from llmgw.model.plan import Plan
 from llmgw.model.snapshot import Snapshot
-from llmgw.model.words import iso
+from llmgw.model.text import iso
 from llmgw.planner.plan import plan as make_plan
 from llmgw.planner.predict import predict
 from llmgw.store.history import History
-from llmgw.web.picture import Data, Tails, picture, step_data
+from llmgw.web.view import Data, Tails, fleet_view, step_data
 
 APPLIES_SHOWN, STEPS_SHOWN = 30, 100
 
@@ -46,7 +46,7 @@ def page(views: Data | None = None) -> str:
 def plan_page(desired: Desired, snapshot: Snapshot, plan: Plan) -> str:
     later = predict(desired, snapshot, plan)
     return page(
-        {"before": picture(desired, snapshot, plan), "after": picture(desired, later, make_plan(desired, later))}
+        {"before": fleet_view(desired, snapshot, plan), "after": fleet_view(desired, later, make_plan(desired, later))}
     )
 
 
@@ -64,5 +64,5 @@ def live_data(desired: Desired, snapshot: Snapshot, holder: str | None, tails: T
         }
         for apply in applies
     ]
-    data = picture(desired, snapshot, make_plan(desired, snapshot), tails)
+    data = fleet_view(desired, snapshot, make_plan(desired, snapshot), tails)
     return json.dumps({**data, "held_by": holder, "history": history}).encode()

@@ -37,7 +37,7 @@ def test_each_finding_comes_with_its_fix(live, sshd, hub, driver, tmp_path):
     hub.publish("org/gated", {"model.safetensors": b"x"})
     (tmp_path / "none").touch()
     live.node("shut", via=sshd).node(
-        "old", env=hub.env, labels={"has": "cards"}, **driver.cards(A100, (*T4, "mig"), cuda=12020)
+        "old", env=hub.env, labels={"has": "gpus"}, **driver.gpus(A100, (*T4, "mig"), cuda=12020)
     )
     live.node("stranger", via=sshd, ssh=sshd.settings | {"known_hosts": str(tmp_path / "none")})
     live.node("bare", via=sshd, python="/no/python")
@@ -74,7 +74,7 @@ def test_init_writes_a_config_that_fits_the_machines(live, sshd, driver, tmp_pat
     sshd.options = [f"SetEnv HOME={tmp_path} PATH={tmp_path}/bin:/usr/bin:/bin"]
     sshd.restart()
     (tmp_path / "bin").mkdir(), (tmp_path / ".ssh").mkdir()
-    shutil.copy(driver.cards(A100, T4, cuda=cuda)["python"], tmp_path / "bin/python3")
+    shutil.copy(driver.gpus(A100, T4, cuda=cuda)["python"], tmp_path / "bin/python3")
     driver.hold(os.getpid(), 1, 5000)
     (tmp_path / ".ssh/config").write_text(f"IdentityFile {sshd.key}\nUserKnownHostsFile {sshd.known_hosts}\n")
     monkeypatch.setenv("HOME", str(tmp_path))

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from llmgw.control.diagnosis import diagnose
+from llmgw.control.doctor.diagnosis import diagnose
 from llmgw.engines.base import Placed
 from llmgw.engines.trial import TINY_MODEL
 from llmgw.model.desired import Node, Profile
@@ -28,7 +28,7 @@ def tried(live, hub):
 
 def test_each_engine_is_tried_once_on_each_class_of_gpu_and_leaves_nothing_behind(live, driver, tried):
     holds = {"STANDIN_HOLDS": "900"}
-    live.node(**driver.cards(T4, A100, A100)).model(engine="vllm", gpu={}, env=holds).model("cpu").model("same")
+    live.node(**driver.gpus(T4, A100, A100)).model(engine="vllm", gpu={}, env=holds).model("cpu").model("same")
     assert [(one["check"], one["message"].partition(" on ")[2]) for one in tried()] == [
         ("llamacpp", "the CPU: it starts and answers"),
         ("vllm", "a100-80g: it starts and answers, with 900 MiB on its GPU"),
@@ -44,7 +44,7 @@ def test_comfyui_is_tried_with_a_workflow_that_needs_no_weights(live, tried):
 
 
 def test_a_gpu_that_a_replica_holds_is_left_alone(live, driver, tried):
-    live.node(**driver.cards(A100)).model(gpu={}).apply()
+    live.node(**driver.gpus(A100)).model(gpu={}).apply()
     replica = live.ready()
     [finding] = tried()
     assert finding["level"] == "warning" and "llmgw node drain a" in finding["fix"] and live.ready() == replica
@@ -52,7 +52,7 @@ def test_a_gpu_that_a_replica_holds_is_left_alone(live, driver, tried):
 
 def test_a_command_that_takes_another_gpu_is_found_out(live, driver, tried):
     live.cluster["engines"]["vllm"]["command"] = ["env", "CUDA_VISIBLE_DEVICES=0", *ENGINE]
-    live.node(**driver.cards(A100, T4)).model(engine="vllm", gpu_class="t4-15g", env={"STANDIN_HOLDS": "900"})
+    live.node(**driver.gpus(A100, T4)).model(engine="vllm", gpu_class="t4-15g", env={"STANDIN_HOLDS": "900"})
     [finding] = tried(code=1)
     assert f"it was given {uuid(1)}, and uses {uuid(0)}" in finding["message"]
 

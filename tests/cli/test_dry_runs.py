@@ -90,14 +90,14 @@ def snapshot(node):
 
 
 def test_a_snapshot_needs_few_fields_and_may_have_unknown_ones(site):
-    card = '{"index": 0, "name": "Tesla T4", "memory_mib": 15360.0}'
+    gpu = '{"index": 0, "name": "Tesla T4", "memory_mib": 15360.0}'
     replica = '{"id": "m-1", "model": "m", "profile": "p@t4-15g", "gpus": [0], "state": "ready", "later": 1}'
     site.node("a").model("m", gpu_memory_mib=9000)
-    assert hand_written(site, snapshot(f'{{"name": "a", "gpus": [{card}], "replicas": [{replica}]}}')) == 0
+    assert hand_written(site, snapshot(f'{{"name": "a", "gpus": [{gpu}], "replicas": [{replica}]}}')) == 0
     assert (
         hand_written(
             site.model("n", gpu_memory_mib=6000),
-            snapshot(f'{{"name": "a", "gpus": [{card}], "replicas": [{replica}]}}'),
+            snapshot(f'{{"name": "a", "gpus": [{gpu}], "replicas": [{replica}]}}'),
         )
         == 2
     )

@@ -14,7 +14,7 @@ def rendered(site, capsys, *flags):
 
 
 def test_it_shows_what_the_engine_really_gets(live, driver):
-    live.node(**driver.cards(H100, T4), env={"A": "b c"}).model(engine="vllm", gpu_class="t4-15g", args=["--x", "y z"])
+    live.node(**driver.gpus(H100, T4), env={"A": "b c"}).model(engine="vllm", gpu_class="t4-15g", args=["--x", "y z"])
     [launch] = live.json("render", "m")["launches"]
     live.apply()
     replica = live.ready()

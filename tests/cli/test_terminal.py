@@ -10,9 +10,9 @@ import sys
 import pytest
 
 from llmgw.cli.main import COMMANDS, main, parser_for
-from llmgw.cli.render.cardmap import card_map
+from llmgw.cli.render.gpumap import gpu_map
 from llmgw.cli.render.output import plain
-from llmgw.web.picture import picture
+from llmgw.web.view import fleet_view
 from tests.support.offline import A100
 from tests.support.tools import ROOT, eventually, program
 
@@ -59,20 +59,20 @@ def test_bash_completes_commands_and_flags_and_zsh_takes_its_script(capsys, tmp_
     subprocess.run([program("zsh"), "-n", tmp_path / "zsh"], check=True)
 
 
-def test_a_card_reads_without_colour_and_a_small_screen_keeps_what_is_wrong(site):
+def test_a_gpu_reads_without_colour_and_a_small_screen_keeps_what_is_wrong(site):
     for number in range(40):
         site.node(f"n{number:02}", A100)
-    site.see_card("n00", 0, foreign_mib=10240)
+    site.see_gpu("n00", 0, foreign_mib=10240)
     site.model("m", gpu_memory_mib=40960).job(gpu_memory_mib=20480, node="n00").apply()
     site.silence("n39")
-    lines = list(map(plain, card_map(picture(site.desired(), site.snapshot, site.plan().made), 100, 24)))
+    lines = list(map(plain, gpu_map(fleet_view(site.desired(), site.snapshot, site.plan().made), 100, 24)))
     assert len(lines) <= 24 and lines[2].startswith("n39 unreachable")
     assert "n00 ready        0 m ==========j ++++xxx..." in lines
 
 
 @pytest.mark.parametrize("env", [{}, {"NO_COLOR": "1"}], ids=["with rich", "plain"])
 def test_watch_draws_each_change_until_it_is_interrupted(live, driver, env):
-    live.node(**driver.cards(A100)).model("llama", gpu={})
+    live.node(**driver.gpus(A100)).model("llama", gpu={})
     ours, theirs = pty.openpty()
     watch, screen = (
         live.spawn("status", "--watch", stdout=theirs, env={"TERM": "xterm", "NO_COLOR": ""} | env),

@@ -91,7 +91,7 @@ def test_where_a_number_or_a_truth_is_meant_it_is_one(read):
     assert (profile.need.min_memory_gb, profile.share_mib, desired.nodes[0].local) == (0.0002, 20000, True)
 
 
-def test_an_empty_need_is_any_card_and_never_the_cpu(read):
+def test_an_empty_need_is_any_gpu_and_never_the_cpu(read):
     assert read(MODEL + "    gpu:\n      # min_memory_gb: 8\n").models[0].profiles[0].need == Need()
 
 

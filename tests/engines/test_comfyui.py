@@ -108,7 +108,7 @@ def test_it_is_installed_at_its_tag_with_its_own_and_its_nodes_requirements_and_
     assert "6" in generate(live)[1]
 
 
-def test_each_card_gets_the_profile_with_its_own_workflow_and_weights(site):
+def test_each_gpu_gets_the_profile_with_its_own_workflow_and_weights(site):
     comfy(site.node("old", T4).node("new", A100)).files["flows/bf16.json"] = json.dumps(GRAPH)
     new = {"name": "new", "priority": 1, "gpu": {"min_compute_capability": 8}, "source": "hf://org/m/bf16.safetensors"}
     site.models["m"]["profiles"].append({**new, "engine": "comfyui", "comfyui": {"workflow": "flows/bf16.json"}})

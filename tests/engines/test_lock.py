@@ -65,12 +65,12 @@ def test_the_estimate_follows_the_geometry(locked, config, profile, weights, cac
     assert f"({weights} of weights, {cache} of cache" in account
 
 
-def test_the_plan_warns_of_a_share_or_a_card_that_is_too_small(site, locked):
+def test_the_plan_warns_of_a_share_or_a_gpu_that_is_too_small(site, locked):
     locked(gpu_memory_mib=19199, context_length=8192)
-    assert "its share is 19199 MiB" in site.plan().warnings[0]
+    assert "its VRAM limit is 19199 MiB" in site.plan().warnings[0]
     site.profile("m").pop("gpu_memory_mib")
     assert not site.plan().warnings
-    assert "given t4-15g cards" in site.node("b", T4).plan().warnings[0]
+    assert "given t4-15g GPUs" in site.node("b", T4).plan().warnings[0]
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ def command(site, rank=0):
     return " ".join(map(shown, made["argv"])), {name: shown(word) for name, word in made["env"].items()}, str(made)
 
 
-def test_vllm_gets_its_settings_and_its_cards_by_uuid(site):
+def test_vllm_gets_its_settings_and_its_gpus_by_uuid(site):
     line, env, whole = command(
         site.node("a", T4, H100, H100).model("m", gpus_per_node=2, context_length=8192, args=["--x"])
     )
@@ -36,12 +36,12 @@ def test_vllm_gets_its_settings_and_its_cards_by_uuid(site):
     assert env["CUDA_VISIBLE_DEVICES"] == "GPU-a-1,GPU-a-2" and "vllm[audio]==0.33.0" in whole
 
 
-@pytest.mark.parametrize("card, fraction", [(A100, "0.1371"), (T4, "0.7312")])
-def test_a_share_becomes_that_cards_fraction_less_the_cuda_context(site, card, fraction):
-    assert f"--gpu-memory-utilization {fraction} " in command(site.node("a", card).model("m", gpu_memory_mib=12000))[0]
+@pytest.mark.parametrize("gpu, fraction", [(A100, "0.1371"), (T4, "0.7312")])
+def test_a_share_becomes_that_gpus_fraction_less_the_cuda_context(site, gpu, fraction):
+    assert f"--gpu-memory-utilization {fraction} " in command(site.node("a", gpu).model("m", gpu_memory_mib=12000))[0]
 
 
-def test_a_whole_card_leaves_what_is_reserved(site):
+def test_a_whole_gpu_leaves_what_is_reserved(site):
     assert "utilization 0.7500 " in command(site.node("a", A100, gpus={"reserve_mib": 19712}).model("m"))[0]
 
 
@@ -121,7 +121,7 @@ def test_the_profiles_version_wins_over_the_nodes_and_that_over_the_clusters(sit
     assert "vllm[audio]==0.34.0" in command(site.model("m", version="0.34.0"))[2]
 
 
-def test_llama_cpp_gets_a_cuda_build_on_cards_and_is_kept_off_them_on_the_cpu(site):
+def test_llama_cpp_gets_a_cuda_build_on_gpus_and_is_kept_off_them_on_the_cpu(site):
     line, _, whole = command(site.node("a", T4, T4).model("m", engine="llamacpp", gpus_per_node=2, gpu_memory_mib=4000))
     assert "llama.cpp ==9222 cuda*" in whole and "--device CUDA0,CUDA1 --ctx-size 4096 --n-gpu-layers 999" in line
     line, env, whole = command(site.model("m", engine="llamacpp", gpu=None))

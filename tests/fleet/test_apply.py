@@ -77,7 +77,7 @@ def test_a_timeout_ends_the_wait_and_not_the_start(live):
 
 
 def test_a_version_that_fails_in_the_only_room_gives_way_to_the_old_one(live, driver):
-    live.node(**driver.cards(A100)).model(gpu={}, args=["--old"]).apply()
+    live.node(**driver.gpus(A100)).model(gpu={}, args=["--old"]).apply()
     old = live.ready()
     live.model(gpu={}, env={"STANDIN_EXITS": "1"})
     done = live.apply(code=1)
@@ -89,17 +89,17 @@ def test_a_version_that_fails_in_the_only_room_gives_way_to_the_old_one(live, dr
 
 
 def test_nothing_is_stopped_for_a_version_whose_weights_cannot_be_had(live, driver, hub):
-    live.node(**driver.cards(A100), env=hub.env).model(gpu={}).apply()
+    live.node(**driver.gpus(A100), env=hub.env).model(gpu={}).apply()
     old = live.ready()
     live.model(gpu={}, source="hf://org/typo")
     assert "404" in live.apply(code=1).stderr
     assert live.ready()["pid"] == old["pid"]
 
 
-def test_a_higher_model_displaces_a_lower_one(live, driver):
-    live.node(**driver.cards(A100)).model("low", gpu={}).apply()
+def test_a_higher_model_preempts_a_lower_one(live, driver):
+    live.node(**driver.gpus(A100)).model("low", gpu={}).apply()
     live.model("high", gpu={}).models["high"]["priority"] = 1
-    assert "displaced by high" in live.apply().stdout
+    assert "preempted by high" in live.apply().stdout
     assert [replica["model"] for replica in live.replicas()] == ["high"]
 
 

@@ -4,8 +4,8 @@ import time
 import pytest
 
 from llmgw.config.load import load
-from llmgw.control.fleet import Fleet
-from llmgw.control.lease import Held, Lease
+from llmgw.control.fleet.connections import Fleet
+from llmgw.control.fleet.lease import Held, Lease
 from llmgw.transport.link import Refused
 from tests.support.tools import eventually
 
@@ -20,7 +20,7 @@ def two_links(live):
     with Fleet(desired) as first, Fleet(desired) as second:
         first.connect()
         second.connect()
-        yield first.members["a"].link, second.members["a"].link
+        yield first.sessions["a"].link, second.sessions["a"].link
 
 
 def test_a_second_apply_says_who_holds_the_fleet_until_that_one_dies(live, tmp_path):
@@ -68,8 +68,8 @@ def test_a_controller_that_is_refused_on_one_node_keeps_none(live):
     with Fleet(desired) as first, Fleet(desired) as second:
         first.connect()
         second.connect()
-        first.members["b"].link.call("take_lease", epoch=1, holder=holder("first"), ttl=60)
+        first.sessions["b"].link.call("take_lease", epoch=1, holder=holder("first"), ttl=60)
         with pytest.raises(Held):
             Lease(second, "apply").take()
         first.refresh()
-        assert first.members["a"].report["lease"]["holder"] is None
+        assert first.sessions["a"].report["lease"]["holder"] is None

@@ -49,8 +49,8 @@ def test_it_scales_up_to_its_most_by_requests_in_flight_and_down_again(live):
     eventually(lambda: len(live.replicas()) == 1)
 
 
-def test_two_models_that_share_a_card_swap_only_between_requests(live, driver):
-    live.node(**driver.cards(A100))
+def test_two_models_that_share_a_gpu_swap_only_between_requests(live, driver):
+    live.node(**driver.gpus(A100))
     for name in "mn":
         live.model(name, {"min": 0}, gpu={}, env={"STANDIN_RESUME": str(live.root / "resume")})
     loop, gateway = with_a_loop(live)
@@ -59,7 +59,7 @@ def test_two_models_that_share_a_card_swap_only_between_requests(live, driver):
         eventually(lambda: "once m is idle" in live.run("plan").stdout)
         (live.root / "resume").touch()
         assert response.read().endswith(b"[DONE]\n\n") and other.result()[0] == 200
-    assert loop.events("step_began", "displaced by n (it is idle)") and live.ready()["model"] == "n"
+    assert loop.events("step_began", "preempted by n (it is idle)") and live.ready()["model"] == "n"
 
 
 def test_a_wake_that_fails_is_tried_elsewhere_and_then_parks(live):

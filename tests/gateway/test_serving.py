@@ -44,7 +44,7 @@ def test_errors_have_openais_shape_and_the_right_status(live, sshd):
     for body, path, status, words in [
         (talk("hi", "bog"), "/v1/chat/completions", 404, 'did you mean "big"'),
         (talk("hi", "m:tone"), "/v1/chat/completions", 404, "no model named"),
-        (talk("hi", "big"), "/v1/chat/completions", 503, "needs 1 whole card: 1 node has no card"),
+        (talk("hi", "big"), "/v1/chat/completions", 503, "needs 1 whole GPU: 1 node has no GPU"),
         (talk("hi", "off"), "/v1/chat/completions", 503, "asks for none"),
         (talk("refuse"), "/v1/chat/completions", 400, "too long"),
         (talk("x" * 2**20), "/v1/chat/completions", 413, "limit of 1 MiB"),
@@ -211,7 +211,7 @@ def test_run_keeps_a_gateway_beside_it_that_ends_with_it(live):
     eventually(lambda: not running(second))
 
 
-def test_a_gateway_apart_serves_on_while_the_loop_restarts_and_lets_a_stream_end_on_sigterm(live, served):
+def test_a_gateway_apart_serves_on_while_the_controller_restarts_and_lets_a_stream_end_on_sigterm(live, served):
     with http(served, body=talk("first wait last", stream=True)) as response:
         loop = live.loop()
         loop.until("applied")

@@ -13,17 +13,17 @@ import pytest
 
 from llmgw import __version__
 from llmgw.agent import hardware
-from llmgw.agent.rules import WHOLE_CARD_FOREIGN_MIB
+from llmgw.agent.rules import IDLE_GPU_MIB
 from tests.support.tools import DOWNLOAD_ENV, ROOT
 
-SEEN = hardware.cards()
+SEEN = hardware.read_gpus()
 WHEELS = os.environ.get("LLMGW_TEST_WHEELS")
 
 
 @pytest.fixture(scope="session", autouse=True)
 def idle_gpus():
     """Finding none is a failure, since a run that proved nothing must not look like a pass."""
-    idle = [gpu for gpu in SEEN["gpus"] if not gpu["error"] and gpu["foreign_mib"] <= WHOLE_CARD_FOREIGN_MIB]
+    idle = [gpu for gpu in SEEN["gpus"] if not gpu["error"] and gpu["foreign_mib"] <= IDLE_GPU_MIB]
     if not idle:
         pytest.fail(f"this machine has no idle NVIDIA GPU: {SEEN.get('driver_error') or SEEN['gpus']}", pytrace=False)
     return idle

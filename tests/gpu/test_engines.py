@@ -9,7 +9,7 @@ from llmgw.agent import hardware
 from llmgw.config.load import load
 from llmgw.engines import ENGINES, comfyui
 from llmgw.engines.trial import TINY_MODEL
-from llmgw.model.snapshot import Card
+from llmgw.model.snapshot import SeenGpu
 from tests.support.tools import eventually
 
 GRAPH = {"1": {"class_type": "SaveImage", "inputs": {}}}
@@ -25,7 +25,7 @@ def installing(network, one, installs, engine):
     """With the default version where this GPU and driver run it, and else the older one."""
     one.cluster["nodes"][0]["workdir"] = one.workdirs[0] = installs
     one.policy(start_timeout="30m")
-    cuda, gpu = hardware.cards().get("cuda"), Card(0, compute_capability=one.gpu["compute_capability"])
+    cuda, gpu = hardware.read_gpus().get("cuda"), SeenGpu(0, compute_capability=one.gpu["compute_capability"])
     versions = filter(None, (ENGINES[engine].default_version, ENGINES[engine].older_version))
     fitting = [version for version in versions if ENGINES[engine].requirement(version).fits(cuda, gpu)]
     if not fitting:

@@ -63,4 +63,4 @@ def test_the_built_in_trainer_works_beside_an_engine_and_is_held_to_its_vram_lim
     assert 0 < shown["peak_mib"] <= LIMIT and shown["loss"] < shown["curve"][0][1]
     serving.files["pairs.jsonl"] = json.dumps({"q": "?", "a": "x" * 1900}).join("\n\n") * 4000
     serving.job(gpu_memory_mib=LIMIT, lora={"batch_size": 4000}, env=package_index)
-    assert "ran out of card memory" in serving.apply("--wait", code=1).stderr
+    assert "ran out of GPU memory" in serving.apply("--wait", code=1).stderr

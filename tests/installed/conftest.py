@@ -51,7 +51,7 @@ class Bare(Live):
         self.cluster |= {"engines": {}, "env": DOWNLOAD_ENV}
         self.policy(start_timeout="30m")
         self.driver = Driver(root / "driver", libraries)
-        python = self.driver.cards(*gpus, cuda=cuda)["python"] if gpus else PYTHON
+        python = self.driver.gpus(*gpus, cuda=cuda)["python"] if gpus else PYTHON
         programs = {os.path.realpath(path) for name in COMPILERS for path in _on_the_path(name)}
         folders = {os.path.realpath(path) for pattern in TOOLKITS for path in glob.glob(pattern)}
         steps = [f"mount --bind /dev/null {shlex.quote(path)}" for path in sorted(programs)]
@@ -120,11 +120,11 @@ class InstalledVllm:
         """See inside_vllm.py."""
         asked, answered = self.live.root / "cases.json", self.live.root / "answers.json"
         asked.write_text(json.dumps(cases))
-        self.live.driver.cards(*gpus, cuda=self.cuda)
+        self.live.driver.gpus(*gpus, cuda=self.cuda)
         try:
             self.run(ROOT / "tests/installed/inside_vllm.py", depth, asked, answered, env=env)
         finally:
-            self.live.driver.cards(H100, cuda=self.cuda)
+            self.live.driver.gpus(H100, cuda=self.cuda)
         return json.loads(answered.read_text())
 
 

@@ -128,8 +128,8 @@ def configured(vllm, site, *gpus):
     site.cluster["engines"] = {"vllm": {"version": vllm.version}}
     parts = of_site(site)
     env = {name: parts[0].env[name] for name in ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")}
-    for card in site.snapshot.nodes[0].gpus:
-        env["CUDA_VISIBLE_DEVICES"] = env["CUDA_VISIBLE_DEVICES"].replace(card.uuid, uuid(card.index))
+    for gpu in site.snapshot.nodes[0].gpus:
+        env["CUDA_VISIBLE_DEVICES"] = env["CUDA_VISIBLE_DEVICES"].replace(gpu.uuid, uuid(gpu.index))
     return vllm.ask("configure", [arguments(part) + NO_TOKENIZER for part in parts], env, gpus)
 
 

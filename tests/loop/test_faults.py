@@ -1,4 +1,4 @@
-"""The loop on test hosts, under the faults that a site meets."""
+"""The controller on test hosts, under the faults that a site meets."""
 
 import signal
 

@@ -89,7 +89,7 @@ def test_a_mass_stop_is_held_until_it_is_approved(live):
     del live.models["a"], live.models["b"]
     sha = live.push()
     assert "2 of the 3 served models" in loop.until("commit_held", sha)["message"]
-    assert "held: " in live.run("status").stdout and "llmgw approve" in live.plan()["warnings"][0]
+    assert "awaiting approval: " in live.run("status").stdout and "llmgw approve" in live.plan()["warnings"][0]
     kill(next(replica["pid"] for replica in live.replicas() if replica["model"] == "a"))
     loop.until("step_ended", "start a-", number=2)  # the commit before is still kept up
     assert "is " + sha in live.run("approve", "0000000", code=1).stderr
@@ -132,7 +132,7 @@ def test_pause_lets_a_person_apply_with_git_down_and_resume_goes_back_to_git(liv
     eventually(lambda: len(live.replicas()) == 1)
 
 
-@pytest.mark.parametrize("with_loop", [True, False], ids=["by the loop", "by itself"])
+@pytest.mark.parametrize("with_loop", [True, False], ids=["by the controller", "by itself"])
 def test_a_drain_returns_when_the_node_is_empty_with_git_down(live, with_loop):
     loop = applied(live.node("a").node("b").model())
     old = live.ready()

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from llmgw.model.snapshot import Cause, FleetRecord, Replica, Request, State
+from llmgw.model.snapshot import Cause, ClusterState, Request, SeenReplica, State
 from tests.support.offline import A100, NOON
 
 
@@ -18,12 +18,12 @@ def crash(site, **how):
     return start, wait.code, pause
 
 
-def test_the_next_try_is_on_another_node_then_another_card_then_anywhere(site):
+def test_the_next_try_is_on_another_node_then_another_gpu_then_anywhere(site):
     site.node("a", A100, A100).node("b", A100).model("m").policy(park_after=9)
     tries = []
     for _ in range(4):
         start = site.plan().one("start")
-        failed = Replica(start.replica, "m", "p", start.gpus, state=State.FAILED, since=site.snapshot.taken_at)
+        failed = SeenReplica(start.replica, "m", "p", start.gpus, state=State.FAILED, since=site.snapshot.taken_at)
         site.see(start.node, replicas=(*site.snapshot.node_named[start.node].replicas, failed))
         site.wait(300)
         tries.append((start.node, start.gpus))
@@ -77,7 +77,9 @@ def test_a_change_or_a_retry_unparks(site, how):
     site.wait(20)
     assert site.plan().wait("m", "parked")
     if how == "retry":
-        site.snapshot = replace(site.snapshot, record=FleetRecord(retries={"m": Request(site.snapshot.taken_at)}))
+        site.snapshot = replace(
+            site.snapshot, cluster_state=ClusterState(retries={"m": Request(site.snapshot.taken_at)})
+        )
     else:
         site.model("m", **({"args": ["--mended"]} if how == "launch" else {"gpu": {"min_memory_gb": 40}}))
     assert site.plan().one("start")
@@ -91,7 +93,7 @@ def test_a_parked_model_tries_one_replica_at_a_time_and_keeps_those_that_serve(s
     assert [step.action for step in site.plan().steps] == ["start"]
 
 
-def test_a_lower_model_does_not_take_the_card_of_one_that_backs_off(site):
+def test_a_lower_model_does_not_take_the_gpu_of_one_that_backs_off(site):
     site.node("a", A100).model("high", priority=1).model("low")
     site.fail(site.apply().one("start").replica)
     assert not site.plan().steps

@@ -5,10 +5,12 @@ from tests.planner.test_lending import actions, with_slurm
 from tests.support.offline import A100, RTX3090
 
 
-def hear(site, node, shelf=(), **fields):
+def hear(site, node, artifacts=(), **fields):
     seen = site.snapshot.node_named[node]
     site.see(
-        node, trainers=tuple(replace(t, **fields) if t.live else t for t in seen.trainers), shelf=(*seen.shelf, *shelf)
+        node,
+        trainers=tuple(replace(t, **fields) if t.live else t for t in seen.trainers),
+        artifacts=(*seen.artifacts, *artifacts),
     )
 
 
@@ -20,7 +22,7 @@ def finish(site, node="a", **figures):
 
 
 def entry(site):
-    return site.snapshot.record.runs[site.desired().jobs[0].run]
+    return site.snapshot.cluster_state.runs[site.desired().jobs[0].run]
 
 
 def test_a_model_that_fits_nowhere_else_sends_a_job_back_to_the_queue(site):
@@ -62,17 +64,17 @@ def test_only_its_own_node_speaks_for_a_job(site):
 
 def test_with_the_record_lost_a_job_is_known_by_its_trainer_or_its_artifact(site):
     site.node("a").model("m", 0).job().apply()
-    blank = replace(site.snapshot.record, runs={})
-    site.snapshot = replace(site.snapshot, record=blank)
+    blank = replace(site.snapshot.cluster_state, runs={})
+    site.snapshot = replace(site.snapshot, cluster_state=blank)
     assert not site.plan().steps
-    site.see("a", trainers=(), shelf=(site.desired().jobs[0].run,))
+    site.see("a", trainers=(), artifacts=(site.desired().jobs[0].run,))
     assert site.plan().one("conclude").outcome.state is JobState.DONE
 
 
-def test_with_no_keeper_reachable_no_job_starts(site):
+def test_with_no_copy_of_the_cluster_state_reachable_no_job_starts(site):
     site.node("a").model("m", 0).job()
-    site.snapshot = replace(site.snapshot, record=replace(site.snapshot.record, partial=True))
-    assert not site.plan().steps and "no keeper" in site.plan().wait("j", "unreachable").reason
+    site.snapshot = replace(site.snapshot, cluster_state=replace(site.snapshot.cluster_state, partial=True))
+    assert not site.plan().steps and "no node that stores" in site.plan().wait("j", "unreachable").reason
 
 
 def test_a_gang_whose_start_was_cut_off_is_taken_back_and_started_whole(site):

@@ -3,10 +3,10 @@ from dataclasses import replace
 import pytest
 
 from llmgw.config.problems import ConfigError
-from llmgw.model.cards import gres_type
 from llmgw.model.codec import read_time
+from llmgw.model.gpus import gres_type
 from llmgw.model.slurm import Queue, SeenSlurm, Window
-from llmgw.model.words import iso
+from llmgw.model.text import iso
 from llmgw.planner.massstop import mass_stop
 from llmgw.planner.slurm.windows import spans
 from tests.support.offline import A100, NOON, RTX3090
@@ -183,7 +183,7 @@ def test_a_silent_controllers_queue_is_given_up_only_by_name(site):
     "name, kind",
     [("NVIDIA GeForce RTX 3090", "rtx3090"), ("NVIDIA A100-SXM4-80GB", "a100"), ("NVIDIA RTX A6000", "a6000")],
 )
-def test_a_card_has_the_type_that_slurms_users_know(name, kind):
+def test_a_gpu_has_the_type_that_slurms_users_know(name, kind):
     assert gres_type(name) == kind
 
 

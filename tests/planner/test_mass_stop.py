@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from llmgw.model.digest import revision
-from llmgw.model.snapshot import FleetRecord, Request, Revision
+from llmgw.model.snapshot import ClusterState, Request, Revision
 from llmgw.planner.massstop import mass_stop
 from tests.support.offline import A100
 
@@ -17,7 +17,7 @@ def serving(site, number):
 
 
 def held(site, **record):
-    return bool(mass_stop(site.desired(), replace(site.snapshot, record=FleetRecord(**record))))
+    return bool(mass_stop(site.desired(), replace(site.snapshot, cluster_state=ClusterState(**record))))
 
 
 @pytest.mark.parametrize(

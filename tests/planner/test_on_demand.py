@@ -14,10 +14,10 @@ ASLEEP = {"min": 0, "max": 4}
 
 def ask(site, **demands):
     """Each model's is a dict, or a list of them from several gateways."""
-    now, record = site.snapshot.taken_at, site.snapshot.record
+    now, record = site.snapshot.taken_at, site.snapshot.cluster_state
     lists = {name: said if isinstance(said, list) else [said] for name, said in demands.items()}
     fresh = {name: tuple(Demand(now, **one) for one in said) for name, said in lists.items()}
-    site.snapshot = replace(site.snapshot, record=replace(record, demand={**record.demand, **fresh}))
+    site.snapshot = replace(site.snapshot, cluster_state=replace(record, demand={**record.demand, **fresh}))
     return site
 
 
@@ -64,7 +64,7 @@ def test_the_replicas_of_a_models_min_never_give_way(site):
     assert not ask(site, n=busy(starved_since=NOON)).plan().steps and site.plan().wait("n", "no_fit")
 
 
-def test_busy_models_take_turns_and_the_one_that_gave_way_does_not_take_the_card_back(site):
+def test_busy_models_take_turns_and_the_one_that_gave_way_does_not_take_the_gpu_back(site):
     ask(site.node("a", A100).model("m", ASLEEP).model("n", ASLEEP), m=busy()).apply()
     assert ask(site, n=busy(starved_since=NOON)).plan().wait("n", "turn").until == NOON + 60
     site.wait(60)
@@ -92,7 +92,7 @@ def test_under_any_demand_plans_settle_and_give_each_model_a_count_in_its_range(
                 for _ in models
             )
             demand = {model.name: (Demand(now, *one),) for model, one in zip(models, said, strict=True)}
-            snapshot = replace(snapshot, taken_at=now, record=replace(snapshot.record, demand=demand))
+            snapshot = replace(snapshot, taken_at=now, cluster_state=replace(snapshot.cluster_state, demand=demand))
             for _ in range(8):
                 snapshot = predict(desired, snapshot, made := plan(desired, snapshot))
             short, ready = {wait.name for wait in made.waiting}, ready_counts(snapshot)

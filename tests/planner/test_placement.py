@@ -3,7 +3,7 @@ from collections import Counter
 import pytest
 import yaml
 
-from llmgw.model.cards import card_class
+from llmgw.model.gpus import gpu_class_of
 from tests.support.offline import A100, H100, L40S, RTX3090, RTX6000, T4, V100
 
 
@@ -45,7 +45,7 @@ from tests.support.offline import A100, H100, L40S, RTX3090, RTX6000, T4, V100
     ],
 )
 def test_a_class_is_the_model_token_and_the_rounded_gib(name, mib, expected):
-    assert card_class(name, mib) == expected
+    assert gpu_class_of(name, mib) == expected
 
 
 def places(plan):
@@ -61,30 +61,30 @@ def test_a_need_is_named_after_the_class_that_met_it_and_keeps_its_own_source(si
     assert {(s.profile, s.source) for s in starts} == {("fp8@l40s-45g", "/fp8"), ("any@a100-80g", "/models/m")}
 
 
-def test_it_is_the_card_itself_that_must_meet_the_need(site):
+def test_it_is_the_gpu_itself_that_must_meet_the_need(site):
     site.node("a", RTX6000, RTX3090, ("Odd 6000", 24576, None), ("Quadro RTX 6000", 24576, "8.6"))
     starts = site.model("m", 4, gpu={"min_compute_capability": 8.0}).plan().all("start")
     assert sorted(step.gpus for step in starts) == [(1,), (3,)]
 
 
-def test_several_cards_are_of_one_class(site):
+def test_several_gpus_are_of_one_class(site):
     assert site.node("a", A100, H100, T4, H100).model("m", gpus_per_node=2).plan().one("start").gpus == (1, 3)
 
 
 def test_shares_fit_around_foreign_and_reserved_memory_to_the_last_mib(site):
-    site.node("a", A100, gpus={"reserve_mib": 1920}).see_card("a", 0, foreign_mib=20000)
+    site.node("a", A100, gpus={"reserve_mib": 1920}).see_gpu("a", 0, foreign_mib=20000)
     assert len(site.model("m", 4, gpu_memory_mib=20000).plan().steps) == 3
-    site.see_card("a", 0, foreign_mib=20001)
+    site.see_gpu("a", 0, foreign_mib=20001)
     assert len(site.plan().steps) == 2
 
 
 @pytest.mark.parametrize("foreign, whole", [(1024, True), (1025, False)])
-def test_a_card_is_whole_up_to_1024_foreign_mib(site, foreign, whole):
-    site.node("a", A100).see_card("a", 0, foreign_mib=foreign)
+def test_a_gpu_is_whole_up_to_1024_foreign_mib(site, foreign, whole):
+    site.node("a", A100).see_gpu("a", 0, foreign_mib=foreign)
     assert bool(site.model("m").plan().steps) == whole
 
 
-def test_selectors_cordons_drains_and_excluded_cards_are_kept_off(site):
+def test_selectors_cordons_drains_and_excluded_gpus_are_kept_off(site):
     room = {"labels": {"room": "b12"}}
     site.node("elsewhere", A100).node("cordoned", A100, state="cordoned", **room).node(
         "drained", A100, state="drained", **room
@@ -94,7 +94,7 @@ def test_selectors_cordons_drains_and_excluded_cards_are_kept_off(site):
     assert (start.node, start.gpus) == ("a", (1,))
 
 
-def test_cpu_replicas_spread_by_load_and_prefer_nodes_without_cards(site):
+def test_cpu_replicas_spread_by_load_and_prefer_nodes_without_gpus(site):
     site.node("gpu", A100).node("plain")
     assert site.model("m", gpu=None).plan().one("start").node == "plain"
     assert Counter(step.node for step in site.model("m", 4, gpu=None).plan().steps) == {"gpu": 2, "plain": 2}
@@ -107,7 +107,7 @@ def test_a_replica_across_nodes_has_one_class_or_waits_whole(site):
     assert [(s.node, s.rank) for s in site.node("c", H100).plan().steps] == [("a", 0), ("c", 1)]
 
 
-def test_when_cards_are_short_the_higher_model_wins(site):
+def test_when_gpus_are_short_the_higher_model_wins(site):
     assert places(site.node("a", A100).model("big", 2, gpu_memory_mib=100).model("urgent", priority=1).plan()) == {
         "urgent": "a"
     }
@@ -117,7 +117,7 @@ def test_among_equals_every_model_gets_a_replica_before_one_gets_a_spare(site):
     assert set(places(site.node("a", A100, A100).model("m", 2).model("n", 2).plan())) == {"m", "n"}
 
 
-def test_a_higher_model_leaves_the_card_that_only_a_lower_one_can_use(site):
+def test_a_higher_model_leaves_the_gpu_that_only_a_lower_one_can_use(site):
     site.node("a", T4, labels={"disk": "big"}).node("b", H100).model("high", priority=1).model(
         "low", selector={"disk": "big"}
     )
@@ -137,7 +137,7 @@ def test_replicas_go_to_distinct_nodes_unless_that_costs_a_placement(site):
     assert len(site.model("wide", gpus_per_node=2).plan().steps) == 3
 
 
-def test_on_one_node_replicas_go_to_distinct_cards(site):
+def test_on_one_node_replicas_go_to_distinct_gpus(site):
     assert {step.gpus for step in site.node("a", A100, A100).model("m", 2, gpu_memory_mib=9000).plan().steps} == {
         (0,),
         (1,),
@@ -162,15 +162,15 @@ def test_a_healthy_replica_is_never_moved_for_tidiness(site):
     assert not plan.steps and plan.wait("big", "no_fit")
 
 
-def test_displacement_is_a_step_and_the_displaced_moves_first_if_it_can(site):
+def test_displacement_is_a_step_and_the_preempted_moves_first_if_it_can(site):
     site.node("a", H100).model("low").apply()
     plan = site.node("b", T4).model("high", priority=1, gpu_class="h100-80g").plan()
     stop = plan.one("stop")
-    assert "displaced by high" in stop.reason and not plan.warnings
+    assert "preempted by high" in stop.reason and not plan.warnings
     assert plan.orders(plan.one("start", model="low"), stop) and plan.orders(stop, plan.one("start", model="high"))
 
 
-def test_the_lowest_and_fewest_are_displaced_and_only_when_nothing_is_free(site):
+def test_the_lowest_and_fewest_are_preempted_and_only_when_nothing_is_free(site):
     site.node("a", A100).model("lowest", priority=-1, gpu_memory_mib=30000).model("low", gpu_memory_mib=30000).apply()
     assert not site.model("high", priority=1, gpu_memory_mib=20000).plan().all("stop")
     plan = site.model("high", priority=1, gpu_memory_mib=40000).plan()
@@ -178,7 +178,7 @@ def test_the_lowest_and_fewest_are_displaced_and_only_when_nothing_is_free(site)
     assert not site.model("high", priority=-1, gpu_memory_mib=40000).plan().steps
 
 
-def test_a_start_waits_for_the_stop_that_frees_its_card(site):
+def test_a_start_waits_for_the_stop_that_frees_its_gpu(site):
     site.node("a", A100).model("old").apply()
     del site.models["old"]
     plan = site.model("new").plan()
@@ -195,8 +195,8 @@ def test_no_fit_counts_the_causes_and_names_the_nearest_miss(site):
     site.node("cuda02", H100).model("llama").apply()
     site.node("s1", T4).node("s2", T4).node("s3", RTX3090).node("cpu").node("off", H100, state="cordoned")
     assert site.model("big", gpu={"min_memory_gb": 80}).plan().wait("big", "no_fit").reason == (
-        "needs 1 whole card with at least 80 GB: 3 nodes have smaller cards, 1 node has no card, 1 node is full, "
-        "1 node is cordoned; nearest is cuda02, whose card 0 is taken by llama"
+        "needs 1 whole GPU with at least 80 GB: 3 nodes have smaller GPUs, 1 node has no GPU, 1 node is full, "
+        "1 node is cordoned; nearest is cuda02, whose GPU 0 is taken by llama"
     )
 
 

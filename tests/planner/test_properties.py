@@ -72,7 +72,7 @@ def ancestors(made):
 
 
 @pytest.mark.parametrize("batch", BATCHES)
-def test_in_no_order_of_the_steps_is_a_card_overbooked(batch):
+def test_in_no_order_of_the_steps_is_a_gpu_overbooked(batch):
     for _, desired, snapshot, made in moments(batch):
         before = ancestors(made)
         for step in (step for step in made.steps if isinstance(step, Start)):
@@ -86,12 +86,12 @@ def test_in_no_order_of_the_steps_is_a_card_overbooked(batch):
                     stopped = {s.replica for s in here if isinstance(s, Stop) and s.id in done}
                     shares = [r.share_mib for r in seen.replicas if r.live and index in r.gpus and r.id not in stopped]
                     shares += [start.share_mib for start in present]
-                    card = seen.gpus[index]
-                    assert not node.excludes(index, card.uuid)
+                    gpu = seen.gpus[index]
+                    assert not node.excludes(index, gpu.uuid)
                     if None in shares:
-                        assert len(shares) == 1 and card.foreign_mib <= 1024
+                        assert len(shares) == 1 and gpu.foreign_mib <= 1024
                     else:
-                        assert sum(shares) + card.foreign_mib + node.reserve_mib <= card.memory_mib
+                        assert sum(shares) + gpu.foreign_mib + node.reserve_mib <= gpu.memory_mib
 
 
 @pytest.mark.parametrize("batch", BATCHES)
@@ -122,7 +122,7 @@ def test_a_rollout_keeps_its_floor_of_ready_replicas(batch):
             stops = [
                 s for s in made.steps if isinstance(s, Stop) and (s.model, s.replica) in ready and s.model == model.name
             ]
-            if any("displaced" in stop.reason or "drain_grace" in stop.reason for stop in stops):
+            if any("preempted" in stop.reason or "drain_grace" in stop.reason for stop in stops):
                 continue
             for stop in (stop for stop in stops if stop.standby):
                 room = {(s.node, index) for s in stops if s.replica == stop.replica for index in s.gpus}

@@ -16,7 +16,7 @@ def test_with_room_for_all_every_new_replica_starts_at_once(site):
     assert [step.after for step in plan.all("start")] == [(), ()] and all(step.after for step in plan.all("stop"))
 
 
-def test_one_spare_card_is_handed_along(site):
+def test_one_spare_gpu_is_handed_along(site):
     site.node("a", *[A100] * 3).model("m", 2).apply()
     assert chain(site.model("m", 2, **NEW).plan()) == ["start", "stop", "start", "stop"]
 
@@ -38,12 +38,12 @@ def test_a_version_that_fits_nowhere_stops_nothing(site):
     assert not plan.steps and "goes on serving" in plan.wait("m", "no_fit").reason
 
 
-def test_a_rollout_does_not_trade_a_card_for_the_cpu(site):
+def test_a_rollout_does_not_trade_a_gpu_for_the_cpu(site):
     def profiles(**more):
-        return [{"name": "card", "priority": 1, **more}, {"name": "cpu", "gpu": None, **more}]
+        return [{"name": "gpu", "priority": 1, **more}, {"name": "cpu", "gpu": None, **more}]
 
     site.node("a", A100).model("m", profiles=profiles()).apply()
-    assert site.model("m", profiles=profiles(**NEW)).plan().one("start").profile == "card@a100-80g"
+    assert site.model("m", profiles=profiles(**NEW)).plan().one("start").profile == "gpu@a100-80g"
 
 
 def test_only_a_few_models_roll_at_once(site):
@@ -138,7 +138,7 @@ def test_no_replica_is_stopped_early_unless_its_room_is_what_is_needed(site):
     assert [(step.action, step.model) for step in site.plan().steps] == [("stop", "low"), ("start", "m"), ("stop", "m")]
 
 
-def test_a_replica_moves_off_a_card_that_is_excluded(site):
+def test_a_replica_moves_off_a_gpu_that_is_excluded(site):
     site.node("a", A100, A100).model("m").apply()
     site.declared("a")["gpus"] = {"exclude": [0]}
     plan = site.plan()

@@ -4,7 +4,7 @@ import random
 from llmgw.model.snapshot import ready_counts
 from llmgw.planner.plan import plan
 from llmgw.planner.predict import predict, without
-from llmgw.planner.survive import casualties
+from llmgw.planner.survive import models_lost
 from tests.support.generate import random_site
 from tests.support.offline import A100, T4
 
@@ -32,6 +32,6 @@ def test_it_agrees_with_a_whole_plan_for_the_loss_of_each_node():
             lost = without(desired, snapshot, [node.name])
             after = ready_counts(predict(desired, lost, plan(desired, lost)))
             expected |= {node.name: down} if (down := sorted(ready_counts(snapshot).keys() - after.keys())) else {}
-        assert casualties(desired, snapshot) == expected, seed
+        assert models_lost(desired, snapshot) == expected, seed
         losses += len(expected)
     assert losses > 10

@@ -15,7 +15,7 @@ def test_it_runs_from_fetched_wheels_with_no_network_and_reports(tmp_path, drive
     env = os.environ | {"LLMGW_TEST_WHEELS": str(tmp_path / "wheels")}
     subprocess.run([ROOT / "check", "gpu", "fetch"], env=env, check=True)
     subprocess.run([PYTHON, "-m", "venv", "--without-pip", tmp_path / "bare"], check=True)
-    driver.cards(A100, T4)
+    driver.gpus(A100, T4)
     env |= {**driver.env, "PATH": f"{tmp_path}/bare/bin:/usr/bin:/bin"}
     offline = [program("unshare"), "--net", "sh", "-c", f'{program("ip")} link set lo up && exec "$@"', "sh"]
     command = [*offline, ROOT / "check", "gpu", "--basetemp", tmp_path / "run", "-k", "not nvidia_smi"]

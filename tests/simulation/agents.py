@@ -5,7 +5,7 @@ import time
 from itertools import count
 from unittest.mock import patch
 
-from llmgw.agent import fleetrecord
+from llmgw.agent import cluster_state
 from llmgw.agent.lease import Lease
 from llmgw.agent.slurm import orders
 from llmgw.agent.wire import MOVED, Refusal
@@ -21,7 +21,7 @@ LIVE = ("starting", "ready", "draining", "waiting", "running")
 class Node:
     def __init__(self, world, seen):
         self.world, self.name, self.seen = world, seen.name, seen
-        self.cards = [encode(card) for card in seen.gpus]
+        self.gpus = [encode(gpu) for gpu in seen.gpus]
         self.up, self.replicas, self.links = True, {}, []
         self.lease, self.entries, self.stamp, self.draining_since = {"epoch": 0}, {}, None, None
         self.shelf = set()
@@ -31,9 +31,9 @@ class Node:
         return [r for r in self.replicas.values() if r["state"] in LIVE and not r["prepare_only"]]
 
     def overbooked(self, *more):
-        for card in self.seen.gpus:
-            shares = [replica["share_mib"] for replica in (*self.live(), *more) if card.index in replica["gpus"]]
-            if (None in shares and len(shares) > 1) or sum(filter(None, shares)) + card.foreign_mib > card.memory_mib:
+        for gpu in self.seen.gpus:
+            shares = [replica["share_mib"] for replica in (*self.live(), *more) if gpu.index in replica["gpus"]]
+            if (None in shares and len(shares) > 1) or sum(filter(None, shares)) + gpu.foreign_mib > gpu.memory_mib:
                 return True
         return False
 
@@ -188,7 +188,7 @@ class Link:
 
     def op_report(self, weights=None, slurm=None, patience=None):
         node = self.node
-        facts = {"cpus": 8, "memory_mib": 1000, "arch": "x86_64", "gpus": node.cards, "weights": []}
+        facts = {"cpus": 8, "memory_mib": 1000, "arch": "x86_64", "gpus": node.gpus, "weights": []}
         state = {"draining_since": node.draining_since, "lease": self.lease.view(), "record": node.stamp}
         state["slurm"] = node.slurm and node.slurm.report()
         views = {"shelf": sorted(node.shelf), "replicas": [], "trainers": []}
@@ -217,7 +217,7 @@ class Link:
 
     def op_merge_record(self, entries, now):
         before = self.node.stamp
-        if news := fleetrecord.newer(entries, self.node.entries):
+        if news := cluster_state.newer(entries, self.node.entries):
             self.node.entries, self.node.stamp = self.node.entries | news, str(next(self.world.stamps))
         return [before, self.node.stamp]
 
@@ -243,7 +243,7 @@ class Link:
             return
         if not preparing and node.overbooked(replica):
             self.world.tally["start", "refused for room"] += 1
-            raise Refusal("the card is no longer free")
+            raise Refusal("the GPU is no longer free")
         times = {"since": time.time(), "started_at": time.time(), "ready_at": None, "due": self.world.soon()}
         blank = {
             "state": "starting",

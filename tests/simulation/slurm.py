@@ -2,7 +2,7 @@
 
 import time
 
-from llmgw.agent.rules import OWN_REASON, Standing
+from llmgw.agent.rules import OWN_REASON, SlurmNodeState
 from llmgw.agent.wire import Refusal
 
 
@@ -19,7 +19,7 @@ class Slurmd:
         world = self._world
         world.tally["Slurm job", "ended"] += sum(end <= time.time() for end in self.running)
         self.running = [end for end in self.running if end > time.time()]
-        end = time.time() + world.rng.choice([5, 30, 90])
+        end = time.time() + world.rng.target([5, 30, 90])
         fits = not self.reservation or end < self.reservation
         if world.pending and self._node.up and fits and not (self.reason or world.slurm_down or self.running):
             world.pending -= 1
@@ -40,7 +40,7 @@ class Slurmd:
             self._answer = {**self.node(self.name), "queue": {"jobs": pending, "starved": pending, "widest": 1}}
         except Refusal as refusal:
             self._answer = {"jobs": len(self.running) or None, "error": str(refusal)}
-        return Standing(*map(self._answer.get, ("state", "reason", "jobs")))
+        return SlurmNodeState(*map(self._answer.get, ("state", "reason", "jobs")))
 
     def report(self):
         return {key: value for key, value in (self._answer | self.marks).items() if value is not None}

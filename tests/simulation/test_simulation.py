@@ -4,9 +4,9 @@ from dataclasses import replace
 import pytest
 
 from llmgw.agent.lease import Lease
-from llmgw.agent.rules import Standing
-from llmgw.control.loop import loop
-from llmgw.control.observe import Observer
+from llmgw.agent.rules import SlurmNodeState
+from llmgw.control.fleet.observe import Observer
+from llmgw.control.loop import controller
 from llmgw.planner.plan import plan
 from tests.simulation.world import World
 
@@ -38,29 +38,29 @@ def heedless_of_order(monkeypatch):
         made = plan(desired, snapshot)
         return replace(made, steps=tuple(replace(step, after=()) for step in made.steps))
 
-    monkeypatch.setattr(loop, "make_plan", planner)
+    monkeypatch.setattr(controller, "make_plan", planner)
 
 
 def unfenced(monkeypatch):
     monkeypatch.setattr(Lease, "check", lambda lease: lease._load())
     monkeypatch.setattr(Lease, "renew", lambda lease: None)
-    monkeypatch.setattr("llmgw.control.lease.Lease.intact", True)
+    monkeypatch.setattr("llmgw.control.fleet.lease.Lease.intact", True)
 
 
 def impatient(monkeypatch):
-    missed = Observer._missed
-    monkeypatch.setattr(Observer, "_missed", lambda *args: replace(missed(*args), silent_since=1.0))
+    missed = Observer._unreachable_node
+    monkeypatch.setattr(Observer, "_unreachable_node", lambda *args: replace(missed(*args), silent_since=1.0))
 
 
 def trusts_an_old_fetch(monkeypatch):
-    choose = loop.choose
-    monkeypatch.setattr(loop, "choose", lambda *args: choose(*args[:4], 0, args[5]))
+    choose_target = controller.choose_target
+    monkeypatch.setattr(controller, "choose_target", lambda *args: choose_target(*args[:4], 0, args[5]))
 
 
 def trusts_the_drain(monkeypatch):
-    read = Standing.__init__
+    read = SlurmNodeState.__init__
     monkeypatch.setattr(
-        Standing,
+        SlurmNodeState,
         "__init__",
         lambda self, state, reason, jobs: read(self, state and state.replace("MIXED", "IDLE"), reason, jobs and 0),
     )

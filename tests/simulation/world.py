@@ -9,9 +9,10 @@ from itertools import count
 from types import SimpleNamespace
 from unittest.mock import patch
 
-from llmgw.control.fleet import Fleet
-from llmgw.control.loop.feed import Tip
-from llmgw.control.loop.loop import Loop, Role
+from llmgw.control.fleet.connections import Fleet
+from llmgw.control.loop.controller import Controller as RealController
+from llmgw.control.loop.controller import Role
+from llmgw.control.loop.poller import Tip
 from llmgw.model.desired import Commit
 from tests.simulation.agents import Dialer, Node
 from tests.support.generate import random_edit, random_job_edit, random_site, random_slurm
@@ -25,7 +26,7 @@ def number(revision):
     return int(revision[1:])
 
 
-class Feed:
+class ConfigPoller:
     """Commit `cN` is the Nth of one line of history. A commit that is not valid is None."""
 
     def __init__(self, controller):
@@ -67,12 +68,12 @@ class Controller:
         self.restart()
 
     def restart(self):
-        for member in self.loop.fleet.members.values() if self.loop else ():
-            if member.link:
-                member.link.close()
-        self.feed = Feed(self)
-        self.loop = Loop(
-            self.feed, Fleet(self.store["good"] or self.world.commits[0], watch=True, dialer=Dialer(self)), self
+        for session in self.loop.fleet.sessions.values() if self.loop else ():
+            if session.link:
+                session.link.close()
+        self.poller = ConfigPoller(self)
+        self.loop = RealController(
+            self.poller, Fleet(self.store["good"] or self.world.commits[0], watch=True, dialer=Dialer(self)), self
         )
         self.loop.lease.holder = {"id": f"{self.world.rng.random()}", "name": self.name}
         self.is_, self.desired, self.plan, self.steps, self.frozen = None, None, None, {}, False
@@ -80,21 +81,21 @@ class Controller:
         self.heard = dict.fromkeys(self.world.nodes, time.time())
 
     def tick(self):
-        if self.feed.woken or self.world.chance(0.15):
-            self.feed.fetch()
+        if self.poller.woken or self.world.chance(0.15):
+            self.poller.fetch()
         self.loop.turn()
-        self.heard.update((member.name, time.time()) for member in self.loop.fleet.reachable())
+        self.heard.update((session.name, time.time()) for session in self.loop.fleet.reachable())
 
     def role(self, role, why):
         self.is_ = role
 
-    def chose(self, tip, choice):
-        self.desired = choice.desired
+    def chose(self, tip, target):
+        self.desired = target.desired
 
     def planned(self, desired, snapshot, plan):
         self.plan = desired, plan
-        assert not plan.settled or snapshot.record.applied.revision == desired.commit.sha, "applied is told late"
-        for id, run in snapshot.record.runs.items():
+        assert not plan.settled or snapshot.cluster_state.applied.revision == desired.commit.sha, "applied is told late"
+        for id, run in snapshot.cluster_state.runs.items():
             assert run.state.ended or id not in self.ended_runs, f"{id} had ended, and is {run.state}"
             self.ended_runs |= {id} if run.state.ended else set()
 
@@ -122,7 +123,7 @@ class World:
         return self.rng.random() < odds
 
     def soon(self):
-        return self.now + self.rng.choice([0, 0, 3, 10, 25])
+        return self.now + self.rng.target([0, 0, 3, 10, 25])
 
     def connected(self, controller, node):
         return node.up and (controller.name in self.apart) == (node.name in self.apart)
@@ -143,10 +144,10 @@ class World:
                 patch("llmgw.control.loop.work.Entry", lambda *_: SimpleNamespace(close=lambda *_: None))
             )
             store = SimpleNamespace(begin=lambda item, manifest: None)
-            patches.enter_context(patch("llmgw.control.training.steps.artifacts", lambda _: store))
+            patches.enter_context(patch("llmgw.control.steps.jobs.artifacts", lambda _: store))
             self.controllers = [Controller(self, name) for name in ("first", "second")]
             for _ in range(EVENTS):
-                self._pass_time(self.rng.choice([1, 1, 2, 4, 10]))
+                self._pass_time(self.rng.target([1, 1, 2, 4, 10]))
                 self._disturb()
                 if self.has_slurm:
                     self._disturb_slurm()
@@ -157,7 +158,7 @@ class World:
 
     def _pass_time(self, ticks):
         for _ in range(ticks):
-            self.now += self.rng.choice([0.5, 2, 5, 7])
+            self.now += self.rng.target([0.5, 2, 5, 7])
             for node in self.nodes.values():
                 node.tick()
                 for link in list(node.links):
@@ -170,12 +171,12 @@ class World:
 
     def _disturb(self):
         rng = self.rng
-        node, controller = rng.choice(list(self.nodes.values())), rng.choice(self.controllers)
+        node, controller = rng.target(list(self.nodes.values())), rng.target(self.controllers)
         match rng.randrange(15):
             case 0 | 1 | 2 | 3:
                 self.commit(random_edit(rng, self.newest))
             case 4:
-                self.commit(rng.choice([None, self._with_args("--broken", only=f"m{rng.randrange(4)}")]))
+                self.commit(rng.target([None, self._with_args("--broken", only=f"m{rng.randrange(4)}")]))
             case 5:
                 for replica in rng.sample(node.live(), min(1, len(node.live()))):
                     if replica["state"] != "draining":
@@ -187,21 +188,21 @@ class World:
                     set() if self.apart else {name for name in (*self.nodes, "first", "second") if self.chance(0.4)}
                 )
             case 9:
-                controller.store = rng.choice([controller.store, {"has": -1, "good": None}])
+                controller.store = rng.target([controller.store, {"has": -1, "good": None}])
                 controller.restart()
             case 10:
                 controller.frozen = not controller.frozen
             case 11:
                 controller.git_down = not controller.git_down
             case 12:
-                self.loss = rng.choice([0, 0.05])
+                self.loss = rng.target([0, 0.05])
             case 13:
-                self._request(f"drain/{node.name}", rng.choice([None, {"at": "2026-06-01T12:00:00Z"}]))
+                self._request(f"drain/{node.name}", rng.target([None, {"at": "2026-06-01T12:00:00Z"}]))
             case 14:
                 self._approve()
 
     def _disturb_slurm(self):
-        slurmd = self.rng.choice(list(self.nodes.values())).slurm
+        slurmd = self.rng.target(list(self.nodes.values())).slurm
         match self.rng.randrange(8):
             case 0 | 1:
                 self.commit(replace(self.newest, slurm=random_slurm(self.rng, self.newest)))
@@ -275,7 +276,7 @@ class World:
         return all(replica["state"] == "ready" and replica["model"] in desired.model_named for replica in truth)
 
     def _jobs_are_through(self, controller, desired, plan):
-        runs, waits = controller.loop.observer.record.view().runs, {(w.name, w.code) for w in plan.waiting}
+        runs, waits = controller.loop.observer.cluster_state.view().runs, {(w.name, w.code) for w in plan.waiting}
         for job in desired.jobs:
             if job.run not in runs or runs[job.run].state != "done":
                 if not any((job.name, code) in waits for code in ("no_fit", "suspended", "failed", "cancelled")):
@@ -299,9 +300,9 @@ class World:
             silent = max(self.now - heard for heard in controller.heard.values())
             assert silent >= controller.desired.policy.lost_after, f"rule 7: {step} after {silent}s of silence"
         # What it has read of the record is what the nodes had when they last told it of a change.
-        for member in controller.loop.fleet.reachable():
-            node = self.nodes[member.name]
-            recorded = node.entries.get("attempted") if member.report["record"] == node.stamp else None
+        for session in controller.loop.fleet.reachable():
+            node = self.nodes[session.name]
+            recorded = node.entries.get("attempted") if session.report["record"] == node.stamp else None
             if recorded and controller.git_down:
                 assert number(controller.desired.commit.sha) >= number(recorded["value"]["revision"]), (
                     f"rule 6: went back for {step}"
@@ -323,7 +324,7 @@ class World:
         model = desired.model_named.get(replica["model"])
         # These are the stops that may break the floor, and the plan says so. They do not count against other stops.
         allowed = step.standby or any(
-            word in step.reason for word in ("displaced", "drain_grace", "of its", "has begun")
+            word in step.reason for word in ("preempted", "drain_grace", "of its", "has begun")
         )
         replica["excused"] = allowed
         if not model or allowed:
@@ -331,7 +332,7 @@ class World:
         others = {
             r["id"] for n in self.nodes.values() for r in n.live() if r["model"] == model.name and r["state"] == "ready"
         }
-        own = [member.link for member in link.controller.loop.fleet.reachable()]
+        own = [session.link for session in link.controller.loop.fleet.reachable()]
         # Its controller may not have heard yet of a crash, or of a stop by another.
         for (name, id), (at, stopper) in self.fallen.items():
             others |= {id} if name == model.name and at > self.now - STALE_FOR and stopper not in own else set()

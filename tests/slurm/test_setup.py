@@ -9,13 +9,13 @@ from tests.support.offline import A100, RTX3090
 from tests.support.tools import PYTHON, STANDINS, eventually, program
 
 
-def with_cards(slurm, driver, name, *cards):
-    slurm.machine(name, **driver.cards(*cards))
+def with_gpus(slurm, driver, name, *gpus):
+    slurm.machine(name, **driver.gpus(*gpus))
     slurm.shell(name, "for minor in 0 1 7; do mknod /dev/nvidia$minor c 1 3; done")
 
 
-def test_cards_are_declared_as_observed_and_a_job_gets_one(slurm, driver):
-    with_cards(slurm.head(), driver, "a", (*RTX3090, "reordered"), A100)
+def test_gpus_are_declared_as_observed_and_a_job_gets_one(slurm, driver):
+    with_gpus(slurm.head(), driver, "a", (*RTX3090, "reordered"), A100)
     slurm.slurm["lent"] = ["a"]
     slurm.apply()
     gres = slurm.shell("head", "cat /etc/slurm/gres.conf")
@@ -138,7 +138,7 @@ def mirror(slurm, tmp_path):
 
 
 def test_the_plugin_is_required_only_once_every_machine_has_it(slurm, driver, tmp_path):
-    with_cards(slurm.head(), driver, "a", A100)
+    with_gpus(slurm.head(), driver, "a", A100)
     for name in "head", "a":
         slurm.shell(name, "rm -rf /etc/apt/sources.list /etc/apt/sources.list.d/* /etc/apt/apt.conf.d/*prox*")
         slurm.shell(name, "rm -f /usr/bin/nvidia-container-cli")

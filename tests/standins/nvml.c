@@ -1,6 +1,6 @@
 /* A stand-in for libnvidia-ml.so.1, after nvml.h, and for the calls of libcuda.so.1 that list and fill GPUs, after cuda.h.
  *
- * It reads the folder $STANDIN_NVML. `cards` has the CUDA version and then a GPU per line, with its traits:
+ * It reads the folder $STANDIN_NVML. `gpus` has the CUDA version and then a GPU per line, with its traits:
  *
  *   lost       it has fallen off the bus            denied     the cgroup of a container or a job keeps it away
  *   hangs      asking for it never returns          cold       no persistence mode: it takes 1.25 s to come up
@@ -46,7 +46,7 @@ static int unsupported(Gpu *gpu) { return has(gpu, "wsl") ? UNKNOWN : NOT_SUPPOR
 static unsigned bus(Gpu *gpu) { return has(gpu, "first") ? 1 : 16 + (gpu - gpus); }
 
 static void load(void) {
-    FILE *file = fopen(in_folder("cards", 0), "r");
+    FILE *file = fopen(in_folder("gpus", 0), "r");
     Gpu *gpu = gpus;
     if (fscanf(file, "%d", &cuda) != 1) cuda = 0;
     while (fscanf(file, "%95s %llu %d.%d %63s %95[^\n]", gpu->uuid, &gpu->mib, &gpu->major, &gpu->minor, gpu->traits, gpu->name) == 6) gpu++;

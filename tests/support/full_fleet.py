@@ -1,4 +1,4 @@
-"""A mixed fleet, and a catalog that is known to fit it because it was laid out on the fleet's own cards."""
+"""A mixed fleet, and a catalog that is known to fit it because it was laid out on the fleet's own GPUs."""
 
 import random
 from collections import Counter
@@ -10,10 +10,10 @@ MACHINES = [[T4] * 4, [RTX6000] * 2, [RTX3090] * 2, [L40S] * 4, [A100] * 8, [H10
 REPLICAS_PER_MODEL = 5
 
 
-def _tenants(rng, cards):
-    """As (capability, GB, cards, share), each asking for no more than it was given."""
-    _, mib, capability = cards[0]
-    left = len(cards)
+def _tenants(rng, gpus):
+    """As (capability, GB, GPUs, share), each asking for no more than it was given."""
+    _, mib, capability = gpus[0]
+    left = len(gpus)
     while left:
         asks = rng.choice([level for level in (7.5, 8.0, 8.9, 9.0) if level <= float(capability)])
         width = min(left, rng.choice([1, 1, 1, 1, 2, 2, 4]))
@@ -33,9 +33,9 @@ def full_fleet(root, size, seed=0):
     rng, site = random.Random(seed), Site(root)
     machines = {f"n{number:05}": rng.choice(MACHINES) for number in range(size)}
     site.cluster["nodes"] = [{"name": name} for name in machines]
-    site.snapshot = replace(site.snapshot, nodes=tuple(seen_node(name, *cards) for name, cards in machines.items()))
+    site.snapshot = replace(site.snapshot, nodes=tuple(seen_node(name, *gpus) for name, gpus in machines.items()))
     for (asks, gb, width, share), number in Counter(
-        t for cards in machines.values() for t in _tenants(rng, cards)
+        t for gpus in machines.values() for t in _tenants(rng, gpus)
     ).items():
         need = {"min_compute_capability": asks} | ({"min_memory_gb": gb} if gb else {})
         for first in range(0, number, REPLICAS_PER_MODEL):

@@ -30,12 +30,12 @@ def random_model(rng, name):
 def random_site(rng):
     nodes, seen = [], []
     for number in range(rng.randint(1, 7)):
-        cards = [
-            card
-            for card in rng.sample([T4, RTX3090, L40S, A100, H100], rng.choice([1, 1, 2]))
+        gpus = [
+            gpu
+            for gpu in rng.sample([T4, RTX3090, L40S, A100, H100], rng.choice([1, 1, 2]))
             for _ in range(rng.randint(0, 3))
         ]
-        node = seen_node(f"n{number}", *cards)
+        node = seen_node(f"n{number}", *gpus)
         seen.append(
             replace(node, gpus=tuple(replace(g, foreign_mib=rng.choice([0] * 6 + [500, 9000])) for g in node.gpus))
         )

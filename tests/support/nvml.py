@@ -27,18 +27,18 @@ class Driver:
         self.python.write_text(f'#!/bin/sh\n{exports} exec {shlex.quote(PYTHON)} "$@"\n')
         self.python.chmod(0o755)
 
-    def cards(self, *cards, cuda=13000):
+    def gpus(self, *gpus, cuda=13000):
         """Each is a name, MiB and a compute capability, followed by any of the traits that nvml.c lists."""
         lines = [
             f"{uuid(at)} {mib} {capability} {'+'.join(traits) or 'none'} {name}"
-            for at, (name, mib, capability, *traits) in enumerate(cards)
+            for at, (name, mib, capability, *traits) in enumerate(gpus)
         ]
-        (self.folder / "cards").write_text("\n".join([str(cuda), *lines]) + "\n")
+        (self.folder / "gpus").write_text("\n".join([str(cuda), *lines]) + "\n")
         return {"python": str(self.python)}
 
-    def hold(self, pid, card, mib):
+    def hold(self, pid, gpu, mib):
         """Memory counts as used for as long as the process lives."""
-        (self.folder / "processes" / str(pid)).write_text(f"{uuid(card)} {mib}\n")
+        (self.folder / "processes" / str(pid)).write_text(f"{uuid(gpu)} {mib}\n")
 
     def is_open(self):
         return any((self.folder / "open").iterdir())

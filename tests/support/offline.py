@@ -7,7 +7,7 @@ from llmgw.cli.main import main
 from llmgw.config.load import load
 from llmgw.model.codec import encode, read_time
 from llmgw.model.plan import Plan
-from llmgw.model.snapshot import Card, SeenNode, Snapshot, State
+from llmgw.model.snapshot import SeenGpu, SeenNode, Snapshot, State
 from llmgw.planner.plan import plan
 from llmgw.planner.predict import predict
 from tests.support.config import Config
@@ -22,9 +22,9 @@ A100 = ("NVIDIA A100-SXM4-80GB", 81920, "8.0")
 H100 = ("NVIDIA H100 80GB HBM3", 81559, "9.0")
 
 
-def seen_node(name, *cards, **fields):
+def seen_node(name, *kinds, **fields):
     gpus = tuple(
-        Card(at, f"GPU-{name}-{at}", title, mib, 0, capability) for at, (title, mib, capability) in enumerate(cards)
+        SeenGpu(at, f"GPU-{name}-{at}", title, mib, 0, capability) for at, (title, mib, capability) in enumerate(kinds)
     )
     return SeenNode(name, last_seen=NOON, cpus=32, memory_mib=256000, gpus=gpus, **fields)
 
@@ -57,9 +57,9 @@ class Site(Config):
         super().__init__(root)
         self.snapshot = Snapshot(taken_at=NOON)
 
-    def node(self, name, *cards, seen=None, **settings):
+    def node(self, name, *kinds, seen=None, **settings):
         self.cluster["nodes"].append({"name": name, **settings})
-        self.snapshot = replace(self.snapshot, nodes=(*self.snapshot.nodes, seen_node(name, *cards, **seen or {})))
+        self.snapshot = replace(self.snapshot, nodes=(*self.snapshot.nodes, seen_node(name, *kinds, **seen or {})))
         return self
 
     def model(self, name, replicas=1, priority=0, selector=None, profiles=None, **profile):
@@ -95,9 +95,9 @@ class Site(Config):
         nodes = tuple(replace(node, **fields) if node.name == name else node for node in self.snapshot.nodes)
         self.snapshot = replace(self.snapshot, nodes=nodes)
 
-    def see_card(self, name, index, **fields):
+    def see_gpu(self, name, index, **fields):
         gpus = self.snapshot.node_named[name].gpus
-        self.see(name, gpus=tuple(replace(card, **fields) if card.index == index else card for card in gpus))
+        self.see(name, gpus=tuple(replace(gpu, **fields) if gpu.index == index else gpu for gpu in gpus))
 
     def see_replica(self, id, node=None, **fields):
         for seen in self.snapshot.nodes:

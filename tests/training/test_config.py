@@ -57,7 +57,7 @@ def test_pairs_read_alike_however_they_were_saved(data):
         ('q,a\nx,"open\ny,z\n', ":2: a quote is not closed"),
         ("x,y\n1,2\n", "no line near the top names the columns"),
         (CSV.encode("cp1252"), ":2: the file is not UTF-8"),
-        ("q,a\n", "it has no pairs"),
+        ("q,a\n", "it has no training examples"),
     ],
     ids=range(13),
 )
@@ -73,7 +73,7 @@ def run_of(site, **settings):
 def test_a_run_is_known_by_what_decides_its_result(site):
     site.node("a").model("m").files |= {"pairs.jsonl": lines("q", "a"), "same.csv": CSV, "other.csv": CSV + "x,y\n"}
     first = run_of(site)
-    assert first == "j-61f0dec8249a"  # the fleet record has these, so a change would train every job again
+    assert first == "j-61f0dec8249a"  # the cluster state has these, so a change would train every job again
     alike = [{"data": "same.csv"}, {"node": "a", "gpu_memory_mib": 9}, {"serve": True, "suspend": True}]
     assert {run_of(site, **settings) for settings in [*alike, {"labels": {"a": "b"}, "lora": {"rank": 8}}]} == {first}
     others = [

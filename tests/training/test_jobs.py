@@ -108,8 +108,8 @@ def test_a_job_outlives_its_supervisor(live):
 
 def test_a_job_that_takes_more_than_its_share_fails(live, driver):
     text = 'echo "$CUDA_VISIBLE_DEVICES 5000" >"$STANDIN_NVML/processes/$$"; hold'
-    script(live.node(**driver.cards(A100)), text, gpu_memory_mib=4000)
-    assert "it holds 5000 MiB of card 0, and its share is 4000" in live.apply("--wait", code=1).stderr
+    script(live.node(**driver.gpus(A100)), text, gpu_memory_mib=4000)
+    assert "it holds 5000 MiB of GPU 0, and its VRAM limit is 4000" in live.apply("--wait", code=1).stderr
 
 
 @pytest.mark.parametrize("shared", [False, True], ids=["copied", "through shared_path"])

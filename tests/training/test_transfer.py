@@ -3,7 +3,7 @@ import tracemalloc
 
 import pytest
 
-from llmgw.agent.shelf import PIECE_BYTES, Shelf
+from llmgw.agent.artifacts import PIECE_BYTES, ArtifactStore
 from llmgw.control.transfer import Here, InMemory, fetch
 from llmgw.model.errors import LlmgwError
 from tests.support.tools import write_tree
@@ -12,8 +12,8 @@ FILES = {"big": os.urandom(20 * PIECE_BYTES + 5), "in/side": b"x", "empty": b""}
 
 
 @pytest.fixture
-def shelves(tmp_path):
-    first, second, target = (Shelf(tmp_path / name) for name in ("first", "second", "target"))
+def stores(tmp_path):
+    first, second, target = (ArtifactStore(tmp_path / name) for name in ("first", "second", "target"))
     for shelf in first, second:
         shelf.seal("item", write_tree(tmp_path / "made", FILES))
     return first, second, target
@@ -24,8 +24,8 @@ def copy(sources, target, meter=lambda *_: None):
     return {name: (target.path("item") / name).read_bytes() for name in target.manifest("item")}
 
 
-def test_a_transfer_that_was_cut_goes_on_and_counts_only_when_whole(shelves):
-    first, _, target = shelves
+def test_a_transfer_that_was_cut_goes_on_and_counts_only_when_whole(stores):
+    first, _, target = stores
 
     def cut(done, total):
         if done > total / 2:
@@ -38,8 +38,8 @@ def test_a_transfer_that_was_cut_goes_on_and_counts_only_when_whole(shelves):
     assert len(told) == 12 and told[0] > 10 * PIECE_BYTES
 
 
-def test_a_damaged_piece_is_refused_and_taken_from_the_other_copy(shelves):
-    first, second, target = shelves
+def test_a_damaged_piece_is_refused_and_taken_from_the_other_copy(stores):
+    first, second, target = stores
     with (first.path("item") / "big").open("r+b") as file:
         os.pwrite(file.fileno(), b"damage", 3 * PIECE_BYTES)
     with pytest.raises(LlmgwError, match="piece 3 of big in item does not have its digest"):
@@ -47,9 +47,9 @@ def test_a_damaged_piece_is_refused_and_taken_from_the_other_copy(shelves):
     assert copy([first, second], target) == FILES
 
 
-def test_no_more_than_a_few_pieces_are_held_at_once(shelves):
+def test_no_more_than_a_few_pieces_are_held_at_once(stores):
     tracemalloc.start()
-    list(fetch("item", [Here(shelves[0])], Here(shelves[2]), lambda *_: None))
+    list(fetch("item", [Here(stores[0])], Here(stores[2]), lambda *_: None))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 4 * PIECE_BYTES
@@ -58,4 +58,4 @@ def test_no_more_than_a_few_pieces_are_held_at_once(shelves):
 @pytest.mark.parametrize("name", ["../out", "/etc/out", "a//b"])
 def test_a_node_cannot_name_a_file_outside_the_item(tmp_path, name):
     with pytest.raises(LlmgwError, match="no name for a file"):
-        list(fetch("item", [InMemory({name: b"x"})], Here(Shelf(tmp_path)), lambda *_: None))
+        list(fetch("item", [InMemory({name: b"x"})], Here(ArtifactStore(tmp_path)), lambda *_: None))

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 import pytest
 
 from llmgw.config.load import load
-from llmgw.control.fleet import Fleet
+from llmgw.control.fleet.connections import Fleet
 from llmgw.transport import bundle
 from tests.support.sshd import Sshd, make_key
 from tests.support.tools import PYTHON, eventually, free_port, program, require
@@ -18,7 +18,7 @@ def errors(live):
     """Why each node is unreachable; empty for one that is not."""
     with Fleet(load(live.write())) as fleet:
         fleet.connect()
-        return [member.error for member in fleet.members.values()]
+        return [session.error for session in fleet.sessions.values()]
 
 
 def test_the_agent_is_sent_once_and_cached_by_digest(live, sshd):
@@ -37,7 +37,7 @@ def test_a_wrong_host_key_is_refused_with_the_command_that_mends_it(live, sshd, 
     assert errors(live) == [""]
 
 
-def test_hashed_and_wildcard_entries_count_and_other_hosts_markers_do_no_harm(live, sshd):
+def test_hashed_and_wildgpu_entries_count_and_other_hosts_markers_do_no_harm(live, sshd):
     other = make_key(sshd.folder / "other")
     subprocess.run(["ssh-keygen", "-H", "-f", sshd.known_hosts], check=True, capture_output=True)
     assert errors(live.node(via=sshd)) == [""]
@@ -172,7 +172,7 @@ def test_the_agent_runs_on_python_3_9(live, sshd, driver, hub):
     python = require(os.environ.get("LLMGW_TEST_PYTHON39") or shutil.which("python3.9"), "Python 3.9")
     version = subprocess.run([python, "-V"], capture_output=True, text=True, check=False).stdout
     require(version.startswith("Python 3.9."), "a working Python 3.9 in LLMGW_TEST_PYTHON39")
-    settings = driver.cards(("Tesla T4", 15360, "7.5"))
+    settings = driver.gpus(("Tesla T4", 15360, "7.5"))
     driver.python.write_text(driver.python.read_text().replace(PYTHON, python))
     hub.publish("org/tiny", {"w.gguf": b"GGUF"})
     live.node(via=sshd, env=hub.env, **settings).model(source="hf://org/tiny", gpu={}).apply()

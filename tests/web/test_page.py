@@ -22,7 +22,7 @@ def browser():
 
 
 def test_the_page_follows_the_fleet_and_shows_hostile_text_as_text(browser, live, driver):
-    live.node(**driver.cards(A100, A100)).model(gpu={}, gpu_memory_mib=30000)
+    live.node(**driver.gpus(A100, A100)).model(gpu={}, gpu_memory_mib=30000)
     losses = (
         """for s in 1 2 3; do echo "{\\"step\\": $s, \\"loss\\": 0.$((9-s))}"; done >>"$LLMGW_PROGRESS_FILE"; hold"""
     )
@@ -40,7 +40,7 @@ def test_the_page_follows_the_fleet_and_shows_hostile_text_as_text(browser, live
 
         live.model("crash", env={"STANDIN_EXITS": "3", "STANDIN_PRINTS": "WORDS", "WORDS": HOSTILE})
         live.model("huge", gpu={"min_memory_gb": 200}).push()
-        expect(page.locator("#models")).to_contain_text("1 node has smaller cards")
+        expect(page.locator("#models")).to_contain_text("1 node has smaller GPUs")
         expect(page.locator(".bar .foreign")).to_contain_text("python")
         page.locator("#models summary", has_text="crash").click()
         expect(page.locator("#models pre").first).to_contain_text(HOSTILE)
@@ -72,7 +72,7 @@ def test_a_plan_is_one_file_with_the_fleet_before_and_after(browser, site, tmp_p
         expect(page.locator(".bar .model")).to_have_text("m")
         page.get_by_role("button", name="Before").click()
         expect(page.locator(".bar")).to_have_text("80 GiB free")
-        expect(page.locator("#steps")).to_contain_text("a card 0")
+        expect(page.locator("#steps")).to_contain_text("a GPU 0")
 
 
 @pytest.mark.parametrize("scheme", ["light", "dark"])

@@ -1,4 +1,4 @@
-# A chat model that needs no card.
+# A chat model that needs no GPU.
 name: smol
 source: hf://HuggingFaceTB/SmolLM2-135M-Instruct
 profiles:

@@ -17,14 +17,14 @@ from llmgw.agent.wire import Json, Refusal
 
 class Context:
     def __init__(
-        self, folder: Folder, needs: Mapping[str, Callable[..., object]], tell: Callable[[Json], None]
+        self, folder: Folder, resolvers: Mapping[str, Callable[..., object]], tell: Callable[[Json], None]
     ) -> None:
         self.folder, self.launch = folder, folder.require()
         self.account = Account(self.launch["run_as"], folder.home.workdir)
         self.engines = folder.home.workdir / "engines" / os.uname().machine
         self.weights = folder.home.weights(self.launch["weights"])
         self.doing = "preparing"
-        self._needs, self._tell = needs, tell
+        self._resolvers, self._tell = resolvers, tell
         self._told_at = 0.0
 
     def resolve(self, word: Any) -> str:
@@ -34,7 +34,7 @@ class Context:
         if isinstance(word, list):
             return "".join(self.resolve(part) for part in word)
         arguments = dict(word)
-        return str(self._needs[arguments.pop("need")](self, **arguments))
+        return str(self._resolvers[arguments.pop("need")](self, **arguments))
 
     def announce(self, doing: str) -> None:
         self.doing = doing

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from llmgw.agent.home import Home
 from llmgw.agent.prepare.context import Context
-from llmgw.agent.prepare.needs import NEEDS
+from llmgw.agent.prepare.dependencies import RESOLVERS
 from llmgw.agent.replica import Folder
 from llmgw.agent.wire import Json, Refusal, frame
 
@@ -24,7 +24,7 @@ def main(home: str, id: str, only: str = "", name: str = "") -> None:
         output.write(frame(message))
         output.flush()
 
-    context = Context(Folder(Home(Path(home)), id), NEEDS, tell)
+    context = Context(Folder(Home(Path(home)), id), RESOLVERS, tell)
     try:
         command = context.launch["command"]
         if only == "adapter":

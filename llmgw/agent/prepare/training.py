@@ -13,17 +13,17 @@ from typing import Any
 
 from llmgw.agent import records
 from llmgw.agent.adapters import rank_of
+from llmgw.agent.artifacts import MANIFEST, ArtifactStore
 from llmgw.agent.prepare import cache, gguf
 from llmgw.agent.prepare.context import Context
-from llmgw.agent.shelf import MANIFEST, Shelf
 from llmgw.agent.wire import Json, Refusal
 
 _SIOCGIFADDR = 0x8915
 
 
-def shelved(context: Context, item: str, expected: bool = False) -> Path:
+def artifact(context: Context, item: str, expected: bool = False) -> Path:
     """One that is `expected` comes later, before the gang is released."""
-    path = Shelf(context.folder.home.shelf).path(item)
+    path = ArtifactStore(context.folder.home.artifacts).path(item)
     if not expected and not path.exists():
         raise Refusal(f"{item} has not reached this node", "download")
     return path
@@ -34,7 +34,7 @@ def workspace(context: Context, name: str, item: str | None = None) -> Path:
     folder = context.folder.scratch / name
     if not folder.exists():
         if item:
-            shutil.copytree(shelved(context, item), folder, ignore=lambda *_: [MANIFEST])
+            shutil.copytree(artifact(context, item), folder, ignore=lambda *_: [MANIFEST])
         context.account.folder(folder)
         for path in folder.rglob("*"):
             context.account.give(path)

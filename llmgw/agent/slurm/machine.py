@@ -93,7 +93,7 @@ def setup(state: Json) -> Json:
 
 
 def _kept_running(daemons: Json) -> bool:
-    """slurmd may be waiting for the controller, and is started again for as long as it fails."""
+    """slurmd may be waiting for slurmctld, and is started again for as long as it fails."""
     running = procs.named(*daemons)
     watched = has_systemd() or all(procs.recorded(daemon, "warden") for daemon in daemons.values())
     others = all(running[name] for name in daemons if name != "slurmd")
@@ -104,7 +104,7 @@ def just_booted() -> bool:
     return has_systemd() and time.clock_gettime(time.CLOCK_BOOTTIME) < PATIENCE
 
 
-def last_words(daemon: str) -> str:
+def stderr_tail(daemon: str) -> str:
     from llmgw.agent.logs import tail
 
     if has_systemd():

@@ -33,7 +33,7 @@ _GATE = """#!/bin/sh
 # Written by llmgw. A node that joins is drained before its slurmd starts.
 [ -e {joining} ] || exit 0
 export SLURM_CONF_SERVER={server}
-shown=$(scontrol show node {name}) || {{ echo "{name} is not in slurm.conf yet, or the controller is down"; exit 1; }}
+shown=$(scontrol show node {name}) || {{ echo "{name} is not in slurm.conf yet, or slurmctld is down"; exit 1; }}
 case "$shown" in
   *State=*DRAIN*) ;;
   *"Reason=Not responding"* | *"Reason=Node unexpectedly rebooted"*) {drain} || exit ;;
@@ -211,7 +211,7 @@ def _await(daemon: str, answers: Callable[[], object]) -> None:
                 return
             seen_at = time.monotonic()
         if time.monotonic() > min(seen_at + 3, began + START_PATIENCE):
-            raise Refusal(f"{daemon} did not come up: {machine.last_words(daemon)}")
+            raise Refusal(f"{daemon} did not come up: {machine.stderr_tail(daemon)}")
         time.sleep(0.1)
 
 

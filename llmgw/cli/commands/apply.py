@@ -13,7 +13,7 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("plan", metavar="PLANFILE", nargs="?", type=Path, help="carry out what `plan --out` saved")
     operator.add_flags(parser)
     parser.add_argument(
-        "--wait", action="store_true", help="also sit out drains, jobs, and silent nodes until they are lost"
+        "--wait", action="store_true", help="also wait for drains, jobs, and unreachable nodes until they are lost"
     )
     parser.add_argument("--allow-mass-stop", action="store_true", help="go ahead even if most models would be down")
 

@@ -13,17 +13,17 @@ def configure(parser: ArgumentParser) -> None:
         metavar="COMMIT",
         nargs="?",
         default="",
-        help="the first digits of a commit: approve only if it is the one held",
+        help="the first digits of a commit: approve only if it is the one awaiting approval",
     )
     options.add_source(parser)
 
 
 def run(args: Namespace) -> None:
-    with live.requesting(args) as (_, record):
-        fetched = record.view().fetched
-        if not (fetched and fetched.revision and fetched.held):
-            raise LlmgwError("the loop holds no commit; for an apply by hand, pass --allow-mass-stop")
+    with live.requesting(args) as (_, cluster_state):
+        fetched = cluster_state.view().fetched
+        if not (fetched and fetched.revision and fetched.awaiting_approval):
+            raise LlmgwError("no commit is awaiting approval; for an apply by hand, pass --allow-mass-stop")
         if not fetched.revision.startswith(args.commit):
-            raise LlmgwError(f"the commit that is held is {fetched.revision}, and not {args.commit}")
-        record.request(f"approved/{fetched.revision}")
-    show([[f"Approved {fetched.revision}: {fetched.held}."]])
+            raise LlmgwError(f"the commit that is awaiting approval is {fetched.revision}, and not {args.commit}")
+        cluster_state.request(f"approved/{fetched.revision}")
+    show([[f"Approved {fetched.revision}: {fetched.awaiting_approval}."]])

@@ -3,7 +3,7 @@ from argparse import ArgumentParser, Namespace
 
 from llmgw.cli import live, options
 from llmgw.cli.render.output import as_json, harmless
-from llmgw.control.talk import find_model, ready_engine
+from llmgw.control.engine_client import find_model, ready_engine
 from llmgw.engines import ENGINES
 from llmgw.model.errors import LlmgwError
 
@@ -40,7 +40,7 @@ def run(args: Namespace) -> None:
                 "model": model.name,
                 "adapter": adapter or None,
                 "replica": engine.replica,
-                "node": engine.member.name,
+                "node": engine.session.name,
             }
             sys.stdout.write(as_json({"format": 1, **where, "answer": "".join(pieces)}))
             return

@@ -6,13 +6,13 @@ from dataclasses import asdict, replace
 
 from llmgw.cli import options
 from llmgw.cli.render.output import Line, Span, as_json, columns, note, show
-from llmgw.control.doctor import examine
-from llmgw.control.findings import Finding, Level
-from llmgw.control.fleet import Fleet
-from llmgw.control.member import Member
-from llmgw.control.observe import Observer
+from llmgw.control.doctor.findings import Finding, Level
+from llmgw.control.doctor.nodes import examine
+from llmgw.control.fleet.connections import Fleet
+from llmgw.control.fleet.observe import Observer
+from llmgw.control.fleet.session import NodeSession
 from llmgw.model.errors import LlmgwError
-from llmgw.model.words import count, no_node
+from llmgw.model.text import count, no_node
 
 EXAMPLE = "llmgw doctor cuda01"
 _STYLES = {Level.OK: "green", Level.WARNING: "yellow", Level.PROBLEM: "bold red"}
@@ -37,13 +37,13 @@ def run(args: Namespace) -> int:
     with ThreadPoolExecutor(_AT_ONCE) as pool, Fleet(replace(desired, nodes=nodes)) as fleet:
         with suppress(LlmgwError):  # what it says of a node is that node's finding
             fleet.connect()
-        seen = Observer(fleet).snapshot(leave_sightings=False).node_named
+        seen = Observer(fleet).snapshot(store_last_seen=False).node_named
 
-        def findings_of(member: Member) -> list[Finding]:
-            tell = (lambda doing: note(f"  {member.name}: {doing}", "dim")) if args.engines else None
-            return examine(desired, member, seen[member.name], tell)
+        def findings_of(session: NodeSession) -> list[Finding]:
+            tell = (lambda doing: note(f"  {session.name}: {doing}", "dim")) if args.engines else None
+            return examine(desired, session, seen[session.name], tell)
 
-        found = dict(zip(fleet.members, pool.map(findings_of, fleet.members.values()), strict=True))
+        found = dict(zip(fleet.sessions, pool.map(findings_of, fleet.sessions.values()), strict=True))
     levels = [finding.level for findings in found.values() for finding in findings]
     if args.json:
         rows = [{"node": name, **asdict(finding)} for name, findings in found.items() for finding in findings]

@@ -6,8 +6,8 @@ from argparse import SUPPRESS, ArgumentParser, Namespace
 import uvloop
 
 from llmgw.cli import options
-from llmgw.control.loop.feed import Feed
 from llmgw.control.loop.monitor import log, log_as_json
+from llmgw.control.loop.poller import ConfigPoller
 from llmgw.gateway.server import Server
 from llmgw.model.codec import decode
 from llmgw.model.desired import Desired
@@ -29,13 +29,13 @@ def run(args: Namespace) -> None:
     origin = decode(Origin, json.loads(sys.stdin.readline())) if args.attached else options.origin(args)
     log_as_json()
     first = _first_config(origin)
-    feed = Feed(origin, options.git_cache(), args.interval)
+    poller = ConfigPoller(origin, options.git_cache(), args.interval)
 
     async def serve() -> None:
-        server = Server(feed, first, args.listen)
+        server = Server(poller, first, args.listen)
         if args.attached:
             server.stop_at_end_of(sys.stdin.fileno())
-        feed.start()
+        poller.start()
         await server.serve()
 
     try:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from llmgw.cli import live, options
 from llmgw.cli.render.output import as_json, show
-from llmgw.control.talk import find_model, ready_engine
+from llmgw.control.engine_client import find_model, ready_engine
 from llmgw.control.workflows import MAX_IMAGE_BYTES, Order, run_workflow
 from llmgw.model.errors import LlmgwError
 

@@ -6,7 +6,7 @@ from typing import Any
 from llmgw.cli import options
 from llmgw.cli.render.output import Line, Span, as_json, columns, show
 from llmgw.model.errors import LlmgwError
-from llmgw.model.words import clock, iso, short
+from llmgw.model.text import clock, iso, short
 from llmgw.store.history import History
 
 EXAMPLE = "llmgw history 12"

@@ -31,7 +31,7 @@ profiles:
   - name: cpu
     engine: llamacpp
     context_length: 2048
-    # gpu: {}               # run on any card instead of the CPU
+    # gpu: {}               # run on any GPU instead of the CPU
 """
 
 

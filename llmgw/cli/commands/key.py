@@ -11,15 +11,15 @@ from llmgw.cli.render.output import as_json, note, show
 from llmgw.model.codec import read_time
 from llmgw.model.errors import LlmgwError
 from llmgw.model.gateway import is_key_hash, key_hash
-from llmgw.model.words import did_you_mean, iso
+from llmgw.model.text import did_you_mean, iso
 
 EXAMPLE = "llmgw key new ci --model llama --requests-per-minute 600 --expires 90d"
 
 
 def configure(parser: ArgumentParser) -> None:
-    verbs = "new: make a key, and print its entry for cluster.yaml. revoke: shut it out at once, and for good"
+    verbs = "new: make an API key, and print its entry for cluster.yaml. revoke: shut it out at once, and for good"
     parser.add_argument("verb", choices=["new", "revoke"], help=verbs)
-    parser.add_argument("name", metavar="NAME", help="the key's name; for revoke, its hash will do too")
+    parser.add_argument("name", metavar="NAME", help="the API key's name; for revoke, its hash will do too")
     options.add_source(parser)
     options.add_json(parser)
     parser.add_argument("--model", action="append", help="a model that it may use; repeatable (default: all)")
@@ -41,10 +41,10 @@ def run(args: Namespace) -> None:
 
 def _new(args: Namespace) -> None:
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}", args.name):
-        raise LlmgwError('a key\'s name has up to 63 letters, digits, ".", "_" and "-"')
+        raise LlmgwError('an API key\'s name has up to 63 letters, digits, ".", "_" and "-"')
     if args.requests_per_minute == 0:
         raise LlmgwError("--requests-per-minute must be at least 1")
-    with suppress(LlmgwError):  # a key can be made with no config at hand
+    with suppress(LlmgwError):  # an API key can be made with no config at hand
         models = options.read_config(args).model_named if args.model else {}
         for name in {model.partition(":")[0] for model in args.model or ()} - models.keys():
             note(f'warning: the catalog has no model named "{name}" now. {did_you_mean(name, models)}', "yellow")
@@ -58,7 +58,7 @@ def _new(args: Namespace) -> None:
         return
     rows = [f"    {' ' if at else '-'} {name}: {json.dumps(value)}" for at, (name, value) in enumerate(entry.items())]
     said = [
-        "The key, which is kept nowhere and cannot be shown again:",
+        "The API key, which is kept nowhere and cannot be shown again:",
         "",
         f"  {key}",
         "",
@@ -70,13 +70,15 @@ def _new(args: Namespace) -> None:
 def _revoke(args: Namespace) -> None:
     from llmgw.cli import live
 
-    with live.requesting(args) as (fleet, record):
+    with live.requesting(args) as (fleet, cluster_state):
         known = {key.name: key.hash for key in fleet.desired.gateway.keys or ()}
         hash = args.name if is_key_hash(args.name) else known.get(args.name)
         if not hash:
             hint = did_you_mean(args.name, known) or "give its hash instead"
-            raise LlmgwError(f"the config has no key of that name; {hint}")  # what was given may be the key itself
-        record.request(f"revoked/{hash}")
+            raise LlmgwError(
+                f"the config has no API key of that name; {hint}"
+            )  # what was given may be the API key itself
+        cluster_state.request(f"revoked/{hash}")
     if args.json:
         sys.stdout.write(as_json({"format": 1, "revoked": hash}))
     else:

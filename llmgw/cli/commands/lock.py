@@ -9,12 +9,12 @@ from llmgw.config.files import Files
 from llmgw.config.load import load
 from llmgw.config.lock import read_lock
 from llmgw.config.problems import ConfigError, Problem
+from llmgw.control.engine_client import find_model
 from llmgw.control.pins import relock
-from llmgw.control.talk import find_model
 from llmgw.model.codec import encode
 from llmgw.model.errors import LlmgwError
 from llmgw.model.lock import LOCK_FILE, Lock, Pin
-from llmgw.model.words import count
+from llmgw.model.text import count
 
 EXAMPLE = "llmgw lock --update llama"
 

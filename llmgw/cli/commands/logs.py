@@ -2,10 +2,10 @@ from argparse import ArgumentParser, Namespace
 
 from llmgw.cli import live, logs, options
 from llmgw.cli.render.output import note
-from llmgw.control.fleet import Fleet
-from llmgw.control.member import Member
+from llmgw.control.fleet.connections import Fleet
+from llmgw.control.fleet.session import NodeSession
 from llmgw.model.errors import LlmgwError
-from llmgw.model.words import did_you_mean, some
+from llmgw.model.text import did_you_mean, some
 
 EXAMPLE = "llmgw logs smol -f"
 
@@ -22,11 +22,11 @@ def run(args: Namespace) -> None:
         logs.print_logs(_sources(fleet, args.name), args)
 
 
-def _sources(fleet: Fleet, name: str) -> list[tuple[Member, str]]:
-    views = [(member, view) for member in fleet.reachable() for view in member.report["replicas"]]
-    for member in fleet.members.values():
-        if not member.reachable:
-            note(f"{member.name} is unreachable: {member.error}", "yellow")
+def _sources(fleet: Fleet, name: str) -> list[tuple[NodeSession, str]]:
+    views = [(session, view) for session in fleet.reachable() for view in session.report["replicas"]]
+    for session in fleet.sessions.values():
+        if not session.reachable:
+            note(f"{session.name} is unreachable: {session.error}", "yellow")
     found = sorted(
         (pair for pair in views if name in (pair[1]["model"], pair[1]["id"])), key=lambda pair: pair[1]["started_at"]
     )
@@ -34,4 +34,4 @@ def _sources(fleet: Fleet, name: str) -> list[tuple[Member, str]]:
         models = sorted({view["model"] for _, view in views})
         hint = did_you_mean(name, models) or (f"there are logs of {some(models, 8)}" if models else "nothing runs")
         raise LlmgwError(f'no reachable node has a replica of "{name}"; {hint}')
-    return [(member, view["id"]) for member, view in found]
+    return [(session, view["id"]) for session, view in found]

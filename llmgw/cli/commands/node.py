@@ -4,16 +4,16 @@ from contextlib import suppress
 from functools import partial
 
 from llmgw.agent.replica import ENDED
-from llmgw.agent.rules import Standing
+from llmgw.agent.rules import SlurmNodeState
 from llmgw.cli import live, options
 from llmgw.cli.operator import Console
 from llmgw.cli.render.output import note, show
 from llmgw.control.apply import Apply
-from llmgw.control.fleet import Fleet
-from llmgw.control.lease import Held, holder_of
-from llmgw.control.record import Record
+from llmgw.control.fleet.connections import Fleet
+from llmgw.control.fleet.lease import Held, holder_of
+from llmgw.control.fleet.state import ReplicatedState
 from llmgw.model.errors import LlmgwError
-from llmgw.model.words import count, no_node, some
+from llmgw.model.text import count, no_node, some
 from llmgw.planner.plan import plan_drain
 
 EXAMPLE = "llmgw node drain cuda01 --wait"
@@ -31,52 +31,50 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     name = args.node
-    with live.requesting(args) as (fleet, record):
+    with live.requesting(args) as (fleet, cluster_state):
         if args.verb == "forget":
-            if name in fleet.members or not record.get(f"node/{name}"):
+            if name in fleet.sessions or not cluster_state.get(f"node/{name}"):
                 raise LlmgwError(f"{name} is not a node that has left cluster.yaml")
-            record.withdraw(f"node/{name}")
+            cluster_state.withdraw(f"node/{name}")
             said = f"{name} is forgotten. Whatever still runs there is no longer reported."
-        elif args.verb == "undrain" and record.get(f"drain/{name}"):
-            record.withdraw(f"drain/{name}")
+        elif args.verb == "undrain" and cluster_state.get(f"drain/{name}"):
+            cluster_state.withdraw(f"drain/{name}")
             said = f"{name} is no longer drained."
-        elif name not in fleet.members:
-            raise LlmgwError(". ".join(no_node(name, fleet.members)).strip())
+        elif name not in fleet.sessions:
+            raise LlmgwError(". ".join(no_node(name, fleet.sessions)).strip())
         elif args.verb == "undrain":
-            said = (
-                f"{name} was not drained by `llmgw node drain`; in cluster.yaml it is {fleet.members[name].node.state}."
-            )
+            state = fleet.sessions[name].node.state
+            said = f"{name} was not drained by `llmgw node drain`; in cluster.yaml it is {state}."
         else:
-            record.request(f"drain/{name}", args.reason)
-            said = (
-                f"{name} is drained until `llmgw node undrain {name}`; the loop or the next apply moves its replicas."
-            )
+            cluster_state.request(f"drain/{name}", args.reason)
+            said = f"{name} is drained until `llmgw node undrain {name}`; "
+            said += "the controller or the next apply moves its replicas."
             if args.wait:
-                _empty(fleet, record, args)
+                _empty(fleet, cluster_state, args)
                 said = f"{name} runs nothing, and is safe to reboot. Afterwards: llmgw node undrain {name}"
     show([[said]])
 
 
-def _empty(fleet: Fleet, record: Record, args: Namespace) -> None:
+def _empty(fleet: Fleet, cluster_state: ReplicatedState, args: Namespace) -> None:
     """Leaves the work to whoever holds the fleet. With nobody there it takes the drain's own steps, and no others."""
-    member, ends, said = fleet.members[args.node], args.timeout and time.monotonic() + args.timeout, None
+    session, ends, said = fleet.sessions[args.node], args.timeout and time.monotonic() + args.timeout, None
     while True:
-        member.require_link()
+        session.require_link()
         left = [
-            view["id"] for key in ("replicas", "trainers") for view in member.report[key] if view["state"] not in ENDED
+            view["id"] for key in ("replicas", "trainers") for view in session.report[key] if view["state"] not in ENDED
         ]
-        slurm = member.report["slurm"]
-        if slurm and not Standing(slurm.get("state"), slurm.get("reason"), slurm.get("jobs")).free:
+        slurm = session.report["slurm"]
+        if slurm and not SlurmNodeState(slurm.get("state"), slurm.get("reason"), slurm.get("jobs")).free:
             left.append(count(slurm["jobs"], "Slurm job") if slurm.get("jobs") else "whatever Slurm may run")
         if not left:
             return
         if ends and time.monotonic() > ends:
-            raise LlmgwError(f"{member.name} still runs {some(left)} after {args.timeout:g}s, and stays drained")
+            raise LlmgwError(f"{session.name} still runs {some(left)} after {args.timeout:g}s, and stays drained")
         if left != said:
-            note(f"Waiting for {some(said := left)} to leave {member.name}")
+            note(f"Waiting for {some(said := left)} to leave {session.name}")
         if not holder_of(fleet):
-            record.read()
-            desired = options.read_attempted(args, record.view())
+            cluster_state.read()
+            desired = options.read_attempted(args, cluster_state.view())
             planner = partial(plan_drain, args.node)
             timeout = ends and max(ends - time.monotonic(), 0.001)
             with suppress(Held):

@@ -3,7 +3,7 @@ from argparse import ArgumentParser, Namespace
 
 from llmgw.cli import live, options
 from llmgw.cli.render.output import show
-from llmgw.control.lease import holder_of
+from llmgw.control.fleet.lease import holder_of
 
 EXAMPLE = 'llmgw pause --reason "hotfix by hand"'
 
@@ -14,8 +14,8 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    with live.requesting(args) as (fleet, record):
-        record.request("pause", args.reason)
+    with live.requesting(args) as (fleet, cluster_state):
+        cluster_state.request("pause", args.reason)
         deadline = time.monotonic() + fleet.desired.policy.lease_timeout
         while (holder := holder_of(fleet)) and holder.startswith("`llmgw run`") and time.monotonic() < deadline:
             time.sleep(0.1)

@@ -15,11 +15,11 @@ from llmgw.model.desired import Desired
 from llmgw.model.errors import LlmgwError
 from llmgw.model.plan import Plan, Why
 from llmgw.model.snapshot import Snapshot
-from llmgw.model.words import clock, no_node, some, span
+from llmgw.model.text import clock, no_node, some, span
 from llmgw.planner.massstop import mass_stop
 from llmgw.planner.plan import plan as make_plan
 from llmgw.planner.predict import predict, without
-from llmgw.planner.survive import casualties
+from llmgw.planner.survive import models_lost
 
 EXAMPLE = "llmgw plan --observed snapshot.json --without cuda01"
 
@@ -68,7 +68,7 @@ def run(args: Namespace) -> int:
         options.write_file(args.out, as_json(saved.to_json(plan, options.origin(args), desired, snapshot)))
     if args.predict:
         options.write_file(args.predict, as_json(encode(predict(desired, snapshot, plan))))
-    lost = casualties(desired, predict(desired, snapshot, plan)) if args.survive else {}
+    lost = models_lost(desired, predict(desired, snapshot, plan)) if args.survive else {}
     harms = (
         f"losing {node} leaves {some(models, 8)} with no replica and nowhere to go" for node, models in lost.items()
     )

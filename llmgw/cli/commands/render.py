@@ -9,8 +9,8 @@ from pathlib import Path
 from llmgw.cli import options
 from llmgw.cli.render.output import Line, as_json, show
 from llmgw.config.snapshot import read_snapshot
+from llmgw.control.engine_client import find_model
 from llmgw.control.preview import Preview, previews
-from llmgw.control.talk import find_model
 from llmgw.model.desired import Desired
 from llmgw.model.snapshot import Snapshot
 

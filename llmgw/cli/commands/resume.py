@@ -11,7 +11,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    with live.requesting(args) as (_, record):
-        paused = record.get("pause")
-        record.withdraw("pause")
-    show([["Resumed: the loop goes by git again." if paused else "The loop was not paused."]])
+    with live.requesting(args) as (_, cluster_state):
+        paused = cluster_state.get("pause")
+        cluster_state.withdraw("pause")
+    show([["Resumed: the controller reconciles with git again." if paused else "The controller was not paused."]])

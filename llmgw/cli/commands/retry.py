@@ -2,7 +2,7 @@ from argparse import ArgumentParser, Namespace
 
 from llmgw.cli import live, options
 from llmgw.cli.render.output import show
-from llmgw.control.talk import find_model
+from llmgw.control.engine_client import find_model
 
 EXAMPLE = "llmgw retry llama"
 
@@ -13,7 +13,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    with live.requesting(args, catalog=True) as (fleet, record):
+    with live.requesting(args, catalog=True) as (fleet, cluster_state):
         model = find_model(fleet.desired, args.model)
-        record.request(f"retry/{model.name}")
-    show([[f"The failures of {model.name} so far no longer count. The loop or the next apply tries it again."]])
+        cluster_state.request(f"retry/{model.name}")
+    show([[f"The failures of {model.name} so far no longer count. The controller or the next apply tries it again."]])

@@ -6,12 +6,12 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from llmgw.cli import options
-from llmgw.control.fleet import Fleet
-from llmgw.control.loop.companion import Companion
+from llmgw.control.fleet.connections import Fleet
+from llmgw.control.loop.controller import Controller
 from llmgw.control.loop.endpoint import Endpoint
-from llmgw.control.loop.feed import Feed
-from llmgw.control.loop.loop import Loop
+from llmgw.control.loop.gateway_process import GatewayProcess
 from llmgw.control.loop.monitor import Monitor, Notifier, log, log_as_json
+from llmgw.control.loop.poller import ConfigPoller
 from llmgw.control.loop.publish import BRANCH, Publisher
 from llmgw.model.desired import Desired
 from llmgw.model.errors import LlmgwError
@@ -32,7 +32,7 @@ def configure(parser: ArgumentParser) -> None:
         type=options.address,
         help="for /metrics, /healthz and /webhook (default: 127.0.0.1:9180)",
     )
-    parser.add_argument("--no-gateway", action="store_true", help="do not run `llmgw gateway` beside the loop")
+    parser.add_argument("--no-gateway", action="store_true", help="do not run `llmgw gateway` beside the controller")
     parser.add_argument("--publish-file", metavar="FILE", type=Path, help="keep the latest snapshot in this file")
     parser.add_argument(
         "--publish-branch", action="store_true", help=f"push the latest snapshot to the branch {BRANCH}"
@@ -48,16 +48,18 @@ def run(args: Namespace) -> None:
     if args.ref == BRANCH:
         raise LlmgwError(f"{BRANCH} is the branch for snapshots, and holds no config")
     log_as_json()
-    feed = Feed(origin, options.git_cache(), args.interval)
+    poller = ConfigPoller(origin, options.git_cache(), args.interval)
     # Taken out of the environment, which a local node's engines inherit.
     url, secret = os.environ.pop("LLMGW_NOTIFY_URL", ""), os.environ.pop("LLMGW_WEBHOOK_SECRET", "")
     monitor = Monitor(Notifier(url) if url else None)
     if args.publish_file or args.publish_branch:
-        feed.after_fetch = Publisher(monitor, args.publish_file, feed.mirror if args.publish_branch else None).publish
-    gateway = None if args.no_gateway else Companion(origin, ["--interval", f"{args.interval:.3f}"])
-    service = _Service(feed, monitor, args.allow_mass_stop, gateway)
+        poller.after_fetch = Publisher(
+            monitor, args.publish_file, poller.mirror if args.publish_branch else None
+        ).publish
+    gateway = None if args.no_gateway else GatewayProcess(origin, ["--interval", f"{args.interval:.3f}"])
+    service = _Service(poller, monitor, args.allow_mass_stop, gateway)
     try:
-        endpoint = Endpoint(args.listen or DEFAULT_LISTEN, monitor, service.healthy, feed.wake, secret)
+        endpoint = Endpoint(args.listen or DEFAULT_LISTEN, monitor, service.healthy, poller.wake, secret)
         monitor.event("listening", f"listening on port {endpoint.server_port}", port=endpoint.server_port)
     except OSError as error:
         if args.listen:
@@ -69,9 +71,11 @@ def run(args: Namespace) -> None:
 
 
 class _Service:
-    def __init__(self, feed: Feed, monitor: Monitor, allow_mass_stop: bool, gateway: Companion | None) -> None:
+    def __init__(
+        self, poller: ConfigPoller, monitor: Monitor, allow_mass_stop: bool, gateway: GatewayProcess | None
+    ) -> None:
         self._gateway = gateway
-        self._feed, self._monitor, self._allow_mass_stop = feed, monitor, allow_mass_stop
+        self._poller, self._monitor, self._allow_mass_stop = poller, monitor, allow_mass_stop
         self._stopping = False
         self._turned_at = time.monotonic()
 
@@ -84,8 +88,8 @@ class _Service:
         if first := self._first_config():
             self._monitor.cluster = first.name
             fleet = Fleet(first, watch=True)
-            self._feed.on_change = fleet.changed.set
-            loop = Loop(self._feed, fleet, self._monitor, allow_mass_stop=self._allow_mass_stop)
+            self._poller.on_change = fleet.changed.set
+            loop = Controller(self._poller, fleet, self._monitor, allow_mass_stop=self._allow_mass_stop)
             while not self._stopping:
                 fleet.changed.clear()
                 try:
@@ -94,7 +98,7 @@ class _Service:
                     loop.turn()
                     self._turned_at = time.monotonic()
                 except Exception:
-                    log.exception("a turn of the loop failed; it lets go of the fleet and tries again")
+                    log.exception("a pass of the controller failed; it releases the fleet and tries again")
                     loop.close()
                     time.sleep(5)
                     loop.due_at = 0
@@ -107,15 +111,15 @@ class _Service:
 
     def _first_config(self) -> Desired | None:
         """Any config that leads to the nodes. Which one to apply is decided once their record has been read."""
-        feed, fetched, said = self._feed, threading.Event(), None
-        feed.on_change = fetched.set
-        found = feed.last_good()
-        feed.start()
+        poller, fetched, said = self._poller, threading.Event(), None
+        poller.on_change = fetched.set
+        found = poller.last_good()
+        poller.start()
         while not found and not self._stopping:
             self._turned_at = time.monotonic()
             if fetched.wait(_TICK):
                 fetched.clear()
-                found = feed.tip.desired or feed.nearest_cluster()
-                if not found and said != (said := feed.tip.fetch_error or feed.tip.fault):
-                    self._monitor.event("standstill", f"the loop has no config yet, and goes on trying: {said}")
+                found = poller.tip.desired or poller.nearest_cluster()
+                if not found and said != (said := poller.tip.fetch_error or poller.tip.fault):
+                    self._monitor.event("standstill", f"the controller has no config yet, and goes on trying: {said}")
         return found

@@ -4,8 +4,8 @@ from argparse import ArgumentParser, Namespace
 from llmgw.cli import live, options
 from llmgw.cli.render.output import as_json, show
 from llmgw.cli.render.status import status_data, status_lines
-from llmgw.control.lease import holder_of
-from llmgw.control.observe import Observer
+from llmgw.control.fleet.lease import holder_of
+from llmgw.control.fleet.observe import Observer
 from llmgw.planner.plan import plan as make_plan
 
 EXAMPLE = "llmgw status --watch"
@@ -15,7 +15,7 @@ def configure(parser: ArgumentParser) -> None:
     options.add_source(parser)
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="report as JSON")
-    form.add_argument("--watch", action="store_true", help="keep a map of the cards on the screen, until Ctrl-C")
+    form.add_argument("--watch", action="store_true", help="keep a map of the GPUs on the screen, until Ctrl-C")
 
 
 def run(args: Namespace) -> None:

@@ -6,7 +6,7 @@ from llmgw.cli import options
 from llmgw.cli.render.jobs import resolved
 from llmgw.cli.render.output import as_json
 from llmgw.model.errors import LlmgwError
-from llmgw.model.words import no_job
+from llmgw.model.text import no_job
 
 EXAMPLE = "llmgw train show tone"
 VERBS = {

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from llmgw.cli import options
 from llmgw.cli.render.output import as_json, show, warn
 from llmgw.config.problems import ConfigError
-from llmgw.model.words import count
+from llmgw.model.text import count
 
 EXAMPLE = "llmgw validate -C fleet"
 

@@ -7,9 +7,9 @@ from llmgw.model.codec import encode
 from llmgw.model.desired import Desired
 from llmgw.model.plan import Plan
 from llmgw.model.snapshot import Snapshot
+from llmgw.model.text import clock, short, some
 from llmgw.model.training import MASTER_PORT, Initializer, Job, JobState, Resources
-from llmgw.model.words import clock, short, some
-from llmgw.planner.training.runs import Case
+from llmgw.planner.training.runs import RunState
 from llmgw.web.jobs import current, job_data
 
 _STYLES = {JobState.DONE: "green", JobState.FAILED: "red", JobState.RUNNING: "cyan"}
@@ -25,15 +25,15 @@ def job_row(job: dict[str, Any]) -> list[Span]:
 
 
 def job_rows(desired: Desired, snapshot: Snapshot, plan: Plan) -> list[list[Span]]:
-    return [job_row(job_data(case, snapshot, plan)) for case in current(desired, snapshot)]
+    return [job_row(job_data(run, snapshot, plan)) for run in current(desired, snapshot)]
 
 
-def job_lines(case: Case, job: dict[str, Any]) -> list[Line]:
+def job_lines(run: RunState, job: dict[str, Any]) -> list[Line]:
     facts = {
-        "run": case.id + (f", attempt {job['attempt']}" if job["attempt"] > 1 else ""),
-        "since": case.entry.at and clock(case.entry.at),
+        "run": run.id + (f", attempt {job['attempt']}" if job["attempt"] > 1 else ""),
+        "since": run.entry.at and clock(run.entry.at),
         "commit": job["commit"] and short(job["commit"]),
-        "base": case.entry.base,
+        "base": run.entry.base,
         "held-out loss": job["held_out_loss"] is not None and f"{job['held_out_loss']:.3f}",
         "peak memory": job["peak_mib"] and f"{job['peak_mib']} MiB",
         "kept on": some(job["kept_on"]),
@@ -73,7 +73,7 @@ def resolved(job: Job) -> dict[str, Any]:
         "files": sorted(job.files),
         "resources": encode(job.resources),
         "env": {**_env(job), **job.torch_env, **(placed if job.torch else {})},
-        "initializers": {kind: _initializer(member) for kind, member in job.initializers.items()},
+        "initializers": {kind: _initializer(initializer) for kind, initializer in job.initializers.items()},
         "gang": None if job.gang_timeout is None else _gang(job, job.gang_timeout),
     }
 
@@ -82,10 +82,10 @@ def _env(owner: Job | Initializer) -> dict[str, Any]:
     return {name: value if isinstance(value, str) else encode(value) for name, value in owner.env.items()}
 
 
-def _initializer(member: Initializer) -> dict[str, Any]:
-    env = _env(member) | ({"STORAGE_URI": member.storage_uri} if member.storage_uri else {})
-    secret = member.secret and encode(member.secret)
-    return {"command": member.command, "env": env, "secret": secret, "resources": encode(member.resources)}
+def _initializer(initializer: Initializer) -> dict[str, Any]:
+    env = _env(initializer) | ({"STORAGE_URI": initializer.storage_uri} if initializer.storage_uri else {})
+    secret = initializer.secret and encode(initializer.secret)
+    return {"command": initializer.command, "env": env, "secret": secret, "resources": encode(initializer.resources)}
 
 
 def _gang(job: Job, timeout: float) -> dict[str, Any]:

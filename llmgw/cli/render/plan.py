@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from llmgw.cli.render.output import Line, Span, columns, harmless
 from llmgw.model.desired import Desired
 from llmgw.model.plan import Cancel, Conclude, Lend, Plan, SlurmConfigure, Start, Step, Stop, Train, Wait
-from llmgw.model.words import cards, clock, count, some
+from llmgw.model.text import clock, count, gpu_list, some
 
 _SIGNS = {"start": ("+", "green"), "stop": ("-", "red"), "train": ("+", "green"), "cancel": ("-", "red")}
 MARKDOWN_LIMIT = 60_000  # characters; GitHub refuses a comment past 65,536
@@ -26,7 +26,7 @@ def sign(step: Step) -> tuple[str, str]:
 
 
 def place(step: Step) -> str:
-    return f"{step.node} {cards(step.gpus)}" if isinstance(step, Start | Stop | Train | Cancel) else step.node
+    return f"{step.node} {gpu_list(step.gpus)}" if isinstance(step, Start | Stop | Train | Cancel) else step.node
 
 
 def _how(step: Step) -> str:

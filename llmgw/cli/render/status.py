@@ -7,17 +7,17 @@ from typing import Any
 from llmgw.cli.render.jobs import job_rows
 from llmgw.cli.render.output import Line, Span, columns
 from llmgw.cli.render.plan import summary, title, waiting_lines
-from llmgw.model.cards import card_class
 from llmgw.model.codec import encode
 from llmgw.model.desired import Desired, Model, NodeState
+from llmgw.model.gpus import gpu_class_of
 from llmgw.model.plan import Plan, Why
 from llmgw.model.slurm import Phase, SeenSlurm
-from llmgw.model.snapshot import Card, Replica, SeenNode, Snapshot, State, ready_counts
-from llmgw.model.words import cards, clock, count, iso, short, some, span
+from llmgw.model.snapshot import SeenGpu, SeenNode, SeenReplica, Snapshot, State, ready_counts
+from llmgw.model.text import clock, count, gpu_list, iso, short, some, span
 from llmgw.web.jobs import current, job_data
 
 _STYLES = {State.READY: "green", State.STARTING: "yellow", State.DRAINING: "yellow", State.FAILED: "red"}
-Placed = list[tuple[SeenNode, Replica]]
+Placed = list[tuple[SeenNode, SeenReplica]]
 
 
 def _by_model(desired: Desired, snapshot: Snapshot) -> dict[str, Placed]:
@@ -29,7 +29,7 @@ def _by_model(desired: Desired, snapshot: Snapshot) -> dict[str, Placed]:
 
 
 def status_data(desired: Desired, snapshot: Snapshot, plan: Plan, holder: str | None) -> dict[str, Any]:
-    models, ready, record = [], ready_counts(snapshot), encode(snapshot.record)
+    models, ready, cluster_state = [], ready_counts(snapshot), encode(snapshot.cluster_state)
     for name, placed in _by_model(desired, snapshot).items():
         model = desired.model_named.get(name)
         replicas = [{"node": node.name, **encode(replica)} for node, replica in placed]
@@ -41,8 +41,8 @@ def status_data(desired: Desired, snapshot: Snapshot, plan: Plan, holder: str | 
         "cluster": desired.name,
         "taken_at": iso(snapshot.taken_at),
         "commit": plan.commit,
-        **{key: record.get(key) for key in ("fetched", "attempted", "applied", "pause")},
-        "drains": record.get("drains", {}),
+        **{key: cluster_state.get(key) for key in ("fetched", "attempted", "applied", "pause")},
+        "drains": cluster_state.get("drains", {}),
         "held_by": holder,
         "in_sync": plan.in_sync,
         "models": models,
@@ -60,7 +60,9 @@ def status_lines(desired: Desired, snapshot: Snapshot, plan: Plan, holder: str |
     if holder:
         lines.append([f"The lease is with {holder}"])
     ready = ready_counts(snapshot)
-    nodes = [row for node in snapshot.nodes for row in _node_rows(desired, node, node.name in snapshot.record.drains)]
+    nodes = [
+        row for node in snapshot.nodes for row in _node_rows(desired, node, node.name in snapshot.cluster_state.drains)
+    ]
     models = [
         row
         for name, placed in _by_model(desired, snapshot).items()
@@ -79,30 +81,30 @@ def status_lines(desired: Desired, snapshot: Snapshot, plan: Plan, holder: str |
 
 
 def _verdict(snapshot: Snapshot, plan: Plan) -> str:
-    fetched = snapshot.record.fetched
+    fetched = snapshot.cluster_state.fetched
     if plan.steps:
         return f"Out of sync: {summary(plan)} See `llmgw plan`."
     if not plan.in_sync:
         return f"Out of sync, with no step to take now; {len(plan.waiting)} waiting."
     return (
-        "In sync, but not with the loop's newest commit."
-        if fetched and (fetched.rejected or fetched.held)
+        "In sync, but not with the controller's newest commit."
+        if fetched and (fetched.rejected or fetched.awaiting_approval)
         else "In sync."
     )
 
 
 def _revisions(snapshot: Snapshot) -> list[Line]:
-    record, rows, troubles = snapshot.record, [], []
-    if fetched := record.fetched:
+    cluster_state, rows, troubles = snapshot.cluster_state, [], []
+    if fetched := cluster_state.fetched:
         rows.append(["fetched", short(fetched.revision or "nothing")])
-        held = fetched.held and f"{fetched.held}; `llmgw approve` lets it through"
+        held = fetched.awaiting_approval and f"{fetched.awaiting_approval}; `llmgw approve` lets it through"
         troubles = [
             ("fetch failed", fetched.error),
             ("rejected", fetched.rejected),
-            ("held", held),
-            ("standstill", fetched.standstill),
+            ("awaiting approval", held),
+            ("blocked", fetched.blocked),
         ]
-    for label, known in ("attempted", record.attempted), ("applied", record.applied):
+    for label, known in ("attempted", cluster_state.attempted), ("applied", cluster_state.applied):
         if known:
             subject = f'"{known.subject[:72]}", ' if known.subject else ""
             rows.append(
@@ -125,9 +127,9 @@ def _node_rows(desired: Desired, seen: SeenNode, drained: bool) -> list[list[Spa
     rows: list[list[Span]] = [
         [(seen.name, "bold"), state, f"{count(seen.cpus, 'CPU')}, {seen.memory_mib / 1024:.0f} GiB"]
     ]
-    for card in seen.gpus:
-        use = "excluded" if node and node.excludes(card.index, card.uuid) else _use(seen, card)
-        rows.append(["", f"card {card.index}", card_class(card.name, card.memory_mib) if card.name else "", use])
+    for gpu in seen.gpus:
+        use = "excluded" if node and node.excludes(gpu.index, gpu.uuid) else _use(seen, gpu)
+        rows.append(["", f"GPU {gpu.index}", gpu_class_of(gpu.name, gpu.memory_mib) if gpu.name else "", use])
     return rows
 
 
@@ -143,14 +145,14 @@ def _slurm_rows(snapshot: Snapshot, plan: Plan) -> list[list[Span]]:
     return rows and [title, *rows]
 
 
-def _use(seen: SeenNode, card: Card) -> str:
-    tenants = [replica for replica in seen.replicas if replica.live and card.index in replica.gpus]
+def _use(seen: SeenNode, gpu: SeenGpu) -> str:
+    tenants = [replica for replica in seen.replicas if replica.live and gpu.index in replica.gpus]
     parts = [replica.model + (f" ({replica.share_mib} MiB)" if replica.share_mib else "") for replica in tenants]
-    jobs = [trainer for trainer in seen.trainers if trainer.live and card.index in trainer.gpus]
+    jobs = [trainer for trainer in seen.trainers if trainer.live and gpu.index in trainer.gpus]
     parts += [f"job {trainer.job}" + (f" ({trainer.share_mib} MiB)" if trainer.share_mib else "") for trainer in jobs]
-    if card.foreign_mib:
-        parts.append(f"{card.foreign_mib} MiB held by {some(card.foreign_processes) or 'foreign processes'}")
-    return card.error or ", ".join(parts) or "free"
+    if gpu.foreign_mib:
+        parts.append(f"{gpu.foreign_mib} MiB used by {some(gpu.foreign_processes) or 'other processes'}")
+    return gpu.error or ", ".join(parts) or "free"
 
 
 def _model_rows(name: str, model: Model | None, placed: Placed, ready: int, now: float) -> list[list[Span]]:
@@ -160,7 +162,7 @@ def _model_rows(name: str, model: Model | None, placed: Placed, ready: int, now:
     for node, replica in placed:
         state = (f"{replica.state} for {span(now - (replica.since or now))}", _STYLES.get(replica.state, ""))
         port = f"127.0.0.1:{replica.port}" if replica.state is State.READY and replica.port else ""
-        where = f"{node.name} {cards(replica.gpus)}"
+        where = f"{node.name} {gpu_list(replica.gpus)}"
         rows.append(
             [
                 f"  {replica.id}",

@@ -1,4 +1,4 @@
-"""The loop's own small HTTP server: health, metrics, and the webhook that wakes it."""
+"""The controller's own small HTTP server: health, metrics, and the webhook that wakes it."""
 
 import hmac
 import json

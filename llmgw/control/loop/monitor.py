@@ -1,4 +1,4 @@
-"""What the loop tells the outside: its log, its metrics, and notifications."""
+"""What the controller tells the outside: its log, its metrics, and notifications."""
 
 import json
 import logging
@@ -6,21 +6,21 @@ import queue
 import threading
 import time
 import urllib.request
-from collections import Counter as Tally
+from collections import Counter as Count
 from contextlib import suppress
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector
 
-from llmgw.control.loop.choice import Choice
-from llmgw.control.loop.feed import Tip
-from llmgw.control.loop.loop import Role
+from llmgw.control.loop.controller import Role
+from llmgw.control.loop.poller import Tip
+from llmgw.control.loop.target import Target
 from llmgw.control.task import Outcome, Result
 from llmgw.model.codec import encode
 from llmgw.model.desired import Desired
 from llmgw.model.digest import revision
 from llmgw.model.plan import Plan, Step, Why
 from llmgw.model.snapshot import Snapshot, ready_counts
-from llmgw.model.words import iso
+from llmgw.model.text import iso
 
 log = logging.getLogger("llmgw")
 _NOTIFIED = {
@@ -79,7 +79,7 @@ class Notifier:
 class Monitor:
     def __init__(self, notifier: Notifier | None) -> None:
         self.registry = CollectorRegistry()
-        self.snapshot: Snapshot | None = None  # the latest, while this loop is the active one
+        self.snapshot: Snapshot | None = None  # the latest, while this controller is the active one
         self.cluster, self.state = "", "starting"
         self._notifier = notifier
         self._standing: dict[str, dict[tuple[str, str], str]] = {}
@@ -88,7 +88,7 @@ class Monitor:
         def gauge(name: str, text: str, *labels: str) -> Gauge:
             return Gauge(f"llmgw_{name}", text, labels, registry=self.registry)
 
-        self._active = gauge("active", "1 while this loop holds the fleet")
+        self._active = gauge("active", "1 while this controller holds the fleet")
         self._in_sync = gauge("in_sync", "1 while every model runs as the config asks")
         self._troubles = gauge("source_trouble", "1 while the newest config cannot be followed", "why")
         self._nodes = gauge("nodes", "Nodes of the config", "state")
@@ -130,18 +130,23 @@ class Monitor:
         self.snapshot = self.snapshot if role is Role.ACTIVE else None
         self._stand("role", {("role", role): f"{role}: {why}"})
 
-    def chose(self, tip: Tip, choice: Choice) -> None:
+    def chose(self, tip: Tip, target: Target) -> None:
         name = tip.revision or "the config"
         conditions = {
             ("fetched", name): tip.revision
             and f"fetched {name}" + (", which rewrites history (a force-push)" * tip.rewritten),
             ("fetch_failed", ""): tip.fetch_error,
-            ("commit_rejected", name): choice.rejected and f"{name} is rejected: {choice.rejected}",
-            ("commit_held", name): choice.held and f"{name} is held until `llmgw approve`: {choice.held}",
-            ("standstill", ""): choice.standstill,
+            ("commit_rejected", name): target.rejected and f"{name} is rejected: {target.rejected}",
+            ("commit_held", name): target.awaiting_approval
+            and f"{name} is awaiting `llmgw approve`: {target.awaiting_approval}",
+            ("standstill", ""): target.blocked,
         }
         self._stand("source", {key: message for key, message in conditions.items() if message})
-        for why, trouble in ("fetch_failed", tip.fetch_error), ("rejected", choice.rejected), ("held", choice.held):
+        for why, trouble in (
+            ("fetch_failed", tip.fetch_error),
+            ("rejected", target.rejected),
+            ("held", target.awaiting_approval),
+        ):
             self._troubles.labels(why).set(bool(trouble))
 
     def planned(self, desired: Desired, snapshot: Snapshot, plan: Plan) -> None:
@@ -171,12 +176,12 @@ class Monitor:
             model = desired.model_named.get(key[1])
             if key[0] == "model_short" and model and ready[model.name] < model.min_replicas:
                 conditions.setdefault(key, message)  # a try that follows a failure does not end the shortage
-        if snapshot.record.applied and snapshot.record.applied.revision == revision(desired):
+        if snapshot.cluster_state.applied and snapshot.cluster_state.applied.revision == revision(desired):
             conditions["applied", revision(desired)] = f"applied {revision(desired)}"
         self._stand("fleet", conditions)
         self._measure(desired, snapshot, plan, ready)
 
-    def _measure(self, desired: Desired, snapshot: Snapshot, plan: Plan, ready: Tally[str]) -> None:
+    def _measure(self, desired: Desired, snapshot: Snapshot, plan: Plan, ready: Count[str]) -> None:
         self._plans.inc()
         self._planned_at.set(snapshot.taken_at)
         self._in_sync.set(plan.in_sync)

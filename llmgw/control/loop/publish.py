@@ -1,4 +1,4 @@
-"""Publishes the loop's snapshot, for dry runs that have no way to the nodes."""
+"""Publishes the controller's snapshot, for dry runs that have no way to the nodes."""
 
 import json
 import logging
@@ -29,7 +29,7 @@ class Publisher:
         if not snapshot:
             return
         gist = (
-            replace(snapshot.record, demand={}),
+            replace(snapshot.cluster_state, demand={}),
             [(n.name, n.reachable, [(r.id, r.state) for r in n.replicas]) for n in snapshot.nodes],
         )
         if gist == self._published[1] and time.monotonic() < self._published[0] + AT_LEAST_EVERY:

@@ -1,12 +1,12 @@
-"""The steps that the loop has under way, and the apply that they belong to."""
+"""The steps that the controller has under way, and the apply that they belong to."""
 
 import time
 from collections.abc import Callable, Iterator
 
 from llmgw.control.apply import forgetting
-from llmgw.control.errand import Setting
+from llmgw.control.fleet.observe import Observer
 from llmgw.control.journal import Entry
-from llmgw.control.observe import Observer
+from llmgw.control.steps.context import PlanContext
 from llmgw.control.task import Outcome, Result, Task
 from llmgw.model.desired import Desired
 from llmgw.model.digest import revision
@@ -70,9 +70,9 @@ class Work:
         unseen = [step for task in self.tasks if task.ordering for step in task.steps]
         unsure = {step.node for step in unseen}, {_owner(step) for step in unseen} - {None}
         under_way = {_key(step) for task in self.tasks for step in task.steps} | self.retry_at.keys()
-        setting = Setting(self._observer, desired, snapshot, plan.steps, lambda *_: None)
+        plan_context = PlanContext(self._observer, desired, snapshot, plan.steps, lambda *_: None)
         for key, step in ready.items():
-            task = Task(setting, step)
+            task = Task(plan_context, step)
             if key in under_way or any(s.node in unsure[0] or _owner(s) in unsure[1] for s in task.steps):
                 continue
             self._entry = self._entry or (own, Entry(desired, "run"))
@@ -86,7 +86,7 @@ class Work:
     def hold_back(self) -> None:
         """With no config to go by, no replica that still serves is stopped."""
         for task in [task for task in self.tasks if not (task.committed or task.ordering)]:
-            self._end(task, task.ending(Result.SKIPPED, "the loop has no config to go by"))
+            self._end(task, task.ending(Result.SKIPPED, "the controller has no valid config"))
 
     def abandon(self, why: str) -> None:
         for task in list(self.tasks):
@@ -107,6 +107,6 @@ class Work:
             failed = any(outcome.result is Result.FAILED for outcome in self._outcomes)
             going_on = [o for task in self.tasks for o in task.ending(Result.ABANDONED, "the node carries on with it")]
             self._entry[1].close("failed" if failed else ending, self._outcomes + going_on)
-            for member in self._observer.fleet.reachable() if ending == "done" else ():
-                member.require_link().submit("evict", weights=member.weights)
+            for session in self._observer.fleet.reachable() if ending == "done" else ():
+                session.require_link().submit("evict", weights=session.weights)
         self._entry, self._outcomes = None, []

@@ -6,7 +6,7 @@ from typing import Any
 
 from llmgw.engines import memory, trial
 from llmgw.engines.arguments import Objection, has_flag, value_of
-from llmgw.engines.base import Engine, Exchange, Placed, Recipe, Word, adapter_files, need, on_node, weights
+from llmgw.engines.base import Arg, Engine, Exchange, Placed, Recipe, adapter_files, dependency, on_node, weights
 from llmgw.engines.cuda import Requirement
 from llmgw.engines.vllm import install, limits, sizing
 from llmgw.model.desired import Conflict, EngineSettings, Node, Profile
@@ -55,35 +55,35 @@ class Vllm(Engine):
     def recipe(self, placed: Placed) -> Recipe:
         profile, settings, version = placed.profile, placed.settings, self.version(placed.settings)
         prefix = self.environment(settings)
-        argv: list[Word] = [*map(on_node, settings.command)] if settings.command else [[prefix, "/bin/vllm"]]
+        argv: list[Arg] = [*map(on_node, settings.command)] if settings.command else [[prefix, "/bin/vllm"]]
         argv += [] if settings.command[-1:] == ("serve",) else ["serve"]
         argv += [weights(profile.source), "--served-model-name", placed.model, *_split_flags(profile)]
         if profile.context_length:
             argv += ["--max-model-len", str(profile.context_length)]
-        if placed.cards:
+        if placed.gpus:
             argv += ["--gpu-memory-utilization", f"{sizing.fraction(placed):.4f}"]
         argv += sizing.batch_flags(placed)
-        env: dict[str, Word] = {
+        env: dict[str, Arg] = {
             "VLLM_NO_USAGE_STATS": "1",
             "VLLM_ENGINE_READY_TIMEOUT_S": str(ceil(placed.start_timeout)),  # or it gives up after ten minutes
             **placed.key("VLLM_API_KEY"),
             **({} if settings.command else install.compiler_env(placed, prefix)),
         }
-        rank: Word = "0"
+        rank: Arg = "0"
         if placed.adapters or placed.lora_rank:
             files = [adapter_files(adapter) for adapter in placed.adapters.values()]
-            rank = need("lora_rank", adapters=files, least=placed.lora_rank, choices=_RANKS)
+            rank = dependency("lora_rank", adapters=files, least=placed.lora_rank, choices=_RANKS)
             argv += _adapter_flags(placed, rank)
             env["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "True"
         if profile.nodes > 1:
             argv += _rendezvous_flags(placed)
-            env["VLLM_HOST_IP"] = need("ip", host=need("own", name="address"))
+            env["VLLM_HOST_IP"] = dependency("ip", host=dependency("own", name="address"))
         else:  # or its workers would talk to each other on ports that the network can reach
             env |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
-        argv += ["--headless"] if placed.rank else ["--host", placed.host, "--port", need("own", name="http")]
+        argv += ["--headless"] if placed.rank else ["--host", placed.host, "--port", dependency("own", name="http")]
         env = {name: word for name, word in env.items() if name not in placed.env}
         if not settings.command:
-            env["PATH"] = [prefix, "/bin:", need("variable", name="PATH")]
+            env["PATH"] = [prefix, "/bin:", dependency("variable", name="PATH")]
         return Recipe(
             [*argv, *profile.args],
             None if placed.rank else "/health",
@@ -94,7 +94,7 @@ class Vllm(Engine):
             takes_uuids=not settings.command and install.release(version) >= _FIRST_WITH_UUIDS,
         )
 
-    def environment(self, settings: EngineSettings) -> Word:
+    def environment(self, settings: EngineSettings) -> Arg:
         return install.environment(self.version(settings), settings.packages)
 
     def own_flags(self, profile: Profile) -> Mapping[str, str]:
@@ -136,7 +136,7 @@ class Vllm(Engine):
             calls[name] = {
                 "id": adapter.id,
                 # A path from the folder that it runs in, which is another on each node of a replica.
-                "files": need("link", name=adapter.id, target=adapter_files(adapter)),
+                "files": dependency("link", name=adapter.id, target=adapter_files(adapter)),
                 "load": ["/v1/load_lora_adapter", {**body, "lora_path": adapter.id}],
                 "unload": ["/v1/unload_lora_adapter", body],
             }
@@ -159,10 +159,10 @@ class Vllm(Engine):
         args = () if profile.need else ("--enforce-eager",)
         return trial.tiny_profile(profile, context_length=512, max_concurrent=4, args=args)
 
-    def trial_checks(self, placed: Placed) -> dict[str, list[Word]]:
-        python: Word = [self.environment(placed.settings), "/bin/python"]
+    def trial_checks(self, placed: Placed) -> dict[str, list[Arg]]:
+        python: Arg = [self.environment(placed.settings), "/bin/python"]
         checks = trial.torch_checks(python, placed, ["vllm.entrypoints.cli.serve", "av", "soundfile"])
-        capability = placed.cards[0].compute_capability if placed.cards else None
+        capability = placed.gpus[0].compute_capability if placed.gpus else None
         if capability and float(capability) >= 8:  # it does not use FlashInfer on older GPUs
             checks["kernels"] = trial.selftest(python, "kernels", capability)
         return checks
@@ -178,8 +178,8 @@ def _split_flags(profile: Profile) -> list[str]:
     return flags + (["--data-parallel-size", str(profile.dp)] if profile.dp > 1 else [])
 
 
-def _adapter_flags(placed: Placed, rank: Word) -> list[Word]:
-    flags: list[Word] = ["--enable-lora", "--max-lora-rank", rank]
+def _adapter_flags(placed: Placed, rank: Arg) -> list[Arg]:
+    flags: list[Arg] = ["--enable-lora", "--max-lora-rank", rank]
     if not has_flag(placed.profile, "--max-loras"):  # with one, requests for different adapters would take turns
         flags += ["--max-loras", str(min(len(placed.adapters) + 1, _ADAPTERS_AT_ONCE))]
     if placed.profile.dp > 1 and not placed.rank:  # it would start a server for each rank, and then load no adapters
@@ -191,15 +191,15 @@ def _rendezvous_ports(profile: Profile) -> tuple[str, ...]:
     return () if profile.nodes == 1 else ("dist", "rpc") if profile.dp > 1 else ("dist",)
 
 
-def _rendezvous_flags(placed: Placed) -> list[Word]:
-    def of_the_head(name: str) -> Word:
-        return need("head" if placed.rank else "own", name=name)
+def _rendezvous_flags(placed: Placed) -> list[Arg]:
+    def of_the_head(name: str) -> Arg:
+        return dependency("head" if placed.rank else "own", name=name)
 
-    flags: list[Word] = ["--distributed-executor-backend", "mp"]
+    flags: list[Arg] = ["--distributed-executor-backend", "mp"]
     flags += ["--nnodes", str(placed.profile.nodes), "--node-rank", str(placed.rank)]
     flags += ["--master-addr", of_the_head("address"), "--master-port", of_the_head("dist")]
     if placed.profile.dp > 1:  # the head binds this address, and ZeroMQ binds no host name
-        flags += ["--data-parallel-address", need("ip", host=of_the_head("address"))]
+        flags += ["--data-parallel-address", dependency("ip", host=of_the_head("address"))]
         flags += ["--data-parallel-rpc-port", of_the_head("rpc")]
     return flags
 

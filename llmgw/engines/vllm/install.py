@@ -2,7 +2,7 @@
 
 import re
 
-from llmgw.engines.base import Placed, Word, need
+from llmgw.engines.base import Arg, Placed, dependency
 from llmgw.engines.cuda import CUDA_13, Requirement
 
 _FIRST_FOR_CUDA_13 = [0, 20]  # its wheel follows torch's
@@ -25,19 +25,19 @@ def requirement(version: str) -> Requirement:
     return _FOR_CUDA_12 if [] < release(version) < _FIRST_FOR_CUDA_13 else CUDA_13
 
 
-def environment(version: str, packages: tuple[str, ...]) -> Word:
+def environment(version: str, packages: tuple[str, ...]) -> Arg:
     """The toolkit is of the wheel's major version. 12.9 is the oldest that builds for Blackwell, and for DeepGEMM."""
     toolkit = "13.0" if requirement(version) is CUDA_13 else "12.9"
     specs = ["python 3.12.*", "pip", "gcc 14.*", "gxx 14.*", f"cuda-version {toolkit}.*", *_TOOLKIT]
-    return need("python", title=f"vLLM {version}", specs=specs, packages=[f"vllm[audio]=={version}", *packages])
+    return dependency("python", title=f"vLLM {version}", specs=specs, packages=[f"vllm[audio]=={version}", *packages])
 
 
-def compiler_env(placed: Placed, prefix: Word) -> dict[str, Word]:
+def compiler_env(placed: Placed, prefix: Arg) -> dict[str, Arg]:
     """Leads vLLM to the environment's own compilers, whatever the node has, and to a lasting kernel cache."""
-    kernels = need("kernels", environment=prefix)
-    env: dict[str, Word] = {"CC": [prefix, "/bin/gcc"], "CXX": [prefix, "/bin/g++"]}
+    kernels = dependency("kernels", environment=prefix)
+    env: dict[str, Arg] = {"CC": [prefix, "/bin/gcc"], "CXX": [prefix, "/bin/g++"]}
     if "CUDA_HOME" not in placed.env:
         # conda keeps CUDA's headers, and the stub to link libcuda against, where only its nvcc looks by itself.
-        target: Word = [prefix, f"/targets/{'sbsa' if placed.arch == 'aarch64' else 'x86_64'}-linux"]
+        target: Arg = [prefix, f"/targets/{'sbsa' if placed.arch == 'aarch64' else 'x86_64'}-linux"]
         env |= {"CUDA_HOME": prefix, "CPATH": [target, "/include"], "LIBRARY_PATH": [target, "/lib/stubs"]}
     return env | {name: [kernels, f"/{folder}"] for name, folder in _KERNEL_CACHES.items()}

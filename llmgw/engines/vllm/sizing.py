@@ -12,7 +12,7 @@ from llmgw.engines.arguments import has_flag, number_of, value_of
 from llmgw.engines.base import Placed
 from llmgw.model.desired import Profile
 from llmgw.model.lock import Cache, Geometry, Pin
-from llmgw.model.snapshot import Card
+from llmgw.model.snapshot import SeenGpu
 
 WHOLE_GPU_FRACTION = 0.92  # vLLM's own default
 SEQUENCES = 32  # in a batch, for the estimate of a profile that does not say
@@ -36,19 +36,19 @@ def stages(profile: Profile) -> int:
 def fraction(placed: Placed) -> float:
     """vLLM budgets only what it allocates once CUDA is up, so the context comes out of the VRAM limit first."""
     fractions = []
-    for card in placed.cards:
-        budget = placed.profile.share_mib or card.memory_mib - card.foreign_mib - placed.node.reserve_mib
-        fractions.append(max(budget - memory.CUDA_CONTEXT_MIB, budget / 2) / card.memory_mib)
+    for gpu in placed.gpus:
+        budget = placed.profile.share_mib or gpu.memory_mib - gpu.foreign_mib - placed.node.reserve_mib
+        fractions.append(max(budget - memory.CUDA_CONTEXT_MIB, budget / 2) / gpu.memory_mib)
     return floor(min(*fractions, 1 if placed.profile.share_mib else WHOLE_GPU_FRACTION) * 10_000) / 10_000
 
 
 def batch_flags(placed: Placed) -> list[str]:
     """vLLM sizes its batch by the whole GPU, however little of it the replica may use."""
     profile, flags = placed.profile, []
-    sequences = _asked_sequences(profile) or (_fitting_sequences(placed) if placed.cards else None)
+    sequences = _asked_sequences(profile) or (_fitting_sequences(placed) if placed.gpus else None)
     if sequences and not has_flag(profile, "--max-num-seqs"):
         flags += ["--max-num-seqs", str(sequences)]
-    huge = any(card.memory_mib >= _HUGE_MIB for card in placed.cards)
+    huge = any(gpu.memory_mib >= _HUGE_MIB for gpu in placed.gpus)
     if profile.auto_share and huge and not has_flag(profile, "--max-num-batched-tokens"):
         flags += ["--max-num-batched-tokens", str(BATCH_TOKENS)]
     return flags
@@ -59,22 +59,22 @@ def _asked_sequences(profile: Profile) -> int | None:
     return ceil(profile.max_concurrent / profile.dp) if profile.max_concurrent else number_of(profile, "--max-num-seqs")
 
 
-def _default_sequences(card: Card, mib: float) -> int:
+def _default_sequences(gpu: SeenGpu, mib: float) -> int:
     """What vLLM would choose on such a GPU if it had this much VRAM."""
-    return 1024 if mib >= _LARGE_MIB and "a100" not in card.name.lower() else 256
+    return 1024 if mib >= _LARGE_MIB and "a100" not in gpu.name.lower() else 256
 
 
 def _fitting_sequences(placed: Placed) -> int | None:
     """None: vLLM's own choice fits."""
-    profile, card = placed.profile, placed.cards[0]
+    profile, gpu = placed.profile, placed.gpus[0]
     if profile.auto_share:
         return SEQUENCES
-    sequences = _default_sequences(card, profile.share_mib or card.memory_mib)
-    budget = fraction(placed) * card.memory_mib + memory.CUDA_CONTEXT_MIB
+    sequences = _default_sequences(gpu, profile.share_mib or gpu.memory_mib)
+    budget = fraction(placed) * gpu.memory_mib + memory.CUDA_CONTEXT_MIB
     with suppress(memory.Unknown):
         while profile.pin and sequences > SEQUENCES and estimate(profile, profile.pin, sequences).total > budget:
             sequences //= 2
-    return sequences if sequences < _default_sequences(card, card.memory_mib) else None
+    return sequences if sequences < _default_sequences(gpu, gpu.memory_mib) else None
 
 
 def estimate(profile: Profile, pin: Pin, sequences: int | None = None) -> memory.Estimate:

@@ -4,8 +4,8 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 
-from llmgw.model.cards import gres_type
 from llmgw.model.desired import Node
+from llmgw.model.gpus import gres_type
 from llmgw.model.slurm import Slurm
 from llmgw.model.snapshot import SeenNode
 
@@ -44,8 +44,8 @@ def node_lines(node: Node, seen: SeenNode) -> list[str]:
     memory = re.search(r"\bRealMemory=(\d+)", hardware)
     if not memory or seen.driver_error:
         return []
-    cards = [card for card in seen.gpus if not card.error and not node.excludes(card.index, card.uuid)]
-    devices = sorted((card.index if card.minor is None else card.minor, gres_type(card.name)) for card in cards)
+    gpus = [gpu for gpu in seen.gpus if not gpu.error and not node.excludes(gpu.index, gpu.uuid)]
+    devices = sorted((gpu.index if gpu.minor is None else gpu.minor, gres_type(gpu.name)) for gpu in gpus)
     gres = ",".join(f"gpu:{kind}:{number}" for kind, number in Counter(kind for _, kind in devices).items())
     words = [f"NodeName={node.name}", f"NodeAddr={seen.address_of(node)}", *_TOPOLOGY.findall(hardware)]
     words += [f"RealMemory={int(memory[1]) * MEMORY_PERCENT // 100}", *([f"Gres={gres}"] if gres else [])]

@@ -3,19 +3,19 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from llmgw.agent.rules import Standing
+from llmgw.agent.rules import SlurmNodeState
 from llmgw.model.desired import Desired, NodeState
 from llmgw.model.plan import Lend, Offer, Reclaim, Requeue, Wait, Why
 from llmgw.model.slurm import Loan, Phase, SeenSlurm, Slurm
 from llmgw.model.snapshot import SeenNode, Snapshot
-from llmgw.model.words import clock, count
-from llmgw.planner.board import Board, Host
-from llmgw.planner.script import Script
+from llmgw.model.text import clock, count
+from llmgw.planner.board import Capacity, Host
+from llmgw.planner.script import PlanBuilder
 from llmgw.planner.slurm.windows import Span, spans
 
 JOINING_TAKES = 60  # from a configuration to every slurmd having registered
 REQUEUE_EVERY = 60
-_UNHEARD = SeenSlurm()
+_NOT_REPORTED = SeenSlurm()
 
 
 @dataclass(frozen=True)
@@ -31,10 +31,10 @@ AS_IT_IS = Demand({}, {})
 
 
 @dataclass(eq=False)
-class Tenancy:
+class LendState:
     host: Host
     seen: SeenSlurm
-    standing: Standing
+    standing: SlurmNodeState
     span: Span | None
     lend: bool = False
     why: str = ""
@@ -45,63 +45,63 @@ class Tenancy:
 class Lending:
     """Made before the board is indexed, since it closes hosts."""
 
-    def __init__(self, desired: Desired, snapshot: Snapshot, board: Board, demand: Demand) -> None:
+    def __init__(self, desired: Desired, snapshot: Snapshot, capacity: Capacity, demand: Demand) -> None:
         self.slurm, self.now, self._demand = desired.slurm or Slurm(), snapshot.taken_at, demand
         self._lent, self._pool = set(self.slurm.lent), set(self.slurm.pool)
-        self._asked: set[Tenancy] = set()  # those that this plan drains
+        self._asked: set[LendState] = set()  # those that this plan drains
         windows = spans(self.slurm.windows, self.now)
-        self.tenancies = [
-            Tenancy(host, seen, Standing(seen.state, seen.reason, seen.jobs), windows.get(host.name))
-            for host in board.hosts
-            if (seen := host.seen.slurm or _UNHEARD) and (host.name in self.slurm.nodes or _was_in(host.seen))
+        self.lend_states = [
+            LendState(host, seen, SlurmNodeState(seen.state, seen.reason, seen.jobs), windows.get(host.name))
+            for host in capacity.hosts
+            if (seen := host.seen.slurm or _NOT_REPORTED) and (host.name in self.slurm.nodes or _was_in(host.seen))
         ]
-        setups = (tenancy.seen.setup for tenancy in self.tenancies)
+        setups = (lend_state.seen.setup for lend_state in self.lend_states)
         head = snapshot.node_named.get(self.slurm.controller or "")
         times = [setup.at for setup in (*setups, head and head.slurm and head.slurm.setup) if setup and setup.at]
         self._settled_at = max(times, default=0) + JOINING_TAKES
         self._headless = self.slurm.managed and bool(
             not head or not head.reachable or (head.slurm and head.slurm.failed)
         )
-        for tenancy in self.tenancies:
-            self._choose(tenancy)
-            self._close(tenancy)
+        for lend_state in self.lend_states:
+            self._choose(lend_state)
+            self._close(lend_state)
 
-    def _choose(self, tenancy: Tenancy) -> None:
-        host, seen, span = tenancy.host, tenancy.seen, tenancy.span
+    def _choose(self, lend_state: LendState) -> None:
+        host, seen, span = lend_state.host, lend_state.seen, lend_state.span
         name, demand = host.name, self._demand
         if name not in self.slurm.nodes:
-            tenancy.why = "it is no longer in Slurm"
+            lend_state.why = "it is no longer in Slurm"
         elif host.state is NodeState.DRAINED:
-            tenancy.why = "it is drained"
+            lend_state.why = "it is drained"
         elif name in self._lent:
-            tenancy.lend, tenancy.why = True, "it is in slurm.lent"
+            lend_state.lend, lend_state.why = True, "it is in slurm.lent"
         elif span and span.opens <= self.now:
-            tenancy.lend, tenancy.why = True, "its window is open"
+            lend_state.lend, lend_state.why = True, "its window is open"
         elif name in demand.withdraw:
-            tenancy.why = demand.withdraw[name]
+            lend_state.why = demand.withdraw[name]
         elif name in demand.offer or (name in self._pool and seen.offered_at is not None):
-            tenancy.lend = tenancy.by_demand = True
-            tenancy.why = demand.offer.get(name, "Slurm had jobs pending for lack of nodes")
+            lend_state.lend = lend_state.by_demand = True
+            lend_state.why = demand.offer.get(name, "Slurm had jobs pending for lack of nodes")
         else:
-            tenancy.why = f"its window opens at {clock(span.opens)}" if span else "it is not in slurm.lent"
+            lend_state.why = f"its window opens at {clock(span.opens)}" if span else "it is not in slurm.lent"
 
-    def _close(self, tenancy: Tenancy) -> None:
-        host, seen, standing = tenancy.host, tenancy.seen, tenancy.standing
+    def _close(self, lend_state: LendState) -> None:
+        host, seen, standing = lend_state.host, lend_state.seen, lend_state.standing
         if not host.seen.reachable:
             return
         closed = None
         if not standing.known:
             host.undecided, closed = True, "in an unknown state in Slurm"
-        elif tenancy.lend and not (seen.state or standing.busy) and (seen.error or seen.failed or self._headless):
-            tenancy.phase = Phase.LLMGW
-        elif tenancy.lend:
+        elif lend_state.lend and not (seen.state or standing.busy) and (seen.error or seen.failed or self._headless):
+            lend_state.phase = Phase.LLMGW
+        elif lend_state.lend:
             pending = standing.ours or standing.absent or not seen.state or host.seen.occupants
-            tenancy.phase = Phase.LENDING if pending else Phase.LENT
+            lend_state.phase = Phase.LENDING if pending else Phase.LENT
             closed = "being lent to Slurm" if pending else "lent to Slurm"
             if seen.state and not (self._lacks_containers(seen) and not standing.takes_jobs):
                 host.leaving = host.leaving or f"{host.name} is being lent"
         else:
-            tenancy.phase = Phase.LLMGW if standing.free else Phase.RECLAIMING
+            lend_state.phase = Phase.LLMGW if standing.free else Phase.RECLAIMING
             closed = "still running Slurm jobs" if standing.busy else None
         if standing.busy:
             host.leaving = host.leaving or f"Slurm runs jobs on {host.name}"
@@ -112,107 +112,113 @@ class Lending:
     def _lacks_containers(self, seen: SeenSlurm) -> bool:
         return bool(self.slurm.containers and not seen.containers)
 
-    def reclaim(self, script: Script) -> None:
+    def reclaim(self, builder: PlanBuilder) -> None:
         """Before any start, since starts wait for these steps."""
-        for tenancy in self.tenancies:
-            host, seen, standing = tenancy.host, tenancy.seen, tenancy.standing
-            if tenancy.phase is Phase.UNKNOWN:
+        for lend_state in self.lend_states:
+            host, seen, standing = lend_state.host, lend_state.seen, lend_state.standing
+            if lend_state.phase is Phase.UNKNOWN:
                 continue
             if host.name in self._demand.offer:
-                script.add(Offer, node=host.name, reason=tenancy.why)
-            if tenancy.lend:
+                builder.add(Offer, node=host.name, reason=lend_state.why)
+            if lend_state.lend:
                 needed, why = standing.takes_jobs and host.seen.occupants, "keeps jobs off until llmgw's work has left"
             else:
                 untimed = standing.busy and self.slurm.requeue_after is not None and seen.reclaimed_at is None
                 left = seen.offered_at is not None or (seen.reserved_from is not None and seen.state is not None)
-                needed, why = bool(standing.takes_jobs or (untimed and seen.state) or left), tenancy.why
+                needed, why = bool(standing.takes_jobs or (untimed and seen.state) or left), lend_state.why
             if needed:
-                script.gates[host.name] = (script.add(Reclaim, node=host.name, reason=why, withdraw=not tenancy.lend),)
-                self._asked.add(tenancy)
+                builder.gates[host.name] = (
+                    builder.add(Reclaim, node=host.name, reason=why, withdraw=not lend_state.lend),
+                )
+                self._asked.add(lend_state)
                 if not self.slurm.managed and standing.takes_jobs and not seen.drained and seen.reclaimed_at is None:
-                    script.warnings.append(
+                    builder.warnings.append(
                         f"{host.name} is drained in the site's own Slurm for the first time, and takes no job there "
                         "until it is lent; `llmgw destroy` lifts llmgw's drains"
                     )
 
-    def lend(self, script: Script) -> None:
+    def lend(self, builder: PlanBuilder) -> None:
         """After every stop has been written."""
-        for tenancy in self.tenancies:
-            if not tenancy.host.seen.reachable:
+        for lend_state in self.lend_states:
+            if not lend_state.host.seen.reachable:
                 continue
-            if tenancy.phase is Phase.UNKNOWN:
-                reason = tenancy.seen.error or "Slurm has not said whether jobs run there"
-                self._wait(script, tenancy, Why.SLURM_UNKNOWN, f"{reason}; llmgw keeps off it, and moves nothing")
-            elif tenancy.lend:
-                self._hand_over(script, tenancy)
-            elif tenancy.standing.busy:
-                self._outwait(script, tenancy)
-            if tenancy.seen.error and tenancy.phase is not Phase.UNKNOWN:
-                script.warnings.append(f"Slurm on {tenancy.host.name}: {tenancy.seen.error}")
+            if lend_state.phase is Phase.UNKNOWN:
+                reason = lend_state.seen.error or "Slurm has not said whether jobs run there"
+                self._wait(builder, lend_state, Why.SLURM_UNKNOWN, f"{reason}; llmgw keeps off it, and moves nothing")
+            elif lend_state.lend:
+                self._hand_over(builder, lend_state)
+            elif lend_state.standing.busy:
+                self._wait_for_jobs(builder, lend_state)
+            if lend_state.seen.error and lend_state.phase is not Phase.UNKNOWN:
+                builder.warnings.append(f"Slurm on {lend_state.host.name}: {lend_state.seen.error}")
 
-    def _hand_over(self, script: Script, tenancy: Tenancy) -> None:
-        host, seen, standing, span = tenancy.host, tenancy.seen, tenancy.standing, tenancy.span
+    def _hand_over(self, builder: PlanBuilder, lend_state: LendState) -> None:
+        host, seen, standing, span = lend_state.host, lend_state.seen, lend_state.standing, lend_state.span
         in_window = span and span.opens <= self.now and host.name not in self._lent
         reserve_from = span.closes if span and in_window and span.reserve else None
-        shut = standing.ours or standing.absent or tenancy in self._asked
+        shut = standing.ours or standing.absent or lend_state in self._asked
         if standing.theirs:
             reason = f"it is {seen.state} in Slurm, by a drain that is not llmgw's to lift: {seen.reason}"
-            self._wait(script, tenancy, Why.SLURM_DRAINED, reason)
+            self._wait(builder, lend_state, Why.SLURM_DRAINED, reason)
         elif not seen.state:
-            if tenancy.phase is Phase.LENDING and (seen.hardware or not self.slurm.managed):
-                self._wait(script, tenancy, Why.SLURM_UNKNOWN, "it is lent once its slurmd has joined Slurm")
+            if lend_state.phase is Phase.LENDING and (seen.hardware or not self.slurm.managed):
+                self._wait(builder, lend_state, Why.SLURM_UNKNOWN, "it is lent once its slurmd has joined Slurm")
         elif shut and self._lacks_containers(seen):
-            self._wait(script, tenancy, Why.NO_CONTAINERS, "it is lent once it has pyxis and enroot")
-        elif (shut or reserve_from != seen.reserved_from) and len(script.stops[host]) >= host.seen.occupants:
-            after = (*script.stops[host], *script.gates.get(host.name, ()))
-            reason = "it is back after an absence" if standing.absent else tenancy.why
-            script.add(Lend, after, node=host.name, reason=reason, reserve_from=reserve_from)
+            self._wait(builder, lend_state, Why.NO_CONTAINERS, "it is lent once it has pyxis and enroot")
+        elif (shut or reserve_from != seen.reserved_from) and len(builder.stops[host]) >= host.seen.occupants:
+            after = (*builder.stops[host], *builder.gates.get(host.name, ()))
+            reason = "it is back after an absence" if standing.absent else lend_state.why
+            builder.add(Lend, after, node=host.name, reason=reason, reserve_from=reserve_from)
 
-    def _outwait(self, script: Script, tenancy: Tenancy) -> None:
-        seen, deadline = tenancy.seen, self._deadline(tenancy)
+    def _wait_for_jobs(self, builder: PlanBuilder, lend_state: LendState) -> None:
+        seen, deadline = lend_state.seen, self._deadline(lend_state)
         jobs = f"{count(seen.jobs, 'Slurm job')} still on it" if seen.jobs else "its last Slurm job is completing"
         if deadline and seen.jobs:
             due = max(deadline, (seen.requeued_at or 0) + REQUEUE_EVERY)
             if self.now >= due:
                 reason = f"slurm.requeue_after ended at {clock(deadline)}, with {jobs}"
-                script.add(Requeue, script.gates.get(tenancy.host.name, ()), node=tenancy.host.name, reason=reason)
+                builder.add(
+                    Requeue, builder.gates.get(lend_state.host.name, ()), node=lend_state.host.name, reason=reason
+                )
                 return
             jobs, deadline = f"{jobs}; requeued at {clock(due)}", due
         elif seen.jobs_end:
             jobs += f", with time limits that end by {clock(seen.jobs_end)}"
         until = deadline if seen.jobs else None
-        script.waiting.append(Wait("node", tenancy.host.name, Why.SLURM_JOBS, jobs, until))
+        builder.waiting.append(Wait("node", lend_state.host.name, Why.SLURM_JOBS, jobs, until))
 
-    def _deadline(self, tenancy: Tenancy) -> float | None:
+    def _deadline(self, lend_state: LendState) -> float | None:
         after = self.slurm.requeue_after
-        return None if after is None or not tenancy.seen.state else (tenancy.seen.reclaimed_at or self.now) + after
+        return (
+            None if after is None or not lend_state.seen.state else (lend_state.seen.reclaimed_at or self.now) + after
+        )
 
-    def _wait(self, script: Script, tenancy: Tenancy, code: Why, reason: str) -> None:
+    def _wait(self, builder: PlanBuilder, lend_state: LendState, code: Why, reason: str) -> None:
         joining = code is Why.SLURM_UNKNOWN and self.now < self._settled_at
-        script.waiting.append(Wait("node", tenancy.host.name, code, reason, self._settled_at if joining else None))
+        builder.waiting.append(Wait("node", lend_state.host.name, code, reason, self._settled_at if joining else None))
 
-    def stays_until(self, tenancy: Tenancy) -> float:
+    def stays_until(self, lend_state: LendState) -> float:
         """The earliest that lending by demand moves it to the other side."""
-        since = tenancy.seen.offered_at if tenancy.by_demand else tenancy.seen.reclaimed_at
+        since = lend_state.seen.offered_at if lend_state.by_demand else lend_state.seen.reclaimed_at
         return 0 if since is None else since + self.slurm.min_stay
 
     def loans(self) -> dict[str, Loan]:
-        return {tenancy.host.name: self._loan(tenancy) for tenancy in self.tenancies}
+        return {lend_state.host.name: self._loan(lend_state) for lend_state in self.lend_states}
 
-    def _loan(self, tenancy: Tenancy) -> Loan:
-        span, name = tenancy.span, tenancy.host.name
+    def _loan(self, lend_state: LendState) -> Loan:
+        span, name = lend_state.span, lend_state.host.name
         edge = None if not span else span.opens if span.opens > self.now else span.closes
         back_at = None
-        if tenancy.phase is Phase.RECLAIMING:
-            back_at = min(filter(None, (tenancy.seen.jobs_end, self._deadline(tenancy))), default=None)
-        elif tenancy.lend and not tenancy.by_demand and name not in self._lent:
+        if lend_state.phase is Phase.RECLAIMING:
+            back_at = min(filter(None, (lend_state.seen.jobs_end, self._deadline(lend_state))), default=None)
+        elif lend_state.lend and not lend_state.by_demand and name not in self._lent:
             back_at = edge
-        times = edge, name in self._pool and self.stays_until(tenancy)
+        times = edge, name in self._pool and self.stays_until(lend_state)
         changes_at = min((time for time in times if time and time > self.now), default=None)
-        return Loan(tenancy.phase, tenancy.why, back_at, changes_at)
+        return Loan(lend_state.phase, lend_state.why, back_at, changes_at)
 
 
 def _was_in(seen: SeenNode) -> bool:
-    """A machine that only runs the controller reports no job and no state."""
+    """A machine that only runs slurmctld reports no job and no state."""
     slurm = seen.slurm
-    return bool(slurm and (slurm.state or slurm.jobs or (slurm.jobs is None and slurm != _UNHEARD)))
+    return bool(slurm and (slurm.state or slurm.jobs or (slurm.jobs is None and slurm != _NOT_REPORTED)))

@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 
-from llmgw.agent.rules import DRAIN_REASON, Standing
+from llmgw.agent.rules import DRAIN_REASON, SlurmNodeState
 from llmgw.model.desired import Desired
 from llmgw.model.plan import Lend, Offer, Reclaim, SlurmConfigure, Step
 from llmgw.model.slurm import SeenSlurm, Setup
 
 
 def slurm_after(desired: Desired, seen: SeenSlurm, step: Step, now: float) -> SeenSlurm:
-    standing = Standing(seen.state, seen.reason, seen.jobs)
+    standing = SlurmNodeState(seen.state, seen.reason, seen.jobs)
     if isinstance(step, SlurmConfigure):
         return _configured(desired, seen, step, now)
     if isinstance(step, Offer):

@@ -1,22 +1,22 @@
 """Tells each machine its part in llmgw's own Slurm, once."""
 
-from llmgw.agent.rules import Standing
+from llmgw.agent.rules import SlurmNodeState
 from llmgw.model.digest import digest
 from llmgw.model.plan import SlurmConfigure, Wait, Why
 from llmgw.model.slurm import SeenSlurm, Setup
-from llmgw.model.words import clock, count, some
+from llmgw.model.text import clock, count, some
 from llmgw.planner.board import Host
-from llmgw.planner.draft import Draft
+from llmgw.planner.draft import PlanState
 from llmgw.planner.script import Ids
 from llmgw.planner.slurm import files
 from llmgw.planner.slurm.lending import JOINING_TAKES
 
 RETRY_AFTER = 60
-_UNHEARD, _NO_SETUP = SeenSlurm(), Setup()
+_NOT_REPORTED, _NO_SETUP = SeenSlurm(), Setup()
 
 
 def _seen(host: Host) -> SeenSlurm:
-    return host.seen.slurm or _UNHEARD
+    return host.seen.slurm or _NOT_REPORTED
 
 
 def _setup(host: Host) -> Setup:
@@ -24,10 +24,10 @@ def _setup(host: Host) -> Setup:
 
 
 class SlurmSetup:
-    def __init__(self, draft: Draft) -> None:
-        self._draft, self._script, self._slurm = draft, draft.script, draft.lending.slurm
-        self._head = draft.board.host_named.get(self._slurm.controller or "")
-        hosts = draft.board.hosts if self._slurm.managed else []
+    def __init__(self, plan_state: PlanState) -> None:
+        self._plan_state, self._builder, self._slurm = plan_state, plan_state.builder, plan_state.lending.slurm
+        self._head = plan_state.capacity.host_named.get(self._slurm.controller or "")
+        hosts = plan_state.capacity.hosts if self._slurm.managed else []
         self._machines = [host for host in hosts if host is self._head or host.name in self._slurm.nodes]
         self._former = [host for host in hosts if host.name not in self._slurm.nodes and _setup(host).slurmd]
         self._heads = [host for host in hosts if host is not self._head and _setup(host).controller]
@@ -60,7 +60,7 @@ class SlurmSetup:
             id
             for old in self._heads
             if old.name not in retired and old.name not in self._slurm.nodes
-            for id in self._configure(old, f"the controller moves to {head.name}")
+            for id in self._configure(old, f"slurmctld moves to {head.name}")
         )
         slurmd = head.name in self._slurm.nodes or (head in self._former and not self._is_empty(head))
         leaving = {name for name, steps in retired.items() if steps} | ({head.name} if not slurmd else set())
@@ -74,11 +74,11 @@ class SlurmSetup:
         for host in self._machines:
             if host.seen.reachable and host.name in self._slurm.nodes and not _seen(host).hardware:
                 reason = "it enters slurm.conf once it has reported its hardware"
-                self._wait(host, Why.NO_HARDWARE, reason + ("" if up else f", and {head.name} runs the controller"))
+                self._wait(host, Why.NO_HARDWARE, reason + ("" if up else f", and {head.name} runs slurmctld"))
 
     def _files(self, head: Host, leaving: set[str]) -> dict[str, str]:
         """A node keeps its lines while it has jobs, or may have: Slurm kills those of a node that it loses."""
-        queue, hosts = _seen(head).queue, self._draft.board.host_named
+        queue, hosts = _seen(head).queue, self._plan_state.capacity.host_named
         busy, listed = set(queue.busy if queue else ()), files.by_node(_setup(head).listed)
         nodes = {}
         for name, lines in listed.items():
@@ -87,7 +87,7 @@ class SlurmSetup:
                 nodes[name] = lines
             elif name in busy:
                 nodes[name] = lines
-                self._script.warnings.append(
+                self._builder.warnings.append(
                     f"{name} stays in slurm.conf while it runs jobs; to empty it, keep it in cluster.yaml until it is "
                     "out of slurm.nodes"
                 )
@@ -96,7 +96,7 @@ class SlurmSetup:
             if not settled and (lines := files.node_lines(host.node, host.seen)):
                 nodes[host.name] = lines
         where = f"{_seen(head).hostname or head.name}({head.seen.address_of(head.node)})"
-        texts = files.controller_files(self._draft.desired.name, self._slurm, where, nodes)
+        texts = files.controller_files(self._plan_state.desired.name, self._slurm, where, nodes)
         everywhere = all(_seen(host).containers for host in self._machines)
         if self._slurm.containers and (everywhere or _setup(head).plugstack):
             texts["plugstack.conf"] = files.PLUGSTACK
@@ -105,7 +105,7 @@ class SlurmSetup:
     def _is_empty(self, host: Host) -> bool:
         """Or will be, once this plan has drained it."""
         seen = _seen(host)
-        standing = Standing(seen.state, seen.reason, seen.jobs)
+        standing = SlurmNodeState(seen.state, seen.reason, seen.jobs)
         return host.seen.reachable and standing.known and not standing.busy
 
     def _retire(self, host: Host) -> Ids:
@@ -113,7 +113,7 @@ class SlurmSetup:
         return self._configure(host, reason) if self._is_empty(host) else ()
 
     def _may_move(self, head: Host) -> bool:
-        hosts = self._draft.board.host_named
+        hosts = self._plan_state.capacity.host_named
         known = {_setup(host).head for host in (*self._machines, *self._former) if _setup(host).slurmd}
         for name in sorted({*filter(None, known), *(old.name for old in self._heads)} - {head.name}):
             old = hosts.get(name)
@@ -123,25 +123,27 @@ class SlurmSetup:
             if not empty and name != self._slurm.abandon_queue_of and not _setup(head).controller:
                 holds = f"holds {count(queue.jobs, 'job')}" if queue else "cannot be asked for its jobs"
                 reason = (
-                    f"the controller stays on {name}, whose queue {holds} and would not move with it; "
+                    f"slurmctld stays on {name}, whose queue {holds} and would not move with it; "
                     f"let it empty, or set slurm.abandon_queue_of: {name}"
                 )
                 self._wait(head, Why.SLURM_QUEUE, reason)
                 return False
         return True
 
-    def _keeper(self) -> Host | None:
+    def _key_source(self) -> Host | None:
         """The machine whose munge key the others get."""
-        keepers = (self._head, *self._machines, *self._heads, *self._former)
-        return next((host for host in keepers if host and host.seen.reachable and _setup(host).key), None)
+        candidates = (self._head, *self._machines, *self._heads, *self._former)
+        return next((host for host in candidates if host and host.seen.reachable and _setup(host).key), None)
 
     def _has_key(self, head: Host) -> bool:
-        self._source = self._keeper()
-        silent = [host.name for host in self._machines if not (host.seen.reachable and host.seen.slurm is not None)]
-        if not self._source and silent:
-            reason = f"Slurm is set up once {some(silent)} can say whether there is a munge key already"
+        self._source = self._key_source()
+        unreachable = [
+            host.name for host in self._machines if not (host.seen.reachable and host.seen.slurm is not None)
+        ]
+        if not self._source and unreachable:
+            reason = f"Slurm is set up once {some(unreachable)} can say whether there is a munge key already"
             self._wait(head, Why.SLURM_KEY, reason)
-        return bool(self._source or not silent)
+        return bool(self._source or not unreachable)
 
     def _configure(
         self, host: Host, reason: str, after: Ids = (), slurmd: bool = False, texts: dict[str, str] | None = None
@@ -151,20 +153,20 @@ class SlurmSetup:
         source = head and self._source
         containers = head and self._slurm.containers
         server = head and f"{head.seen.address_of(head.node)}:{files.PORT}"
-        part = digest([slurmd, server, texts, containers, containers and self._draft.desired.shared_path])
+        part = digest([slurmd, server, texts, containers, containers and self._plan_state.desired.shared_path])
         had, failed = _setup(host), _seen(host).failed
         rekeyed = bool(source and had.key != _setup(source).key)
         if not host.seen.reachable or (had.digest == part and not rekeyed):
             return ()
         if failed and failed.digest == part:
-            again = failed.at + min(RETRY_AFTER, self._draft.desired.policy.max_backoff)
-            if self._draft.now < again:
+            again = failed.at + min(RETRY_AFTER, self._plan_state.desired.policy.max_backoff)
+            if self._plan_state.now < again:
                 why = f"setting up Slurm failed ({failed.message}); tried again at {clock(again)}"
-                self._script.waiting.append(Wait("node", host.name, Why.BACKOFF, why, again))
+                self._builder.waiting.append(Wait("node", host.name, Why.BACKOFF, why, again))
                 return ()
-        step = self._script.add(
+        step = self._builder.add(
             SlurmConfigure,
-            (*after, *(self._script.gates.get(host.name, ()) if not slurmd else ())),
+            (*after, *(self._builder.gates.get(host.name, ()) if not slurmd else ())),
             node=host.name,
             reason=reason or _reason(had, bool(texts), slurmd, rekeyed),
             controller=bool(texts),
@@ -182,16 +184,16 @@ class SlurmSetup:
         containers = self._slurm.containers
         for name in ("enroot", "pyxis") if containers else ():
             if not getattr(containers, name).sha256 and not all(_seen(host).containers for host in self._machines):
-                self._script.warnings.append(f"{name} will not be installed until slurm.{name}.sha256 has its digest")
+                self._builder.warnings.append(f"{name} will not be installed until slurm.{name}.sha256 has its digest")
 
     def _wait(self, host: Host, code: Why, reason: str) -> None:
         began = _setup(host).at
-        until = began + JOINING_TAKES if began and self._draft.now < began + JOINING_TAKES else None
-        self._script.waiting.append(Wait("node", host.name, code, reason, until if code is Why.NO_HARDWARE else None))
+        until = began + JOINING_TAKES if began and self._plan_state.now < began + JOINING_TAKES else None
+        self._builder.waiting.append(Wait("node", host.name, code, reason, until if code is Why.NO_HARDWARE else None))
 
 
 def _reason(had: Setup, controller: bool, slurmd: bool, rekeyed: bool) -> str:
-    part = " and ".join(name for name, runs in (("the controller", controller), ("slurmd", slurmd)) if runs)
+    part = " and ".join(name for name, runs in (("slurmctld", controller), ("slurmd", slurmd)) if runs)
     if (had.controller, had.slurmd) != (controller, slurmd):
         return f"it is to run {part}"
     if not had.digest:

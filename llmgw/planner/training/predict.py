@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from llmgw.model.desired import Desired
 from llmgw.model.plan import Cancel, Collect, Conclude, Initialize, Plan, Promote, Release, Train
-from llmgw.model.snapshot import FleetRecord, SeenNode
-from llmgw.model.training import Job, JobState, Run, Stage, Trainer
+from llmgw.model.snapshot import ClusterState, SeenNode
+from llmgw.model.training import Job, JobState, Run, SeenTrainer, Stage
 
 
 def started(job: Job, before: Run | None, parts: list[Train], commit: str | None, now: float) -> Run:
@@ -22,7 +22,7 @@ def started(job: Job, before: Run | None, parts: list[Train], commit: str | None
     )
 
 
-def record_after(desired: Desired, record: FleetRecord, plan: Plan, now: float) -> FleetRecord:
+def record_after(desired: Desired, record: ClusterState, plan: Plan, now: float) -> ClusterState:
     runs, served, collected = dict(record.runs), dict(record.served), set(record.collected)
     for step in plan.steps:
         if isinstance(step, Conclude):
@@ -37,9 +37,9 @@ def record_after(desired: Desired, record: FleetRecord, plan: Plan, now: float) 
     return replace(record, runs=runs, served=served, collected=tuple(sorted(collected)))
 
 
-def node_after(seen: SeenNode, plan: Plan, record: FleetRecord, now: float) -> SeenNode:
+def node_after(seen: SeenNode, plan: Plan, record: ClusterState, now: float) -> SeenNode:
     """Gangs are taken to have formed."""
-    trainers, shelf = {trainer.id: trainer for trainer in seen.trainers}, set(seen.shelf)
+    trainers, artifacts = {trainer.id: trainer for trainer in seen.trainers}, set(seen.artifacts)
     for step in plan.steps:
         if isinstance(step, Release | Initialize):
             for id, trainer in trainers.items():
@@ -49,11 +49,11 @@ def node_after(seen: SeenNode, plan: Plan, record: FleetRecord, now: float) -> S
             continue
         if isinstance(step, Train):
             own = {key: getattr(step, key) for key in ("job", "run", "attempt", "turn", "rank", "gpus", "share_mib")}
-            trainers[step.trainer] = Trainer(step.trainer, nodes=record.runs[step.run].nodes, since=now, **own)
+            trainers[step.trainer] = SeenTrainer(step.trainer, nodes=record.runs[step.run].nodes, since=now, **own)
         elif isinstance(step, Cancel):
             trainers[step.trainer] = replace(trainers[step.trainer], state=Stage.STOPPED, since=now)
         elif isinstance(step, Collect):
-            shelf.add(step.run)
+            artifacts.add(step.run)
     gone = {record.replica for record in plan.forget if record.node == seen.name}
     kept = tuple(trainer for trainer in trainers.values() if trainer.id not in gone)
-    return replace(seen, trainers=kept, shelf=tuple(sorted(shelf - gone)))
+    return replace(seen, trainers=kept, artifacts=tuple(sorted(artifacts - gone)))

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 
 from llmgw.model.desired import Desired
 from llmgw.model.snapshot import SeenNode, Snapshot
-from llmgw.model.training import Job, JobState, Progress, Run, Stage, Trainer
+from llmgw.model.training import Job, JobState, Progress, Run, SeenTrainer, Stage
 
-Placed = tuple[SeenNode, Trainer]
+Placed = tuple[SeenNode, SeenTrainer]
 
 
 @dataclass(eq=False)
-class Case:
+class RunState:
     id: str
     entry: Run
     job: Job | None = None  # None: the config does not ask for this run
@@ -51,9 +51,9 @@ class Case:
         return (JobState.RUNNING, "") if running else (JobState.STARTING, next(doing, ""))
 
 
-def cases(desired: Desired, snapshot: Snapshot) -> dict[str, Case]:
+def run_states(desired: Desired, snapshot: Snapshot) -> dict[str, RunState]:
     """By run. Where the record has lost one, its trainers and its artifact stand in."""
-    found = {id: Case(id, entry) for id, entry in snapshot.record.runs.items()}
+    found = {id: RunState(id, entry) for id, entry in snapshot.cluster_state.runs.items()}
     placed: dict[str, list[Placed]] = defaultdict(list)
     for node in snapshot.nodes:
         for trainer in node.trainers:
@@ -61,23 +61,23 @@ def cases(desired: Desired, snapshot: Snapshot) -> dict[str, Case]:
     for id, pairs in placed.items():
         node, latest = max(pairs, key=lambda pair: (pair[1].attempt, pair[1].turn))
         entry = Run(latest.job, JobState.STARTING, latest.attempt, latest.turn, nodes=latest.nodes or (node.name,))
-        case = found.setdefault(id, Case(id, entry))
-        if (latest.attempt, latest.turn) > (case.entry.attempt, case.entry.turn) and not case.entry.state.ended:
-            case.entry = entry
+        run = found.setdefault(id, RunState(id, entry))
+        if (latest.attempt, latest.turn) > (run.entry.attempt, run.entry.turn) and not run.entry.state.ended:
+            run.entry = entry
         for node, trainer in pairs:
-            own = trainer.turn == case.entry.turn and case.entry.nodes[trainer.rank :][:1] == (node.name,)
-            (case.own if own else case.strays).append((node, trainer))
+            own = trainer.turn == run.entry.turn and run.entry.nodes[trainer.rank :][:1] == (node.name,)
+            (run.own if own else run.strays).append((node, trainer))
     for job in desired.jobs:
-        found.setdefault(job.run, Case(job.run, Run(job.name))).job = job
+        found.setdefault(job.run, RunState(job.run, Run(job.name))).job = job
     for node in snapshot.nodes:
-        for item in node.shelf:
+        for item in node.artifacts:
             if item in found:
                 found[item].holders.append(node)
     return dict(sorted(found.items()))
 
 
-def passes(case: Case) -> bool:
+def passes(run: RunState) -> bool:
     """Whether its gate, if it has one, lets it be served."""
-    loss = case.progress and case.progress.held_out_loss
-    limit = case.job.max_loss if case.job else None
+    loss = run.progress and run.progress.held_out_loss
+    limit = run.job.max_loss if run.job else None
     return limit is None or (isinstance(loss, int | float) and loss <= limit)

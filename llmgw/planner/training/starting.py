@@ -4,53 +4,57 @@ from collections import Counter
 
 from llmgw.model.plan import Train, Wait, Why
 from llmgw.model.snapshot import Snapshot
+from llmgw.model.text import count
 from llmgw.model.training import Job, JobState, trainer_id
-from llmgw.model.words import count
-from llmgw.planner.board import Claim, Host, Spot, room_on
-from llmgw.planner.draft import Draft
+from llmgw.planner.board import Allocation, Host, Spot, room_on
+from llmgw.planner.draft import PlanState
 from llmgw.planner.explain import blocked, tally
-from llmgw.planner.training.runs import Case
+from llmgw.planner.training.runs import RunState
 
-_BUSY, _SILENT = "are training", "are unreachable"
+_BUSY, _UNREACHABLE = "are training", "are unreachable"
 
 
 class Starter:
-    def __init__(self, draft: Draft, snapshot: Snapshot) -> None:
-        self._draft, self._runs, self._snapshot = draft, draft.runs, snapshot
+    def __init__(self, plan_state: PlanState, snapshot: Snapshot) -> None:
+        self._plan_state, self._runs, self._snapshot = plan_state, plan_state.runs, snapshot
 
     def plan(self) -> None:
-        for job in self._draft.desired.jobs:
-            case = self._runs.cases[job.run]
-            concluded = self._runs.concluded.get(case.id)
-            if job.suspend and not case.standing[0].ended:
+        for job in self._plan_state.desired.jobs:
+            run = self._runs.runs[job.run]
+            concluded = self._runs.concluded.get(run.id)
+            if job.suspend and not run.standing[0].ended:
                 self._wait(job, Why.SUSPENDED, "it is suspended; it goes on from its checkpoint when that is taken out")
-            elif case.entry.state is JobState.QUEUED and not concluded:
-                self._consider(job, case)
+            elif run.entry.state is JobState.QUEUED and not concluded:
+                self._consider(job, run)
 
-    def _consider(self, job: Job, case: Case) -> None:
-        hosts, now = self._draft.board.host_named, self._draft.now
+    def _consider(self, job: Job, run: RunState) -> None:
+        hosts, now = self._plan_state.capacity.host_named, self._plan_state.now
         # Its last turn may still be writing a checkpoint, or may have one that cannot be fetched.
-        for node, trainer in case.strays:
+        for node, trainer in run.strays:
             host = hosts.get(node.name)
             if host and host.lost_at is not None and host.lost_at > now:
-                return self._wait(job, Why.UNREACHABLE, f"it last ran on {node.name}, which is silent", host.lost_at)
+                return self._wait(
+                    job, Why.UNREACHABLE, f"it last ran on {node.name}, which is unreachable", host.lost_at
+                )
             if node.reachable and trainer.live:
                 return self._wait(job, Why.NODE_BUSY, f"it is still stopping on {node.name}")
-        spots = self._place(job, case)
-        if spots and self._snapshot.record.partial:
-            self._wait(job, Why.UNREACHABLE, "no keeper of the fleet record answers, so it may have run already")
+        spots = self._place(job, run)
+        if spots and self._snapshot.cluster_state.partial:
+            self._wait(
+                job, Why.UNREACHABLE, "no node that stores the cluster state answers, so it may have run already"
+            )
         elif spots:
-            self._write(job, case, spots)
+            self._write(job, run, spots)
         return None
 
-    def _place(self, job: Job, case: Case) -> list[Spot]:
-        """The node of its last turn comes first, since that has its downloads. A job on the CPU avoids cards."""
-        board, causes = self._draft.board, Counter[str]()
+    def _place(self, job: Job, run: RunState) -> list[Spot]:
+        """The node of its last turn comes first, since that has its downloads. A job on the CPU avoids GPUs."""
+        capacity, causes = self._plan_state.capacity, Counter[str]()
         spots: list[Spot] = []
         hosts = sorted(
-            board.hosts, key=lambda h: (h.name not in case.entry.nodes, not job.cards and h.cpu_rank, h.order)
+            capacity.hosts, key=lambda h: (h.name not in run.entry.nodes, not job.gpu_count and h.cpu_rank, h.order)
         )
-        leaders = [board.host_named[job.node]] if job.node else hosts
+        leaders = [capacity.host_named[job.node]] if job.node else hosts
         leader = next((spot for host in leaders if not isinstance(spot := self._spot(job, host, 0), str)), None)
         for host in hosts if leader else leaders:
             if len(spots) + 1 == job.num_nodes and leader:
@@ -62,7 +66,11 @@ class Starter:
             return [leader, *spots]
         missing = job.num_nodes - len(spots) - 1 if leader else 1
         code = (
-            Why.NODE_BUSY if causes[_BUSY] >= missing else Why.UNREACHABLE if causes[_SILENT] >= missing else Why.NO_FIT
+            Why.NODE_BUSY
+            if causes[_BUSY] >= missing
+            else Why.UNREACHABLE
+            if causes[_UNREACHABLE] >= missing
+            else Why.NO_FIT
         )
         self._wait(job, code, self._explain(job, causes, len(spots) + 1 if leader else 0))
         return []
@@ -75,49 +83,54 @@ class Starter:
         if needs.cpu > seen.cpus or needs.memory_mib > seen.memory_mib:
             return "have too few CPUs" if needs.cpu > seen.cpus else "have too little memory"
         rooms = (
-            room_on(host, kind, job.cards, job.share_mib) for kind in sorted(host.by_kind, key=lambda k: k.humility)
+            room_on(host, kind, job.gpu_count, job.share_mib)
+            for kind in sorted(host.by_kind, key=lambda k: k.size_rank)
         )
-        slots = next(filter(None, rooms), ()) if job.cards else ()
-        large = sum(slot.usable and slot.capacity >= (job.share_mib or 1) for slot in host.slots.values()) >= job.cards
+        gpus = next(filter(None, rooms), ()) if job.gpu_count else ()
+        large = (
+            sum(gpu.usable and gpu.usable_mib >= (job.share_mib or 1) for gpu in host.gpus.values()) >= job.gpu_count
+        )
         if not large:
-            return "have too few such cards" if host.slots else "have no card"
+            return "have too few such GPUs" if host.gpus else "have no GPU"
         if host.name in self._runs.busy:
             return _BUSY
-        return (host, slots) if slots or not job.cards else "are full"
+        return (host, gpus) if gpus or not job.gpu_count else "are full"
 
     def _explain(self, job: Job, causes: Counter[str], found: int) -> str:
         needs = job.needs(0)
-        cards = (
-            f"{job.share_mib} MiB on {count(job.cards, 'card')}" if job.share_mib else count(job.cards, "whole card")
+        gpus = (
+            f"{job.share_mib} MiB on {count(job.gpu_count, 'GPU')}"
+            if job.share_mib
+            else count(job.gpu_count, "whole GPU")
         )
-        parts = [cards] * bool(job.cards) + [f"{needs.cpu:g} CPUs"] * bool(needs.cpu)
+        parts = [gpus] * bool(job.gpu_count) + [f"{needs.cpu:g} CPUs"] * bool(needs.cpu)
         parts += [f"{needs.memory_mib} MiB of memory"] * bool(needs.memory_mib)
         need = f"needs {' and '.join(parts) or 'a CPU'}"
         need += f" on each of {job.num_nodes} nodes" if job.num_nodes > 1 else f" on {job.node}" if job.node else ""
         causes["have room"] += found
         said = ", ".join(tally(number, cause) for cause, number in causes.most_common() if number)
-        host = self._draft.board.host_named.get(job.node or "")
+        host = self._plan_state.capacity.host_named.get(job.node or "")
         if host and host.name in self._runs.busy:
             said += f" {self._runs.busy[host.name]}" * said.endswith("training")
         elif host and causes["are full"] and not found:
-            said += f"; its {blocked(max(host.slots.values(), key=lambda slot: slot.free))}"
+            said += f"; its {blocked(max(host.gpus.values(), key=lambda gpu: gpu.free))}"
         return f"{need}: {said}"
 
-    def _write(self, job: Job, case: Case, spots: list[Spot]) -> None:
-        script, entry = self._draft.script, case.entry
-        claim = Claim(f"the job {job.name}", 0, job.share_mib, tuple(spots))
-        self._draft.board.book(claim)
+    def _write(self, job: Job, run: RunState, spots: list[Spot]) -> None:
+        builder, entry = self._plan_state.builder, run.entry
+        allocation = Allocation(f"the job {job.name}", 0, job.share_mib, tuple(spots))
+        self._plan_state.capacity.book(allocation)
         names = tuple(host.name for host, _ in spots)
-        after = (*script.room_for(claim), *(step for name in names for step in self._runs.stops.get(name, ())))
-        checkpoints = (f"{case.id}.checkpoint{turn}" for turn in range(entry.turn, 0, -1))
-        checkpoint = next((item for item in checkpoints if item in self._snapshot.shelved), None)
+        after = (*builder.room_for(allocation), *(step for name in names for step in self._runs.stops.get(name, ())))
+        checkpoints = (f"{run.id}.checkpoint{turn}" for turn in range(entry.turn, 0, -1))
+        checkpoint = next((item for item in checkpoints if item in self._snapshot.artifacts), None)
         reason = "resumes from its checkpoint" if checkpoint else "it is queued" if entry.at else "it has not run yet"
-        own = {"job": job.name, "run": case.id, "attempt": entry.attempt, "turn": entry.turn, "reason": reason}
-        for rank, (host, slots) in enumerate(spots):
-            gpus = tuple(slot.card.index for slot in slots)
-            where = {"node": host.name, "rank": rank, "gpus": gpus, "share_mib": job.share_mib}
-            script.add(Train, after, trainer=trainer_id(case.id, entry.turn), checkpoint=checkpoint, **where, **own)
+        own = {"job": job.name, "run": run.id, "attempt": entry.attempt, "turn": entry.turn, "reason": reason}
+        for rank, (host, gpus) in enumerate(spots):
+            indexes = tuple(gpu.seen.index for gpu in gpus)
+            where = {"node": host.name, "rank": rank, "gpus": indexes, "share_mib": job.share_mib}
+            builder.add(Train, after, trainer=trainer_id(run.id, entry.turn), checkpoint=checkpoint, **where, **own)
             self._runs.busy[host.name] = job.name
 
     def _wait(self, job: Job, code: Why, reason: str, until: float | None = None) -> None:
-        self._draft.script.waiting.append(Wait("job", job.name, code, reason, until))
+        self._plan_state.builder.waiting.append(Wait("job", job.name, code, reason, until))

@@ -1,0 +1,169 @@
+"""Folders of files that travel between nodes and the controller's store, in numbered pieces.
+
+An item counts only once it has its manifest, which has the digest of every piece. Until then it lies under a hidden
+name, and a transfer that was cut goes on from there.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import stat
+from contextlib import AbstractContextManager, suppress
+from itertools import islice
+from pathlib import Path
+
+from llmgw.agent import records
+from llmgw.agent.wire import Json, Refusal
+
+PIECE_BYTES = 2**20
+MOST_FILES = 100_000
+MANIFEST = ".llmgw.json"
+_OF_THE_CACHE = (MANIFEST, ".users")  # which a download has beside its files
+_ITEM = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
+
+
+def checksum(piece: bytes) -> str:
+    return hashlib.sha256(piece).hexdigest()
+
+
+def _remove(path: Path) -> None:
+    import shutil
+
+    shutil.rmtree(path, ignore_errors=True)
+
+
+def _inside(folder: Path, name: str) -> Path:
+    if name == MANIFEST or any(part in ("", ".", "..") for part in name.split("/")):
+        raise Refusal(f"{name!r} is no name for a file of an item")
+    return folder / name
+
+
+class ArtifactStore:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def path(self, item: str, staging: bool = False) -> Path:
+        if not _ITEM.fullmatch(item):
+            raise Refusal(f"{item!r} is no name for an item")
+        return self.folder / (f".{item}.part" if staging else item)
+
+    def items(self) -> list[str]:
+        """One that is a link into a shared folder is not looked into: a mount may hang."""
+        with suppress(FileNotFoundError):
+            return sorted(name for name in os.listdir(self.folder) if name[0] != ".")
+        return []
+
+    def manifest(self, item: str) -> Json:
+        """By file, its `size`, whether it is `executable`, and the digests of its `pieces`."""
+        found = records.read(self.path(item) / MANIFEST)
+        if not found:
+            raise Refusal(f"{item} is not here")
+        return dict(found["files"])
+
+    def piece(self, item: str, name: str, number: int) -> bytes:
+        with _inside(self.path(item), name).open("rb") as file:
+            return os.pread(file.fileno(), PIECE_BYTES, number * PIECE_BYTES)
+
+    def _locked(self) -> AbstractContextManager[None]:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        return records.locked(self.folder / ".lock")
+
+    def begin(self, item: str, manifest: Json) -> dict[str, int] | None:
+        """By file, the first piece that is needed. None: the item is here already."""
+        staging = self.path(item, staging=True)
+        with self._locked():
+            if self.path(item).exists():
+                return None
+            if (records.read(staging / MANIFEST) or {}).get("files") != manifest:
+                _remove(staging)
+                staging.mkdir()
+                records.write(staging / MANIFEST, {"files": manifest})
+            needed = {}
+            for name, file in manifest.items():
+                path = _inside(staging, name)
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.touch(0o755 if file["executable"] else 0o644)
+                needed[name] = max(0, (path.stat().st_size - 1) // PIECE_BYTES)  # the last may be torn
+            return needed
+
+    def put(self, item: str, name: str, number: int, piece: bytes, digest: str) -> None:
+        if checksum(piece) != digest:
+            raise Refusal(
+                f"piece {number} of {name} in {item} does not have its digest; the copy that it came from is damaged"
+            )
+        with self._locked():
+            if not self.path(item).exists():
+                with _inside(self.path(item, staging=True), name).open("r+b") as file:
+                    file.seek(number * PIECE_BYTES)
+                    file.write(piece)
+                    file.flush()
+                    os.fsync(file.fileno())
+
+    def finish(self, item: str) -> None:
+        staging = self.path(item, staging=True)
+        with self._locked():
+            if not self.path(item).exists():
+                files = (records.read(staging / MANIFEST) or {})["files"]
+                if any((staging / name).stat().st_size != file["size"] for name, file in files.items()):
+                    raise Refusal(f"{item} has not arrived whole")
+                staging.rename(self.path(item))
+
+    def seal(self, item: str, source: Path, extra: dict[str, bytes] | None = None, follow: bool = False) -> None:
+        """Copies in a file, or a folder's plain files. A job's links are left out: it may read less than this."""
+        staging, files = self.path(item, staging=True), {}
+        _remove(staging)
+        staging.mkdir(parents=True)
+        walked = (Path(top, name) for top, _, names in os.walk(source, followlinks=follow) for name in names)
+        found = list(islice(walked, MOST_FILES + 1)) if source.is_dir() else [source]
+        if len(found) > MOST_FILES:
+            raise Refusal(f"{source} has more than the limit of {MOST_FILES} files")
+        for path in sorted(found):
+            name = str(path.relative_to(source)) if path != source else path.name
+            real = path.resolve() if follow else path
+            if stat.S_ISREG(real.lstat().st_mode) and name.partition("/")[0] not in (*_OF_THE_CACHE, *(extra or ())):
+                files[name] = _copy(real, staging / name)
+        for name, data in (extra or {}).items():
+            (staging / name).write_bytes(data)
+            files[name] = described(data)
+        records.write(staging / MANIFEST, {"files": files})
+        with self._locked():
+            self.drop(item)
+            staging.rename(self.path(item))
+
+    def link(self, item: str, shared: Path) -> bool:
+        """To the item on a shelf that the nodes share. Says whether it is there."""
+        target = ArtifactStore(shared).path(item)
+        with self._locked():
+            if target.exists() and not self.path(item).exists():
+                self.path(item).unlink(missing_ok=True)
+                self.path(item).symlink_to(target)
+            return self.path(item).exists()
+
+    def drop(self, item: str) -> None:
+        path = self.path(item)
+        if path.is_symlink():
+            _remove(path.resolve())
+            path.unlink()
+        elif path.exists():
+            _remove(path.rename(path.with_name(f".{item}.{os.urandom(4).hex()}")))
+
+
+def described(data: bytes) -> Json:
+    pieces = [checksum(data[at : at + PIECE_BYTES]) for at in range(0, len(data), PIECE_BYTES)]
+    return {"size": len(data), "executable": data.startswith(b"#!"), "pieces": pieces}
+
+
+def _copy(source: Path, target: Path) -> Json:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    pieces = []
+    with open(os.open(source, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as read, target.open("wb") as written:
+        while piece := read.read(PIECE_BYTES):
+            written.write(piece)
+            pieces.append(checksum(piece))
+        written.flush()
+        os.fsync(written.fileno())
+        executable = bool(os.fstat(read.fileno()).st_mode & stat.S_IXUSR)
+        target.chmod(0o755 if executable else 0o644)
+        return {"size": written.tell(), "executable": executable, "pieces": pieces}

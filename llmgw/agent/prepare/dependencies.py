@@ -1,0 +1,53 @@
+"""Everything that a launch can mention. Nodes store launches, so a name and its arguments are a released format."""
+
+from __future__ import annotations
+
+import os
+import socket
+from typing import Any, Callable
+
+from llmgw.agent.prepare import conda, gguf, git, gpus, pypi, python, scratch, training, weights
+from llmgw.agent.prepare.context import Context
+from llmgw.agent.wire import Refusal
+
+
+def _ip(context: Context, host: Any) -> str:
+    name = context.resolve(host)
+    try:
+        return str(socket.getaddrinfo(name, None)[0][4][0])
+    except OSError as error:
+        raise Refusal(f"this node cannot resolve its address {name}: {error.strerror}") from None
+
+
+RESOLVERS: dict[str, Callable[..., object]] = {
+    # Its own address, key and ports by name, and those of the first part of a replica that spans nodes.
+    "own": lambda context, name: {**context.launch, **context.launch["ports"]}[name],
+    "head": lambda context, name: context.launch["head"][name],
+    "ip": _ip,
+    "variable": lambda context, name: os.environ.get(name, ""),
+    "expand": lambda context, path: os.path.expanduser(path),
+    "gpu_numbers": gpus.numbers,
+    "path": weights.on_node,
+    "hub": weights.from_hub,
+    "conda": conda.environment,
+    "pypi": pypi.unpacked,
+    "python": python.environment,
+    "git": git.checkout,
+    "scratch": scratch.furnished,
+    "kernels": scratch.kernel_cache,
+    "within": scratch.within,
+    "gguf": gguf.gguf,
+    "embedding_batch": gguf.embedding_batch,
+    "beside": gguf.beside,
+    "link": scratch.link,
+    "folder_of": lambda context, path: os.path.dirname(context.resolve(path)),
+    "shelf": training.artifact,
+    "workspace": training.workspace,
+    "python_of": training.python_of,
+    "installed_python": training.installed_python,
+    "overlay": training.overlay,
+    "revision": training.revision,
+    "interface": training.interface,
+    "lora_rank": training.lora_rank,
+    "lora_gguf": training.lora_gguf,
+}

@@ -1,0 +1,128 @@
+"""What a node reports of Slurm. Asking Slurm can take seconds, so a report uses the latest answer."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from contextlib import suppress
+from typing import TYPE_CHECKING, NoReturn
+
+from llmgw.agent import claims, records
+from llmgw.agent.home import Home
+from llmgw.agent.rules import SlurmNodeState
+from llmgw.agent.slurm import machine
+from llmgw.agent.wire import Json, Refusal
+
+if TYPE_CHECKING:
+    from llmgw.agent.slurm.client import Client
+
+# A thousand nodes ask one slurmctld, so only one that waits for something asks often.
+OFTEN, SELDOM = 1.5, 20.0
+_MARKS = ("drained", "offered_at", "reclaimed_at", "requeued_at", "reserved_from")
+
+
+class SlurmWatcher:
+    def __init__(self, home: Home) -> None:
+        self.home = home
+        self.interest: Json = {}  # from the config: its `name` in Slurm, Slurm's `bin`, and whether to see the `queue`
+        self._answer: Json = {}
+        self._was_doing = False
+        self._looking = threading.Lock()
+        self._woken = threading.Event()
+        self._path = home.records / "slurm.json"
+
+    @property
+    def marks(self) -> Json:
+        """The node remembers that it is Slurm's, since jobs do not stop coming when the config forgets it."""
+        return records.read(self._path) or {}
+
+    def mark(self, **changes: object) -> None:
+        marks = self.marks
+        if any(marks.get(key) != value for key, value in changes.items()):
+            records.write(self._path, {**marks, **changes})
+
+    def remember(self) -> None:
+        if self.interest.get("name"):
+            self.mark(name=self.interest["name"], bin=self.interest.get("bin"))
+
+    def forget(self) -> None:
+        self._path.unlink(missing_ok=True)
+
+    @property
+    def name(self) -> str | None:
+        state = machine.state(self.home.cluster)
+        return (state["name"] if state.get("slurmd") else None) or self.interest.get("name") or self.marks.get("name")
+
+    @property
+    def client(self) -> Client:
+        from llmgw.agent.slurm.client import Client
+
+        state = machine.state(self.home.cluster)
+        server = None if state.get("controller") else state.get("conf_server")
+        return Client(self.interest.get("bin") or self.marks.get("bin"), server)
+
+    @property
+    def slurmd_is_away(self) -> bool:
+        """By the latest look, and with no gate to drain the node before slurmd starts."""
+        return not self._answer.get("state") and not machine.JOINING.exists()
+
+    def look(self) -> SlurmNodeState:
+        with self._looking:
+            state = machine.state(self.home.cluster)
+            answer = self._node(state)
+            if state:
+                answer.update(setup=machine.setup(state), containers=machine.containers(state))
+                answer.update(hardware=state.get("hardware"))
+            if self.interest or state:
+                answer.update(hostname=os.uname().nodename.partition(".")[0])
+            if state.get("controller") or (self.interest.get("queue") and not state):
+                with suppress(Refusal):
+                    answer["queue"] = self.client.queue()
+            changed, self._answer = answer != self._answer, answer
+        if changed:
+            claims.notify_change(self.home)
+            self._woken.set()
+        return SlurmNodeState(answer.get("state"), answer.get("reason"), answer.get("jobs"))
+
+    def _node(self, state: Json) -> Json:
+        name, (slurmd, jobs) = self.name, machine.presence()
+        if not (slurmd or jobs):
+            return {"jobs": 0, "error": self._why_absent(state)}
+        if not name:
+            return {}
+        try:
+            answer = self.client.node(name)
+        except Refusal as refusal:
+            return {"jobs": jobs or None, "error": str(refusal)}
+        return {**answer, "jobs": max(answer["jobs"], jobs)}
+
+    def _why_absent(self, state: Json) -> str | None:
+        if machine.just_booted():
+            return None
+        if state.get("slurmd"):
+            young = time.time() < state["at"] + machine.PATIENCE and machine.JOINING.exists()
+            return None if young else f"slurmd is not running: {machine.stderr_tail('slurmd')}"
+        return "slurmd is not running" if self.interest.get("name") and not self.interest["managed"] else None
+
+    def report(self) -> Json | None:
+        """None: a Slurm runs here that this cluster has nothing to do with."""
+        marks, progress = self.marks, {}
+        if (self.home.records / "slurm-setup.json").exists():
+            from llmgw.agent.slurm.configure import status
+
+            progress = status(self.home)
+        if self._was_doing and "doing" not in progress:
+            self.look()  # or the report would have the end of a setup, and not what it has led to
+        self._was_doing = "doing" in progress
+        report = {**self._answer, **{key: marks.get(key) for key in _MARKS}, **progress}
+        return {key: value for key, value in report.items() if value is not None} or None
+
+    def watch(self) -> NoReturn:
+        while True:
+            self._woken.clear()
+            standing, answer = self.look(), self._answer
+            joining = answer.get("setup", {}).get("slurmd") and not answer.get("state")
+            waits = joining or not standing.known or (standing.busy and not standing.takes_jobs)
+            urgent = (waits and self.name) or "queue" in answer or self.interest.get("queue")
+            self._woken.wait(OFTEN if urgent else SELDOM)

@@ -1,0 +1,251 @@
+"""What is wrong with a node, and how to fix it."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+
+from llmgw.agent.wire import Json
+from llmgw.control.doctor.findings import Finding, Level
+from llmgw.control.doctor.trials import prove
+from llmgw.control.fleet.session import NodeSession
+from llmgw.control.secrets import MissingSecret, reveal_all
+from llmgw.model.desired import Desired, Profile
+from llmgw.model.errors import LlmgwError
+from llmgw.model.slurm import Slurm
+from llmgw.model.snapshot import SeenNode
+from llmgw.model.source import hub_source
+from llmgw.model.text import count, some
+from llmgw.planner.drivers import Drivers
+
+LOW_DISK, NO_DISK = 20e9, 2e9  # vLLM's environment alone takes most of the former
+SKEW = 2.0
+MOST_SOURCES = 20  # asked of the hub from each node
+
+
+def _judge(check: str, wrong: object, good: str, bad: str, fix: str, level: Level = Level.PROBLEM) -> Finding:
+    return Finding(check, level, bad, fix) if wrong else Finding(check, Level.OK, good)
+
+
+def examine(
+    desired: Desired, session: NodeSession, seen: SeenNode, trying: Callable[[str], None] | None = None
+) -> list[Finding]:
+    """With `trying`, which is told of the progress, it also tries each engine that the node would run."""
+    if not session.reachable:
+        return [_unreachable(session)]
+    findings = [
+        Finding(
+            "ssh",
+            Level.OK,
+            "it is this machine" if session.node.local else "the host key is known, and the login works",
+        )
+    ]
+    try:
+        findings += _inside(desired, session, seen)
+        if trying:
+            findings += prove(desired, session, seen, trying)
+    except MissingSecret as error:
+        findings.append(
+            Finding("secrets", Level.PROBLEM, str(error), "give this controller the secret, and run doctor again")
+        )
+    except LlmgwError as error:
+        findings.append(Finding("agent", Level.PROBLEM, str(error), "run doctor again, or raise ssh.timeout"))
+    return findings
+
+
+def _unreachable(session: NodeSession) -> Finding:
+    error, node = session.error, session.node
+    message, _, command = error.partition(", run: ")
+    causes = [
+        (
+            "host key",
+            "host key",
+            f"check the fingerprint on the machine itself, then run: {command}"
+            if command
+            else "give it a new host key",
+        ),
+        (
+            "refused the login",
+            "ssh",
+            f"put your public key on it, as with `ssh-copy-id {node.host}`, or set ssh.user and ssh.identity_file",
+        ),
+        (
+            "workdir",
+            "workdir",
+            "set workdir to a folder that the SSH user can write, and that no other node of this cluster has",
+        ),
+        ("Python", "python", "install Python 3.9 or later there, or name one with `python`"),
+        ("agent did not start", "python", "install Python 3.9 or later there, or name one with `python`"),
+    ]
+    usual = (
+        "ssh",
+        f"make `ssh {node.host}` work from here: see that it is up, and check its host, ssh.port and ~/.ssh/config",
+    )
+    check, fix = next(((check, fix) for words, check, fix in causes if words in error), usual)
+    return Finding(check, Level.PROBLEM, message, fix)
+
+
+def _inside(desired: Desired, session: NodeSession, seen: SeenNode) -> Iterator[Finding]:
+    node, link = session.node, session.require_link()
+    sent = time.time()
+    skew = session.ask_for_report(link).result()["now"] - (sent + time.time()) / 2
+    beyond = abs(skew) - (time.time() - sent) / 2
+    ahead = f"its clock is {abs(skew):.0f}s {'ahead of' if skew > 0 else 'behind'} this controller's"
+    yield _judge(
+        "clock",
+        beyond > SKEW,
+        "it agrees with this controller's",
+        ahead,
+        "run NTP on both, as with `timedatectl set-ntp true`",
+        Level.WARNING,
+    )
+    if not node.local:
+        fix = "set `AllowTcpForwarding local` in its sshd_config, with no restriction on the key; or gateway.direct"
+        needed = Level.WARNING if node.direct else Level.PROBLEM
+        allowed = link.pipe.forwards(node.ssh.timeout)  # type: ignore[attr-defined]
+        yield _judge(
+            "forwarding",
+            not allowed,
+            "its sshd forwards ports",
+            "its sshd forwards no ports, which the gateway needs",
+            fix,
+            needed,
+        )
+    yield from _gpus(desired, session, seen)
+    order = _order(desired, session, seen)
+    [facts] = link.submit("examine", order=order).chunks()
+    yield Finding("python", Level.OK, facts["python"])
+    yield from _machine(desired, order, facts)
+    yield from _weights(order, facts)
+
+
+def _gpus(desired: Desired, session: NodeSession, seen: SeenNode) -> Iterator[Finding]:
+    drivers, node = Drivers(desired), session.node
+    gpus = [gpu for gpu in seen.gpus if not node.excludes(gpu.index, gpu.uuid)]
+    unfit = sorted({reason for gpu in gpus for _, reason in drivers.unfit(node, seen, gpu)})
+    if seen.driver_error:
+        yield Finding(
+            "driver",
+            Level.PROBLEM,
+            seen.driver_error,
+            "see that `nvidia-smi` works there, and reboot after an update of the driver; "
+            "if it is only slow, run `nvidia-smi -pm 1` there or raise ssh.timeout",
+        )
+    if seconds := session.report.get("driver_seconds"):
+        slow = f"it took {seconds}s to come up, as it does without persistence mode"
+        yield Finding(
+            "driver", Level.WARNING, slow, "run nvidia-persistenced there, or `nvidia-smi -pm 1` at each boot"
+        )
+    for message, _, fix in (reason.partition(": ") for reason in unfit):
+        yield Finding("driver", Level.PROBLEM, message, fix)
+    for gpu in (gpu for gpu in gpus if gpu.error):
+        fix = f"turn MIG off or see to the GPU, or list {gpu.index} under gpus.exclude"
+        yield Finding("driver", Level.PROBLEM, f"GPU {gpu.index}: {gpu.error}", fix)
+    if not (seen.driver_error or unfit or any(gpu.error for gpu in gpus)):
+        yield Finding(
+            "driver",
+            Level.OK,
+            f"{count(len(gpus), 'GPU')}, CUDA {seen.cuda}"
+            if seen.cuda
+            else "it has no NVIDIA driver, and serves on its CPUs",
+        )
+
+
+def _order(desired: Desired, session: NodeSession, seen: SeenNode) -> Json:
+    """Only about the models that could land there."""
+    node, slurm = session.node, desired.slurm
+    models = [model for model in desired.models if node.matches(model.node_selector)]
+    profiles: list[Profile] = [
+        profile for model in models for profile in model.profiles if seen.gpus or not profile.need
+    ]
+    sources = {profile.source for profile in profiles} - set(seen.weights)
+    sources |= {job.base for job in desired.jobs if job.base and job.node in (None, node.name)} - set(seen.weights)
+    hubs = sorted(source for source in sources if hub_source(source))
+    asked = sources.difference(hubs[MOST_SOURCES:])
+    env = {name: value for profile in profiles for name, value in profile.env.items() if name.startswith("HF_")} | dict(
+        node.env
+    )
+    return {
+        "sources": {source: (hub := hub_source(source)) and asdict(hub) for source in sorted(asked)},
+        "programs": sorted({command[0] for profile in profiles if (command := profile.settings_on(node).command)}),
+        "env": {name: value for name, value in env.items() if isinstance(value, str)},
+        "secrets": reveal_all(env, desired.root),
+        "weights": session.weights,
+        "run_as": node.run_as,
+        "shared_path": desired.shared_path,
+        "cgroups": bool(slurm and slurm.managed and node.name in slurm.nodes and _uses_cgroups(slurm)),
+        "slurm": bool(slurm and slurm.managed and (node.name in slurm.nodes or node.name == slurm.controller)),
+    }
+
+
+def _uses_cgroups(slurm: Slurm) -> bool:
+    own = {key.lower(): value for key, value in slurm.settings.items()}
+    return any("cgroup" in own.get(key, "cgroup") for key in ("proctracktype", "taskplugin"))
+
+
+def _machine(desired: Desired, order: Json, facts: Json) -> Iterator[Finding]:
+    user, (folder, free) = facts["user"], min(facts["free_bytes"].items(), key=lambda item: item[1])
+    said, fix = f"{folder} has {free / 1e9:.1f} GB free", "free some, or point workdir or weights.path at a larger disk"
+    yield _judge("disk", free < LOW_DISK, said, said, fix, Level.PROBLEM if free < NO_DISK else Level.WARNING)
+    fix = f"add KillExcludeUsers={user} under [Login] in /etc/systemd/logind.conf, and restart systemd-logind"
+    yield _judge(
+        "logind",
+        facts["kills_at_logout"],
+        "engines outlive the SSH session",
+        "it would kill the engines when the SSH session ends",
+        fix,
+    )
+    if order["slurm"]:
+        fix = f"put `{user} ALL=(ALL) NOPASSWD: ALL` in /etc/sudoers.d/llmgw, or log in as root"
+        yield _judge(
+            "sudo",
+            not facts["root"],
+            f"{user} can set Slurm up",
+            f"{user} cannot set Slurm up: it has no passwordless sudo",
+            fix,
+        )
+    if order["cgroups"]:
+        fix = "set slurm.settings to {ProctrackType: proctrack/linuxproc, TaskPlugin: task/none}, and slurm.cgroup to "
+        fix += "{CgroupPlugin: cgroup/v1, CgroupAutomount: no}"
+        bad = "it has none that Slurm can write, so no job could start"
+        yield _judge("cgroups", not facts["cgroups"], "Slurm can hold jobs in them", bad, fix)
+    if order["run_as"]:
+        message, _, fix = (facts["run_as"] or "").partition("; ")
+        yield _judge(
+            "run_as",
+            message,
+            f"{order['run_as']} can run engines",
+            message,
+            fix or "make that user and log in as root, or take run_as out",
+        )
+    if order["programs"]:
+        fix = "install it there, or take engines.NAME.command out and llmgw installs one"
+        yield _judge(
+            "engines", facts["missing"], "their commands are there", f"{some(facts['missing'])} cannot be run", fix
+        )
+    if path := desired.shared_path:
+        yield _judge(
+            "shared_path",
+            not facts["shared"],
+            f"{path} can be written",
+            f"{user} cannot write {path}",
+            "mount it there, for that user to write",
+        )
+
+
+def _weights(order: Json, facts: Json) -> Iterator[Finding]:
+    for source, why in facts["unreached"].items():
+        message, _, advice = why.partition(": ") if why.startswith("the hub answers") else (why, "", "")
+        usual = "set HTTPS_PROXY, SSL_CERT_FILE or HF_ENDPOINT under env, or let it through the firewall"
+        fix = advice or (
+            usual
+            if hub_source(source)
+            else "put the weights there, or keep the model off this node with a node_selector"
+        )
+        yield Finding("weights", Level.PROBLEM, message if advice or source in why else f"{source}: {why}", fix)
+    if not facts["unreached"]:
+        asked = len(order["sources"])
+        yield Finding(
+            "weights",
+            Level.OK,
+            f"it reaches the {count(asked, 'source')} asked for" if asked else "it needs none that it lacks",
+        )

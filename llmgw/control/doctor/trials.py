@@ -1,0 +1,136 @@
+"""`llmgw doctor --engines`: which engines a node would run, and what a trial of each finds."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, replace
+
+from llmgw.agent.rules import SlurmNodeState
+from llmgw.agent.wire import Json
+from llmgw.control import launch as launches
+from llmgw.control.doctor.diagnosis import diagnose
+from llmgw.control.doctor.findings import Finding, Level
+from llmgw.control.fleet.session import NodeSession
+from llmgw.control.secrets import reveal_all
+from llmgw.engines import ENGINES
+from llmgw.engines.base import Placed
+from llmgw.engines.trial import TINY_MODEL, TRIAL_MIB
+from llmgw.model.desired import Desired, Node
+from llmgw.model.digest import digest
+from llmgw.model.gpus import gpu_class_of
+from llmgw.model.plan import Start
+from llmgw.model.snapshot import SeenGpu, SeenNode
+from llmgw.planner.drivers import usable_gpus
+from llmgw.transport.link import Refused
+
+MODEL = "trial"
+_PASSED = {
+    "imports": "it is installed, and loads",
+    "gpu": "it sees the GPU that it is given",
+    "kernels": "it builds its kernels",
+    "answer": "it starts and answers",
+}
+_FAILED = {
+    "install": "it cannot be installed",
+    "imports": "it does not load",
+    "gpu": "it cannot use its GPU",
+    "kernels": "it cannot build its kernels",
+    "model": "its tiny model cannot be prepared",
+    "start": "it does not start",
+    "answer": "it does not answer as it should",
+}
+
+
+def prove(desired: Desired, session: NodeSession, seen: SeenNode, tell: Callable[[str], None]) -> Iterator[Finding]:
+    trials = _trials(desired, session.node, seen)
+    if not trials:
+        yield Finding("engines", Level.OK, "no model of the catalog can run here, so no engine was tried")
+    for placed in trials:
+        engine, title = ENGINES[placed.profile.engine], _title(placed)
+        if placed.gpus or engine.installs_for_cpu or placed.settings.command:
+            findings = _run(desired, session, seen, placed, tell)
+        else:
+            fix = f'add "gpu: {{}}" to its profile, or set engines.{engine.name}.command'
+            findings = iter([Finding("", Level.PROBLEM, "the build that llmgw installs needs a GPU", fix)])
+        yield from (replace(found, check=engine.name, message=f"{title}: {found.message}") for found in findings)
+
+
+def _trials(desired: Desired, node: Node, seen: SeenNode) -> list[Placed]:
+    """One for each copy of an engine and each class of GPU that it would run on, on the GPU with the most room."""
+    found: dict[object, Placed] = {}
+    for profile in (p for model in desired.models if node.matches(model.node_selector) for p in model.profiles):
+        usable = sorted(usable_gpus(profile, node, seen), key=lambda gpu: -_free_mib(node, seen, gpu))
+        for gpus in [(gpu,) for gpu in usable] if profile.need else [()]:
+            tiny = replace(ENGINES[profile.engine].trial_profile(profile), start_timeout=profile.start_timeout)
+            placed = Placed(MODEL, tiny, node, gpus, policy=desired.policy, cuda=seen.cuda, arch=seen.arch)
+            found.setdefault(_identity(placed), placed)
+    return list(found.values())
+
+
+def _identity(placed: Placed) -> str:
+    custom_nodes = placed.profile.workflow and placed.profile.workflow.nodes
+    return f"{placed.profile.engine}-{digest([_title(placed), placed.settings, custom_nodes])}"
+
+
+def _title(placed: Placed) -> str:
+    settings = placed.settings
+    copy = settings.command[0] if settings.command else ENGINES[placed.profile.engine].version(settings)
+    where = gpu_class_of(placed.gpus[0].name, placed.gpus[0].memory_mib) if placed.gpus else "the CPU"
+    return f"{copy} on {where}"
+
+
+def _free_mib(node: Node, seen: SeenNode, gpu: SeenGpu) -> int:
+    """None is free on a node where Slurm runs jobs, or may start one."""
+    slurm = seen.slurm
+    if slurm and slurm.state and not SlurmNodeState(slurm.state, slurm.reason, slurm.jobs).free:
+        return 0
+    holders = [(one.gpus, one.share_mib) for one in seen.replicas if one.live]
+    holders += [(one.gpus, one.share_mib) for one in seen.trainers if one.live]
+    booked = sum(share or gpu.memory_mib for gpus, share in holders if gpu.index in gpus)
+    return gpu.memory_mib - gpu.foreign_mib - node.reserve_mib - booked
+
+
+def _run(
+    desired: Desired, session: NodeSession, seen: SeenNode, placed: Placed, tell: Callable[[str], None]
+) -> Iterator[Finding]:
+    has_room = all(_free_mib(session.node, seen, gpu) >= TRIAL_MIB for gpu in placed.gpus)
+    launch = _launch(placed, has_room) | {"weights": session.weights, "address": None}
+    secrets = reveal_all(launches.secrets_of(launch), desired.root)
+    try:
+        for chunk in session.require_link().submit("trial", launch=launch, secrets=secrets).chunks():
+            if "doing" in chunk:
+                tell(f"{placed.profile.engine} {_title(placed)}: {chunk['doing']}")
+            for stage, result in sorted(chunk.get("stages", {}).items(), key=lambda item: [*_FAILED].index(item[0])):
+                yield _finding(placed, stage, result, chunk["log"])
+    except Refused as refusal:
+        yield Finding("", Level.PROBLEM, f"its trial cannot begin: {refusal}", "see to that, and run doctor again")
+    if not has_room:
+        message = f"it was not started, since no such GPU has {TRIAL_MIB} MiB free of replicas, jobs and Slurm"
+        yield Finding("", Level.WARNING, message, f"run this again after `llmgw node drain {session.name}`")
+
+
+def _launch(placed: Placed, has_room: bool) -> Json:
+    """With no room on a GPU, it does only what needs none."""
+    engine, profile = ENGINES[placed.profile.engine], placed.profile
+    gpus = tuple(gpu.index for gpu in placed.gpus)
+    about = {"model": MODEL, "profile": profile.name, "source": profile.source, "share_mib": profile.share_mib}
+    step = Start(id=1, node=placed.node.name, reason="", replica=_identity(placed), gpus=gpus, **about)  # type: ignore[arg-type]
+    launch = launches.launch(step, placed)
+    checks = {} if placed.settings.command else engine.trial_checks(placed)
+    if not has_room:
+        checks.pop("gpu", None)
+        launch["cards"], launch["command"]["env"]["CUDA_VISIBLE_DEVICES"] = [], ""
+    exchanges = [asdict(exchange) for exchange in engine.trial_exchanges(MODEL)] if has_room else []
+    return launch | {"trial": {"checks": checks, "exchanges": exchanges}}
+
+
+def _finding(placed: Placed, stage: str, result: Json, log: str) -> Finding:
+    if "error" in result:
+        cause, fix = diagnose(placed, result["error"], result["lines"], result.get("cause"))
+        if stage == "model" and result["cause"] == "download" and not result["error"].startswith("installing"):
+            # A site that keeps its weights on the nodes need not reach the hub.
+            return Finding("", Level.WARNING, f"it was not started, since {TINY_MODEL} is out of reach: {cause}", fix)
+        return Finding("", Level.PROBLEM, f"{_FAILED[stage]}: {cause}", f"{fix} (its log on the node: {log})")
+    given, held = {gpu.uuid for gpu in placed.gpus}, result.get("held", {})
+    if strays := sorted(set(held) - given):
+        message = f"it was given {', '.join(given) or 'no GPU'}, and uses {', '.join(strays)}"
+        return Finding("", Level.PROBLEM, message, "let its command keep CUDA_VISIBLE_DEVICES and CUDA_DEVICE_ORDER")
+    return Finding("", Level.OK, _PASSED[stage] + (f", with {sum(held.values())} MiB on its GPU" if held else ""))

@@ -1,0 +1,96 @@
+"""Reaching a replica's engine through its node's link."""
+
+import base64
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from llmgw.control.fleet.connections import Fleet
+from llmgw.control.fleet.session import NodeSession
+from llmgw.engines import ENGINES
+from llmgw.model.desired import Desired, Model
+from llmgw.model.errors import LlmgwError
+from llmgw.model.text import did_you_mean, some
+
+ANSWER_TIMEOUT = 600.0
+
+
+def find_model(desired: Desired, name: str) -> Model:
+    names = {alias: model for model in desired.models for alias in (model.name, *model.aliases)}
+    if name not in names:
+        hint = did_you_mean(name, names) or f"it has {some(list(desired.model_named), 8) or 'none'}"
+        raise LlmgwError(f'the catalog has no model named "{name}"; {hint}')
+    return names[name]
+
+
+@dataclass(frozen=True)
+class EngineClient:
+    session: NodeSession
+    replica: str
+    profile: str
+    adapters: Mapping[str, str]
+
+    def addressed(self, model: str, adapter: str | None) -> dict[str, Any]:
+        if not self.adapters:
+            return {"model": model}
+        engine = ENGINES[self.session.require_link().call("launch", id=self.replica)["engine"]]
+        return engine.addressed(model, adapter, self.adapters)
+
+    def request(self, method: str, path: str, body: bytes = b"", kind: str = "application/json") -> Iterator[bytes]:
+        """The answer as it comes. Raises unless its status is 200."""
+        call = self.session.require_link().submit(
+            "http",
+            id=self.replica,
+            method=method,
+            path=path,
+            headers={"Content-Type": kind},
+            body=base64.b64encode(body).decode(),
+            timeout=ANSWER_TIMEOUT,
+        )
+        chunks = call.chunks()
+        status = next(chunks)
+        data = (base64.b64decode(chunk) for chunk in chunks)
+        if status != 200:
+            raise LlmgwError(f"{self.replica} answers {status}: {b''.join(data).decode(errors='replace')[:2000]}")
+        return data
+
+    def json(self, method: str, path: str, body: Any = None) -> Any:
+        answer = b"".join(self.request(method, path, b"" if body is None else json.dumps(body).encode()))
+        try:
+            return json.loads(answer)
+        except ValueError:
+            raise LlmgwError(f"the answer of {self.replica} to {path} is not JSON") from None
+
+    def chat(self, request: dict[str, Any]) -> Iterator[str]:
+        """The pieces of the answer. Raises if the stream ends before the answer has."""
+        pending = b""
+        for data in self.request("POST", "/v1/chat/completions", json.dumps({**request, "stream": True}).encode()):
+            *lines, pending = (pending + data).split(b"\n")
+            for payload in (line[5:].strip() for line in lines if line.startswith(b"data:")):
+                if payload == b"[DONE]":
+                    return
+                event = json.loads(payload)
+                if "error" in event:
+                    raise LlmgwError(f"{self.replica} failed: {event['error']}")
+                yield from (target["delta"].get("content") or "" for target in event["choices"])
+        raise LlmgwError(f"{self.replica} broke off its answer")
+
+
+def ready_engine(fleet: Fleet, model: Model, adapter: str | None = None) -> EngineClient:
+    ready = [(m, view) for m in fleet.reachable() for view in m.serving() if view["model"] == model.name]
+    for session, view in ready:
+        if not adapter or adapter in view.get("adapters", ()):
+            return EngineClient(session, view["id"], view["profile"], view.get("adapters", {}))
+    if ready:
+        served = sorted({name for _, view in ready for name in view.get("adapters", ())})
+        hint = did_you_mean(adapter or "", served) or "see `llmgw train list`, and apply once the job is done"
+        raise LlmgwError(f'no replica of {model.name} serves an adapter named "{adapter}"; {hint}')
+    views = [(m, view) for m in fleet.reachable() for view in m.report["replicas"] if view["model"] == model.name]
+    notes = [f"{v['id']} on {m.name} is {v['state']} ({v['message'] or 'no message'})" for m, v in views]
+    notes += [
+        f"{session.name} is unreachable ({session.error})"
+        for session in fleet.sessions.values()
+        if not session.reachable
+    ]
+    raise LlmgwError(f"{model.name} has no ready replica: {some(notes) or 'none is started; see `llmgw plan`'}")

@@ -1,0 +1,188 @@
+"""Links to all of a cluster's nodes, made in parallel and kept alive."""
+
+import resource
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, Self
+
+from llmgw.agent.wire import Json
+from llmgw.control.fleet.session import NodeSession
+from llmgw.model.desired import Desired, Node
+from llmgw.model.errors import LlmgwError
+from llmgw.transport.dial import Dialer
+from llmgw.transport.link import Call, Link, Refused
+from llmgw.transport.pipe import Unreachable
+
+PINGS_PER_LEASE = 3
+LONGEST_REDIAL = 30.0
+_DIALS_AT_A_TIME = 50  # each may wait a moment for its turn, and the heartbeat must not
+
+
+class Fleet:
+    def __init__(self, desired: Desired, *, watch: bool = False, dialer: Dialer | None = None) -> None:
+        """With `watch`, agents push their changes. As a context manager it also keeps its own heartbeat."""
+        self.desired = desired
+        self.dialer = dialer or Dialer()
+        self.changed = threading.Event()
+        self.sessions: dict[str, NodeSession] = {}
+        self.leased: set[Link] = set()  # the links whose pings renew a lease
+        self._watch = watch
+        self._closed = threading.Event()
+        self._attaching = threading.Lock()
+        self._pinged_at = time.monotonic()
+        self.configure(desired)
+        with suppress(ValueError, OSError):  # a thousand nodes need more than the usual 1024 descriptors
+            hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+    def __enter__(self) -> Self:
+        def keep_alive() -> None:
+            while not self._closed.wait(0.25):
+                self.heartbeat()
+
+        threading.Thread(target=keep_alive, daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._closed.set()
+        for session in self.sessions.values():
+            if session.link:
+                session.link.close()
+        self.dialer.close()
+
+    def reachable(self) -> list[NodeSession]:
+        return [session for session in list(self.sessions.values()) if session.reachable]
+
+    @property
+    def changes(self) -> int:
+        """Rises with every change that could alter a plan."""
+        return sum(session.changes for session in list(self.sessions.values()))
+
+    def configure(self, desired: Desired) -> None:
+        """Follows a new list of nodes. A link is kept unless the way to its node has changed."""
+        self.desired, changed = desired, []
+        for name, session in list(self.sessions.items()):
+            node = desired.node_named.get(name)
+            if node and _connection_settings(node) == _connection_settings(session.node):
+                session.node = node
+            elif (link := self.sessions.pop(name).link) is not None:
+                link.close("its settings changed")
+        for node in desired.nodes:
+            if node.name not in self.sessions:
+                self.sessions[node.name] = NodeSession(node, self.changed.set)
+            session, slurm = self.sessions[node.name], _slurm_watch(desired, node.name)
+            changed += [session] if slurm != session.slurm else []
+            session.slurm = slurm
+        self.refresh(changed)
+
+    def connect(self) -> None:
+        """Tries every node that has no link. However many hang, together they cost one time-out."""
+        for wait in [self._start_dialling(session) for session in self.sessions.values() if not session.reachable]:
+            wait()
+        if rivals := self.rivals():
+            raise LlmgwError(rivals)
+
+    def rivals(self) -> str:
+        return "\n".join(f"{session.name}: {session.error}" for session in self.sessions.values() if session.rival)
+
+    def redial(self) -> None:
+        """Like `connect`, but it does not wait, and leaves a node alone for longer after each miss."""
+        now, due = time.monotonic(), []
+        for session in self.sessions.values():
+            pause = min(2 ** (session.misses - 1), LONGEST_REDIAL) if session.misses else 0
+            if session.reachable and now >= session.dialled_at + LONGEST_REDIAL:
+                session.misses = 0
+            elif not session.reachable and not session.dialling and now >= session.dialled_at + pause:
+                due.append(session)
+        for session in sorted(due, key=lambda session: session.dialled_at)[:_DIALS_AT_A_TIME]:
+            self._start_dialling(session)
+
+    def _start_dialling(self, session: NodeSession) -> Callable[[], None]:
+        session.dialling, session.misses = True, min(session.misses + 1, 16)
+
+        def dial() -> None:
+            try:
+                self._dial(session)
+            except (Unreachable, Refused) as error:
+                session.error, session.rival = str(error), getattr(error, "code", "") == "rival"
+            finally:
+                session.dialled_at, session.tried, session.dialling = time.monotonic(), True, False
+                session.note_change()
+
+        return self.dialer.in_background(dial)
+
+    def _dial(self, session: NodeSession) -> None:
+        link, asked = self.dialer.dial(self.desired.name, session.node), session.slurm
+        try:
+            report = session.ask_for_report(link).result()
+            with self._attaching:
+                twin = next((m for m in self.reachable() if m.link and m.link.identity == link.identity), None)
+                if twin:
+                    raise Refused(f"it is the same machine and workdir as {twin.name}; remove one of them", "rival")
+                if self.sessions.get(session.name) is not session:
+                    raise Unreachable("its settings changed")
+                session.attach(link, report)
+            if self._watch:
+                link.call("watch")
+        except (Unreachable, Refused) as error:
+            link.close(str(error))
+            raise
+        if asked != session.slurm:
+            self.refresh([session])
+
+    def ask(self, sessions: Iterable[NodeSession], op: str, **args: Any) -> Iterator[tuple[NodeSession, Any]]:
+        """Each member's result, or its refusal. One that does not answer loses its link, and is left out."""
+        return answers([(session, session.link.submit(op, **args)) for session in sessions if session.link])
+
+    def refresh(self, sessions: Iterable[NodeSession] | None = None) -> None:
+        chosen = self.sessions.values() if sessions is None else sessions
+        calls = [
+            (session, session.ask_for_report(session.link)) for session in chosen if session.link and session.reachable
+        ]
+        for session, report in answers(calls):
+            if isinstance(report, Refused):
+                session.require_link().close(str(report))
+            else:
+                session.receive(report)
+
+    def heartbeat(self) -> None:
+        """Never waits. It drops the links whose last ping is overdue, and pings again when that is due."""
+        due = time.monotonic() >= self._pinged_at + self.desired.policy.lease_timeout / PINGS_PER_LEASE
+        if due:
+            self._pinged_at = time.monotonic()
+        for session in self.reachable():
+            if session.ping and session.ping.done:
+                # A refusal means that the lease is gone, which the node's next report shows too.
+                list(answers([(session, session.ping)]))
+                session.ping = None
+            if due and session.link and not session.ping:
+                session.ping = session.link.submit("ping", renew=session.link in self.leased)
+
+
+def _slurm_watch(desired: Desired, node: str) -> Json:
+    """What its agent is to look at in Slurm. The queue is watched by the controller, or else by two of the pool."""
+    slurm = desired.slurm
+    if not slurm or (node not in slurm.nodes and node != slurm.controller):
+        return {}
+    queue_watchers = (slurm.controller,) if slurm.controller else slurm.pool[:2]
+    queue = bool(slurm.pool and not slurm.managed and node in queue_watchers)
+    return {"name": slurm.nodes.get(node), "managed": slurm.managed, "bin": slurm.bin, "queue": queue}
+
+
+def _connection_settings(node: Node) -> object:
+    """Key files are left out: those in the repo have a new path at every commit."""
+    ssh = replace(node.ssh, identity_file=None, known_hosts=None, config_file=None)
+    return node.host, node.local, node.workdir, node.python, node.weights.path, ssh
+
+
+def answers(calls: Iterable[tuple[NodeSession, Call]]) -> Iterator[tuple[NodeSession, Any]]:
+    for session, call in calls:
+        try:
+            yield session, call.result()
+        except Refused as refusal:
+            yield session, refusal
+        except Unreachable:
+            continue

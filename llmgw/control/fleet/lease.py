@@ -1,0 +1,82 @@
+"""The controller's side of the lease: one writer, fenced by an epoch."""
+
+import getpass
+import os
+import socket
+import time
+import uuid
+from typing import Self
+
+from llmgw.control.fleet.connections import Fleet
+from llmgw.control.fleet.session import NodeSession
+from llmgw.model.errors import LlmgwError
+from llmgw.transport.link import Refused
+
+
+class Held(LlmgwError):
+    """Another controller holds the fleet."""
+
+
+def whoami() -> str:
+    return f"{getpass.getuser()}@{socket.gethostname()}"
+
+
+def holder_of(fleet: Fleet, other_than: str = "") -> str | None:
+    holders = (session.report["lease"]["holder"] for session in fleet.reachable())
+    return next((holder["name"] for holder in holders if holder and holder["id"] != other_than), None)
+
+
+class Lease:
+    def __init__(self, fleet: Fleet, command: str) -> None:
+        self.epoch = 0  # 0: it is not held
+        self.taken_at = 0.0
+        self.holder = {"id": uuid.uuid4().hex, "name": f"`llmgw {command}` of {whoami()} (pid {os.getpid()})"}
+        self._fleet = fleet
+
+    def __enter__(self) -> Self:
+        self.take()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+    @property
+    def intact(self) -> bool:
+        """Whether every node on which it was taken still says so."""
+        leased = (session for session in self._fleet.reachable() if session.link in self._fleet.leased)
+        return all(session.report["lease"] == {"epoch": self.epoch, "holder": self.holder} for session in leased)
+
+    def take(self) -> None:
+        """On every reachable node that does not have it yet. Raises Held, having let go of all.
+
+        A controller that holds nothing never takes a live lease. One that holds a part of the fleet meets the holder
+        of the rest as a partition heals, and then the higher epoch wins.
+        """
+        fleet, outrank = self._fleet, bool(self.epoch)
+        fleet.leased = {link for link in fleet.leased if not link.closed}
+        sessions = [session for session in fleet.reachable() if session.link not in fleet.leased]
+        if sessions and not self.epoch:
+            self.epoch = 1 + max(session.report["lease"]["epoch"] for session in sessions)
+            self.taken_at = time.monotonic()
+        terms = {"epoch": self.epoch, "holder": self.holder, "ttl": fleet.desired.policy.lease_timeout}
+        # One node first: of two controllers that start together, one then gets all instead of each getting half.
+        for batch in sessions[:1], sessions[1:]:
+            refusals = [self._note(*answer) for answer in fleet.ask(batch, "take_lease", outrank=outrank, **terms)]
+            if refusal := next(filter(None, refusals), None):
+                self.release()
+                raise Held(f"{refusal}. Wait for it, end it, or pause a running controller with `llmgw pause`")
+
+    def _note(self, session: NodeSession, answer: object) -> Refused | None:
+        assert session.link
+        if isinstance(answer, dict):
+            session.receive(answer)
+            self._fleet.leased.add(session.link)
+        elif isinstance(answer, Refused) and answer.code in ("held", "fenced"):
+            return answer
+        else:
+            session.link.close(f"the lease cannot be taken: {answer}")
+        return None
+
+    def release(self) -> None:
+        held, self._fleet.leased, self.epoch = self._fleet.leased, set(), 0
+        list(self._fleet.ask([session for session in self._fleet.reachable() if session.link in held], "release_lease"))

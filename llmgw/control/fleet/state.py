@@ -1,0 +1,152 @@
+"""The cluster state: what must outlive any one node, copied to a few keepers.
+
+| key                      | value                                         | the entry that wins                |
+|--------------------------|-----------------------------------------------|------------------------------------|
+| `node/<name>`            | what was last seen of the node                | the later sighting                 |
+| `silence/<name>`         | when it was first missed, after that sighting | the later sighting, then the first |
+| `refused/<node>/<id>`    | a start that the node would not take          | the later                          |
+| `attempted`, `applied`   | a revision, and who went by it                | the later fetched                  |
+| `fetched`                | the controller's newest, and what is wrong with it  | the later                          |
+| `pause`, `drain/<node>`, | an operator's request; null once withdrawn    | the later                          |
+| `retry/<model>`,         |                                               |                                    |
+| `approved/<revision>`,   |                                               |                                    |
+| `revoked/<key's hash>`   |                                               |                                    |
+| `demand/<model>/<who>`   | one gateway's demand                          | the later                          |
+| `run/<run>`              | a job's state, nodes and result               | the later attempt, then the first  |
+|                          |                                               | ending, then the later turn        |
+| `served/<job>`,          | the run whose adapter is served; that a store | the later                          |
+| `collected/<run>`        | has had the artifact                          |                                    |
+| `plan/<id>`              | when a saved plan was applied                 | the later                          |
+
+Keys that this release does not know are kept and passed on.
+"""
+
+import hashlib
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from llmgw.agent.cluster_state import newer
+from llmgw.agent.wire import Json
+from llmgw.control.fleet.connections import Fleet, answers
+from llmgw.control.fleet.lease import whoami
+from llmgw.control.fleet.session import NodeSession
+from llmgw.model.codec import decode, encode
+from llmgw.model.desired import Desired
+from llmgw.model.digest import revision
+from llmgw.model.errors import LlmgwError
+from llmgw.model.snapshot import ClusterState, Fetched, Request, Revision
+from llmgw.model.training import JobState, Run
+
+KEPT_FOR = 30 * 86400.0  # how long an entry that nobody renews is kept
+
+
+class ReplicatedState:
+    def __init__(self, fleet: Fleet) -> None:
+        self.entries: Json = {}
+        self._fleet = fleet
+        self._copies: dict[NodeSession, tuple[str | None, Json]] = {}  # what each node is known to have, with its stamp
+
+    def get(self, key: str) -> Any:
+        return self.entries.get(key, {}).get("value")
+
+    def under(self, prefix: str) -> Iterator[tuple[str, Any]]:
+        keys = sorted(key for key in self.entries if key.startswith(f"{prefix}/"))
+        return ((key.partition("/")[2], self.get(key)) for key in keys if self.get(key) is not None)
+
+    def put(self, key: str, value: Any, rank: list[float] | None = None, *, lasting: bool = False) -> None:
+        """With no rank, it outranks the entry that it replaces, even if that came from a clock that is ahead."""
+        now = round(time.time(), 3)
+        rank = rank or [max(now, self.entries.get(key, {"rank": [0]})["rank"][0] + 0.001)]
+        entry = {"rank": rank, "value": value} | ({} if lasting else {"expires": now + KEPT_FOR})
+        self.entries |= newer({key: entry}, self.entries)
+
+    def note(self, key: str, desired: Desired, newest_at: float | None = None) -> None:
+        """As `attempted` or `applied`. It ranks by when the revision was last known to be the newest; by default now.
+
+        So a controller that takes up an old fetch on its side of a partition does not outrank the other side's.
+        """
+        name, now = revision(desired), round(time.time(), 3)
+        if (self.get(key) or {}).get("revision") != name:
+            value = Revision(name, now, whoami(), desired.commit.subject[:200] if desired.commit else "")
+            before = self.entries.get(key, {"rank": [0]})["rank"][0]
+            self.put(key, encode(value), [max(now if newest_at is None else newest_at, before + 0.001)], lasting=True)
+
+    def note_fetched(self, fetched: Fetched) -> None:
+        value = {key: text[:2000] for key, text in encode(fetched).items()}
+        if value != self.get("fetched"):
+            self.put("fetched", value, lasting=True)
+
+    def note_run(self, id: str, run: Run) -> bool:
+        """Says whether the entry stands."""
+        begun = run.state is not JobState.QUEUED
+        rank = [run.attempt, 1, -time.time()] if run.state.ended else [run.attempt, 0, run.turn, begun, -time.time()]
+        self.put(f"run/{id}", encode(run), rank, lasting=True)
+        self._write_or_raise()
+        return bool(self.entries[f"run/{id}"]["rank"] == rank)
+
+    def put_lasting(self, key: str, value: object) -> None:
+        self.put(key, value, lasting=True)
+        self._write_or_raise()
+
+    def request(self, key: str, reason: str = "") -> None:
+        lasting = key.partition("/")[0] in ("pause", "drain", "revoked")
+        self.put(key, encode(Request(round(time.time(), 3), whoami(), reason[:500])), lasting=lasting)
+        self._write_or_raise()
+
+    def withdraw(self, key: str) -> None:
+        """Lasting, or a keeper that was away for long would bring the request back."""
+        self.put_lasting(key, None)
+
+    def view(self) -> ClusterState:
+        single = {key: self.get(key) for key in ("fetched", "attempted", "applied", "pause")}
+        prefixes = {"retries": "retry", "drains": "drain", "approved": "approved", "runs": "run", "served": "served"}
+        single["collected"] = [id for id, _ in self.under("collected")]
+        single["demand"] = {}
+        for key, demand in self.under("demand"):
+            single["demand"].setdefault(key.partition("/")[0], []).append(demand)
+        single["partial"] = not any(
+            session.reachable for session in self._ranked()[: self._fleet.desired.policy.keepers]
+        )
+        return decode(ClusterState, single | {field: dict(self.under(prefix)) for field, prefix in prefixes.items()})
+
+    def read(self) -> None:
+        """From every node that has a copy, keeper or not: the keepers change with the list of nodes."""
+        reachable = self._fleet.reachable()
+        self._copies = {m: self._copies[m] for m in reachable if m.report["record"] and m in self._copies}
+        changed = [m for m in reachable if m.report["record"] != self._copies.get(m, (None,))[0]]
+        for session, copy in self._fleet.ask(changed, "read_record"):
+            if isinstance(copy, Exception):
+                raise LlmgwError(f"{session.name}: {copy}")
+            self._copies[session] = copy["stamp"], copy["entries"]
+            self.entries |= newer(copy["entries"], self.entries)
+        now = time.time()
+        self.entries = {key: entry for key, entry in self.entries.items() if entry.get("expires", now) >= now}
+
+    def write(self) -> int:
+        """Returns how many nodes have all of it now. Another node stands in for a keeper that is unreachable."""
+        ranked = self._ranked()
+        number = self._fleet.desired.policy.keepers
+        keepers = [session for session in ranked if session.reachable][:number]
+        news = {session: newer(self.entries, self._copies.get(session, (None, {}))[1]) for session in keepers}
+        stored = {session for session in keepers if not news[session]}
+        calls = [
+            (m, m.link.submit("merge_record", entries=news[m], now=time.time())) for m in keepers if news[m] and m.link
+        ]
+        for session, stamps in answers(calls):
+            if not isinstance(stamps, Exception):
+                stored.add(session)
+                in_step = stamps[0] == self._copies.get(session, (None,))[0]
+                self._copies[session] = stamps[1] if in_step else "", dict(self.entries)
+                session.wrote_record(stamps[1])
+        if stored == set(ranked[:number]):
+            for session in [session for session in self._copies if session not in stored and session.reachable]:
+                list(self._fleet.ask([session], "discard_record", stamp=self._copies.pop(session)[0]))
+        return len(stored)
+
+    def _ranked(self) -> list[NodeSession]:
+        return sorted(self._fleet.sessions.values(), key=lambda session: hashlib.sha256(session.name.encode()).digest())
+
+    def _write_or_raise(self) -> None:
+        if not self.write():
+            raise LlmgwError("the request was not recorded: no node could store it")

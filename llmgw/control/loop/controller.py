@@ -1,0 +1,177 @@
+"""One controller's turn after turn. It has no thread and does not sleep: its caller does."""
+
+import time
+from dataclasses import replace
+from enum import StrEnum
+from typing import Protocol
+
+from llmgw.control.fleet.connections import Fleet
+from llmgw.control.fleet.lease import Held, Lease, holder_of
+from llmgw.control.fleet.observe import Observer
+from llmgw.control.loop.poller import ConfigPoller, Tip
+from llmgw.control.loop.target import Target, choose_target
+from llmgw.control.loop.work import Work
+from llmgw.control.task import Outcome
+from llmgw.model.desired import Desired
+from llmgw.model.digest import revision
+from llmgw.model.plan import Plan, Step
+from llmgw.model.snapshot import Fetched, Snapshot
+from llmgw.planner.plan import plan as make_plan
+
+PLAN_AT_LEAST_EVERY = 60.0
+
+
+class Role(StrEnum):
+    ACTIVE = "active"
+    STANDBY = "standby"
+    PAUSED = "paused"
+    BLOCKED = "blocked"
+
+
+class Events(Protocol):
+    """Told of all that the controller does."""
+
+    def role(self, role: Role, why: str) -> None: ...
+
+    def chose(self, tip: Tip, target: Target) -> None: ...
+
+    def planned(self, desired: Desired, snapshot: Snapshot, plan: Plan) -> None: ...
+
+    def began(self, step: Step) -> None: ...
+
+    def ended(self, outcome: Outcome) -> None: ...
+
+
+class Controller:
+    def __init__(self, poller: ConfigPoller, fleet: Fleet, events: Events, *, allow_mass_stop: bool = False) -> None:
+        self.poller, self.fleet, self.observer = poller, fleet, Observer(fleet)
+        self.lease = Lease(fleet, "run")
+        self.work = Work(self.observer, events.began, events.ended)
+        self.due_at = 0.0  # when to plan again if nothing happens, by the monotonic clock
+        self._events, self._allow_mass_stop = events, allow_mass_stop
+        self._config = fleet.desired  # what it last went by
+        self._remembered: str | None = None
+        self._recorded: tuple[str | None, float] = None, 0.0  # the fleet's revision, and when that was learnt
+        self._blocked: tuple[object, str] | None = None
+        self._configured: object = None
+        self._known: object = None
+        self._tip = poller.tip
+
+    def turn(self) -> None:
+        self._tip = self.poller.tip  # one for the whole turn: a tip is judged only once its nodes have been tried
+        self._configure()
+        self.fleet.redial()
+        self.fleet.heartbeat()
+        if self.lease.epoch and not self.lease.intact:
+            self._step_down("the lease was lost")
+        moved = self.work.advance()
+        sessions = self.fleet.sessions.values()
+        known = self.fleet.changes, len(sessions), self._tip
+        if (moved or known != self._known or time.monotonic() >= self.due_at) and all(m.tried for m in sessions):
+            self._known, self.due_at = known, time.monotonic() + PLAN_AT_LEAST_EVERY
+            role, why = self._take_role()
+            self._events.role(role, why)
+            if role is Role.ACTIVE:
+                self._reconcile()
+            else:
+                self._step_down(why)
+
+    def close(self) -> None:
+        """Engines go on as they are."""
+        self._step_down("the controller was stopped")
+
+    def _configure(self) -> None:
+        """The tip's new nodes are needed to judge it. So is its way to a node that the present config cannot reach."""
+        tip = self._tip.desired
+        newer = tip.nodes if tip and tip.name == self._config.name and tip is not self._config else ()
+        sessions, nodes = self.fleet.sessions, dict(self._config.node_named)
+        for node in newer:
+            session = sessions.get(node.name)
+            if node.name not in nodes or (
+                session and (session.node is node or (session.tried and not session.reachable))
+            ):
+                nodes[node.name] = node
+        wanted = id(self._config), *map(id, nodes.values())
+        if wanted != self._configured:
+            self._configured = wanted
+            self.fleet.configure(replace(self._config, nodes=tuple(nodes[name] for name in sorted(nodes))))
+            self.due_at = 0
+
+    def _take_role(self) -> tuple[Role, str]:
+        if trouble := self.fleet.rivals() or ("" if self.fleet.reachable() else "no node is reachable"):
+            return Role.BLOCKED, trouble
+        self.observer.cluster_state.read()
+        if pause := self.observer.cluster_state.view().pause:
+            return Role.PAUSED, f"it was paused by {pause.by}"
+        if self._blocked and self._blocked[0] == self._unblockers():
+            return Role.BLOCKED, self._blocked[1]
+        had, self._blocked = self.lease.epoch, None
+        if not had and (other := holder_of(self.fleet, other_than=self.lease.holder["id"])):
+            return Role.STANDBY, f"{other} holds the fleet"
+        try:
+            self.lease.take()
+        except Held as held:
+            self.due_at = time.monotonic() + 1
+            return Role.STANDBY, str(held)
+        if not had:
+            # Its own absence is not the nodes' silence.
+            self.observer.watching_since = time.time()
+            self.poller.wake()
+        return Role.ACTIVE, f"it holds the fleet, with epoch {self.lease.epoch}"
+
+    def _step_down(self, why: str) -> None:
+        self.work.abandon(why)
+        self.lease.release()
+
+    def _reconcile(self) -> None:
+        snapshot, cluster_state, tip = self.observer.snapshot(), self.observer.cluster_state, self._tip
+        recorded = snapshot.cluster_state.attempted.revision if snapshot.cluster_state.attempted else None
+        if recorded != self._recorded[0]:
+            self._recorded = recorded, time.monotonic()
+            if recorded != tip.revision:
+                self.poller.wake()
+        since = max(self.lease.taken_at, self._recorded[1])
+        target = choose_target(self.poller, tip, self._config.name, snapshot, since, self._allow_mass_stop)
+        if tip.fetched_at or tip.fetch_error:
+            self._events.chose(tip, target)
+            cluster_state.note_fetched(
+                Fetched(tip.revision, tip.fetch_error, target.rejected, target.awaiting_approval, target.blocked)
+            )
+        desired = target.desired
+        if not desired:
+            self.work.hold_back()
+        elif desired is not self._config and revision(desired) != revision(self._config):
+            self._config = desired
+            self.fleet.changed.set()  # its nodes come first
+        else:
+            self._follow(desired, snapshot)
+        cluster_state.write()
+        if target.blocked:
+            self._blocked = self._unblockers(), target.blocked
+            self.due_at = 0
+
+    def _unblockers(self) -> object:
+        """What must change before a loop that stood still is worth the lease again."""
+        tip, cluster_state = self._tip, self.observer.cluster_state.view()
+        return tip.revision, tip.fetch_error is None, cluster_state.attempted, cluster_state.approved
+
+    def _follow(self, desired: Desired, snapshot: Snapshot) -> None:
+        cluster_state = self.observer.cluster_state
+        if self._remembered != revision(desired):
+            self._remembered = revision(desired)
+            self.poller.remember(desired)
+        fetched_at = self._tip.fetched_at if desired is self._tip.desired else None
+        newest_at = 0 if fetched_at is None else time.time() - (time.monotonic() - fetched_at)
+        cluster_state.note("attempted", desired, newest_at)
+        plan = make_plan(desired, snapshot)
+        if plan.settled:
+            cluster_state.note("applied", desired, newest_at)
+        if plan.steps and not cluster_state.write():  # before any step, or a successor could go back behind this commit
+            self.due_at = time.monotonic() + 1
+            return
+        self.work.follow(desired, snapshot, plan)
+        if self.work.advance():
+            self.due_at = 0
+        timers = [time.monotonic() + due - time.time() + 0.01 for due in plan.timers]
+        self.due_at = min([self.due_at, *timers, *self.work.retry_at.values()])
+        self._events.planned(desired, replace(snapshot, cluster_state=cluster_state.view()), plan)

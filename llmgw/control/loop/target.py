@@ -1,0 +1,64 @@
+"""Which config the controller goes by."""
+
+from dataclasses import dataclass
+
+from llmgw.control.loop.poller import ConfigPoller, Tip
+from llmgw.model.desired import Desired
+from llmgw.model.snapshot import Snapshot
+from llmgw.planner.massstop import mass_stop
+
+
+@dataclass(frozen=True)
+class Target:
+    desired: Desired | None  # None: change nothing
+    rejected: str | None = None  # why the tip is not it
+    awaiting_approval: str | None = None
+    blocked: str | None = None
+
+
+def choose_target(
+    poller: ConfigPoller, tip: Tip, cluster: str, snapshot: Snapshot, since: float, allow_mass_stop: bool
+) -> Target:
+    """The tip if it may be applied, else what the fleet last went by, and never anything older than that.
+
+    Another controller may have gone on to a commit that this one lacks. `since` is the last moment at which that could
+    have become known: when the lease was taken, or the record changed. Only a fetch begun later settles the question.
+    """
+    cluster_state = snapshot.cluster_state
+    recorded = cluster_state.attempted and cluster_state.attempted.revision
+    rejected, awaiting_approval = tip.fault, None
+    if tip.desired and tip.desired.name != cluster:
+        rejected = (
+            f'it renames the cluster "{cluster}" to "{tip.desired.name}", which would start everything a second time; '
+            "to do that, destroy the old one and start the controller with an empty state directory"
+        )
+    fresh = tip.fetched_at is not None and tip.fetched_at >= since
+    if tip.desired and tip.revision and not rejected:
+        if tip.revision == recorded:
+            return Target(tip.desired)
+        if fresh or (recorded and poller.descends(tip.revision, recorded)):
+            judged = (
+                cluster_state.fetched
+                and cluster_state.fetched.revision == tip.revision
+                and cluster_state.fetched.awaiting_approval
+            )
+            awaiting_approval = (
+                None
+                if allow_mass_stop or tip.revision in cluster_state.approved
+                else judged or mass_stop(tip.desired, snapshot)
+            )
+            if not awaiting_approval:
+                return Target(tip.desired)
+    earlier = poller.load(recorded) if recorded else poller.last_good() if fresh else None
+    if earlier:
+        return Target(earlier, rejected, awaiting_approval)
+    if not fresh and tip.failed_at < since:
+        return Target(None, rejected, awaiting_approval)  # a fetch is under way
+    why = (
+        f"the fleet's target revision is {recorded}, which this controller does not have"
+        if recorded
+        else "it has no valid config"
+    )
+    return Target(
+        None, rejected, awaiting_approval, f"the controller changes nothing, and leaves the fleet to others: {why}"
+    )

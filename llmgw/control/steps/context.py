@@ -1,0 +1,83 @@
+"""What the code of any step works with."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from llmgw.agent.wire import MOVED
+from llmgw.control import launch as launches
+from llmgw.control import transfer
+from llmgw.control.fleet.observe import Observer
+from llmgw.control.secrets import reveal_all
+from llmgw.model.desired import Desired
+from llmgw.model.plan import Start, Step, Train
+from llmgw.model.snapshot import Snapshot
+from llmgw.transport.link import Refused
+
+Progress = Callable[[Step, str, tuple[int, int] | None], None]  # what a step is doing, with bytes done and in all
+Waiting = Iterator[None]
+
+
+class PlanContext:
+    """What the tasks of one plan share."""
+
+    def __init__(
+        self, observer: Observer, desired: Desired, snapshot: Snapshot, steps: Sequence[Step], tell: Progress
+    ) -> None:
+        self.observer, self.desired, self.snapshot, self.tell = observer, desired, snapshot, tell
+        self.steps: Mapping[int, Step] = {step.id: step for step in steps}
+        self.sessions = dict(observer.fleet.sessions)  # as they are now: a commit may take one out of the fleet
+        self.starts: dict[str, list[Start]] = {}
+        self._trains: dict[str, list[Train]] = {}
+        for step in steps:
+            if isinstance(step, Start):
+                self.starts.setdefault(step.replica, []).append(step)
+            elif isinstance(step, Train):
+                self._trains.setdefault(step.run, []).append(step)
+
+    def together(self, step: Step) -> Sequence[Step]:
+        """The parts of a replica start whole or not at all, and so do a job's trainers."""
+        if isinstance(step, Start):
+            return self.starts[step.replica]
+        return self._trains[step.run] if isinstance(step, Train) else [step]
+
+    def check(self) -> None:
+        """Raises for what can be known to fail before anything has been touched."""
+        desired = self.desired
+        for step in self.steps.values():
+            if isinstance(step, Start) and not step.restored:
+                reveal_all(launches.placed(desired, self.snapshot, step).env, desired.root)
+            elif isinstance(step, Train):
+                job = desired.job_named[step.job]
+                reveal_all({**desired.node_named[step.node].env, **job.env}, desired.root)
+                for kind, one in job.initializers.items():
+                    reveal_all({**one.env, f"the {kind} initializer's secret": one.secret or ""}, desired.root)
+
+
+class StepContext:
+    def __init__(self, plan_context: PlanContext, step: Step) -> None:
+        self.plan_context, self.sessions, self.steps = plan_context, plan_context.sessions, plan_context.together(step)
+        self.ordering = False  # an order is on its way, and no snapshot shows it yet
+        self.committed = False  # the node has its order, and goes on by itself
+
+    def order(self, node: str, op: str, **args: object) -> Waiting:
+        self.ordering = True
+        try:
+            yield from self.sessions[node].change(op, **args)
+        finally:
+            self.ordering = False
+
+    def moved(self, why: str) -> Refused:
+        return Refused(why, MOVED)
+
+    def holders(self, item: str) -> list[transfer.End]:
+        return [transfer.OnNode(m) for m in self.sessions.values() if m.reachable and item in m.report["shelf"]]
+
+    def meter(self, step: Step, item: str) -> transfer.Meter:
+        return lambda done, total: self.plan_context.tell(step, f"copying {item}", (done, total))
+
+    def deliver(self, step: Step, item: str, node: str, source: transfer.End | None = None) -> Waiting:
+        """From the source, or else from a node that has it."""
+        session = self.sessions[node]
+        if item not in session.report["shelf"]:
+            sources = [source] if source else self.holders(item)
+            yield from transfer.fetch(item, sources, transfer.OnNode(session), self.meter(step, item))
+            session.receive((yield from session.ask("report", **session.report_request)))

@@ -1,0 +1,138 @@
+"""What each step about a replica does."""
+
+from collections.abc import Generator, Sequence
+from contextlib import suppress
+
+from llmgw.agent.wire import Json
+from llmgw.control import launch as launches
+from llmgw.control.secrets import MissingSecret, reveal_all
+from llmgw.control.steps.context import StepContext, Waiting
+from llmgw.engines import ENGINES
+from llmgw.model.errors import LlmgwError
+from llmgw.model.plan import Await, Load, Start, Step, Stop
+from llmgw.transport.link import Refused
+
+
+class ReplicaFailed(LlmgwError):
+    def __init__(self, node: str, view: Json) -> None:
+        super().__init__(f"{view['id']} on {node}: {view['message']}")
+        self.last_lines: Sequence[str] = view["tail"] or ()
+
+
+class Withdrawn(LlmgwError):
+    """A later plan stopped what this task was waiting for."""
+
+
+def start(context: StepContext, parts: list[Start]) -> Waiting:
+    id = parts[0].replica
+    try:
+        for part in parts:
+            yield from _bring_adapters(context, part)
+        head: Json = {}
+        for part in parts:
+            address = yield from _send(context, part, head=head)
+            head = head or {**(context.sessions[part.node].replica(id) or {}).get("ports", {}), "address": address}
+        context.committed = True
+        yield from _until_ready(context, [(part, part.node) for part in parts], id, [part.node for part in parts])
+    except LlmgwError:
+        # The part that failed stays, as the memory of the failure.
+        for part in parts if len(parts) > 1 else ():
+            if (context.sessions[part.node].replica(id) or {}).get("state") in ("starting", "ready"):
+                with suppress(LlmgwError):
+                    yield from context.order(part.node, "stop", id=id, grace=0)
+        raise
+
+
+def await_(context: StepContext, step: Await) -> Waiting:
+    context.committed = True
+    nodes = [
+        node.name for node in context.plan_context.snapshot.nodes if any(r.id == step.replica for r in node.replicas)
+    ]
+    yield from _until_ready(context, [(step, step.node)], step.replica, nodes)
+
+
+def _until_ready(context: StepContext, parts: Sequence[tuple[Step, str]], id: str, nodes: Sequence[str]) -> Waiting:
+    """Lets the replica's parts on all its `nodes` begin, once none of them is still downloading."""
+    for _ in follow(context, parts, id, until="ready"):
+        views = {node: context.sessions[node].replica(id) or {} for node in nodes if node in context.sessions}
+        if all(view.get("gated") or view.get("pid") for view in views.values()):
+            for node in [node for node, view in views.items() if view.get("gated")]:
+                yield from context.order(node, "release", id=id)
+        yield
+
+
+def _send(context: StepContext, step: Start, **extra: object) -> Generator[None, None, str | None]:
+    """Returns the address by which other parts reach this one."""
+    plan_context, session = context.plan_context, context.sessions[step.node]
+    if step.restored:
+        launch = launches.restored(session.require_link().call("launch", id=step.replica))
+    else:
+        launch = launches.launch(step, launches.placed(plan_context.desired, plan_context.snapshot, step))
+    address = plan_context.snapshot.node_named[step.node].address_of(session.node) if step.parts > 1 else None
+    launch |= {"weights": session.weights, "address": address, **extra}
+    try:
+        secrets = reveal_all(launches.secrets_of(launch), plan_context.desired.root)
+        yield from context.order(step.node, "start", launch=launch, secrets=secrets)
+    except (Refused, MissingSecret) as error:
+        if getattr(error, "code", "refused") == "refused" and not step.restored:
+            plan_context.observer.note_refusal(step, str(error))
+        raise
+    return address
+
+
+def stop(context: StepContext, step: Stop) -> Waiting:
+    if step.room_for:
+        parts = context.plan_context.starts.get(step.room_for, [])
+        for part in parts:
+            yield from _bring_adapters(context, part)
+            yield from _send(context, part, prepare_only=True, head={})
+        yield from follow(context, [(step, part.node) for part in parts], step.room_for, until="gone")
+    for earlier in (context.plan_context.steps[id] for id in step.after):
+        if isinstance(earlier, Start | Await) and earlier.model == step.model:
+            session = context.sessions[earlier.node]
+            if not session.reachable or (session.replica(earlier.replica) or {}).get("state") != "ready":
+                raise LlmgwError(f"it goes on serving, since {earlier.replica} is no longer known to be ready")
+    grace = context.plan_context.desired.policy.request_grace
+    yield from context.order(step.node, "stop", id=step.replica, grace=grace, standby=step.standby)
+    context.committed = True
+    yield from follow(context, [(step, step.node)], step.replica, until="gone")
+
+
+def follow(context: StepContext, parts: Sequence[tuple[Step, str]], id: str, until: str) -> Waiting:
+    while not all([_reached(context, step, node, id, until) for step, node in parts]):  # noqa: C419 - each must be told
+        yield
+
+
+def _reached(context: StepContext, step: Step, node: str, id: str, until: str) -> bool:
+    session = context.sessions[node]
+    session.require_link()
+    view = session.replica(id)
+    state = view["state"] if view and view["state"] != "stopped" else "gone"
+    if view and state == "failed":
+        raise ReplicaFailed(node, view)
+    if until == "ready" and state in ("gone", "draining"):
+        raise Withdrawn(f"it was stopped on {node} before it was ready")
+    if view and state != until:
+        context.plan_context.tell(step, view["message"] or state, view["progress"] and tuple(view["progress"]))
+    return state == until
+
+
+def _bring_adapters(context: StepContext, step: Start | Load) -> Waiting:
+    for adapter in step.adapters.values():
+        if not adapter.source:
+            yield from context.deliver(step, adapter.id, step.node)
+
+
+def load(context: StepContext, step: Load) -> Waiting:
+    session = context.sessions[step.node]
+    yield from _bring_adapters(context, step)
+    engine = ENGINES[(yield from session.ask("launch", id=step.replica))["engine"]]
+    yield from context.order(step.node, "load", id=step.replica, adapters=engine.loading(step.model, step.adapters))
+    context.committed = True
+    while session.require_link() and (view := session.replica(step.replica) or {}).get("loading"):
+        context.plan_context.tell(step, view["message"] or "loading", view["progress"] and tuple(view["progress"]))
+        yield
+    if view.get("state") != "ready":
+        raise context.moved("it is no longer ready")
+    if view.get("refused"):
+        raise LlmgwError(view["refused"]["message"])

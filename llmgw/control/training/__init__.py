@@ -1,1 +1,0 @@
-"""Carrying out the steps about jobs."""

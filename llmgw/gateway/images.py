@@ -1,0 +1,70 @@
+"""Images and meshes, from a ComfyUI replica's workflow."""
+
+import asyncio
+import base64
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import Annotated, Any, Literal
+
+import msgspec
+from aiohttp import web
+
+from llmgw.control.engine_client import EngineClient
+from llmgw.control.workflows import Order, Unsuited, run_workflow
+from llmgw.gateway.errors import ApiError
+from llmgw.gateway.metrics import Counters
+from llmgw.gateway.routing import AVOIDED_FOR, Exhausted, ModelPool, Route, Router
+from llmgw.model.errors import LlmgwError
+from llmgw.transport.link import Refused
+from llmgw.transport.pipe import Unreachable
+
+TIMEOUT = 1800.0
+_threads = ThreadPoolExecutor(256, "workflow")
+
+
+class ImageRequest(msgspec.Struct):
+    prompt: str | None = None
+    image: str | None = None  # base64, or a data: URL
+    seed: Annotated[int, msgspec.Meta(ge=0)] | None = None
+    n: Annotated[int, msgspec.Meta(ge=1, le=10)] | None = None
+    response_format: Literal["b64_json"] | None = None
+
+
+async def generate(router: Router, pool: ModelPool, body: bytes, output: str, counters: Counters) -> web.Response:
+    try:
+        asked = msgspec.json.decode(body, type=ImageRequest)
+        image = ("input.png", base64.b64decode(asked.image.rpartition(",")[2], validate=True)) if asked.image else None
+    except (msgspec.MsgspecError, ValueError) as error:
+        raise ApiError(400, "invalid_request", f"{error}; an image is base64, and so is the answer") from None
+    seeds = [None if asked.seed is None else asked.seed + number for number in range(asked.n or 1)]
+    orders = [Order(asked.prompt, image, seed, output) for seed in seeds]
+    tried: list[Route] = []
+    failure = ""
+    while len(tried) < 3:
+        try:
+            route = await router.acquire(pool, None, None, tried, len(body), counters)
+        except Exhausted:
+            break
+        left = threading.Event()
+        try:
+            data = await asyncio.get_running_loop().run_in_executor(_threads, _run, route, orders, left)
+            return web.json_response({"created": int(time.time()), "data": data})
+        except (Unreachable, Refused) as error:
+            failure, route.avoided_until = f"{route.id}: {error}", time.monotonic() + AVOIDED_FOR
+            tried.append(route)
+        except LlmgwError as error:
+            raise ApiError(400 if isinstance(error, Unsuited) else 500, "workflow_failed", str(error)) from None
+        finally:
+            left.set()
+            router.release(pool, route)
+    raise ApiError(502, "replica_failed", f"no replica of {pool.model} answered; the last was {failure}", 1)
+
+
+def _run(route: Route, orders: list[Order], left: threading.Event) -> list[dict[str, Any]]:
+    engine = EngineClient(route.session, route.id, route.view["profile"], {})
+    return [
+        {"b64_json": base64.b64encode(b"".join(content)).decode(), "filename": name}
+        for order in orders
+        for name, content in run_workflow(engine, order, TIMEOUT, left)
+    ]

@@ -1,0 +1,84 @@
+"""Plans in a child process, which is started when first needed and ends with this one."""
+
+import multiprocessing
+import signal
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Any, TypeVar
+
+from llmgw.model.desired import Desired
+from llmgw.model.plan import Start, Why
+from llmgw.model.snapshot import Snapshot, ready_counts
+from llmgw.planner.plan import plan as make_plan
+
+T = TypeVar("T")
+Verdict = tuple[str, str, float] | None  # a code, a message, and when to try again. None: it is worth waiting
+
+
+class PlanWorker:
+    def __init__(self) -> None:
+        self._pipe: Connection | None = None
+        self._asking = threading.Lock()
+
+    def ask(self, function: Callable[..., T], *args: Any) -> T:
+        with self._asking:
+            if not self._pipe:
+                self._pipe, theirs = multiprocessing.Pipe()
+                with theirs:
+                    multiprocessing.get_context("spawn").Process(target=_answer, args=(theirs,), daemon=True).start()
+            try:
+                self._pipe.send((function, args))
+                answer: T = self._pipe.recv()
+            except (OSError, EOFError):
+                self._pipe = None
+                raise
+            return answer
+
+
+def _answer(pipe: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    with suppress(EOFError, BrokenPipeError):
+        while True:
+            function, args = pipe.recv()
+            pipe.send(function(*args))
+
+
+def verdicts(desired: Desired, snapshot: Snapshot, models: list[str], has_controller: bool) -> dict[str, Verdict]:
+    """For models that have requests and no replica. `tended` says whether a controller holds the fleet."""
+    plan, ready, found = make_plan(desired, snapshot), ready_counts(snapshot), dict[str, Verdict]()
+    starts = {step.model for step in plan.steps if isinstance(step, Start)}
+    for name in models:
+        waits = {wait.code: wait for wait in plan.waiting if (wait.kind, wait.name) == ("model", name)}
+        model = desired.model_named.get(name)
+        # Somebody who wakes a model expects to wait, and the next try goes elsewhere.
+        retried = Why.BACKOFF in waits and model is not None and not model.min_replicas
+        silent = [
+            n.name for n in snapshot.nodes if not n.reachable and any(r.model == name and r.live for r in n.replicas)
+        ]
+        if (
+            ready[name]
+            or Why.STARTING in waits
+            or (has_controller and (name in starts or retried or Why.TURN in waits))
+        ):
+            found[name] = None
+        elif name in starts or Why.TURN in waits:
+            found[name] = "model_unavailable", f"{name} has no replica, and no `llmgw run` is there to start one", 30
+        elif wait := waits.get(Why.PARKED) or next(iter(waits.values()), None):
+            code, state = (
+                ("model_parked", "is parked") if wait.code is Why.PARKED else ("model_unavailable", "has no replica")
+            )
+            found[name] = (
+                code,
+                f"{name} {state}: {wait.reason}",
+                min(wait.until - snapshot.taken_at, 60) if wait.until else 30,
+            )
+        else:
+            why = (
+                f"{silent[0]}, where it runs, does not answer"
+                if silent
+                else "the fleet's target revision asks for none"
+            )
+            found[name] = "model_unavailable", f"{name} has no replica: {why}", 30
+    return found

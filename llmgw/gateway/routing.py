@@ -1,0 +1,248 @@
+"""The replicas that take requests, and the requests that wait for one. All of it belongs to the event loop."""
+
+import asyncio
+from collections import deque
+from collections.abc import Awaitable, Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from llmgw.agent.wire import Json
+from llmgw.control.fleet.session import NodeSession
+from llmgw.engines import ENGINES
+from llmgw.gateway.demand import Usage
+from llmgw.gateway.errors import ApiError
+from llmgw.gateway.upstream import Connection, ConnectionPool
+from llmgw.model.gateway import Gateway
+from llmgw.transport.link import Link
+
+if TYPE_CHECKING:
+    from llmgw.gateway.metrics import Counters
+    from llmgw.transport.tunnel import Tunnel
+
+LOAD_BOUND = 1.25  # how far above the mean a conversation may take its own replica
+MOST_QUEUED_BYTES = 2**28
+AVOIDED_FOR = 1.0
+
+
+@dataclass(eq=False)
+class Route:
+    id: str
+    session: NodeSession
+    view: Json
+    connections: ConnectionPool
+    in_flight: int = 0
+    avoided_until: float = 0  # one that fails at once would always have the fewest in flight
+    withdrawn: bool = False
+
+    def __post_init__(self) -> None:
+        self.engine = ENGINES[self.view["engine"]]
+        key = f"Authorization: Bearer {self.view['key']}\r\n" if self.view.get("key") else ""
+        self.headers = f"Host: 127.0.0.1:{self.view['port']}\r\nContent-Type: application/json\r\n{key}".encode()
+
+    @property
+    def adapters(self) -> Mapping[str, str]:
+        return self.view.get("adapters") or {}
+
+
+@dataclass(eq=False)
+class ModelPool:
+    """One model's routes and queue."""
+
+    model: str
+    usage: Usage = field(default_factory=Usage)
+    routes: list[Route] = field(default_factory=list)
+    queue: deque[asyncio.Future[None]] = field(default_factory=deque)
+    queued: int = 0
+    refusal: ApiError | None = None  # why waiting is no use, by the latest plan
+    refusal_holds: float = 0
+    _turn: int = 0
+
+    def pick(
+        self, adapter: str | None, conversation_id: int | None, tried: Collection[Route], limit: int
+    ) -> Route | None:
+        routes = [
+            r for r in self.routes if r.in_flight < limit and r not in tried and (not adapter or adapter in r.adapters)
+        ]
+        if len(routes) < 2:
+            return routes[0] if routes else None
+        now = monotonic()
+        routes = [route for route in routes if route.avoided_until < now] or routes
+        if conversation_id is not None:
+            # Each conversation ranks the replicas in its own order, so one that comes or goes moves few of them.
+            bound = LOAD_BOUND * (sum(route.in_flight for route in routes) + 1) / len(routes)
+            own = max(routes, key=lambda route: hash((conversation_id, route.id)))
+            if own.in_flight < bound:
+                return own
+        self._turn = (self._turn + 1) % len(routes)
+        return min(routes[self._turn :] + routes[: self._turn], key=lambda route: route.in_flight)
+
+    def wake(self, everyone: bool = True) -> None:
+        while self.queue:
+            if not (waiter := self.queue.popleft()).done():
+                waiter.set_result(None)
+                if not everyone:
+                    return
+
+
+class Router:
+    def __init__(self, settings: Gateway) -> None:
+        self.settings = settings
+        self.pools: dict[str, ModelPool] = {}
+        self.on_no_replica: Callable[[], None] = lambda: None
+        self.on_holds: Callable[[Link, list[str]], None] = lambda *_: None
+        self._nodes: dict[str, _Node] = {}
+        self._queued_bytes = 0
+
+    def pool(self, model: str) -> ModelPool:
+        return self.pools.get(model) or self.pools.setdefault(model, ModelPool(model))
+
+    def receive(self, session: NodeSession, link: Link | None, views: list[Json]) -> None:
+        """A node's ready replicas. With another link than before, or none, whatever went through the old one is cut."""
+        node = self._nodes.get(session.name)
+        if node and node.link is not link:
+            for route in list(node.routes.values()):
+                self._withdraw(route)
+                route.connections.abort()
+            self._nodes.pop(session.name).close()
+        if not link:
+            return
+        node = self._nodes.get(session.name) or self._nodes.setdefault(session.name, _Node(session, link))
+        ready = {(view["id"], view["pid"]): view for view in views}
+        for key, route in node.routes.items():
+            if key not in ready:
+                self._withdraw(route)
+        for key, view in ready.items():
+            if key in node.routes:
+                node.routes[key].view = view
+            else:
+                node.routes[key] = Route(view["id"], session, view, ConnectionPool(node.connector(view)))
+                self.pool(view["model"]).routes.append(node.routes[key])
+            self.pool(view["model"]).refusal = None
+            self.pool(view["model"]).wake()
+        self._hold(node)
+
+    def _withdraw(self, route: Route) -> None:
+        if not route.withdrawn:
+            route.withdrawn, route.connections.keeps = True, False
+            route.connections.sweep()
+            pool = self.pool(route.view["model"])
+            pool.routes.remove(route)
+            pool.wake()
+
+    def _hold(self, node: "_Node") -> None:
+        """A replica's stop waits until every gateway has let go of it, so that no request is on its way to it."""
+        node.routes = {key: route for key, route in node.routes.items() if route.in_flight or not route.withdrawn}
+        held = sorted(route.id for route in node.routes.values())
+        if held != node.held:
+            node.held = held
+            self.on_holds(node.link, held)
+
+    def release(self, pool: ModelPool, route: Route) -> None:
+        route.in_flight -= 1
+        if pool.queue:
+            pool.wake(everyone=bool(route.adapters))  # the first in the queue may need an adapter that this one lacks
+        if route.withdrawn and not route.in_flight and (node := self._nodes.get(route.session.name)):
+            self._hold(node)
+
+    async def acquire(
+        self,
+        pool: ModelPool,
+        adapter: str | None,
+        conversation_id: int | None,
+        tried: Collection[Route],
+        size: int,
+        counters: "Counters",
+    ) -> Route:
+        route = pool.pick(adapter, conversation_id, tried, self.settings.max_per_replica) or await self._wait(
+            pool, adapter, conversation_id, tried, size, counters
+        )
+        route.in_flight += 1
+        return route
+
+    async def _wait(
+        self,
+        pool: ModelPool,
+        adapter: str | None,
+        conversation_id: int | None,
+        tried: Collection[Route],
+        size: int,
+        counters: "Counters",
+    ) -> Route:
+        settings, loop = self.settings, asyncio.get_running_loop()
+        self._refuse_if_unservable(pool, adapter, tried)
+        if pool.queued >= settings.max_queue or (self._queued_bytes and self._queued_bytes + size > MOST_QUEUED_BYTES):
+            raise ApiError(429, "queue_full", f"{pool.queued} requests are waiting for {pool.model} already", 1)
+        pool.queued += 1
+        counters.queued += 1
+        self._queued_bytes += size
+        try:
+            async with asyncio.timeout(settings.wait):
+                while True:
+                    if not pool.routes:
+                        self.on_no_replica()
+                    pool.queue.append(waiter := loop.create_future())
+                    await waiter
+                    if route := pool.pick(adapter, conversation_id, tried, self.settings.max_per_replica):
+                        return route
+                    self._refuse_if_unservable(pool, adapter, tried)
+        except TimeoutError:
+            why = "its replicas were all busy" if pool.routes else "no replica of it became ready"
+            raise ApiError(503, "model_unavailable", f"{pool.model}: {why} for {settings.wait:g}s", 5) from None
+        finally:
+            pool.queued -= 1
+            counters.queued -= 1
+            self._queued_bytes -= size
+
+    def _refuse_if_unservable(self, pool: ModelPool, adapter: str | None, tried: Collection[Route]) -> None:
+        if not pool.routes:
+            if pool.refusal and monotonic() < pool.refusal_holds:
+                raise ApiError(pool.refusal.status, pool.refusal.code, str(pool.refusal), pool.refusal.retry_after)
+        elif adapter and not any(adapter in route.adapters for route in pool.routes):
+            raise ApiError(503, "adapter_unavailable", f"no replica of {pool.model} has {adapter} yet", 10)
+        elif all(route in tried or (adapter and adapter not in route.adapters) for route in pool.routes):
+            raise Exhausted
+
+    def judge(self, refusals: Mapping[str, ApiError | None], holds: float) -> None:
+        for model, refusal in refusals.items():
+            pool = self.pool(model)
+            pool.refusal, pool.refusal_holds = refusal, monotonic() + holds
+            if refusal:
+                pool.wake()
+
+    def sweep(self) -> None:
+        for pool in self.pools.values():
+            for route in pool.routes:
+                route.connections.sweep()
+            if pool.queue:  # drops those that have left, and makes up for one that left as it was woken
+                pool.wake()
+
+
+class Exhausted(Exception):
+    """Every replica that could take the request has failed it."""
+
+
+class _Node:
+    def __init__(self, session: NodeSession, link: Link) -> None:
+        self.link, self.held = link, list[str]()
+        self.routes: dict[tuple[str, int], Route] = {}
+        self._node = session.node
+        self._tunnel: Tunnel | None = None
+
+    def connector(self, view: Json) -> Callable[[Connection], Awaitable[None]]:
+        node = self._node
+
+        async def connect(connection: Connection) -> None:
+            if node.local or view.get("key"):
+                host = "127.0.0.1" if node.local else node.address or self.link.address or node.host
+                async with asyncio.timeout(node.ssh.timeout):
+                    await asyncio.get_running_loop().create_connection(lambda: connection, host, view["port"])
+            else:
+                self._tunnel = self._tunnel or self.link.pipe.tunnel(node.ssh.timeout)  # type: ignore[attr-defined]
+                await self._tunnel.connect(view["port"], connection)
+
+        return connect
+
+    def close(self) -> None:
+        if self._tunnel:
+            self._tunnel.close()

@@ -1,0 +1,178 @@
+"""The gateway's threads: one follows the nodes' replicas, and one the config and the cluster state."""
+
+import asyncio
+import logging
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from queue import SimpleQueue
+from typing import Any
+
+from llmgw.control.fleet.connections import Fleet
+from llmgw.control.fleet.lease import holder_of
+from llmgw.control.fleet.observe import Observer
+from llmgw.control.fleet.session import NodeSession
+from llmgw.control.fleet.state import ReplicatedState
+from llmgw.control.loop.poller import ConfigPoller
+from llmgw.gateway import plan_worker
+from llmgw.gateway.demand import is_news
+from llmgw.gateway.errors import ApiError
+from llmgw.gateway.routing import Router
+from llmgw.model.codec import decode, encode
+from llmgw.model.desired import Desired
+from llmgw.model.digest import revision
+from llmgw.model.errors import LlmgwError
+from llmgw.model.gateway import Demand
+from llmgw.model.snapshot import Snapshot
+from llmgw.store.revoked import remember_revoked
+from llmgw.transport.link import Link
+
+TICK = 0.5
+VERDICT_HOLDS = 2.0
+
+log = logging.getLogger("llmgw")
+
+
+class FleetWatcher:
+    def __init__(self, poller: ConfigPoller, first: Desired, router: Router, name: str) -> None:
+        """`name` tells this gateway's demand from another's, and is the same after a restart."""
+        self.newest = self.followed = first  # the newest valid config, and the one that the fleet goes by
+        self.fleet, self.plan_worker = Fleet(first, watch=True), plan_worker.PlanWorker()
+        self.on_config: Callable[[Desired, Desired], None] = lambda *_: None
+        self.on_revoked: Callable[[frozenset[str]], None] = lambda _: None
+        self.ready = threading.Event()  # every node has been tried, and the record read
+        self._poller, self._router, self._name = poller, router, name
+        self._loop = asyncio.get_running_loop()
+        self._cluster_state, self._observer, self._observing = (
+            ReplicatedState(self.fleet),
+            Observer(self.fleet),
+            threading.Lock(),
+        )
+        self._woken, self._short = threading.Event(), threading.Event()
+        self._heard: dict[NodeSession, object] = {}
+        self._revoked: frozenset[str] | None = None
+        self._reach = first  # with the nodes of both
+        self._without_replicas: list[str] = []
+        self._fetched: object = None
+        self._judged: object = None
+        self._holds: SimpleQueue[tuple[Link, list[str]]] = SimpleQueue()
+        poller.on_change, router.on_no_replica, router.on_holds = self._woken.set, self._woken.set, self._hold
+
+    def start(self) -> None:
+        for work, wakeup in (
+            (self._follow_nodes, self.fleet.changed),
+            (self._follow_record, self._woken),
+            (self._judge, self._short),
+        ):
+            threading.Thread(target=_repeat, args=(work, wakeup), daemon=True).start()
+
+    def _hold(self, link: Link, ids: list[str]) -> None:
+        self._holds.put((link, ids))
+        self.fleet.changed.set()
+
+    def _follow_nodes(self) -> None:
+        fleet = self.fleet
+        while not self._holds.empty():
+            holder, ids = self._holds.get()
+            holder.submit("hold", ids=ids, sequence=time.monotonic_ns())
+        if self._reach is not fleet.desired:
+            fleet.configure(self._reach)
+        fleet.redial()
+        fleet.heartbeat()
+        for session in {*self._heard, *fleet.sessions.values()}:
+            link = session.link if session.reachable else None
+            if self._heard.get(session) != (state := (link, session.changes, session.report.get("record"))):
+                self._heard[session] = state
+                self._loop.call_soon_threadsafe(self._router.receive, session, link, session.serving() if link else [])
+                self._woken.set()
+            if fleet.sessions.get(session.name) is not session:
+                del self._heard[session]
+
+    def _follow_record(self) -> None:
+        cluster_state, fleet = self._cluster_state, self.fleet
+        tried = all(session.tried for session in list(fleet.sessions.values())) and len(self._heard) >= len(
+            fleet.sessions
+        )
+        cluster_state.read()
+        revoked = frozenset(hash for hash, _ in cluster_state.under("revoked"))
+        if revoked != self._revoked:
+            self._revoked = revoked
+            self._loop.call_soon_threadsafe(self.on_revoked, remember_revoked(self.newest.name, revoked))
+        self._follow_config()
+        if tried:
+            self.ready.set()
+            self._leave_demand()
+
+    def _follow_config(self) -> None:
+        cluster_state, tip = self._cluster_state, self._poller.tip
+        attempted = (cluster_state.get("attempted") or {}).get("revision")
+        if self._fetched != (fetched := ((cluster_state.get("fetched") or {}).get("revision"), attempted)):
+            self._fetched = fetched
+            if tip.revision not in fetched:
+                self._poller.wake()  # the loop has had a webhook
+        if self._judged == (judged := (tip.revision, tip.fetched_at, attempted)):
+            return
+        self._judged = judged
+        valid = tip.desired and tip.desired.name == self.newest.name and tip.revision != revision(self.newest)
+        newest = tip.desired if tip.desired and valid else self.newest
+        followed = newest
+        if attempted and attempted != revision(newest):
+            followed = self._poller.load(attempted) or newest
+        if newest is not self.newest or followed is not self.followed:
+            self.newest, self.followed = newest, followed
+            self._reach = replace(followed, nodes=tuple({**newest.node_named, **followed.node_named}.values()))
+            self._loop.call_soon_threadsafe(self.on_config, followed, newest)
+            self.fleet.changed.set()
+
+    def _leave_demand(self) -> None:
+        models = [model for model in self.followed.models if model.min_replicas < model.max_replicas]
+        keys = {model.name: f"demand/{model.name}/{self._name}" for model in models}
+        before = {name: decode(Demand, found) for name, key in keys.items() if (found := self._cluster_state.get(key))}
+
+        async def measure() -> tuple[list[Demand], list[str]]:
+            pools = [self._router.pool(model.name) for model in models]
+            for model, pool in zip(models, pools, strict=True):
+                pool.usage.seed(model, before.get(model.name), len(pool.routes))
+            demands = [pool.usage.demand(model, bool(pool.routes)) for model, pool in zip(models, pools, strict=True)]
+            return demands, [pool.model for pool in self._router.pools.values() if pool.queued and not pool.routes]
+
+        demands, waiting = asyncio.run_coroutine_threadsafe(measure(), self._loop).result()
+        for model, demand in zip(models, demands, strict=True):
+            if is_news(model, demand, before.get(model.name)):
+                self._cluster_state.put(keys[model.name], encode(demand))
+        if any(key in self._cluster_state.entries for key in keys.values()):
+            self._cluster_state.write()
+        if waiting:
+            self._without_replicas = waiting
+            self._short.set()
+
+    def _judge(self) -> None:
+        """Only after their demand is in the record, or the plan would not know of it."""
+        models, self._without_replicas = self._without_replicas, []
+        if models:
+            found = self.plan_worker.ask(
+                plan_worker.verdicts, self.followed, self.snapshot(), models, bool(holder_of(self.fleet))
+            )
+            refusals = {name: verdict and ApiError(503, *verdict) for name, verdict in found.items()}
+            self._loop.call_soon_threadsafe(partial(self._router.judge, refusals, VERDICT_HOLDS))
+            time.sleep(TICK)
+
+    def snapshot(self) -> Snapshot:
+        with self._observing:
+            return self._observer.snapshot(store_last_seen=False)
+
+
+def _repeat(work: Callable[[], Any], wakeup: threading.Event) -> None:
+    while True:
+        wakeup.clear()
+        try:
+            work()
+        except LlmgwError as error:
+            log.warning("%s", error)
+            time.sleep(1)
+        except Exception:
+            log.exception("the gateway failed to follow the fleet, and tries again")
+            time.sleep(1)
+        wakeup.wait(TICK)

@@ -1,0 +1,138 @@
+"""What there is to see of a fleet, as plain data. Pure, so that a dry run can draw what is to come."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from llmgw.model.codec import encode
+from llmgw.model.desired import Desired, Node
+from llmgw.model.gpus import gpu_class_of
+from llmgw.model.plan import Plan, Wait
+from llmgw.model.slurm import Loan, Phase
+from llmgw.model.snapshot import SeenGpu, SeenNode, SeenReplica, Snapshot, ready_counts
+from llmgw.model.text import gpu_list, iso, some
+from llmgw.web.jobs import current, job_data
+
+MOST_STEPS = 500
+Data = dict[str, Any]
+Tails = Mapping[str, Sequence[str]]  # by replica, the last lines of one that failed
+
+
+def fleet_view(desired: Desired, snapshot: Snapshot, plan: Plan, tails: Tails | None = None) -> Data:
+    waits: dict[tuple[str, str], list[Wait]] = defaultdict(list)
+    for wait in plan.waiting:
+        waits[wait.kind, wait.name].append(wait)
+    cluster_state = encode(snapshot.cluster_state)
+    absent = [SeenNode(node.name, reachable=False) for node in desired.nodes if node.name not in snapshot.node_named]
+    return {
+        "format": 1,
+        "cluster": desired.name,
+        "taken_at": iso(snapshot.taken_at),
+        "commit": desired.commit and encode(desired.commit),
+        **{key: cluster_state.get(key) for key in ("fetched", "attempted", "applied", "pause")},
+        "in_sync": plan.in_sync,
+        "steps": [step_data(encode(step)) for step in plan.steps[:MOST_STEPS]],
+        "step_count": len(plan.steps),
+        "warnings": list(plan.warnings),
+        "models": _models(desired, snapshot, waits, tails or {}),
+        "nodes": [
+            _node(
+                seen,
+                desired.node_named.get(seen.name),
+                snapshot,
+                plan.slurm.nodes.get(seen.name),
+                waits["node", seen.name],
+            )
+            for seen in sorted([*snapshot.nodes, *absent], key=lambda seen: seen.name)
+        ],
+        "jobs": [job_data(case, snapshot, plan) for case in current(desired, snapshot)],
+    }
+
+
+def step_data(step: Data) -> Data:
+    """Of a step in a plan, or in the history."""
+    where = f"{step['node']} {gpu_list(step['gpus'])}" if "gpus" in step else step["node"]
+    own: Data = {key: step[key] for key in ("action", "reason", "result", "message") if key in step}
+    return {**own, "subject": step.get("replica") or step.get("job", ""), "where": where}
+
+
+def _models(
+    desired: Desired, snapshot: Snapshot, waits: Mapping[tuple[str, str], list[Wait]], tails: Tails
+) -> list[Data]:
+    replicas: dict[str, list[Data]] = defaultdict(list)
+    for node in snapshot.nodes:
+        for replica in node.replicas:
+            replicas[replica.model].append(_replica(node, replica, tails))
+    ready, models = ready_counts(snapshot), []
+    for name in sorted({*desired.model_named, *replicas}):
+        model, own = desired.model_named.get(name), waits.get(("model", name), [])
+        least, most = (model.min_replicas, model.max_replicas) if model else (0, 0)
+        if not model:
+            health = "removed"
+        elif ready[name]:
+            health = "short" if ready[name] < least else "healthy"
+        elif passing := {"starting", "unknown"}.intersection(replica["state"] for replica in replicas[name]):
+            health = min(passing)
+        else:
+            health = "down" if least or own else "asleep" if most else "off"
+        sizes = {"ready": ready[name], "min": least, "max": most}
+        models.append(
+            {"name": name, "health": health, **sizes, "waits": list(map(encode, own)), "replicas": replicas[name]}
+        )
+    return models
+
+
+def _replica(node: SeenNode, replica: SeenReplica, tails: Tails) -> Data:
+    return {
+        "id": replica.id,
+        "where": f"{node.name} {gpu_list(replica.gpus)}",
+        "profile": replica.profile,
+        "state": replica.state if node.reachable else "unknown",
+        "message": replica.message,
+        "adapters": sorted(replica.adapters),
+        "last_lines": list(tails.get(replica.id, ())),
+    }
+
+
+def _node(seen: SeenNode, node: Node | None, snapshot: Snapshot, loan: Loan | None, waits: list[Wait]) -> Data:
+    tenants = [_tenant("model", r.model, r.state, r.gpus, r.share_mib) for r in seen.replicas if r.live]
+    tenants += [
+        _tenant("job", t.job, t.state, t.gpus, t.share_mib) for t in seen.trainers if t.live and t.role == "trainer"
+    ]
+    slurms = bool(loan and (loan.phase is Phase.LENT or (seen.slurm and seen.slurm.jobs)))
+    state = "drained" if seen.name in snapshot.cluster_state.drains else node.state if node else "removed"
+    return {
+        "name": seen.name,
+        "state": state if seen.reachable or not node else "unreachable",
+        "labels": dict(node.labels) if node else {},
+        "cpus": seen.cpus,
+        "memory_mib": seen.memory_mib,
+        "cards": [_gpu(gpu, node, tenants, slurms) for gpu in seen.gpus],
+        "on_cpu": [tenant for tenant in tenants if not tenant["gpus"]],
+        "slurm": loan and {**encode(loan), "jobs": seen.slurm and seen.slurm.jobs},
+        "waits": list(map(encode, waits)),
+    }
+
+
+def _tenant(kind: str, name: str, state: str, gpus: tuple[int, ...], share: int | None) -> Data:
+    return {"kind": kind, "name": name, "state": state, "gpus": gpus, "mib": share}
+
+
+def _gpu(gpu: SeenGpu, node: Node | None, tenants: list[Data], slurms: bool) -> Data:
+    """What Slurm's jobs hold is foreign to the agent, and is shown as Slurm's."""
+    excluded = bool(node and node.excludes(gpu.index, gpu.uuid))
+    if slurms and not excluded:
+        parts = [{"kind": "slurm", "name": "Slurm", "mib": gpu.memory_mib}]
+    else:
+        reserved = node.reserve_mib if node else 0
+        whole = max(gpu.memory_mib - gpu.foreign_mib - reserved, 0)
+        parts = [{**t, "mib": t["mib"] or whole} for t in tenants if gpu.index in t["gpus"]]
+        foreign = {"kind": "foreign", "name": some(gpu.foreign_processes, 2) or "foreign", "mib": gpu.foreign_mib}
+        parts += [part for part in (foreign, {"kind": "reserved", "name": "reserved", "mib": reserved}) if part["mib"]]
+    return {
+        "index": gpu.index,
+        "class": gpu_class_of(gpu.name, gpu.memory_mib) if gpu.name else "",
+        "memory_mib": gpu.memory_mib,
+        "unusable": gpu.error or ("excluded" if excluded else None),
+        "parts": parts,
+    }
