@@ -13,8 +13,8 @@ from contextlib import suppress
 from llmgw.agent import claims, hardware, nvml, procs
 from llmgw.agent.home import Home
 from llmgw.agent.replica import ENDED, Folder, ended
-from llmgw.agent.rules import IDLE_GPU_MIB
 from llmgw.agent.wire import MOVED, Json, Refusal, frame
+from llmgw.protocol.admission import IDLE_GPU_MIB
 
 WAKE = signal.SIGURG  # ignored by default, so it cannot kill a supervisor that has not set its handler yet
 _SHOWN = ("state", "since", "message", "ready_at", "cause", "progress", "tail")

@@ -5,7 +5,6 @@ import re
 from collections import Counter
 from urllib.parse import urlsplit
 
-from llmgw.agent.rules import IDLE_GPU_MIB
 from llmgw.control.fleet.connections import Fleet
 from llmgw.control.fleet.observe import Observer
 from llmgw.engines import ENGINES
@@ -13,6 +12,7 @@ from llmgw.model.desired import Desired, Node, Ssh
 from llmgw.model.errors import LlmgwError
 from llmgw.model.gpus import gib, gpu_class_of
 from llmgw.model.snapshot import SeenGpu, SeenNode
+from llmgw.protocol.admission import IDLE_GPU_MIB
 
 # Open models that need no token, each with the GiB of a GPU that it runs on at this context. The largest first.
 CONTEXT_LENGTH = 8192

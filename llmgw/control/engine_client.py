@@ -73,7 +73,7 @@ class EngineClient:
                 event = json.loads(payload)
                 if "error" in event:
                     raise LlmgwError(f"{self.replica} failed: {event['error']}")
-                yield from (target["delta"].get("content") or "" for target in event["choices"])
+                yield from (choice["delta"].get("content") or "" for choice in event["choices"])
         raise LlmgwError(f"{self.replica} broke off its answer")
 
 

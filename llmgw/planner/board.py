@@ -6,11 +6,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from llmgw.agent.rules import IDLE_GPU_MIB
 from llmgw.model.desired import Desired, Node, NodeState
 from llmgw.model.gpus import gib, gpu_class_of
 from llmgw.model.snapshot import SeenGpu, SeenNode, Snapshot
 from llmgw.planner.drivers import Drivers, Unfit
+from llmgw.protocol.admission import IDLE_GPU_MIB
 
 Key = TypeVar("Key", tuple[int, int], tuple[float, bool, int])
 

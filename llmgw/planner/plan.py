@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
-from llmgw.agent.rules import OWN_REASON
 from llmgw.model.desired import Desired, NodeState
 from llmgw.model.plan import Cancel, Collect, Conclude, Lend, Plan, Promote, SlurmConfigure, Start, Step, Why
 from llmgw.model.slurm import Slurm, SlurmOutlook
@@ -18,6 +17,7 @@ from llmgw.planner.slurm.lending import AS_IT_IS, Demand
 from llmgw.planner.slurm.setup import SlurmSetup
 from llmgw.planner.training.following import follow_runs, load_adapters
 from llmgw.planner.training.starting import Starter
+from llmgw.protocol.slurm import OWN_REASON
 
 
 def plan(desired: Desired, snapshot: Snapshot) -> Plan:

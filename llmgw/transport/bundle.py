@@ -9,10 +9,11 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-import llmgw.agent
+import llmgw
 
 OLDEST_PYTHON = (3, 9)
-_AGENT = Path(llmgw.agent.__file__).parent
+_ROOT = Path(llmgw.__file__).parent
+_PACKAGES = ("agent", "protocol")
 
 # Short, and free of what any login shell treats specially inside single quotes. The rest comes on stdin.
 BOOT_ARGUMENTS = [
@@ -28,7 +29,8 @@ BOOT_ARGUMENTS = [
 def _files() -> dict[str, bytes]:
     pynvml = find_spec("pynvml")
     assert pynvml and pynvml.origin
-    files = {f"llmgw/agent/{path.relative_to(_AGENT)}": path.read_bytes() for path in sorted(_AGENT.rglob("*.py"))}
+    paths = sorted(path for package in _PACKAGES for path in (_ROOT / package).rglob("*.py"))
+    files = {f"llmgw/{path.relative_to(_ROOT)}": path.read_bytes() for path in paths}
     files["__main__.py"] = files.pop("llmgw/agent/__main__.py")
     return {**files, "llmgw/__init__.py": b"", "pynvml.py": Path(pynvml.origin).read_bytes()}
 

@@ -62,16 +62,16 @@ def test_a_gpu_with_unified_memory_has_the_machines(live, driver):
 def test_eight_gpus_that_take_ten_seconds_to_come_up_are_waited_for_once(live, driver):
     with Fleet(load(live.node(**driver.gpus(*[(*A100, "cold")] * 8)).write())) as fleet:
         fleet.connect()
-        assert len(fleet.members["a"].report["gpus"]) == 8 and driver.is_open()
+        assert len(fleet.sessions["a"].report["gpus"]) == 8 and driver.is_open()
         driver.hold(os.getpid(), 7, 5000)
         fleet.refresh()
-        assert fleet.members["a"].report["gpus"][7]["foreign_mib"] == 5000
+        assert fleet.sessions["a"].report["gpus"][7]["foreign_mib"] == 5000
 
 
 def test_a_driver_that_comes_up_at_once_is_not_kept_open(live, driver):
     with Fleet(load(live.node(**driver.gpus(A100)).write())) as fleet:
         fleet.connect()
-        assert fleet.members["a"].report["gpus"] and not driver.is_open()
+        assert fleet.sessions["a"].report["gpus"] and not driver.is_open()
 
 
 def test_doctor_advises_persistence_mode_for_a_slow_driver(live, driver):

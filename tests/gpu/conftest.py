@@ -13,7 +13,7 @@ import pytest
 
 from llmgw import __version__
 from llmgw.agent import hardware
-from llmgw.agent.rules import IDLE_GPU_MIB
+from llmgw.protocol.admission import IDLE_GPU_MIB
 from tests.support.tools import DOWNLOAD_ENV, ROOT
 
 SEEN = hardware.read_gpus()

@@ -2,8 +2,8 @@
 
 import time
 
-from llmgw.agent.rules import OWN_REASON, SlurmNodeState
 from llmgw.agent.wire import Refusal
+from llmgw.protocol.slurm import OWN_REASON, SlurmNodeState
 
 
 class Slurmd:
@@ -19,7 +19,7 @@ class Slurmd:
         world = self._world
         world.tally["Slurm job", "ended"] += sum(end <= time.time() for end in self.running)
         self.running = [end for end in self.running if end > time.time()]
-        end = time.time() + world.rng.target([5, 30, 90])
+        end = time.time() + world.rng.choice([5, 30, 90])
         fits = not self.reservation or end < self.reservation
         if world.pending and self._node.up and fits and not (self.reason or world.slurm_down or self.running):
             world.pending -= 1

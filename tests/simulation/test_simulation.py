@@ -4,10 +4,10 @@ from dataclasses import replace
 import pytest
 
 from llmgw.agent.lease import Lease
-from llmgw.agent.rules import SlurmNodeState
 from llmgw.control.fleet.observe import Observer
 from llmgw.control.loop import controller
 from llmgw.planner.plan import plan
+from llmgw.protocol.slurm import SlurmNodeState
 from tests.simulation.world import World
 
 pytestmark = pytest.mark.slow

@@ -123,7 +123,7 @@ class World:
         return self.rng.random() < odds
 
     def soon(self):
-        return self.now + self.rng.target([0, 0, 3, 10, 25])
+        return self.now + self.rng.choice([0, 0, 3, 10, 25])
 
     def connected(self, controller, node):
         return node.up and (controller.name in self.apart) == (node.name in self.apart)
@@ -147,7 +147,7 @@ class World:
             patches.enter_context(patch("llmgw.control.steps.jobs.artifacts", lambda _: store))
             self.controllers = [Controller(self, name) for name in ("first", "second")]
             for _ in range(EVENTS):
-                self._pass_time(self.rng.target([1, 1, 2, 4, 10]))
+                self._pass_time(self.rng.choice([1, 1, 2, 4, 10]))
                 self._disturb()
                 if self.has_slurm:
                     self._disturb_slurm()
@@ -158,7 +158,7 @@ class World:
 
     def _pass_time(self, ticks):
         for _ in range(ticks):
-            self.now += self.rng.target([0.5, 2, 5, 7])
+            self.now += self.rng.choice([0.5, 2, 5, 7])
             for node in self.nodes.values():
                 node.tick()
                 for link in list(node.links):
@@ -171,12 +171,12 @@ class World:
 
     def _disturb(self):
         rng = self.rng
-        node, controller = rng.target(list(self.nodes.values())), rng.target(self.controllers)
+        node, controller = rng.choice(list(self.nodes.values())), rng.choice(self.controllers)
         match rng.randrange(15):
             case 0 | 1 | 2 | 3:
                 self.commit(random_edit(rng, self.newest))
             case 4:
-                self.commit(rng.target([None, self._with_args("--broken", only=f"m{rng.randrange(4)}")]))
+                self.commit(rng.choice([None, self._with_args("--broken", only=f"m{rng.randrange(4)}")]))
             case 5:
                 for replica in rng.sample(node.live(), min(1, len(node.live()))):
                     if replica["state"] != "draining":
@@ -188,21 +188,21 @@ class World:
                     set() if self.apart else {name for name in (*self.nodes, "first", "second") if self.chance(0.4)}
                 )
             case 9:
-                controller.store = rng.target([controller.store, {"has": -1, "good": None}])
+                controller.store = rng.choice([controller.store, {"has": -1, "good": None}])
                 controller.restart()
             case 10:
                 controller.frozen = not controller.frozen
             case 11:
                 controller.git_down = not controller.git_down
             case 12:
-                self.loss = rng.target([0, 0.05])
+                self.loss = rng.choice([0, 0.05])
             case 13:
-                self._request(f"drain/{node.name}", rng.target([None, {"at": "2026-06-01T12:00:00Z"}]))
+                self._request(f"drain/{node.name}", rng.choice([None, {"at": "2026-06-01T12:00:00Z"}]))
             case 14:
                 self._approve()
 
     def _disturb_slurm(self):
-        slurmd = self.rng.target(list(self.nodes.values())).slurm
+        slurmd = self.rng.choice(list(self.nodes.values())).slurm
         match self.rng.randrange(8):
             case 0 | 1:
                 self.commit(replace(self.newest, slurm=random_slurm(self.rng, self.newest)))

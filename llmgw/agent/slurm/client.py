@@ -6,8 +6,8 @@ import os
 import re
 import subprocess
 
-from llmgw.agent.rules import DRAIN_REASON
 from llmgw.agent.wire import Json, Refusal
+from llmgw.protocol.slurm import DRAIN_REASON
 
 TIMEOUT = 4.0  # with the controller down they would try for longer than a controller waits for a report
 _HOLDING = "RUNNING,COMPLETING,CONFIGURING,SUSPENDED,STOPPED"

@@ -6,9 +6,9 @@ import time
 from contextlib import suppress
 
 from llmgw.agent import claims
-from llmgw.agent.rules import SlurmNodeState
 from llmgw.agent.slurm.watcher import SlurmWatcher
 from llmgw.agent.wire import MOVED, Refusal
+from llmgw.protocol.slurm import SlurmNodeState
 
 
 def admit(watcher: SlurmWatcher) -> None:

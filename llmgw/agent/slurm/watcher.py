@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, NoReturn
 
 from llmgw.agent import claims, records
 from llmgw.agent.home import Home
-from llmgw.agent.rules import SlurmNodeState
 from llmgw.agent.slurm import machine
 from llmgw.agent.wire import Json, Refusal
+from llmgw.protocol.slurm import SlurmNodeState
 
 if TYPE_CHECKING:
     from llmgw.agent.slurm.client import Client

@@ -4,7 +4,6 @@ from contextlib import suppress
 from functools import partial
 
 from llmgw.agent.replica import ENDED
-from llmgw.agent.rules import SlurmNodeState
 from llmgw.cli import live, options
 from llmgw.cli.operator import Console
 from llmgw.cli.render.output import note, show
@@ -15,6 +14,7 @@ from llmgw.control.fleet.state import ReplicatedState
 from llmgw.model.errors import LlmgwError
 from llmgw.model.text import count, no_node, some
 from llmgw.planner.plan import plan_drain
+from llmgw.protocol.slurm import SlurmNodeState
 
 EXAMPLE = "llmgw node drain cuda01 --wait"
 

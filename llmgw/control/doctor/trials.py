@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 
-from llmgw.agent.rules import SlurmNodeState
 from llmgw.agent.wire import Json
 from llmgw.control import launch as launches
 from llmgw.control.doctor.diagnosis import diagnose
@@ -19,6 +18,7 @@ from llmgw.model.gpus import gpu_class_of
 from llmgw.model.plan import Start
 from llmgw.model.snapshot import SeenGpu, SeenNode
 from llmgw.planner.drivers import usable_gpus
+from llmgw.protocol.slurm import SlurmNodeState
 from llmgw.transport.link import Refused
 
 MODEL = "trial"

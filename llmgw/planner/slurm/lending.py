@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from llmgw.agent.rules import SlurmNodeState
 from llmgw.model.desired import Desired, NodeState
 from llmgw.model.plan import Lend, Offer, Reclaim, Requeue, Wait, Why
 from llmgw.model.slurm import Loan, Phase, SeenSlurm, Slurm
@@ -12,6 +11,7 @@ from llmgw.model.text import clock, count
 from llmgw.planner.board import Capacity, Host
 from llmgw.planner.script import PlanBuilder
 from llmgw.planner.slurm.windows import Span, spans
+from llmgw.protocol.slurm import SlurmNodeState
 
 JOINING_TAKES = 60  # from a configuration to every slurmd having registered
 REQUEUE_EVERY = 60

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from llmgw.agent.rules import DRAIN_REASON, SlurmNodeState
 from llmgw.model.desired import Desired
 from llmgw.model.plan import Lend, Offer, Reclaim, SlurmConfigure, Step
 from llmgw.model.slurm import SeenSlurm, Setup
+from llmgw.protocol.slurm import DRAIN_REASON, SlurmNodeState
 
 
 def slurm_after(desired: Desired, seen: SeenSlurm, step: Step, now: float) -> SeenSlurm:

@@ -1,6 +1,5 @@
 """Tells each machine its part in llmgw's own Slurm, once."""
 
-from llmgw.agent.rules import SlurmNodeState
 from llmgw.model.digest import digest
 from llmgw.model.plan import SlurmConfigure, Wait, Why
 from llmgw.model.slurm import SeenSlurm, Setup
@@ -10,6 +9,7 @@ from llmgw.planner.draft import PlanState
 from llmgw.planner.script import Ids
 from llmgw.planner.slurm import files
 from llmgw.planner.slurm.lending import JOINING_TAKES
+from llmgw.protocol.slurm import SlurmNodeState
 
 RETRY_AFTER = 60
 _NOT_REPORTED, _NO_SETUP = SeenSlurm(), Setup()

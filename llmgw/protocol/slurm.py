@@ -1,10 +1,9 @@
-"""What the planner and the agent must judge alike, or one would order again and again what the other refuses."""
+"""The Slurm parts of orders and reports, and how the planner and the agent both read a node's state in Slurm."""
 
 from __future__ import annotations
 
 import re
 
-IDLE_GPU_MIB = 1024
 OWN_REASON = "llmgw:"
 DRAIN_REASON = f"{OWN_REASON} serving models"
 # Slurm's own words for a node that it lost sight of. Any other reason is a person's, or names a fault.
