@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from llmgw.agent import procs
-from llmgw.agent.wire import Refusal
+from llmgw.protocol.errors import Refusal
 
 _KEPT = ("PATH", "LANG", "LC_ALL", "TZ", "LD_LIBRARY_PATH")
 _OF_THE_SESSION = ("SSH_", "XDG_SESSION", "XDG_RUNTIME", "DBUS_")
@@ -57,6 +57,6 @@ class Account:
     def check_reach(self) -> None:
         if self._other and subprocess.call(["test", "-x", str(self._workdir)], **self.switch()):
             raise Refusal(
-                f'the user "{self._other.pw_name}" cannot enter the workdir {self._workdir}; '
-                "set workdir to a folder that it can, such as /srv/llmgw"
+                f'the user "{self._other.pw_name}" cannot enter the workdir {self._workdir}',
+                fix="set workdir to a folder that it can, such as /srv/llmgw",
             )

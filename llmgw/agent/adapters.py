@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any, Callable
 
 from llmgw.agent import probe
-from llmgw.agent.wire import Json, Refusal
+from llmgw.agent.wire import Json
+from llmgw.protocol.errors import ErrorKind, Refusal
 
 LOAD_TIMEOUT = 300.0
 ROUTES_LAG = 2.0  # for gateways to learn of a new version, before the old one goes
@@ -48,7 +49,7 @@ class Loader:
                     spent += [self._loaded[name]] if name in self._loaded else []
                     self._loaded[name] = {key: adapter[key] for key in ("id", "unload")}
             except Refusal as refusal:
-                if refusal.code == "node":
+                if refusal.kind is ErrorKind.NODE:
                     raise
                 refused = {"digest": adapter["id"], "at": time.time(), "message": f"the adapter {name}: {refusal}"}
         ids = {name: adapter["id"] for name, adapter in self._loaded.items()}

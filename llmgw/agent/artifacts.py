@@ -15,7 +15,8 @@ from itertools import islice
 from pathlib import Path
 
 from llmgw.agent import records
-from llmgw.agent.wire import Json, Refusal
+from llmgw.agent.wire import Json
+from llmgw.protocol.errors import Refusal
 
 PIECE_BYTES = 2**20
 MOST_FILES = 100_000

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from llmgw.agent import procs
 from llmgw.agent.home import Home, short_hash
-from llmgw.agent.wire import Refusal
+from llmgw.protocol.errors import ErrorKind, Refusal
 
 _FIRST_PORT = 18000
 
@@ -78,9 +78,9 @@ def refuse_rivals(home: Home, node: str) -> None:
             user = procs.user_name(int(uid))
             raise Refusal(
                 f'cluster "{home.cluster}" already runs here as user {user}{_workdir_of(home, identity, uid)}, but '
-                f"this config leads to user {procs.user_name(os.geteuid())} and {home.folder}. Go back to that user, "
-                "workdir and host name, or run `llmgw destroy` with them first",
-                "rival",
+                f"this config leads to user {procs.user_name(os.geteuid())} and {home.folder}",
+                ErrorKind.RIVAL,
+                "go back to that user, workdir and host name, or run `llmgw destroy` with them first",
             )
 
 

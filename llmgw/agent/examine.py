@@ -9,6 +9,8 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Callable
 
@@ -17,9 +19,11 @@ from llmgw.agent.account import Account
 from llmgw.agent.prepare.download import Denied, get
 from llmgw.agent.prepare.hub import Hub
 from llmgw.agent.slurm import machine
-from llmgw.agent.wire import Json, Refusal, frame, unframe
+from llmgw.agent.wire import Json, frame, unframe
+from llmgw.protocol.errors import Failure, Refusal
 
 PATIENCE = 20.0
+_PUT_THERE = "put the weights there, or keep the model off this node with a node_selector"
 _CGROUPS = "/sys/fs/cgroup"
 
 
@@ -51,7 +55,7 @@ def _reach(source: str, hub: Json | None) -> None:
     """A gated repo lists its files to anybody, and refuses only their content."""
     if not hub:
         if not Path(source).expanduser().exists():
-            raise Refusal(f"{source} does not exist", "path")
+            raise Refusal(f"{source} does not exist", fix=_PUT_THERE)
         return
     server = Hub(os.environ)
     commit = server.commit(hub["repo"], hub["revision"])
@@ -63,16 +67,18 @@ def _reach(source: str, hub: Json | None) -> None:
         raise server.denial(hub["repo"], denied) from None
 
 
-def _troubles(tries: dict[str, Callable[[], object]]) -> dict[str, str]:
+def _troubles(tries: Mapping[str, Callable[[], object]]) -> dict[str, Failure]:
     """All at once, since a firewall makes each hang."""
-    found = dict.fromkeys(tries, f"no answer within {PATIENCE:g}s")
+    found = dict.fromkeys(tries, Refusal(f"no answer within {PATIENCE:g}s").failure())
 
     def attempt(name: str) -> None:
         try:
             tries[name]()
             del found[name]
-        except (Refusal, OSError) as error:
-            found[name] = str(error)
+        except Refusal as refusal:
+            found[name] = refusal.failure()
+        except OSError as error:
+            found[name] = Refusal(str(error)).failure()
 
     threads = [threading.Thread(target=attempt, args=(name,), daemon=True) for name in tries]
     for thread in threads:
@@ -88,7 +94,7 @@ def main(workdir: str) -> None:
     os.environ.update({**order["env"], **order["secrets"]})
     user, clean = procs.user_name(os.geteuid()), logs.Redactor(order["secrets"].values()).clean_text
     weights = Path(order["weights"]["path"] or Path(workdir, "weights")).expanduser()
-    reaches = {source: lambda s=source, h=hub: _reach(s, h) for source, hub in order["sources"].items()}
+    reaches = {source: partial(_reach, source, hub) for source, hub in order["sources"].items()}
     facts = {
         "user": user,
         "python": sys.version.split()[0],
@@ -101,7 +107,7 @@ def main(workdir: str) -> None:
         "missing": [word for word in order["programs"] if not shutil.which(os.path.expanduser(word))],
         "shared": not order["shared_path"] or os.access(order["shared_path"], os.W_OK),
         "run_as": _troubles({"": lambda: Account(order["run_as"], Path(workdir)).check_reach()}).get(""),
-        "unreached": {source: clean(why) for source, why in _troubles(reaches).items()},  # type: ignore[arg-type]
+        "unreached": {source: {**why, "cause": clean(why["cause"])} for source, why in _troubles(reaches).items()},
     }
     os.write(1, frame(facts))
     os._exit(0)

@@ -13,7 +13,8 @@ from pathlib import Path
 from llmgw.agent import hardware, procs
 from llmgw.agent.artifacts import ArtifactStore
 from llmgw.agent.supervisor import Supervisor, death
-from llmgw.agent.wire import Json, Refusal
+from llmgw.agent.wire import Json
+from llmgw.protocol.errors import ErrorKind, Refusal
 
 CURVE_POINTS = 100
 CHECK_SHARE_EVERY = 5.0
@@ -26,6 +27,7 @@ class JobSupervisor(Supervisor):
     _read_to = 0
     _error: str | None = None
     _finished = False
+    _keep_scratch = False  # it holds the only copy of the job's result
 
     def _live(self) -> None:
         if not self.engine:
@@ -47,7 +49,9 @@ class JobSupervisor(Supervisor):
         # One that was adopted has no exit code to be had, and may say itself that it is done.
         code = self.exits.get(self.engine.pid, 0 if self._finished else None)
         if code != 0:
-            raise Refusal(self._error or death(code, self.what), "node" if self.terminated else "engine")
+            raise Refusal(
+                self._error or death(code, self.what), ErrorKind.NODE if self.terminated else ErrorKind.ENGINE
+            )
         procs.kill_all(self.folder.processes, patience=10)
         self._keep(self.folder.scratch / "output")
 
@@ -122,7 +126,8 @@ class JobSupervisor(Supervisor):
             if shared:
                 artifacts.link(item, shared)
         except OSError as error:
-            raise Refusal(f"what it made cannot be kept: {error}", "node") from None
+            self._keep_scratch = True
+            raise Refusal(f"what it made cannot be kept: {error}", ErrorKind.NODE) from None
 
     def _let_work_end(self, engine: procs.Process, grace: float) -> None:
         """The built-in trainer is told by a file, since torchrun would give it only 30 s after a signal."""
@@ -143,6 +148,6 @@ class JobSupervisor(Supervisor):
         with suppress(OSError, Refusal):
             if not done and self.engine and self.launch["checkpoint"] and any(checkpoint.iterdir()):
                 ArtifactStore(self.folder.home.artifacts).seal(self.launch["checkpoint"], checkpoint)
-        if not message.startswith("what it made cannot be kept"):
+        if not self._keep_scratch:
             shutil.rmtree(self.folder.scratch, ignore_errors=True)
         super()._end("done" if done else state, message, **details)

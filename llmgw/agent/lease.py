@@ -11,7 +11,8 @@ import time
 
 from llmgw.agent import procs, records
 from llmgw.agent.home import Home
-from llmgw.agent.wire import Json, Refusal
+from llmgw.agent.wire import Json
+from llmgw.protocol.errors import ErrorKind, Refusal
 
 
 def _now() -> float:
@@ -44,16 +45,18 @@ class Lease:
         lease = self._load()
         rival = self._live(lease) and lease["holder"]["id"] != holder["id"]
         if rival and not (outrank and (epoch, holder["id"]) > (lease["epoch"], lease["holder"]["id"])):
-            raise Refusal(f"{lease['holder']['name']} holds the fleet", "held")
+            raise Refusal(f"{lease['holder']['name']} holds the fleet", ErrorKind.HELD)
         if epoch < lease["epoch"]:
-            raise Refusal(f"{lease['holder']['name']} has held the fleet since (epoch {lease['epoch']})", "fenced")
+            raise Refusal(
+                f"{lease['holder']['name']} has held the fleet since (epoch {lease['epoch']})", ErrorKind.FENCED
+            )
         self._save({"epoch": epoch, "holder": holder, "ttl": ttl, "expires": _now() + ttl, "agent": self._agent()})
 
     def check(self) -> Json:
         lease = self._load()
         if lease.get("agent") != self._agent() or not self._live(lease):
             now = f"{lease['holder']['name']} holds it" if self._live(lease) else "its heartbeat stopped for too long"
-            raise Refusal(f"this controller does not hold the fleet: {now}", "fenced")
+            raise Refusal(f"this controller does not hold the fleet: {now}", ErrorKind.FENCED)
         return lease
 
     def renew(self) -> None:

@@ -16,7 +16,8 @@ from llmgw.agent.home import Home
 from llmgw.agent.lease import Lease
 from llmgw.agent.replica import ENDED, Folder
 from llmgw.agent.reporter import Reporter
-from llmgw.agent.wire import Json, Refusal, frame, unframe
+from llmgw.agent.wire import Json, frame, unframe
+from llmgw.protocol.errors import Refusal
 
 _SPENT = re.compile(r".+\.(files|dataset|model|checkpoint\d+)")  # never an artifact, whose name ends in a digest
 _DRIVERS_PART = 0.85  # of the time for an answer, so that a node whose driver hangs still reports

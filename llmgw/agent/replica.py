@@ -15,7 +15,8 @@ import time
 
 from llmgw.agent import claims, procs, records
 from llmgw.agent.home import Home
-from llmgw.agent.wire import Json, Refusal
+from llmgw.agent.wire import Json
+from llmgw.protocol.errors import Refusal
 
 ENDED = ("failed", "stopped", "done")
 _ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")

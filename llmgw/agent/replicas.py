@@ -13,8 +13,9 @@ from contextlib import suppress
 from llmgw.agent import claims, hardware, nvml, procs
 from llmgw.agent.home import Home
 from llmgw.agent.replica import ENDED, Folder, ended
-from llmgw.agent.wire import MOVED, Json, Refusal, frame
+from llmgw.agent.wire import Json, frame
 from llmgw.protocol.admission import IDLE_GPU_MIB
+from llmgw.protocol.errors import ErrorKind, Refusal
 
 WAKE = signal.SIGURG  # ignored by default, so it cannot kill a supervisor that has not set its handler yet
 _SHOWN = ("state", "since", "message", "ready_at", "cause", "progress", "tail")
@@ -156,7 +157,7 @@ def start(home: Home, node: str, launch: Json, secrets: dict[str, str]) -> None:
     folder = Folder(home, launch["replica"]["id"])
     views, run = listing(home, node), launch["replica"].get("run")
     if run and any(view.get("run", run) != run and view["state"] not in ENDED for view in views):
-        raise Refusal("another job trains on this node", MOVED)
+        raise Refusal("another job trains on this node", ErrorKind.MOVED)
     existing = next((view for view in views if view["id"] == folder.id), None)
     if existing and existing["state"] not in ENDED:
         if existing["state"] == "draining":

@@ -14,7 +14,8 @@ from llmgw.agent import procs
 from llmgw.agent.home import Home, short_hash
 from llmgw.agent.operations import Operations
 from llmgw.agent.reporter import Reporter
-from llmgw.agent.wire import MAX_FRAME_BYTES, Json, Refusal, frame, unframe
+from llmgw.agent.wire import MAX_FRAME_BYTES, Json, frame, unframe
+from llmgw.protocol.errors import ErrorKind, Refusal
 
 SILENCE_LIMIT = 600.0  # a controller pings far more often; after this its connection is taken to be half open
 
@@ -51,13 +52,15 @@ class Server:
                 result = None
             self._send({"id": id, "result": result})
         except Refusal as refusal:
-            self._send({"id": id, "refusal": str(refusal), "code": refusal.code})
+            self._send({"id": id, "failure": refusal.failure()})
         except OSError as error:
-            self._send({"id": id, "refusal": _os_error(error), "code": "refused"})
+            self._send({"id": id, "failure": Refusal(_os_error(error)).failure()})
         except Exception:
             import traceback
 
-            self._send({"id": id, "refusal": f"the agent failed:\n{traceback.format_exc()}", "code": "bug"})
+            self._send(
+                {"id": id, "failure": Refusal(f"the agent failed:\n{traceback.format_exc()}", ErrorKind.BUG).failure()}
+            )
 
     def _watch(self, watch: Callable[[], object]) -> NoReturn:
         """A controller that would hear of no more changes is better off with no connection."""

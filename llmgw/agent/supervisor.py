@@ -22,7 +22,8 @@ from llmgw.agent.account import Account
 from llmgw.agent.adapters import Loader
 from llmgw.agent.replica import Folder, ended
 from llmgw.agent.replicas import WAKE
-from llmgw.agent.wire import Json, Refusal, unframe
+from llmgw.agent.wire import Json, unframe
+from llmgw.protocol.errors import ErrorKind, Refusal
 
 PROBE_EVERY = 2.0
 EXIT_PATIENCE = 15.0  # from SIGTERM to SIGKILL
@@ -31,6 +32,8 @@ GATEWAY_PATIENCE = 10.0  # one that is frozen must not hold up a stop for long
 TAIL_LINES = 15
 _PR_SET_CHILD_SUBREAPER = 36
 _F_SETPIPE_SZ = 1031
+# Whose fault a failure is, as the planner is told. Any other kind is the engine's.
+_CAUSES = {ErrorKind.DOWNLOAD: "download", ErrorKind.WEIGHTS: "download", ErrorKind.NODE: "node"}
 
 
 class Stop(Exception):
@@ -82,10 +85,10 @@ class Supervisor:
         except Stop:
             self._stop()
         except Refusal as failure:
-            self._fail(str(failure), failure.code if failure.code in ("download", "node") else "engine")
+            self._fail(str(failure), failure.kind)
         except Exception as error:
             os.write(self.pipe, traceback.format_exc().encode())
-            self._fail(f"its supervisor failed: {error}", "engine")
+            self._fail(f"its supervisor failed: {error}", ErrorKind.BUG)
 
     def _live(self) -> None:
         if not self.engine:
@@ -113,11 +116,11 @@ class Supervisor:
                     continue
                 data = os.read(child.stdout.fileno(), 2**16)
                 if not data:
-                    raise Refusal("its preparation was killed", "download")
+                    raise Refusal("its preparation was killed", ErrorKind.DOWNLOAD)
                 *lines, pending = (pending + data).split(b"\n")
                 for message in filter(None, map(unframe, lines)):
-                    if "refusal" in message:
-                        raise Refusal(message["refusal"], message["code"])
+                    if "failure" in message:
+                        raise Refusal(**message["failure"])
                     if "command" in message:
                         return dict(message["command"])
                     self._note(**message)
@@ -197,7 +200,10 @@ class Supervisor:
         assert self.engine
         if not self.engine.alive():
             self._reap()
-            raise Refusal(death(self.exits.get(self.engine.pid), self.what), "node" if self.terminated else "engine")
+            raise Refusal(
+                death(self.exits.get(self.engine.pid), self.what),
+                ErrorKind.NODE if self.terminated else ErrorKind.ENGINE,
+            )
         return complaint
 
     def _pause(self, seconds: float, *descriptors: int) -> bool:
@@ -207,7 +213,7 @@ class Supervisor:
             raise Stop
         if self.terminated:
             raise Refusal(
-                "its supervisor got SIGTERM, as when the node shuts down or a logout ends its processes", "node"
+                "its supervisor got SIGTERM, as when the node shuts down or a logout ends its processes", ErrorKind.NODE
             )
         return ready
 
@@ -263,11 +269,11 @@ class Supervisor:
             self._note(message="waiting for its memory to return")
             self._sleep(0.2)
 
-    def _fail(self, message: str, cause: str) -> None:
+    def _fail(self, message: str, kind: ErrorKind) -> None:
         procs.kill_all(self.folder.processes, patience=10)
         self.log.flush()
         tail = [line[:400] for line in logs.tail(self.folder.log, TAIL_LINES)]
-        self._end("failed", self.redactor.clean_text(message), cause=cause, tail=tail)
+        self._end("failed", self.redactor.clean_text(message), cause=_CAUSES.get(kind, "engine"), kind=kind, tail=tail)
 
     def _end(self, state: str, message: str = "", **details: object) -> None:
         self._reap()

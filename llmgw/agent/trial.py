@@ -16,7 +16,8 @@ from llmgw.agent import hardware, logs, probe, procs, replicas
 from llmgw.agent.home import Home
 from llmgw.agent.replica import ENDED, Folder
 from llmgw.agent.supervisor import Supervisor, death
-from llmgw.agent.wire import Json, Refusal
+from llmgw.agent.wire import Json
+from llmgw.protocol.errors import ErrorKind, Refusal
 
 ANSWER_PATIENCE = 300.0
 _LINES = 400  # vLLM prints the cause of a failure well before its last traceback
@@ -42,7 +43,11 @@ def follow(cluster: Home, node: str, launch: Json, secrets: dict[str, str]) -> I
         time.sleep(0.2)
     stages = status.get("stages", {})
     if status["state"] == "failed":
-        failure = {"error": status["message"], "cause": status["cause"], "lines": _lines_of_stage(folder)}
+        failure = {
+            "error": status["message"],
+            "kind": status.get("kind", ErrorKind.NODE),
+            "lines": _lines_of_stage(folder),
+        }
         stages[status.get("stage", "install")] = failure
     yield {"stages": stages, "log": str(folder.log)}
 
@@ -57,7 +62,7 @@ class TrialSupervisor(Supervisor):
 
     def _live(self) -> None:
         if self.engine:
-            raise Refusal("the trial lost its supervisor", "node")
+            raise Refusal("the trial lost its supervisor", ErrorKind.NODE)
         trial = self.launch["trial"]
         self._begin("install")
         checks = {name: self._prepare("check", name) for name in trial["checks"]}
@@ -100,7 +105,7 @@ class TrialSupervisor(Supervisor):
             self._record(name)
         else:
             error = f"the check was not done after {limit:.0f}s" if code is None else death(code, "the check")
-            self._record(name, error=error, lines=_lines_of_stage(self.folder))
+            self._record(name, error=error, kind=ErrorKind.ENGINE, lines=_lines_of_stage(self.folder))
         return code == 0
 
     def _ask(self, exchange: Json) -> None:

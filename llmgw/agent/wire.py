@@ -14,15 +14,6 @@ Json = dict[str, Any]
 
 MARK = b"@llmgw "
 MAX_FRAME_BYTES = 64 * 2**20
-MOVED = "moved"  # the code of a refusal that is nobody's fault, and that the next plan takes into account
-
-
-class Refusal(Exception):
-    """Something that cannot be done, said for an operator. The code is for the controller."""
-
-    def __init__(self, message: str, code: str = "refused") -> None:
-        super().__init__(message)
-        self.code = code
 
 
 def frame(message: Json) -> bytes:

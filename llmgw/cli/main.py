@@ -79,9 +79,9 @@ def main(argv: list[str] | None = None) -> int:
         sys.stdout.flush()
         return code
     except LlmgwError as error:
-        message = str(error)
+        message = error.printed()
     except KeyboardInterrupt:
-        message = "interrupted"
+        message = "error: interrupted"
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains as it exits
         return 1

@@ -52,7 +52,7 @@ def read_config_anyhow(args: Namespace, *, catalog: bool = True) -> Desired:
             nearest = source.read_cached(git_cache(), nearest.commit.sha)
         if not nearest or not nearest.commit:
             raise
-        show_error(f"{error}\nusing the earlier commit {nearest.commit.sha[:7]}")
+        show_error(f"{error.printed()}\nusing the earlier commit {nearest.commit.sha[:7]}")
         return nearest
 
 

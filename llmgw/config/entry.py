@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import reduce
+from operator import getitem
 from typing import Any
 
 from llmgw.config.problems import ConfigError, Problem
@@ -43,6 +45,10 @@ class Entry:
         problem = self.document.problem((*self.location, *((key,) if isinstance(key, str) else key)), message, hint)
         self.problems.append(problem if quote else replace(problem, text=""))
 
+    def refuse_reference(self, key: str, message: str, hint: str) -> None:
+        """For a name that should be defined in another document, and is not."""
+        self.problems.append(replace(self.document.problem((*self.location, key), message, hint), dangling=True))
+
     def refuse_file(self, key: str | tuple[str | int, ...], error: ConfigError) -> None:
         """What is wrong with a file as a whole is said where the file is named."""
         for problem in error.problems:
@@ -59,15 +65,11 @@ def checked(kind: str, document: Document, problems: list[Problem]) -> Entry | N
     """
     data = typed(kind, document)
     found = faults(kind, data)
-    problems += [document.problem(*fault) for fault in found]
+    problems += [document.problem(fault.location, fault.message, fault.hint) for fault in found]
     if not found:
         return Entry(document, problems, data)
-    for (*parents, key), message, _ in (fault for fault in found if fault[0]):
-        if message.startswith("no setting named"):
-            holder = data
-            for parent in parents:
-                holder = holder[parent]
-            del holder[key]
+    for *parents, key in (fault.location for fault in found if fault.unknown_key):
+        del reduce(getitem, parents, data)[key]
     return None if faults(kind, data) else Entry(document, problems, data)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from jsonschema import Draft7Validator, ValidationError
 
 from llmgw.config.problems import MOST_SHOWN, shortened
+from llmgw.config.schema import Fault
 from llmgw.config.tree import Location
 from llmgw.model.text import did_you_mean
 
@@ -23,28 +24,30 @@ _TYPES = {
 _BOUNDS = {"minimum": "at least", "maximum": "at most", "exclusiveMinimum": "more than"}
 
 
-def explain(schema: dict[str, Any], data: Any) -> list[tuple[Location, str, str]]:
+def explain(schema: dict[str, Any], data: Any) -> list[Fault]:
     errors = islice(Draft7Validator(schema).iter_errors(data), 10 * MOST_SHOWN)
     return list(islice((fault for error in errors for fault in _sentences(error)), 10 * MOST_SHOWN))
 
 
-def _sentences(error: ValidationError) -> Iterator[tuple[Location, str, str]]:
+def _sentences(error: ValidationError) -> Iterator[Fault]:
     where = tuple(error.absolute_path)
     rule: Any = error.schema
     value: Any = error.instance
     if error.validator == "additionalProperties":
         for key in _unknown(rule, value):
-            yield (*where, key), f'no setting named "{shortened(key)}"', _hint_for_key(key, rule)
+            yield Fault(
+                (*where, key), f'no setting named "{shortened(key)}"', _hint_for_key(key, rule), unknown_key=True
+            )
     elif error.validator == "required":
         # A misspelt key is one mistake, and is reported as such.
         guesses = {did_you_mean(key, rule["properties"]) for key in _unknown(rule, value)[:MOST_SHOWN]}
         for key in rule["required"]:
             if key not in value and did_you_mean(key, [key]) not in guesses:
-                yield where, f'"{key}" is missing', rule["properties"][key].get("description", "")
+                yield Fault(where, f'"{key}" is missing', rule["properties"][key].get("description", ""))
     elif "propertyNames" in error.absolute_schema_path:
-        yield (*where, value), f"{_shown(value)} is not a valid key", rule["patternErrorMessage"]
+        yield Fault((*where, value), f"{_shown(value)} is not a valid key", rule["patternErrorMessage"])
     else:
-        yield where, *_wrong_value(error, _subject(where), rule, value)
+        yield Fault(where, *_wrong_value(error, _subject(where), rule, value))
 
 
 def _wrong_value(error: ValidationError, subject: str, rule: Any, value: Any) -> tuple[str, str]:

@@ -50,7 +50,7 @@ def refuse(file: File, found: list[Fault]) -> None:
     except (ConfigError, IndexError):
         line_of = None
     problems = []
-    for location, message, hint in found[: 2 * MOST_SHOWN]:
+    for location, message, hint, _ in found[: 2 * MOST_SHOWN]:
         trail = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location).lstrip(".")
         problems.append(file.problem(line_of(location) if line_of else 0, f"{message} (at {trail or 'the top'})", hint))
     raise ConfigError(problems)

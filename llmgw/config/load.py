@@ -47,7 +47,7 @@ def load(
         others = len(problems)
         desired = replace(desired, jobs=read_jobs(runtimes, jobs, desired, files, pins or Lock()))
         if others:
-            problems[others:] = [problem for problem in problems[others:] if " named " not in problem.message]
+            problems[others:] = [problem for problem in problems[others:] if not problem.dangling]
     if problems:
         raise ConfigError(problems)
     return replace(desired, warnings=(*_unpinned(desired, pins), *_conflicts(desired))) if pins else desired

@@ -16,6 +16,7 @@ class Problem:
     message: str
     hint: str = ""
     text: str = ""  # the line itself
+    dangling: bool = False  # it is about a name that no document defines
 
     def __str__(self) -> str:
         rows = [f"error: {self.file}{f':{self.line}' if self.line else ''}: {self.message}"]
@@ -35,6 +36,9 @@ class ConfigError(LlmgwError):
         elif len(self.problems) > 1:
             parts.append(f"{len(self.problems)} errors")
         super().__init__("\n\n".join(parts))
+
+    def printed(self) -> str:
+        return str(self)  # each problem has its own label
 
 
 def shortened(text: str, width: int = 60) -> str:

@@ -5,14 +5,21 @@ import re
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import fastjsonschema
 
 from llmgw.config.tree import Document, Location, Plain
 
 Schema = dict[str, Any]
-Fault = tuple[Location, str, str]  # where, what, and a hint
+
+
+class Fault(NamedTuple):
+    location: Location
+    message: str
+    hint: str = ""
+    unknown_key: bool = False
+
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel carries the folder inside the package; a checkout has it beside.

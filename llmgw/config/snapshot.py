@@ -34,4 +34,4 @@ def _repeats(items: list[dict[str, Any]], where: tuple[str | int, ...], key: str
         for at, item in enumerate(items):
             seen[item[key]] += 1
             if seen[item[key]] > 1:
-                yield (*where, at, key), f'the {key} "{item[key]}" is listed twice', ""
+                yield Fault((*where, at, key), f'the {key} "{item[key]}" is listed twice')

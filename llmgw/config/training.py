@@ -44,7 +44,7 @@ def read_jobs(
             jobs.append(_Reader(layers, desired, files, lock).job())
         else:
             hint = did_you_mean(runtime, [LORA, *templates]) or "runtimes are read from runtimes/"
-            entry.refuse("runtime", f'there is no runtime named "{runtime}"', hint)
+            entry.refuse_reference("runtime", f'there is no runtime named "{runtime}"', hint)
     return tuple(sorted(jobs, key=lambda job: job.name))
 
 
@@ -129,7 +129,7 @@ class _Reader:
         entry, models = self._entry, self._desired.model_named
         model = models.get(entry.get("model"))
         if "model" in entry and not model:
-            entry.refuse(
+            entry.refuse_reference(
                 "model", f'the catalog has no model named "{entry["model"]}"', did_you_mean(entry["model"], models)
             )
         elif model and entry.get("serve"):

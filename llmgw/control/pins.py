@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 from llmgw.agent.prepare.download import Denied, get
 from llmgw.agent.prepare.hub import Hub, HubFile, choose
-from llmgw.agent.wire import Refusal
 from llmgw.control import geometry
 from llmgw.control.secrets import reveal
 from llmgw.engines import ENGINES
@@ -16,6 +15,7 @@ from llmgw.model.errors import LlmgwError
 from llmgw.model.lock import Lock, Pin
 from llmgw.model.secret import Env, Secret
 from llmgw.model.source import hub_source
+from llmgw.protocol.errors import Refusal
 
 _TENSORS = (".safetensors", ".gguf", ".bin", ".ckpt", ".pt", ".pth")
 _AT_ONCE = 8
@@ -45,9 +45,9 @@ def relock(desired: Desired, old: Lock, update: Collection[str] | None, told: Ca
                 told(source, pins[source])
             except (Refusal, LlmgwError) as error:
                 if not wanted[source]:  # else the pin that it has is still good
-                    errors.append(f"error: {source}: {error}")
+                    errors.append(f"{source}: {error}")
     if errors:
-        raise LlmgwError("\n".join([*errors, "llmgw.lock was left as it was"]))
+        raise LlmgwError("\nerror: ".join(errors) + "\nllmgw.lock was left as it was")
     kept = old.engines if update is None or update else {}
     engines = sorted({profile.engine for model in desired.models for profile in model.profiles})
     return Lock(

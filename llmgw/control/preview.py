@@ -76,9 +76,10 @@ def _places(desired: Desired, snapshot: Snapshot, model: Model, profile: Profile
     places = [*(running[rank] for rank in sorted(running)), *possible]
     if len(places) >= profile.nodes:
         return places[: profile.nodes]
-    reasons = [too_old(profile, node, seen.cuda, gpu) for node, seen in known for gpu in seen.gpus if profile.need]
+    checks = (too_old(profile, node, seen.cuda, gpu) for node, seen in known for gpu in seen.gpus if profile.need)
+    reasons = [str(reason) for reason in checks if reason]
     reasons += [note for _, seen in known for note in _silence(seen)]
-    notes = ["no known node can run it, so this is an example; `llmgw plan` says why", *[*filter(None, reasons)][:1]]
+    notes = ["no known node can run it, so this is an example; `llmgw plan` says why", *reasons[:1]]
     examples = [_example(known[rank % len(known)][0], profile) for rank in range(profile.nodes)]
     return [(seen, list(seen.gpus), notes) for seen in examples]
 

@@ -9,13 +9,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
-from llmgw.agent.wire import MOVED
 from llmgw.control.steps import jobs as training
 from llmgw.control.steps import replicas, slurm
 from llmgw.control.steps.context import PlanContext, StepContext, Waiting
 from llmgw.control.steps.replicas import Withdrawn
 from llmgw.model.errors import LlmgwError
 from llmgw.model.plan import Await, Drain, JobStep, Load, SlurmConfigure, Start, Step, Stop, Undrain
+from llmgw.protocol.errors import ErrorKind
 from llmgw.transport.link import Refused
 
 
@@ -50,7 +50,7 @@ class Task(StepContext):
         except Withdrawn as error:
             return self.ending(Result.ABANDONED, str(error))
         except LlmgwError as error:
-            if isinstance(error, Refused) and error.code == MOVED:
+            if isinstance(error, Refused) and error.kind is ErrorKind.MOVED:
                 return self.ending(Result.SKIPPED, str(error))
             return self.ending(Result.FAILED, str(error), getattr(error, "last_lines", ()))
         return None

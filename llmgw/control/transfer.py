@@ -5,9 +5,9 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 from llmgw.agent.artifacts import PIECE_BYTES, ArtifactStore, described
-from llmgw.agent.wire import Refusal
 from llmgw.control.fleet.session import NodeSession
 from llmgw.model.errors import LlmgwError
+from llmgw.protocol.errors import Refusal
 
 Meter = Callable[[int, int], None]  # bytes so far, and in all
 

@@ -3,3 +3,6 @@
 
 class LlmgwError(Exception):
     """Something the user can fix. The message says what, and how."""
+
+    def printed(self) -> str:
+        return f"error: {self}"

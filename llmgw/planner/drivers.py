@@ -1,12 +1,24 @@
 """Which of the catalog's profiles a GPU or its driver is too old for. An engine given by `command` is not judged."""
 
+from typing import NamedTuple
+
 from llmgw.engines import ENGINES
 from llmgw.model.desired import Desired, Node, Profile
 from llmgw.model.gpus import gpu_class_of, shortfall
 from llmgw.model.snapshot import SeenGpu, SeenNode
 
 Build = tuple[str, str | None, tuple[float, str] | None]  # an engine, a profile's version, and its oldest GPU
-Unfit = tuple[tuple[Build, str], ...]  # with the reason, and after a colon the fix
+
+
+class TooOld(NamedTuple):
+    cause: str
+    fix: str
+
+    def __str__(self) -> str:
+        return f"{self.cause}: {self.fix}"
+
+
+Unfit = tuple[tuple[Build, TooOld], ...]
 
 
 def build(profile: Profile) -> Build:
@@ -28,19 +40,19 @@ class Drivers:
         return self._known[key]
 
 
-def too_old(profile: Profile, node: Node, cuda: str | None, gpu: SeenGpu) -> str:
-    """Why the profile cannot run on this GPU, or "" if it can."""
+def too_old(profile: Profile, node: Node, cuda: str | None, gpu: SeenGpu) -> TooOld | None:
+    """Why the profile cannot run on this GPU, or None if it can."""
     engine, settings = ENGINES[profile.engine], profile.settings_on(node)
     if settings.command:
-        return ""
+        return None
     if profile.oldest_gpu and gpu.compute_capability and float(gpu.compute_capability) < profile.oldest_gpu[0]:
         capability, what = profile.oldest_gpu
         reason = f"{what} needs compute capability {capability}, and the GPU has {gpu.compute_capability}"
-        return f"{reason}: add a profile that does without it"
+        return TooOld(reason, "add a profile that does without it")
     version, older = engine.version(settings), engine.older_version
     needed = engine.requirement(version)
     if needed.fits(cuda, gpu):
-        return ""
+        return None
     if not (older and engine.requirement(older).fits(cuda, gpu)):
         fix = f"set engines.{engine.name}.command to a build that runs there"
     elif profile.version:
@@ -48,8 +60,10 @@ def too_old(profile: Profile, node: Node, cuda: str | None, gpu: SeenGpu) -> str
     else:
         fix = f"write `engines: {{{engine.name}: {{version: {older}}}}}` under that node in cluster.yaml"
     if not needed.fits_gpu(gpu):
-        return f"{engine.name} {version} has no code for compute capability {gpu.compute_capability}: {fix}"
-    return f"the driver runs CUDA {cuda} and {engine.name} {version} needs {needed.cuda}: upgrade the driver, or {fix}"
+        return TooOld(f"{engine.name} {version} has no code for compute capability {gpu.compute_capability}", fix)
+    return TooOld(
+        f"the driver runs CUDA {cuda} and {engine.name} {version} needs {needed.cuda}", f"upgrade the driver, or {fix}"
+    )
 
 
 def usable_gpus(profile: Profile, node: Node, seen: SeenNode) -> list[SeenGpu]:

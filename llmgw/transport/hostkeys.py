@@ -9,6 +9,7 @@ from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import serialization as ssh_format
 from paramiko import PKey
 
+from llmgw.protocol.errors import ErrorKind
 from llmgw.transport.pipe import Unreachable
 from llmgw.transport.sshconfig import Target, openssh
 
@@ -38,7 +39,9 @@ class KnownHost:
     def check(self, key: PKey) -> None:
         target, offered = self._target, key.get_base64()
         if offered in self._marked["@revoked"]:
-            raise Unreachable(f"the host key of {target.key_name} ({key.fingerprint}) is revoked in known_hosts")
+            raise Unreachable(
+                f"the host key of {target.key_name} ({key.fingerprint}) is revoked in known_hosts", ErrorKind.HOST_KEY
+            )
         if offered in self._keys or self._certified(key):
             return
         file = next((file for _, file in self._keys.values()), None) or (*target.known_hosts, "known_hosts")[0]
@@ -50,12 +53,17 @@ class KnownHost:
         if self._keys:
             remove = shlex.join(["ssh-keygen", "-R", target.key_name, "-f", file])
             raise Unreachable(
-                f"the host key of {target.key_name} has changed, to {key.fingerprint}. Somebody may be in between; "
-                f"if the machine was reinstalled and that is its key, run: {remove} && {add}"
+                f"the host key of {target.key_name} has changed, to {key.fingerprint}. Somebody may be in between",
+                ErrorKind.HOST_KEY,
+                f"if the machine was reinstalled and that is its key, run: {remove} && {add}",
             )
         if not os.path.isdir(os.path.dirname(file)):
             add = f"mkdir -p {shlex.quote(os.path.dirname(file))} && {add}"
-        raise Unreachable(f"the host key of {target.key_name} is unknown. If it is {key.fingerprint}, run: {add}")
+        raise Unreachable(
+            f"the host key of {target.key_name} is unknown",
+            ErrorKind.HOST_KEY,
+            f"check the fingerprint on the machine itself, and if it is {key.fingerprint}, run: {add}",
+        )
 
     def _certified(self, key: PKey) -> bool:
         if not key.public_blob:

@@ -9,16 +9,13 @@ from typing import Any
 
 from llmgw.agent.wire import MAX_FRAME_BYTES, Json, frame, unframe
 from llmgw.model.errors import LlmgwError
+from llmgw.protocol.errors import ErrorKind, KindedError
 from llmgw.transport import bundle
 from llmgw.transport.pipe import Pipe, Unreachable
 
 
-class Refused(LlmgwError):
+class Refused(KindedError, LlmgwError):
     """The agent was reached, and said no."""
-
-    def __init__(self, message: str, code: str) -> None:
-        super().__init__(message)
-        self.code = code
 
 
 class Call:
@@ -55,8 +52,8 @@ class Call:
     def _checked(self, reply: Json) -> Json:
         if "closed" in reply:
             raise Unreachable(reply["closed"])
-        if "refusal" in reply:
-            raise Refused(reply["refusal"], reply["code"])
+        if "failure" in reply:
+            raise Refused(**reply["failure"])
         return reply
 
 
@@ -80,14 +77,16 @@ class Link:
                 if message["boot"] == "send":
                     self.pipe.send(bundle.archive())
                 elif message["boot"] == "refused":
-                    raise Unreachable(message["message"])
+                    raise Unreachable(message["message"], ErrorKind.WORKDIR)
                 else:
                     self.identity = message["identity"]
                     threading.Thread(target=self._dispatch, daemon=True).start()
                     return
         except OSError:
             pass
-        raise Unreachable(f"the agent did not start: {self.pipe.stderr_tail() or 'the connection closed'}")
+        raise Unreachable(
+            f"the agent did not start: {self.pipe.stderr_tail() or 'the connection closed'}", ErrorKind.PYTHON
+        )
 
     def submit(self, op: str, **args: Any) -> Call:
         call, id = Call(self), next(self._ids)

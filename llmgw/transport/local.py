@@ -6,6 +6,7 @@ import threading
 from collections import deque
 from contextlib import suppress
 
+from llmgw.protocol.errors import ErrorKind
 from llmgw.transport.pipe import Unreachable
 
 
@@ -20,7 +21,7 @@ class ChildPipe:
                 )
             except OSError as error:
                 self.socket.close()
-                raise Unreachable(f"{argv[0]} cannot be run: {error.strerror}") from None
+                raise Unreachable(f"{argv[0]} cannot be run: {error.strerror}", ErrorKind.PYTHON) from None
         self._errors: deque[bytes] = deque(maxlen=3)
         self._reaper = threading.Thread(target=self._reap, daemon=True)
         self._reaper.start()

@@ -12,6 +12,7 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from paramiko.agent import AgentSSH
 from paramiko.pkey import UnknownKeyType
 
+from llmgw.protocol.errors import ErrorKind
 from llmgw.transport.pipe import Unreachable
 from llmgw.transport.sshconfig import Target
 
@@ -43,7 +44,7 @@ def log_in(transport: paramiko.Transport, target: Target) -> None:
             if not transport.is_active():
                 break
     advice = f"tried {'; '.join(tried)}" if tried else "there is no key to try: set ssh.identity_file, or use ssh-add"
-    raise Unreachable(f"{target.user}@{target.host} refused the login ({advice})")
+    raise Unreachable(f"{target.user}@{target.host} refused the login ({advice})", ErrorKind.LOGIN)
 
 
 def _keys(target: Target, agent: _Agent, notes: list[str]) -> Iterator[tuple[str, paramiko.PKey]]:

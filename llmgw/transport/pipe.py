@@ -6,10 +6,14 @@ from collections.abc import Callable
 from typing import Protocol, Self
 
 from llmgw.model.errors import LlmgwError
+from llmgw.protocol.errors import ErrorKind, KindedError
 
 
-class Unreachable(LlmgwError):
+class Unreachable(KindedError, LlmgwError):
     """The node cannot be talked to. The message says why, without the node's name."""
+
+    def __init__(self, cause: str, kind: ErrorKind = ErrorKind.CONNECTION, fix: str = "") -> None:
+        super().__init__(cause, kind, fix)
 
 
 class Pipe(Protocol):

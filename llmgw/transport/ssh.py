@@ -14,6 +14,7 @@ import paramiko
 from paramiko.common import OPEN_FAILED_CONNECT_FAILED
 
 from llmgw.model.desired import Ssh
+from llmgw.protocol.errors import Failure
 from llmgw.transport.hostkeys import KnownHost
 from llmgw.transport.local import ChildPipe
 from llmgw.transport.login import log_in
@@ -61,7 +62,7 @@ class SshDialer:
 
     def __init__(self) -> None:
         self._jumps: dict[Target, Connection] = {}
-        self._failed: dict[Target, tuple[float, str]] = {}
+        self._failed: dict[Target, tuple[float, Failure]] = {}
         self._turns: dict[Target, threading.Lock] = defaultdict(threading.Lock)
 
     def close(self) -> None:
@@ -134,16 +135,20 @@ class SshDialer:
         if hop.jumps:  # outside the turn, lest a loop of jump hosts wait for itself
             self._jump(last_jump(hop, ssh), ssh, depth + 1)
         with self._turns[hop]:
-            failed_at, why = self._failed.get(hop, (0, ""))
-            if failed_at > asked_at:  # those who queued behind a try share its outcome
-                raise Unreachable(why)
+            if (
+                hop in self._failed and self._failed[hop][0] > asked_at
+            ):  # those who queued behind a try share its outcome
+                raise Unreachable(**self._failed[hop][1])
             if hop not in self._jumps or not self._jumps[hop].transport.is_active():
                 try:
                     with Deadline(ssh.timeout * 0.9) as deadline:  # ends first, so that the node's error can name it
                         self._jumps[hop] = self.connect(hop, ssh, deadline, depth)
                 except Unreachable as error:
-                    self._failed[hop] = time.monotonic(), f"the jump host {hop.alias}: {error}"
-                    raise Unreachable(self._failed[hop][1]) from None
+                    self._failed[hop] = (
+                        time.monotonic(),
+                        {**error.failure(), "cause": f"the jump host {hop.alias}: {error.cause}"},
+                    )
+                    raise Unreachable(**self._failed[hop][1]) from None
             return self._jumps[hop]
 
 

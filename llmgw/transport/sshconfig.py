@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from urllib.parse import urlsplit
 
 from llmgw.model.desired import Ssh
+from llmgw.protocol.errors import ErrorKind
 from llmgw.transport.pipe import Unreachable
 
 
@@ -39,7 +40,11 @@ def openssh(*argv: str, timeout: float) -> subprocess.CompletedProcess[str]:
 
 def resolve(alias: str, ssh: Ssh) -> Target:
     if ssh.identity_file and not os.path.isfile(os.path.expanduser(ssh.identity_file)):
-        raise Unreachable(f"ssh.identity_file is {ssh.identity_file}, and this controller has no such file")
+        raise Unreachable(
+            f"ssh.identity_file is {ssh.identity_file}, and this controller has no such file",
+            ErrorKind.LOGIN,
+            "correct the path, or take the setting out",
+        )
     options = _options(alias, ssh)
     first = {key: values[0] for key, values in options.items()}
     host, port, user = first["hostname"], int(first["port"]), first["user"]

@@ -6,7 +6,7 @@ import pytest
 
 from llmgw.agent.prepare.download import download, partial
 from llmgw.agent.prepare.hub import HubFile, choose
-from llmgw.agent.wire import Refusal
+from llmgw.protocol.errors import Refusal
 from tests.standins.hub import Hub
 from tests.support.live import ask, kill
 from tests.support.tools import eventually

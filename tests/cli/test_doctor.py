@@ -52,6 +52,13 @@ def test_each_finding_comes_with_its_fix(live, sshd, hub, driver, tmp_path):
     assert "HF_TOKEN" in found["old", "weights"] and "needs 13.0" in live.run("doctor", "old", code=1).stdout
 
 
+def test_a_missing_key_file_is_a_login_problem_whatever_its_folder_is_called(live, sshd, tmp_path):
+    key = tmp_path / "workdir" / "host key" / "python"
+    live.node("a", via=sshd, ssh=sshd.settings | {"identity_file": str(key)}).model()
+    found = findings(live)
+    assert [check for node, check in found if node == "a"] == ["ssh"] and str(key) in found["a", "ssh"]
+
+
 def test_sudo_disk_logind_and_the_clock_are_checked_on_the_machine(slurm, tmp_path):
     slurm.head(disk="8m").machine("a", ssh={"user": "ops"}, workdir="/var/tmp/llmgw", python="/usr/local/bin/ahead")
     ahead = "import time; now = time.time; time.time = lambda: now() + 90; "

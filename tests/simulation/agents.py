@@ -8,8 +8,8 @@ from unittest.mock import patch
 from llmgw.agent import cluster_state
 from llmgw.agent.lease import Lease
 from llmgw.agent.slurm import orders
-from llmgw.agent.wire import MOVED, Refusal
 from llmgw.model.codec import encode
+from llmgw.protocol.errors import ErrorKind, Refusal
 from llmgw.transport.link import Call
 from llmgw.transport.pipe import Unreachable
 from tests.simulation.slurm import Slurmd
@@ -236,7 +236,7 @@ class Link:
             orders.admit(node.slurm)
         existing = node.replicas.get(replica["id"], {"state": "absent"})
         if "job" in replica and any(other.get("run", replica["run"]) != replica["run"] for other in node.live()):
-            raise Refusal("another job trains on this node", MOVED)
+            raise Refusal("another job trains on this node", ErrorKind.MOVED)
         if existing["state"] == "draining":
             raise Refusal("it is still stopping")
         if existing["state"] in LIVE and (preparing or not existing["prepare_only"]):

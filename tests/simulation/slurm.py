@@ -2,7 +2,7 @@
 
 import time
 
-from llmgw.agent.wire import Refusal
+from llmgw.protocol.errors import Refusal
 from llmgw.protocol.slurm import OWN_REASON, SlurmNodeState
 
 

@@ -15,7 +15,8 @@ from typing import Callable
 
 from llmgw.agent import records
 from llmgw.agent.home import short_hash
-from llmgw.agent.wire import Json, Refusal
+from llmgw.agent.wire import Json
+from llmgw.protocol.errors import ErrorKind, Refusal
 
 MANIFEST = ".llmgw.json"
 MARGIN_BYTES = 256 * 2**20  # left free for records and logs
@@ -70,4 +71,4 @@ def require_disk(folder: Path, needed: int, doing: str) -> None:
     free = room.f_bavail * room.f_frsize
     if needed and needed + MARGIN_BYTES > free:
         sizes = f"{(needed + MARGIN_BYTES) / 1e9:.2f} GB, and {folder} has {free / 1e9:.2f} GB free"
-        raise Refusal(f"not enough disk: {doing} needs {sizes}", "download")
+        raise Refusal(f"not enough disk: {doing} needs {sizes}", ErrorKind.DOWNLOAD)

@@ -11,7 +11,8 @@ from typing import Any
 from llmgw.agent import nvml
 from llmgw.agent.prepare import cache, pypi
 from llmgw.agent.prepare.context import Context
-from llmgw.agent.wire import Json, Refusal
+from llmgw.agent.wire import Json
+from llmgw.protocol.errors import ErrorKind, Refusal
 
 # The last release that runs on Python 3.9.
 RATTLER = {
@@ -46,7 +47,7 @@ def install(context: Context, title: str, specs: list[str], prefix: Path) -> Jso
     except Refusal:
         raise
     except Exception as error:  # rattler's exceptions have no common base
-        raise Refusal(f"installing {title} failed: {str(error).strip()}", "download") from None
+        raise Refusal(f"installing {title} failed: {str(error).strip()}", ErrorKind.DOWNLOAD) from None
 
 
 async def _install(context: Context, specs: list[str], prefix: Path) -> list[str]:

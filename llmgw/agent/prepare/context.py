@@ -12,7 +12,8 @@ from typing import Any, Callable
 from llmgw.agent.account import Account
 from llmgw.agent.prepare import cache, eviction
 from llmgw.agent.replica import Folder
-from llmgw.agent.wire import Json, Refusal
+from llmgw.agent.wire import Json
+from llmgw.protocol.errors import ErrorKind, Refusal
 
 
 class Context:
@@ -53,11 +54,11 @@ class Context:
             print(f"llmgw: evicted {name}, to stay within weights.budget_gb", flush=True)
         cache.require_disk(entry, size, self.doing)
 
-    def run(self, argv: list[str], code: str, **options: Any) -> None:
-        """Runs a program into the log. `code` says whose fault its failure is."""
+    def run(self, argv: list[str], kind: ErrorKind, **options: Any) -> None:
+        """Runs a program into the log. `kind` says whose fault its failure is."""
         try:
             status = subprocess.call(argv, **options)
         except OSError as error:
             raise Refusal(f"{self.doing}: {argv[0]} cannot be run: {error.strerror}") from None
         if status:
-            raise Refusal(f"{self.doing} failed with exit code {status}", code)
+            raise Refusal(f"{self.doing} failed with exit code {status}", kind)

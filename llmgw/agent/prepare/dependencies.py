@@ -8,7 +8,7 @@ from typing import Any, Callable
 
 from llmgw.agent.prepare import conda, gguf, git, gpus, pypi, python, scratch, training, weights
 from llmgw.agent.prepare.context import Context
-from llmgw.agent.wire import Refusal
+from llmgw.protocol.errors import Refusal
 
 
 def _ip(context: Context, host: Any) -> str:

@@ -13,7 +13,7 @@ from urllib.error import HTTPError
 from urllib.parse import unquote, urlsplit
 from urllib.request import HTTPRedirectHandler, Request, build_opener
 
-from llmgw.agent.wire import Refusal
+from llmgw.protocol.errors import ErrorKind, Refusal
 
 TRIES = 4  # in a row that bring no new byte
 TIMEOUT = 120
@@ -24,7 +24,7 @@ class Denied(Refusal):
     """The server's answer will be the same if asked again."""
 
     def __init__(self, url: str, status: int) -> None:
-        super().__init__(f"{shown(url)} answers {status}", "download")
+        super().__init__(f"{shown(url)} answers {status}", ErrorKind.DOWNLOAD)
         self.status = status
 
 
@@ -59,7 +59,9 @@ def _open(url: str, headers: dict[str, str]) -> HTTPResponse:
 
 def _give_up_or_pause(url: str, tries: int, error: Exception) -> None:
     if tries >= TRIES:
-        raise Refusal(f"{shown(url)} cannot be fetched: {getattr(error, 'reason', error)}", "download") from None
+        raise Refusal(
+            f"{shown(url)} cannot be fetched: {getattr(error, 'reason', error)}", ErrorKind.DOWNLOAD
+        ) from None
     time.sleep(0.25 * 2**tries)
 
 
@@ -105,7 +107,9 @@ def download(url: str, headers: dict[str, str], path: Path, digest: str, progres
             return
         part.unlink()
         if not resumed:
-            raise Refusal(f"{shown(url)} does not have the digest {digest}; the download was deleted", "download")
+            raise Refusal(
+                f"{shown(url)} does not have the digest {digest}; the download was deleted", ErrorKind.DOWNLOAD
+            )
 
 
 class _Interrupted(Exception):

@@ -10,7 +10,8 @@ from typing import Any, Callable
 from llmgw.agent import procs
 from llmgw.agent.prepare import cache, eviction, gguf_header
 from llmgw.agent.prepare.context import Context
-from llmgw.agent.wire import Json, Refusal
+from llmgw.agent.wire import Json
+from llmgw.protocol.errors import ErrorKind, Refusal
 
 _POOLS_LAST_TOKEN = 3  # in a GGUF file's pooling_type
 
@@ -60,7 +61,7 @@ def convert(context: Context, command: list[str], target: Path) -> None:
     env = {**context.account.environment(), **context.launch["env"], "HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""}
     env.update({procs.MARK_VARIABLE: context.launch["mark"], "PYTHONNOUSERSITE": "1", "PYTHONPATH": ""})
     made = staging / target.name
-    context.run([*command, "--outfile", str(made)], "engine", env=env, cwd=staging, **context.account.switch())
+    context.run([*command, "--outfile", str(made)], ErrorKind.ENGINE, env=env, cwd=staging, **context.account.switch())
     with made.open("rb") as file:
         os.fsync(file.fileno())
     made.replace(target)

@@ -10,6 +10,7 @@ from typing import Any
 from llmgw.agent.prepare import cache
 from llmgw.agent.prepare.context import Context
 from llmgw.agent.wire import Json
+from llmgw.protocol.errors import ErrorKind
 
 
 def checkout(context: Context, url: str, revision: str, git: Any) -> Path:
@@ -25,7 +26,7 @@ def checkout(context: Context, url: str, revision: str, git: Any) -> Path:
             ["fetch", "--quiet", "--depth=1", "--", url, revision],
             ["-c", "advice.detachedHead=false", "checkout", "--quiet", "FETCH_HEAD"],
         ):
-            context.run([*program, *words], "download", env={**os.environ, "GIT_TERMINAL_PROMPT": "0"})
+            context.run([*program, *words], ErrorKind.DOWNLOAD, env={**os.environ, "GIT_TERMINAL_PROMPT": "0"})
         return {"commit": (entry / ".git/HEAD").read_text().strip()}
 
     cache.built(entry, build, context.announce)

@@ -8,7 +8,7 @@ import uuid
 
 from llmgw.agent import nvml
 from llmgw.agent.prepare.context import Context
-from llmgw.agent.wire import Refusal
+from llmgw.protocol.errors import ErrorKind, Refusal
 
 
 def numbers(context: Context, uuids: list[str]) -> str:
@@ -19,7 +19,7 @@ def numbers(context: Context, uuids: list[str]) -> str:
     order = _counted_by_cuda() or _in_pci_order()
     for wanted in uuids:
         if wanted not in order:
-            raise Refusal(f"CUDA does not list {wanted}; see that `nvidia-smi -L` does", "node")
+            raise Refusal(f"CUDA does not list {wanted}; see that `nvidia-smi -L` does", ErrorKind.NODE)
     return ",".join(str(order.index(wanted)) for wanted in uuids)
 
 

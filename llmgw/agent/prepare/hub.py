@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from urllib.parse import quote, urljoin, urlsplit
 
 from llmgw.agent.prepare.download import Denied, get
-from llmgw.agent.wire import Refusal
+from llmgw.protocol.errors import ErrorKind, Refusal
 
 _SHARD = re.compile(r"-\d{5}-of-(?=\d{5}\.gguf$)")
 _SMALL = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
@@ -43,14 +43,14 @@ class Hub:
             advice = "check the repo's name, and that the account of HF_TOKEN has accepted its terms"
         else:
             advice = "check the repo's name; a gated or private one needs HF_TOKEN: {env: HF_TOKEN} under env"
-        return Refusal(f"the hub answers {denied.status} for {repo}: {advice}", "download")
+        return Refusal(f"the hub answers {denied.status} for {repo}", ErrorKind.DOWNLOAD, advice)
 
     def commit(self, repo: str, revision: str | None) -> str:
         if revision and re.fullmatch(r"[0-9a-f]{40}", revision):
             return revision
         commit = str(self._ask(repo, f"{self._api(repo)}/revision/{quote(revision or 'main', '')}")[0]["sha"])
         if not re.fullmatch(r"[0-9a-f]{40}", commit):
-            raise Refusal(f"the hub gives no commit for {repo}", "download")
+            raise Refusal(f"the hub gives no commit for {repo}", ErrorKind.DOWNLOAD)
         return commit
 
     def files(self, repo: str, commit: str) -> list[HubFile]:
@@ -72,7 +72,9 @@ class Hub:
         except Denied as denied:
             raise self.denial(repo, denied) from None
         except ValueError:
-            raise Refusal(f"the hub's answer for {repo} is not JSON; is a proxy in the way?", "download") from None
+            raise Refusal(
+                f"the hub's answer for {repo} is not JSON; is a proxy in the way?", ErrorKind.DOWNLOAD
+            ) from None
         following = re.search(r'<([^>]+)>; *rel="next"', response.headers.get("Link", ""))
         # A mirror may pass on the hub's own link; only its query is taken, so the token goes nowhere else.
         return answer, urljoin(url, "?" + urlsplit(following[1]).query) if following else None

@@ -11,7 +11,8 @@ from llmgw.agent.home import Home
 from llmgw.agent.prepare.context import Context
 from llmgw.agent.prepare.dependencies import RESOLVERS
 from llmgw.agent.replica import Folder
-from llmgw.agent.wire import Json, Refusal, frame
+from llmgw.agent.wire import Json, frame
+from llmgw.protocol.errors import ErrorKind, Refusal
 
 
 def main(home: str, id: str, only: str = "", name: str = "") -> None:
@@ -37,11 +38,17 @@ def main(home: str, id: str, only: str = "", name: str = "") -> None:
         )
         tell({"command": {"argv": argv, "env": env, "facts": facts}})
     except Refusal as refusal:
-        tell({"refusal": str(refusal), "code": refusal.code})
+        tell({"failure": refusal.failure()})
     except OSError as error:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-        tell({"refusal": f"{context.doing}: {error}", "code": "download" if full else "engine"})
+        tell(
+            {
+                "failure": Refusal(
+                    f"{context.doing}: {error}", ErrorKind.DOWNLOAD if full else ErrorKind.ENGINE
+                ).failure()
+            }
+        )
     except Exception as error:
         sys.excepthook(type(error), error, error.__traceback__)
-        tell({"refusal": f"{context.doing}: {error!r}", "code": "engine"})
+        tell({"failure": Refusal(f"{context.doing}: {error!r}", ErrorKind.ENGINE).failure()})
     os._exit(0)  # rattler's threads can crash an orderly shutdown

@@ -14,7 +14,8 @@ from urllib.parse import urljoin
 from llmgw.agent.prepare import cache
 from llmgw.agent.prepare.context import Context
 from llmgw.agent.prepare.download import download, get, shown
-from llmgw.agent.wire import Json, Refusal
+from llmgw.agent.wire import Json
+from llmgw.protocol.errors import ErrorKind, Refusal
 
 
 def unpacked(context: Context, project: str, file: str, sha256: str, members: list[str] | None = None) -> Path:
@@ -42,7 +43,7 @@ def _address(context: Context, project: str, file: str) -> str:
     for link in re.findall(r'href="([^"#]+)', get(page, {"Accept": "text/html"})[0].decode()):
         if link.endswith(file):
             return urljoin(page, unescape(link))
-    raise Refusal(f"{shown(page)} does not list {file}", "download")
+    raise Refusal(f"{shown(page)} does not list {file}", ErrorKind.DOWNLOAD)
 
 
 def _extract(archive: Path, members: list[str], folder: Path) -> None:

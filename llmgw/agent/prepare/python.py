@@ -10,6 +10,7 @@ from typing import Any
 from llmgw.agent.prepare import cache, conda
 from llmgw.agent.prepare.context import Context
 from llmgw.agent.wire import Json
+from llmgw.protocol.errors import ErrorKind
 
 # pip cannot say beforehand how much it will write. This keeps it from starting on a disk that is nearly full.
 _DISK_BYTES = 2 * 2**30
@@ -38,7 +39,7 @@ def environment(
         env = {**os.environ, "TMPDIR": str(entry / "tmp"), "PIP_ROOT_USER_ACTION": "ignore", "PIP_USER": "0"}
         if wanted:
             context.run(
-                [*pip, "--progress-bar=off", "-c", str(entry / "constraints.txt"), *wanted], "download", env=env
+                [*pip, "--progress-bar=off", "-c", str(entry / "constraints.txt"), *wanted], ErrorKind.DOWNLOAD, env=env
             )
         shutil.rmtree(entry / "tmp")
         return manifest

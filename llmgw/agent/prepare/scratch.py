@@ -9,7 +9,7 @@ from typing import Any
 from llmgw.agent.home import machine_name
 from llmgw.agent.prepare import cache
 from llmgw.agent.prepare.context import Context
-from llmgw.agent.wire import Refusal
+from llmgw.protocol.errors import Refusal
 
 
 def furnished(

@@ -16,7 +16,8 @@ from llmgw.agent.adapters import rank_of
 from llmgw.agent.artifacts import MANIFEST, ArtifactStore
 from llmgw.agent.prepare import cache, gguf
 from llmgw.agent.prepare.context import Context
-from llmgw.agent.wire import Json, Refusal
+from llmgw.agent.wire import Json
+from llmgw.protocol.errors import ErrorKind, Refusal
 
 _SIOCGIFADDR = 0x8915
 
@@ -25,7 +26,7 @@ def artifact(context: Context, item: str, expected: bool = False) -> Path:
     """One that is `expected` comes later, before the gang is released."""
     path = ArtifactStore(context.folder.home.artifacts).path(item)
     if not expected and not path.exists():
-        raise Refusal(f"{item} has not reached this node", "download")
+        raise Refusal(f"{item} has not reached this node", ErrorKind.DOWNLOAD)
     return path
 
 
@@ -63,7 +64,7 @@ def overlay(context: Context, python: Any, pip: Any, packages: list[str]) -> Pat
         command = [program, context.resolve(pip), "install", "--no-deps", "--no-input", "--no-cache-dir"]
         context.announce(f"installing {', '.join(packages)}")
         env = {**os.environ, "PIP_ROOT_USER_ACTION": "ignore", "PIP_USER": "0", "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
-        context.run([*command, "--progress-bar=off", "--target", str(entry), *packages], "download", env=env)
+        context.run([*command, "--progress-bar=off", "--target", str(entry), *packages], ErrorKind.DOWNLOAD, env=env)
         return {"packages": packages}
 
     cache.built(entry, build, context.announce)

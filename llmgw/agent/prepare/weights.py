@@ -10,7 +10,8 @@ from llmgw.agent.prepare import cache, eviction
 from llmgw.agent.prepare.context import Context
 from llmgw.agent.prepare.download import Denied, download, have
 from llmgw.agent.prepare.hub import Hub, choose
-from llmgw.agent.wire import Json, Refusal
+from llmgw.agent.wire import Json
+from llmgw.protocol.errors import ErrorKind, Refusal
 
 
 def on_node(context: Context, path: str) -> Path:
@@ -27,6 +28,15 @@ def from_hub(context: Context, source: str, repo: str, file: str | None, revisio
             eviction.note_use(entry, context.folder)
             if (entry / cache.MANIFEST).exists():  # else it was evicted just now
                 return entry / str(manifest["path"])
+    try:
+        return _fetch(context, source, repo, file, revision)
+    except Refusal as refusal:
+        if refusal.kind is ErrorKind.DOWNLOAD:
+            raise Refusal(refusal.cause, ErrorKind.WEIGHTS, refusal.fix) from None
+        raise
+
+
+def _fetch(context: Context, source: str, repo: str, file: str | None, revision: str | None) -> Path:
     context.announce(f"downloading {source}")
     hub = Hub(os.environ)
     commit = hub.commit(repo, revision)

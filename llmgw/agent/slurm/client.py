@@ -6,7 +6,8 @@ import os
 import re
 import subprocess
 
-from llmgw.agent.wire import Json, Refusal
+from llmgw.agent.wire import Json
+from llmgw.protocol.errors import ErrorKind, Refusal
 from llmgw.protocol.slurm import DRAIN_REASON
 
 TIMEOUT = 4.0  # with the controller down they would try for longer than a controller waits for a report
@@ -37,7 +38,8 @@ class Client:
             raise Refusal(f"Slurm's controller does not answer {program}") from None
         if done.returncode:
             said = (done.stderr.strip() or done.stdout).decode(errors="replace")
-            raise Refusal(f"{program} says: {' '.join(said.split())[:300]}")
+            kind = ErrorKind.DENIED if _DENIED.search(said) else ErrorKind.REFUSED
+            raise Refusal(f"{program} says: {' '.join(said.split())[:300]}", kind)
         return done.stdout.decode(errors="replace")
 
     def control(self, *words: str) -> None:
@@ -45,7 +47,7 @@ class Client:
         try:
             self.ask("scontrol", *words)
         except Refusal as refusal:
-            if not _DENIED.search(str(refusal)) or not os.geteuid():
+            if refusal.kind is not ErrorKind.DENIED or not os.geteuid():
                 raise
             try:
                 self.ask("scontrol", *words, sudo=True)

@@ -10,7 +10,8 @@ from typing import Callable
 from llmgw.agent import logs, procs, records
 from llmgw.agent.home import Home
 from llmgw.agent.slurm import machine
-from llmgw.agent.wire import MOVED, Json, Refusal, frame, unframe
+from llmgw.agent.wire import Json, frame, unframe
+from llmgw.protocol.errors import ErrorKind, Refusal
 
 NEEDS_ROOT = '"managed: true" needs the SSH user to be root, or to have passwordless sudo'
 
@@ -21,7 +22,7 @@ def _as_root(*argv: str) -> list[str]:
 
 def begin(home: Home, order: Json, ended: Callable[[], object]) -> None:
     if "doing" in status(home):
-        raise Refusal("Slurm is being set up here already", MOVED)
+        raise Refusal("Slurm is being set up here already", ErrorKind.MOVED)
     python, *words = procs.own_program("slurm-setup")
     with (home.records / "slurm-setup.log").open("wb") as output:
         try:

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from llmgw.agent.prepare.download import get, shown
 from llmgw.agent.slurm import machine, system
-from llmgw.agent.wire import Json, Refusal
+from llmgw.agent.wire import Json
+from llmgw.protocol.errors import Refusal
 
 _FOLDERS = {"/run/enroot": 0o1777, "/var/lib/enroot": 0o1777, "/run/pyxis": 0o755}
 # Not under XDG_RUNTIME_DIR, which a job has only while its user is logged in.

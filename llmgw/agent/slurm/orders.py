@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from llmgw.agent import claims
 from llmgw.agent.slurm.watcher import SlurmWatcher
-from llmgw.agent.wire import MOVED, Refusal
+from llmgw.protocol.errors import ErrorKind, Refusal
 from llmgw.protocol.slurm import SlurmNodeState
 
 
@@ -17,7 +17,7 @@ def admit(watcher: SlurmWatcher) -> None:
     if not name:
         return
     if not watcher.look().free:
-        raise Refusal("Slurm has jobs on this node, or may start one", MOVED)
+        raise Refusal("Slurm has jobs on this node, or may start one", ErrorKind.MOVED)
     if watcher.slurmd_is_away:
         with suppress(Refusal):  # it may come back
             if _asked(watcher, name).takes_jobs:
@@ -79,7 +79,7 @@ def _reserve(watcher: SlurmWatcher, name: str, start: float | None, now: float) 
 def requeue(watcher: SlurmWatcher) -> None:
     name = watcher.name
     if not name or _asked(watcher, name).takes_jobs:
-        raise Refusal("the node is not drained", MOVED)
+        raise Refusal("the node is not drained", ErrorKind.MOVED)
     watcher.mark(requeued_at=time.time())
     if jobs := watcher.client.jobs(name):
         try:

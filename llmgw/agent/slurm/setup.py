@@ -15,7 +15,8 @@ from typing import Callable
 from llmgw.agent import logs, procs, records
 from llmgw.agent.slurm import containers, daemons, machine, system
 from llmgw.agent.slurm.client import Client, draining
-from llmgw.agent.wire import Json, Refusal, unframe
+from llmgw.agent.wire import Json, unframe
+from llmgw.protocol.errors import Refusal
 
 KEY_BYTES = 1024
 START_PATIENCE = 20.0

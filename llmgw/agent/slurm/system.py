@@ -9,7 +9,8 @@ import sys
 from pathlib import Path
 
 from llmgw.agent.slurm import machine
-from llmgw.agent.wire import Json, Refusal, frame
+from llmgw.agent.wire import Json, frame
+from llmgw.protocol.errors import Refusal
 
 _ASIDE = ".before-llmgw"
 

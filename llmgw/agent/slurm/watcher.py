@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, NoReturn
 from llmgw.agent import claims, records
 from llmgw.agent.home import Home
 from llmgw.agent.slurm import machine
-from llmgw.agent.wire import Json, Refusal
+from llmgw.agent.wire import Json
+from llmgw.protocol.errors import Refusal
 from llmgw.protocol.slurm import SlurmNodeState
 
 if TYPE_CHECKING:

@@ -3,7 +3,7 @@ from argparse import ArgumentParser, Namespace
 
 from llmgw.cli import live, options
 from llmgw.cli.render.output import show
-from llmgw.control.fleet.lease import holder_of
+from llmgw.control.fleet.lease import controller_holds, holder_of
 
 EXAMPLE = 'llmgw pause --reason "hotfix by hand"'
 
@@ -17,8 +17,9 @@ def run(args: Namespace) -> None:
     with live.requesting(args) as (fleet, cluster_state):
         cluster_state.request("pause", args.reason)
         deadline = time.monotonic() + fleet.desired.policy.lease_timeout
-        while (holder := holder_of(fleet)) and holder.startswith("`llmgw run`") and time.monotonic() < deadline:
+        while controller_holds(fleet) and time.monotonic() < deadline:
             time.sleep(0.1)
             fleet.refresh()
+        holder = holder_of(fleet)
     still = f" The fleet is still held by {holder}." if holder else ""
-    show([[f"Paused: no loop changes anything until `llmgw resume`, and the engines go on serving.{still}"]])
+    show([[f"Paused: no controller changes anything until `llmgw resume`, and the engines go on serving.{still}"]])

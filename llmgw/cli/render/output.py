@@ -61,9 +61,10 @@ def warn(warnings: Iterable[str]) -> None:
     show(([("warning: ", "yellow"), warning] for warning in warnings), sys.stderr)
 
 
-def show_error(message: str) -> None:
-    lines = (message if message.startswith("error: ") else f"error: {message}").split("\n")
+def show_error(printed: str) -> None:
+    """Writes an error to stderr, with each line's label in red."""
     label: Span = ("error:", "bold red")
+    lines = printed.split("\n")
     show(((label, line[6:]) if line.startswith("error: ") else (line,) for line in lines), sys.stderr)
 
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 from llmgw.engines.base import Placed
+from llmgw.protocol.errors import ErrorKind
 
 _NETWORK = "set HTTPS_PROXY, SSL_CERT_FILE, PIP_INDEX_URL, LLMGW_CONDA_CHANNEL or HF_ENDPOINT under env"
 # The first that matches any line wins, so those that name a root cause come before those that name its consequences.
@@ -56,8 +57,8 @@ _KNOWN = [
 _ERROR = re.compile(r"\b(\w*(Error|Exception)|error|ERROR|fatal): ")
 
 
-def diagnose(placed: Placed, error: str, lines: Sequence[str], cause: str | None) -> tuple[str, str]:
-    """`error` is what the supervisor saw, and `cause` whose fault it took that to be."""
+def diagnose(placed: Placed, error: str, lines: Sequence[str], kind: ErrorKind) -> tuple[str, str]:
+    """`error` is what the supervisor saw, and `kind` whose fault it took that to be."""
     engine = placed.profile.engine
     version = f"the version of profile {placed.profile.name}" if placed.profile.version else f"engines.{engine}.version"
     said = [
@@ -68,4 +69,4 @@ def diagnose(placed: Placed, error: str, lines: Sequence[str], cause: str | None
             return line, fix.format(engine=engine, version=version)
     telling = [line for line in said if _ERROR.search(line) and "See root cause above" not in line] or said
     usual = f"read its log, and check {f'engines.{engine}.command' if placed.settings.command else version}"
-    return ": ".join([error, *telling[-1:]]), _NETWORK if cause == "download" else usual
+    return ": ".join([error, *telling[-1:]]), _NETWORK if kind in (ErrorKind.DOWNLOAD, ErrorKind.WEIGHTS) else usual

@@ -16,10 +16,28 @@ from llmgw.model.snapshot import SeenNode
 from llmgw.model.source import hub_source
 from llmgw.model.text import count, some
 from llmgw.planner.drivers import Drivers
+from llmgw.protocol.errors import ErrorKind
 
 LOW_DISK, NO_DISK = 20e9, 2e9  # vLLM's environment alone takes most of the former
 SKEW = 2.0
 MOST_SOURCES = 20  # asked of the hub from each node
+
+# For a node that cannot be reached: the check that failed, and the fix unless the error brings its own.
+_OWN_WORKDIR = "set workdir to a folder that the SSH user can write, and that no other node of this cluster has"
+_BY_KIND = {
+    ErrorKind.CONNECTION: (
+        "ssh",
+        "make `ssh {host}` work from here: see that it is up, and check its host, ssh.port and ~/.ssh/config",
+    ),
+    ErrorKind.HOST_KEY: ("host key", "give it a new host key"),
+    ErrorKind.LOGIN: (
+        "ssh",
+        "put your public key on it, as with `ssh-copy-id {host}`, or set ssh.user and ssh.identity_file",
+    ),
+    ErrorKind.PYTHON: ("python", "install Python 3.9 or later there, or name one with `python`"),
+    ErrorKind.WORKDIR: ("workdir", _OWN_WORKDIR),
+    ErrorKind.RIVAL: ("workdir", _OWN_WORKDIR),
+}
 
 
 def _judge(check: str, wrong: object, good: str, bad: str, fix: str, level: Level = Level.PROBLEM) -> Finding:
@@ -53,35 +71,9 @@ def examine(
 
 
 def _unreachable(session: NodeSession) -> Finding:
-    error, node = session.error, session.node
-    message, _, command = error.partition(", run: ")
-    causes = [
-        (
-            "host key",
-            "host key",
-            f"check the fingerprint on the machine itself, then run: {command}"
-            if command
-            else "give it a new host key",
-        ),
-        (
-            "refused the login",
-            "ssh",
-            f"put your public key on it, as with `ssh-copy-id {node.host}`, or set ssh.user and ssh.identity_file",
-        ),
-        (
-            "workdir",
-            "workdir",
-            "set workdir to a folder that the SSH user can write, and that no other node of this cluster has",
-        ),
-        ("Python", "python", "install Python 3.9 or later there, or name one with `python`"),
-        ("agent did not start", "python", "install Python 3.9 or later there, or name one with `python`"),
-    ]
-    usual = (
-        "ssh",
-        f"make `ssh {node.host}` work from here: see that it is up, and check its host, ssh.port and ~/.ssh/config",
-    )
-    check, fix = next(((check, fix) for words, check, fix in causes if words in error), usual)
-    return Finding(check, Level.PROBLEM, message, fix)
+    error, host = session.error, session.node.host
+    check, usual_fix = _BY_KIND.get(error.kind, _BY_KIND[ErrorKind.CONNECTION])
+    return Finding(check, Level.PROBLEM, error.cause, error.fix or usual_fix.format(host=host))
 
 
 def _inside(desired: Desired, session: NodeSession, seen: SeenNode) -> Iterator[Finding]:
@@ -135,8 +127,8 @@ def _gpus(desired: Desired, session: NodeSession, seen: SeenNode) -> Iterator[Fi
         yield Finding(
             "driver", Level.WARNING, slow, "run nvidia-persistenced there, or `nvidia-smi -pm 1` at each boot"
         )
-    for message, _, fix in (reason.partition(": ") for reason in unfit):
-        yield Finding("driver", Level.PROBLEM, message, fix)
+    for reason in unfit:
+        yield Finding("driver", Level.PROBLEM, reason.cause, reason.fix)
     for gpu in (gpu for gpu in gpus if gpu.error):
         fix = f"turn MIG off or see to the GPU, or list {gpu.index} under gpus.exclude"
         yield Finding("driver", Level.PROBLEM, f"GPU {gpu.index}: {gpu.error}", fix)
@@ -208,15 +200,11 @@ def _machine(desired: Desired, order: Json, facts: Json) -> Iterator[Finding]:
         fix += "{CgroupPlugin: cgroup/v1, CgroupAutomount: no}"
         bad = "it has none that Slurm can write, so no job could start"
         yield _judge("cgroups", not facts["cgroups"], "Slurm can hold jobs in them", bad, fix)
-    if order["run_as"]:
-        message, _, fix = (facts["run_as"] or "").partition("; ")
-        yield _judge(
-            "run_as",
-            message,
-            f"{order['run_as']} can run engines",
-            message,
-            fix or "make that user and log in as root, or take run_as out",
-        )
+    if why := facts["run_as"]:
+        fix = why["fix"] or "make that user and log in as root, or take run_as out"
+        yield Finding("run_as", Level.PROBLEM, why["cause"], fix)
+    elif order["run_as"]:
+        yield Finding("run_as", Level.OK, f"{order['run_as']} can run engines")
     if order["programs"]:
         fix = "install it there, or take engines.NAME.command out and llmgw installs one"
         yield _judge(
@@ -234,14 +222,9 @@ def _machine(desired: Desired, order: Json, facts: Json) -> Iterator[Finding]:
 
 def _weights(order: Json, facts: Json) -> Iterator[Finding]:
     for source, why in facts["unreached"].items():
-        message, _, advice = why.partition(": ") if why.startswith("the hub answers") else (why, "", "")
         usual = "set HTTPS_PROXY, SSL_CERT_FILE or HF_ENDPOINT under env, or let it through the firewall"
-        fix = advice or (
-            usual
-            if hub_source(source)
-            else "put the weights there, or keep the model off this node with a node_selector"
-        )
-        yield Finding("weights", Level.PROBLEM, message if advice or source in why else f"{source}: {why}", fix)
+        message = why["cause"] if why["fix"] else f"{source}: {why['cause']}"  # a cause with a fix names its source
+        yield Finding("weights", Level.PROBLEM, message, why["fix"] or usual)
     if not facts["unreached"]:
         asked = len(order["sources"])
         yield Finding(

@@ -18,6 +18,7 @@ from llmgw.model.gpus import gpu_class_of
 from llmgw.model.plan import Start
 from llmgw.model.snapshot import SeenGpu, SeenNode
 from llmgw.planner.drivers import usable_gpus
+from llmgw.protocol.errors import ErrorKind
 from llmgw.protocol.slurm import SlurmNodeState
 from llmgw.transport.link import Refused
 
@@ -124,8 +125,8 @@ def _launch(placed: Placed, has_room: bool) -> Json:
 
 def _finding(placed: Placed, stage: str, result: Json, log: str) -> Finding:
     if "error" in result:
-        cause, fix = diagnose(placed, result["error"], result["lines"], result.get("cause"))
-        if stage == "model" and result["cause"] == "download" and not result["error"].startswith("installing"):
+        cause, fix = diagnose(placed, result["error"], result["lines"], result["kind"])
+        if stage == "model" and result["kind"] == ErrorKind.WEIGHTS:
             # A site that keeps its weights on the nodes need not reach the hub.
             return Finding("", Level.WARNING, f"it was not started, since {TINY_MODEL} is out of reach: {cause}", fix)
         return Finding("", Level.PROBLEM, f"{_FAILED[stage]}: {cause}", f"{fix} (its log on the node: {log})")

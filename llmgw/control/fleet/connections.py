@@ -12,6 +12,7 @@ from llmgw.agent.wire import Json
 from llmgw.control.fleet.session import NodeSession
 from llmgw.model.desired import Desired, Node
 from llmgw.model.errors import LlmgwError
+from llmgw.protocol.errors import ErrorKind
 from llmgw.transport.dial import Dialer
 from llmgw.transport.link import Call, Link, Refused
 from llmgw.transport.pipe import Unreachable
@@ -86,7 +87,11 @@ class Fleet:
             raise LlmgwError(rivals)
 
     def rivals(self) -> str:
-        return "\n".join(f"{session.name}: {session.error}" for session in self.sessions.values() if session.rival)
+        return "\n".join(
+            f"{session.name}: {session.error}"
+            for session in self.sessions.values()
+            if session.error.kind is ErrorKind.RIVAL
+        )
 
     def redial(self) -> None:
         """Like `connect`, but it does not wait, and leaves a node alone for longer after each miss."""
@@ -107,7 +112,7 @@ class Fleet:
             try:
                 self._dial(session)
             except (Unreachable, Refused) as error:
-                session.error, session.rival = str(error), getattr(error, "code", "") == "rival"
+                session.error = error
             finally:
                 session.dialled_at, session.tried, session.dialling = time.monotonic(), True, False
                 session.note_change()
@@ -121,7 +126,9 @@ class Fleet:
             with self._attaching:
                 twin = next((m for m in self.reachable() if m.link and m.link.identity == link.identity), None)
                 if twin:
-                    raise Refused(f"it is the same machine and workdir as {twin.name}; remove one of them", "rival")
+                    raise Refused(
+                        f"it is the same machine and workdir as {twin.name}", ErrorKind.RIVAL, "remove one of them"
+                    )
                 if self.sessions.get(session.name) is not session:
                     raise Unreachable("its settings changed")
                 session.attach(link, report)

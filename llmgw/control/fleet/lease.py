@@ -10,6 +10,7 @@ from typing import Self
 from llmgw.control.fleet.connections import Fleet
 from llmgw.control.fleet.session import NodeSession
 from llmgw.model.errors import LlmgwError
+from llmgw.protocol.errors import ErrorKind
 from llmgw.transport.link import Refused
 
 
@@ -26,11 +27,18 @@ def holder_of(fleet: Fleet, other_than: str = "") -> str | None:
     return next((holder["name"] for holder in holders if holder and holder["id"] != other_than), None)
 
 
+def controller_holds(fleet: Fleet) -> bool:
+    """Whether `llmgw run` holds the lease on any node, as opposed to a command that ends by itself."""
+    holders = (session.report["lease"]["holder"] for session in fleet.reachable())
+    return any(holder and holder.get("command") == "run" for holder in holders)
+
+
 class Lease:
     def __init__(self, fleet: Fleet, command: str) -> None:
         self.epoch = 0  # 0: it is not held
         self.taken_at = 0.0
-        self.holder = {"id": uuid.uuid4().hex, "name": f"`llmgw {command}` of {whoami()} (pid {os.getpid()})"}
+        name = f"`llmgw {command}` of {whoami()} (pid {os.getpid()})"
+        self.holder = {"id": uuid.uuid4().hex, "name": name, "command": command}
         self._fleet = fleet
 
     def __enter__(self) -> Self:
@@ -71,7 +79,7 @@ class Lease:
         if isinstance(answer, dict):
             session.receive(answer)
             self._fleet.leased.add(session.link)
-        elif isinstance(answer, Refused) and answer.code in ("held", "fenced"):
+        elif isinstance(answer, Refused) and answer.kind in (ErrorKind.HELD, ErrorKind.FENCED):
             return answer
         else:
             session.link.close(f"the lease cannot be taken: {answer}")

@@ -87,7 +87,7 @@ class Observer:
         last_seen = self.cluster_state.entries.get(f"node/{session.name}", {"rank": [0]})["rank"][0]
         self.cluster_state.put(f"silence/{session.name}", now, [last_seen, -now])
         silent_since = max(self.cluster_state.get(f"silence/{session.name}"), round(self.watching_since, 3))
-        return replace(self._last_seen(session.name), silent_since=silent_since, error=session.error)
+        return replace(self._last_seen(session.name), silent_since=silent_since, error=str(session.error))
 
     def _removed_nodes(self, seen: dict[str, SeenNode]) -> list[SeenNode]:
         """Nodes that left the config with replicas on them, other than by being renamed."""

@@ -7,6 +7,7 @@ from typing import Any
 
 from llmgw.agent.wire import Json
 from llmgw.model.desired import Node
+from llmgw.protocol.errors import KindedError
 from llmgw.transport.link import Call, Link
 from llmgw.transport.pipe import Unreachable
 
@@ -20,8 +21,7 @@ class NodeSession:
         self.link: Link | None = None
         self.report: Json = {}
         self.changes = 0  # rises with every change that could alter a plan
-        self.error = "it has not been tried yet"  # why it has no link
-        self.rival = False  # the error is that the cluster runs there under another user or workdir
+        self.error: KindedError = Unreachable("it has not been tried yet")  # why it has no link, while it has none
         self.skew = 0.0  # to add to its times
         self.tried = self.dialling = False
         self.misses = 0  # tries in a row that brought no lasting link
@@ -57,14 +57,14 @@ class NodeSession:
         skew = time.time() - report["now"]
         with self._report_lock:
             self.skew = skew if abs(skew) > SKEW_TOLERATED else 0.0
-            self.report, self.link, self.error, self.rival = report, link, "", False
+            self.report, self.link, self.error = report, link, Unreachable("the connection was lost")
         link.on_report = lambda later: self.receive(later) if link is self.link else None
         link.on_close = lambda: self._lost(link)
         self._lost(link)
 
     def _lost(self, link: Link) -> None:
         if link.closed and link is self.link:
-            self.error = link.closed
+            self.error = Unreachable(link.closed)
             self.note_change()
 
     def note_change(self) -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from llmgw.agent.wire import MOVED
 from llmgw.control import launch as launches
 from llmgw.control import transfer
 from llmgw.control.fleet.observe import Observer
@@ -10,6 +9,7 @@ from llmgw.control.secrets import reveal_all
 from llmgw.model.desired import Desired
 from llmgw.model.plan import Start, Step, Train
 from llmgw.model.snapshot import Snapshot
+from llmgw.protocol.errors import ErrorKind
 from llmgw.transport.link import Refused
 
 Progress = Callable[[Step, str, tuple[int, int] | None], None]  # what a step is doing, with bytes done and in all
@@ -66,7 +66,7 @@ class StepContext:
             self.ordering = False
 
     def moved(self, why: str) -> Refused:
-        return Refused(why, MOVED)
+        return Refused(why, ErrorKind.MOVED)
 
     def holders(self, item: str) -> list[transfer.End]:
         return [transfer.OnNode(m) for m in self.sessions.values() if m.reachable and item in m.report["shelf"]]

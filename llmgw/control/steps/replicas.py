@@ -10,6 +10,7 @@ from llmgw.control.steps.context import StepContext, Waiting
 from llmgw.engines import ENGINES
 from llmgw.model.errors import LlmgwError
 from llmgw.model.plan import Await, Load, Start, Step, Stop
+from llmgw.protocol.errors import ErrorKind
 from llmgw.transport.link import Refused
 
 
@@ -74,7 +75,7 @@ def _send(context: StepContext, step: Start, **extra: object) -> Generator[None,
         secrets = reveal_all(launches.secrets_of(launch), plan_context.desired.root)
         yield from context.order(step.node, "start", launch=launch, secrets=secrets)
     except (Refused, MissingSecret) as error:
-        if getattr(error, "code", "refused") == "refused" and not step.restored:
+        if (isinstance(error, MissingSecret) or error.kind is ErrorKind.REFUSED) and not step.restored:
             plan_context.observer.note_refusal(step, str(error))
         raise
     return address
