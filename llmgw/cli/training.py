@@ -24,7 +24,7 @@ from llmgw.model.snapshot import Snapshot
 from llmgw.model.text import count, no_job
 from llmgw.model.training import JobState, Run
 from llmgw.planner.plan import plan as make_plan
-from llmgw.planner.training.runs import RunState, run_states
+from llmgw.planner.jobs.runs import RunState, run_states
 from llmgw.store.paths import artifacts
 from llmgw.web.jobs import job_data
 

@@ -22,7 +22,7 @@ from llmgw.model.errors import LlmgwError
 from llmgw.model.plan import Await, Conclude, Plan, Start, Step, Train, Wait, Why
 from llmgw.model.snapshot import Snapshot, State
 from llmgw.model.text import count
-from llmgw.planner.massstop import mass_stop
+from llmgw.planner.mass_stop import mass_stop
 from llmgw.planner.plan import plan as make_plan
 
 Planner = Callable[[Desired, Snapshot], Plan]

@@ -6,9 +6,9 @@ from dataclasses import replace
 from llmgw.model.plan import Drain, Undrain, Wait, Why
 from llmgw.model.snapshot import Request, Snapshot
 from llmgw.model.text import clock, count, some
-from llmgw.planner.board import Host
-from llmgw.planner.census import Replica
-from llmgw.planner.draft import PlanState
+from llmgw.planner.state.capacity import Host
+from llmgw.planner.state.classification import Replica
+from llmgw.planner.state.plan_state import PlanState
 
 
 def plan_drains(plan_state: PlanState) -> None:

@@ -9,14 +9,14 @@ from llmgw.model.plan import Cancel, Collect, Conclude, Lend, Plan, Promote, Slu
 from llmgw.model.slurm import Slurm, SlurmOutlook
 from llmgw.model.snapshot import Snapshot
 from llmgw.model.text import some
-from llmgw.planner.draft import PlanState
-from llmgw.planner.models import plan_models
+from llmgw.planner.state.plan_state import PlanState
+from llmgw.planner.rollout.reconcile import plan_models
 from llmgw.planner.nodes import plan_drains, report_nodes
-from llmgw.planner.slurm.demand import reconsider
-from llmgw.planner.slurm.lending import AS_IT_IS, Demand
-from llmgw.planner.slurm.setup import SlurmSetup
-from llmgw.planner.training.following import follow_runs, load_adapters
-from llmgw.planner.training.starting import Starter
+from llmgw.planner.lending.demand import reconsider
+from llmgw.planner.lending.lend_state import AS_IT_IS, Demand
+from llmgw.planner.lending.slurm_setup import SlurmSetup
+from llmgw.planner.jobs.following import follow_runs, load_adapters
+from llmgw.planner.jobs.starting import Starter
 from llmgw.protocol.slurm import OWN_REASON
 
 

@@ -24,8 +24,8 @@ from llmgw.model.plan import (
 from llmgw.model.slurm import SeenSlurm
 from llmgw.model.snapshot import SeenNode, SeenReplica, Snapshot, State
 from llmgw.model.source import hub_source
-from llmgw.planner.draft import PlanState
-from llmgw.planner.slurm.lending import AS_IT_IS
+from llmgw.planner.state.plan_state import PlanState
+from llmgw.planner.lending.lend_state import AS_IT_IS
 from llmgw.planner.slurm.predict import slurm_after
 from llmgw.planner.training.predict import node_after, record_after
 

@@ -7,7 +7,7 @@ from llmgw.model.plan import Plan
 from llmgw.model.snapshot import Snapshot, State
 from llmgw.model.text import iso
 from llmgw.model.training import JobState, Progress
-from llmgw.planner.training.runs import RunState, run_states
+from llmgw.planner.jobs.runs import RunState, run_states
 
 
 def current(desired: Desired, snapshot: Snapshot) -> list[RunState]:

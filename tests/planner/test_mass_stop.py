@@ -4,7 +4,7 @@ import pytest
 
 from llmgw.model.digest import revision
 from llmgw.model.snapshot import ClusterState, Request, Revision
-from llmgw.planner.massstop import mass_stop
+from llmgw.planner.mass_stop import mass_stop
 from tests.support.offline import A100
 
 

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 from llmgw.model.gateway import Demand
 from llmgw.model.snapshot import ready_counts
-from llmgw.planner.massstop import mass_stop
+from llmgw.planner.mass_stop import mass_stop
 from llmgw.planner.plan import plan
 from llmgw.planner.predict import predict
 from tests.support.generate import random_job_edit, random_site

@@ -9,7 +9,7 @@ from llmgw.model.plan import Plan
 from llmgw.model.snapshot import Snapshot
 from llmgw.model.text import clock, short, some
 from llmgw.model.training import MASTER_PORT, Initializer, Job, JobState, Resources
-from llmgw.planner.training.runs import RunState
+from llmgw.planner.jobs.runs import RunState
 from llmgw.web.jobs import current, job_data
 
 _STYLES = {JobState.DONE: "green", JobState.FAILED: "red", JobState.RUNNING: "cyan"}

@@ -15,7 +15,7 @@ from llmgw.model.slurm import Slurm
 from llmgw.model.snapshot import SeenNode
 from llmgw.model.source import hub_source
 from llmgw.model.text import count, some
-from llmgw.planner.drivers import Drivers
+from llmgw.planner.state.drivers import Drivers
 from llmgw.protocol.errors import ErrorKind
 
 LOW_DISK, NO_DISK = 20e9, 2e9  # vLLM's environment alone takes most of the former

@@ -17,7 +17,7 @@ from llmgw.model.digest import digest
 from llmgw.model.gpus import gpu_class_of
 from llmgw.model.plan import Start
 from llmgw.model.snapshot import SeenGpu, SeenNode
-from llmgw.planner.drivers import usable_gpus
+from llmgw.planner.state.drivers import usable_gpus
 from llmgw.protocol.errors import ErrorKind
 from llmgw.protocol.slurm import SlurmNodeState
 from llmgw.transport.link import Refused

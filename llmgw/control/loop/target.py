@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from llmgw.control.loop.poller import ConfigPoller, Tip
 from llmgw.model.desired import Desired
 from llmgw.model.snapshot import Snapshot
-from llmgw.planner.massstop import mass_stop
+from llmgw.planner.mass_stop import mass_stop
 
 
 @dataclass(frozen=True)

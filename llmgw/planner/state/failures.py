@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from llmgw.model.desired import Policy
 from llmgw.model.snapshot import Cause, SeenReplica
-from llmgw.planner.board import Gpu, Host
+from llmgw.planner.state.capacity import Gpu, Host
 
 FIRST_BACKOFF = 10
 PARKED_RETRY = 3600

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from llmgw.model.desired import Model, Profile
 from llmgw.model.gpus import shortfall
-from llmgw.planner.board import Capacity, GpuKind, Host
-from llmgw.planner.drivers import Build, build
+from llmgw.planner.state.capacity import Capacity, GpuKind, Host
+from llmgw.planner.state.drivers import Build, build
 
 Labels = tuple[tuple[str, str], ...]
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from llmgw.model.desired import Desired, Node, NodeState
 from llmgw.model.gpus import gib, gpu_class_of
 from llmgw.model.snapshot import SeenGpu, SeenNode, Snapshot
-from llmgw.planner.drivers import Drivers, Unfit
+from llmgw.planner.state.drivers import Drivers, Unfit
 from llmgw.protocol.admission import IDLE_GPU_MIB
 
 Key = TypeVar("Key", tuple[int, int], tuple[float, bool, int])

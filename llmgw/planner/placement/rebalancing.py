@@ -4,8 +4,8 @@ from collections import defaultdict
 from dataclasses import replace
 from itertools import cycle, islice
 
-from llmgw.planner.layout import Layout
-from llmgw.planner.search import Placement
+from llmgw.planner.placement.layout import Layout
+from llmgw.planner.placement.search import Placement
 
 _PARTNERS_TRIED = 24
 

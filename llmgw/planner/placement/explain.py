@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from llmgw.model.desired import Model, Profile
 from llmgw.model.gpus import shortfall
 from llmgw.model.text import count, some
-from llmgw.planner.board import Capacity, Gpu, GpuKind, Host
-from llmgw.planner.drivers import build
+from llmgw.planner.state.capacity import Capacity, Gpu, GpuKind, Host
+from llmgw.planner.state.drivers import build
 
 # How near a miss each cause is. The first are about what a node is, the last about how it is used now.
 _SELECTOR, _NO_GPU, _GPUS, _TOO_FEW, _DRIVER, _CLOSED, _FULL = range(7)

@@ -10,10 +10,10 @@ from typing import Any
 from llmgw.engines import ENGINES
 from llmgw.engines.memory import CUDA_CONTEXT_MIB
 from llmgw.model.plan import Await, Start, Step, Stop, Wait
-from llmgw.planner.board import Allocation, Capacity, Gpu, Host
-from llmgw.planner.census import Classifier, Replica
-from llmgw.planner.search import Placement
-from llmgw.planner.training.adapters import Serving
+from llmgw.planner.state.capacity import Allocation, Capacity, Gpu, Host
+from llmgw.planner.state.classification import Classifier, Replica
+from llmgw.planner.placement.search import Placement
+from llmgw.planner.jobs.adapters import Serving
 
 Ids = tuple[int, ...]
 _NO_ADAPTERS = Serving()

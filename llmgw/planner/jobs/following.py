@@ -5,9 +5,9 @@ from llmgw.model.plan import Collect, Initialize, Load, Promote, Release, Wait, 
 from llmgw.model.snapshot import Snapshot
 from llmgw.model.text import clock
 from llmgw.model.training import Job, JobState, Stage, trainer_id
-from llmgw.planner.draft import PlanState
-from llmgw.planner.training.adapters import Serving, served_run
-from llmgw.planner.training.runs import RunState, passes
+from llmgw.planner.state.plan_state import PlanState
+from llmgw.planner.jobs.adapters import Serving, served_run
+from llmgw.planner.jobs.runs import RunState, passes
 
 COPIES = 2
 

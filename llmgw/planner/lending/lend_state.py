@@ -8,9 +8,9 @@ from llmgw.model.plan import Lend, Offer, Reclaim, Requeue, Wait, Why
 from llmgw.model.slurm import Loan, Phase, SeenSlurm, Slurm
 from llmgw.model.snapshot import SeenNode, Snapshot
 from llmgw.model.text import clock, count
-from llmgw.planner.board import Capacity, Host
-from llmgw.planner.script import PlanBuilder
-from llmgw.planner.slurm.windows import Span, spans
+from llmgw.planner.state.capacity import Capacity, Host
+from llmgw.planner.builder import PlanBuilder
+from llmgw.planner.lending.windows import Span, spans
 from llmgw.protocol.slurm import SlurmNodeState
 
 JOINING_TAKES = 60  # from a configuration to every slurmd having registered

@@ -7,9 +7,9 @@ from llmgw.model.desired import Desired
 from llmgw.model.plan import Cancel, Conclude, Forget
 from llmgw.model.snapshot import Snapshot
 from llmgw.model.training import JobState, Stage
-from llmgw.planner.board import Allocation, Capacity
-from llmgw.planner.script import Ids, PlanBuilder
-from llmgw.planner.training.runs import Placed, RunState, run_states
+from llmgw.planner.state.capacity import Allocation, Capacity
+from llmgw.planner.builder import Ids, PlanBuilder
+from llmgw.planner.jobs.runs import Placed, RunState, run_states
 
 
 class Runs:

@@ -6,10 +6,10 @@ from llmgw.model.plan import Train, Wait, Why
 from llmgw.model.snapshot import Snapshot
 from llmgw.model.text import count
 from llmgw.model.training import Job, JobState, trainer_id
-from llmgw.planner.board import Allocation, Host, Spot, room_on
-from llmgw.planner.draft import PlanState
-from llmgw.planner.explain import blocked, tally
-from llmgw.planner.training.runs import RunState
+from llmgw.planner.state.capacity import Allocation, Host, Spot, room_on
+from llmgw.planner.state.plan_state import PlanState
+from llmgw.planner.placement.explain import blocked, tally
+from llmgw.planner.jobs.runs import RunState
 
 _BUSY, _UNREACHABLE = "are training", "are unreachable"
 

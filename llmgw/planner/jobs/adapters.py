@@ -7,7 +7,7 @@ from llmgw.engines import ENGINES
 from llmgw.model.desired import Desired
 from llmgw.model.snapshot import SeenReplica, Snapshot
 from llmgw.model.training import Adapter, Job, JobState
-from llmgw.planner.training.runs import RunState, passes
+from llmgw.planner.jobs.runs import RunState, passes
 
 
 @dataclass

@@ -6,8 +6,8 @@ from llmgw.model.plan import Start, Stop, Why
 from llmgw.model.slurm import Phase, Queue
 from llmgw.model.snapshot import Snapshot
 from llmgw.model.text import count, some
-from llmgw.planner.draft import PlanState
-from llmgw.planner.slurm.lending import Demand, LendState
+from llmgw.planner.state.plan_state import PlanState
+from llmgw.planner.lending.lend_state import Demand, LendState
 
 Replan = Callable[[Demand], PlanState]
 _TRIALS = 3

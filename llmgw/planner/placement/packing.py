@@ -10,14 +10,14 @@ from dataclasses import replace
 from functools import partial
 from math import inf
 
-from llmgw.planner.board import Allocation, Capacity
-from llmgw.planner.census import Replica, ReplicaSet
-from llmgw.planner.displace import Orders, Preempter
-from llmgw.planner.layout import Layout
-from llmgw.planner.options import Options, Shape
-from llmgw.planner.polish import rebalance
-from llmgw.planner.repair import Backtracker
-from llmgw.planner.search import PlacementRequest, Search, Strategy, pressure
+from llmgw.planner.state.capacity import Allocation, Capacity
+from llmgw.planner.state.classification import Replica, ReplicaSet
+from llmgw.planner.placement.preemption import Orders, Preempter
+from llmgw.planner.placement.layout import Layout
+from llmgw.planner.placement.options import Options, Shape
+from llmgw.planner.placement.rebalancing import rebalance
+from llmgw.planner.placement.backtracking import Backtracker
+from llmgw.planner.placement.search import PlacementRequest, Search, Strategy, pressure
 
 Successor = Callable[
     [Replica, PlacementRequest], PlacementRequest | None

@@ -4,11 +4,11 @@ from llmgw.model.digest import digest
 from llmgw.model.plan import SlurmConfigure, Wait, Why
 from llmgw.model.slurm import SeenSlurm, Setup
 from llmgw.model.text import clock, count, some
-from llmgw.planner.board import Host
-from llmgw.planner.draft import PlanState
-from llmgw.planner.script import Ids
-from llmgw.planner.slurm import files
-from llmgw.planner.slurm.lending import JOINING_TAKES
+from llmgw.planner.state.capacity import Host
+from llmgw.planner.state.plan_state import PlanState
+from llmgw.planner.builder import Ids
+from llmgw.planner.lending import slurm_files
+from llmgw.planner.lending.lend_state import JOINING_TAKES
 from llmgw.protocol.slurm import SlurmNodeState
 
 RETRY_AFTER = 60
@@ -79,7 +79,7 @@ class SlurmSetup:
     def _files(self, head: Host, leaving: set[str]) -> dict[str, str]:
         """A node keeps its lines while it has jobs, or may have: Slurm kills those of a node that it loses."""
         queue, hosts = _seen(head).queue, self._plan_state.capacity.host_named
-        busy, listed = set(queue.busy if queue else ()), files.by_node(_setup(head).listed)
+        busy, listed = set(queue.busy if queue else ()), slurm_files.by_node(_setup(head).listed)
         nodes = {}
         for name, lines in listed.items():
             host = hosts.get(name)
@@ -93,13 +93,13 @@ class SlurmSetup:
                 )
         for host in map(hosts.__getitem__, self._slurm.nodes):
             settled = host.name in nodes and (host.name in busy or _seen(host).jobs or not host.seen.reachable)
-            if not settled and (lines := files.node_lines(host.node, host.seen)):
+            if not settled and (lines := slurm_files.node_lines(host.node, host.seen)):
                 nodes[host.name] = lines
         where = f"{_seen(head).hostname or head.name}({head.seen.address_of(head.node)})"
-        texts = files.controller_files(self._plan_state.desired.name, self._slurm, where, nodes)
+        texts = slurm_files.controller_files(self._plan_state.desired.name, self._slurm, where, nodes)
         everywhere = all(_seen(host).containers for host in self._machines)
         if self._slurm.containers and (everywhere or _setup(head).plugstack):
-            texts["plugstack.conf"] = files.PLUGSTACK
+            texts["plugstack.conf"] = slurm_files.PLUGSTACK
         return texts
 
     def _is_empty(self, host: Host) -> bool:
@@ -152,7 +152,7 @@ class SlurmSetup:
         head = self._head if slurmd or texts else None
         source = head and self._source
         containers = head and self._slurm.containers
-        server = head and f"{head.seen.address_of(head.node)}:{files.PORT}"
+        server = head and f"{head.seen.address_of(head.node)}:{slurm_files.PORT}"
         part = digest([slurmd, server, texts, containers, containers and self._plan_state.desired.shared_path])
         had, failed = _setup(host), _seen(host).failed
         rekeyed = bool(source and had.key != _setup(source).key)

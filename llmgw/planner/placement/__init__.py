@@ -1,0 +1,1 @@
+"""Chooses nodes and GPUs. Nothing here writes a step."""

@@ -1,0 +1,1 @@
+"""Brings each model's replicas to what the config asks for."""

@@ -1,0 +1,1 @@
+"""What the planner knows of the fleet: its capacity, and what should become of each replica."""
