@@ -11,7 +11,7 @@ from llmgw.config.schema import schema
 from llmgw.engines import ENGINES
 from tests.support.tools import ROOT, write_tree
 
-PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]}
 EXAMPLES = [block for text in PAGES.values() for block in re.findall(r"```yaml\n(.*?)```", text, re.DOTALL)]
 
 
@@ -39,7 +39,7 @@ def settings(rule):
 
 
 def test_every_setting_and_default_version_is_documented():
-    text = "".join(PAGES[ROOT / f"docs/{name}.md"] for name in ("config", "engines", "lending", "training", "gateway"))
+    text = "".join(text for page, text in PAGES.items() if page.parent.name == "reference")
     words = {word for code in re.findall(r"`([^`\n]+)`", text) for word in re.findall(r"\w+", code)}
     assert {name for kind in ("cluster", "model", "job", "runtime") for name in settings(schema(kind))} - words == set()
     assert all(f"| `{name}` | {engine.default_version} |" in text for name, engine in ENGINES.items())
@@ -50,7 +50,7 @@ def test_every_command_and_flag_is_documented(command, capsys):
     with pytest.raises(SystemExit):
         parser_for(command).parse_args([command, "--help"])
     flags = set(re.findall(r"^  (?:-\w(?: \w+)?, )?(--[\w-]+)", capsys.readouterr().out, re.MULTILINE)) - {"--help"}
-    text = PAGES[ROOT / "docs/commands.md"]
+    text = PAGES[ROOT / "docs/reference/commands.md"]
     assert f"`llmgw {command}" in text and {flag for flag in flags if f"`{flag}" not in text} == set()
 
 
