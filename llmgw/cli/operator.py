@@ -17,29 +17,9 @@ from llmgw.control.task import Result
 from llmgw.model.codec import encode
 from llmgw.model.desired import Desired
 from llmgw.model.errors import LlmgwError
-from llmgw.model.plan import Plan, Step, Wait
+from llmgw.model.plan import Plan, Wait
+from llmgw.model.steps.base import Step
 from llmgw.model.text import clock
-
-_PAST = {
-    "start": "started",
-    "stop": "stopped",
-    "drain": "drained",
-    "undrain": "undrained",
-    "await": "came up",
-    "slurm_configure": "configured",
-    "lend": "lent",
-    "reclaim": "reclaimed",
-    "offer": "offered",
-    "requeue": "requeued",
-    "load": "loaded",
-    "train": "sent to train",
-    "initialize": "initialized",
-    "release": "released",
-    "cancel": "cancelled",
-    "conclude": "concluded",
-    "collect": "collected",
-    "promote": "promoted",
-}
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -92,11 +72,7 @@ class Console:
         if error:
             raise error
         if not self._as_json:
-            done = Counter(
-                _PAST.get(outcome.step.action, outcome.step.action)
-                for outcome in apply.outcomes
-                if outcome.result is Result.DONE
-            )
+            done = Counter(outcome.step.past for outcome in apply.outcomes if outcome.result is Result.DONE)
             said = "Done: " + ", ".join(f"{number} {what}" for what, number in done.items()) if done else "No changes"
             waiting = apply.last_plan.waiting
             show(

@@ -19,12 +19,13 @@ from llmgw.control.fleet.lease import Held, holder_of, whoami
 from llmgw.control.fleet.observe import Observer
 from llmgw.model.desired import Desired
 from llmgw.model.errors import LlmgwError
-from llmgw.model.plan import Cancel, Plan
+from llmgw.model.plan import Plan
 from llmgw.model.snapshot import Snapshot
+from llmgw.model.steps.jobs import Cancel
 from llmgw.model.text import count, no_job
 from llmgw.model.training import JobState, Run
-from llmgw.planner.plan import plan as make_plan
 from llmgw.planner.jobs.runs import RunState, run_states
+from llmgw.planner.plan import plan as make_plan
 from llmgw.store.paths import artifacts
 from llmgw.web.jobs import job_data
 

@@ -1,7 +1,6 @@
 """Plans and applies, in rounds, until no step is left."""
 
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
@@ -9,7 +8,7 @@ from math import inf
 from typing import Protocol
 
 from llmgw.control import saved
-from llmgw.control.execute import Execution
+from llmgw.control.executor import LEFT_TO_THE_NODE, Executor, forgetting
 from llmgw.control.fleet.connections import Fleet
 from llmgw.control.fleet.lease import Lease
 from llmgw.control.fleet.observe import Observer
@@ -19,8 +18,11 @@ from llmgw.control.steps.replicas import ReplicaFailed
 from llmgw.control.task import Outcome, Result
 from llmgw.model.desired import Desired
 from llmgw.model.errors import LlmgwError
-from llmgw.model.plan import Await, Conclude, Plan, Start, Step, Train, Wait, Why
+from llmgw.model.plan import Plan, Wait, Why
 from llmgw.model.snapshot import Snapshot, State
+from llmgw.model.steps.base import Step
+from llmgw.model.steps.jobs import Conclude, Train
+from llmgw.model.steps.replicas import Await, Start
 from llmgw.model.text import count
 from llmgw.planner.mass_stop import mass_stop
 from llmgw.planner.plan import plan as make_plan
@@ -165,23 +167,28 @@ class Apply:
             view = self._fleet.sessions[step.node].replica(step.replica) if isinstance(step, Start | Await) else None
             if view and view["state"] == "failed":
                 failure = ReplicaFailed(step.node, view)
-                self.outcomes.append(Outcome(step, Result.FAILED, 0, str(failure), failure.last_lines))
+                self.outcomes.append(Outcome(step, Result.FAILED, 0, str(failure), failure))
                 with self.operator.following([]) as listener:
                     listener.ended(self.outcomes[-1])
                 raise _RoundFailed(f"{view['id']} failed just after it was ready")
 
     def _execute(self, snapshot: Snapshot, steps: Sequence[Step]) -> None:
         self._observer.cluster_state.write()
+        outcomes: list[Outcome] = []
         with self.operator.following(steps) as listener:
-            execution = Execution(
-                PlanContext(self._observer, self.desired, snapshot, steps, listener.doing), listener.ended
-            )
+
+            def ended(outcome: Outcome) -> None:
+                outcomes.append(outcome)
+                listener.ended(outcome)
+
+            executor = Executor(ended)
+            executor.submit(PlanContext(self._observer, self.desired, snapshot, steps, listener.doing), steps)
             try:
-                self._drive(iter(execution.advance, False))
+                self._drive(executor.until_done())
             finally:
-                execution.abandon("the apply ended first")
-                self.outcomes += [outcome for _, outcome in sorted(execution.outcomes.items())]
-        results = [outcome.result for outcome in execution.outcomes.values()]
+                executor.abandon(LEFT_TO_THE_NODE, "the apply ended first")
+                self.outcomes += sorted(outcomes, key=lambda outcome: outcome.step.id)
+        results = [outcome.result for outcome in outcomes]
         if failed := len(results) - results.count(Result.DONE) - results.count(Result.SKIPPED):
             skipped = results.count(Result.SKIPPED)
             raise _RoundFailed(f"{count(failed, 'step')} failed" + (f", {skipped} skipped" if skipped else ""))
@@ -232,17 +239,6 @@ def require_a_node(fleet: Fleet) -> None:
     if not fleet.reachable():
         reasons = [f"  {session.name}: {session.error}" for session in fleet.sessions.values()]
         raise LlmgwError("\n".join(["no node is reachable", *reasons[:10]]))
-
-
-def forgetting(observer: Observer, plan: Plan) -> Iterator[None]:
-    """A record that stays does no harm, and the next plan lists it again."""
-    ids = defaultdict(list)
-    for record in plan.forget:
-        observer.forget_refusal(record)
-        ids[record.node].append(record.replica)
-    for session in [observer.fleet.sessions[node] for node in ids]:
-        with suppress(LlmgwError):
-            yield from session.change("forget", ids=ids[session.name])
 
 
 def _starting(snapshot: Snapshot, plan: Plan) -> list[Step]:

@@ -12,10 +12,10 @@ from llmgw.engines.cuda import runs_cuda_13
 from llmgw.engines.memory import CUDA_CONTEXT_MIB
 from llmgw.model.desired import Desired, EngineSettings, Node
 from llmgw.model.errors import LlmgwError
-from llmgw.model.plan import Initialize, Train
 from llmgw.model.secret import Secret
 from llmgw.model.snapshot import SeenNode, Snapshot
 from llmgw.model.source import hub_source
+from llmgw.model.steps.jobs import Initialize, Train
 from llmgw.model.training import HELD_OUT_FILE, MASTER_PORT, PAIRS_FILE, Job, Run
 
 

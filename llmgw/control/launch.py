@@ -8,9 +8,9 @@ from llmgw.engines import ENGINES
 from llmgw.engines.base import Arg, Placed, dependency
 from llmgw.model.codec import encode
 from llmgw.model.desired import Desired, Node
-from llmgw.model.plan import Start
 from llmgw.model.secret import Env, Secret
 from llmgw.model.snapshot import Snapshot
+from llmgw.model.steps.replicas import Start
 
 _KEPT_OF_THE_STEP = (
     "model",

@@ -9,13 +9,13 @@ from llmgw.engines import ENGINES
 from llmgw.engines.base import Arg
 from llmgw.model.desired import Desired, Model, Node, NodeState, Profile
 from llmgw.model.gpus import class_gib
-from llmgw.model.plan import Start
 from llmgw.model.snapshot import SeenGpu, SeenNode, Snapshot
-from llmgw.planner.state.plan_state import PlanState
-from llmgw.planner.state.drivers import too_old, usable_gpus
+from llmgw.model.steps.replicas import Start
+from llmgw.planner.lending.lend_state import AS_IT_IS
 from llmgw.planner.plan import plan
 from llmgw.planner.predict import predict
-from llmgw.planner.lending.lend_state import AS_IT_IS
+from llmgw.planner.state.drivers import too_old, usable_gpus
+from llmgw.planner.state.plan_state import PlanState
 
 _OWN = {"http": "port", "dist": "rendezvous port", "rpc": "RPC port", "key": "API key that the node makes"}
 _Place = tuple[SeenNode, list[SeenGpu], list[str]]  # with notes

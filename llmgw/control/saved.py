@@ -8,13 +8,16 @@ from typing import Any
 
 from llmgw.config.jsonfile import read_json
 from llmgw.control.fleet.state import ReplicatedState
+from llmgw.control.steps import kind_of
 from llmgw.model.codec import decode, encode
 from llmgw.model.desired import Desired
 from llmgw.model.digest import config_digests
 from llmgw.model.errors import LlmgwError
-from llmgw.model.plan import STEP_KINDS, Plan, Start, Train
+from llmgw.model.plan import Plan
 from llmgw.model.slurm import SeenSlurm
 from llmgw.model.snapshot import SeenNode, Snapshot
+from llmgw.model.steps.jobs import Train
+from llmgw.model.steps.replicas import Start
 from llmgw.model.text import clock
 from llmgw.model.training import JobState
 from llmgw.source.origin import Origin
@@ -47,7 +50,7 @@ def read(path: Path) -> SavedPlan:
     _, data = read_json(path, "plan")
     try:
         made_from = data["made_from"]
-        steps = tuple(decode(STEP_KINDS[step["action"]], step) for step in data["steps"])
+        steps = tuple(decode(kind_of(step["action"]), step) for step in data["steps"])
         plan = replace(decode(Plan, {**data, "steps": None}), steps=steps)
         nodes = tuple(decode(SeenNode, node) for node in made_from["nodes"])
         if [step.id for step in steps] != list(range(1, len(steps) + 1)) or any(

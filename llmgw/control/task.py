@@ -9,12 +9,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
-from llmgw.control.steps import jobs as training
-from llmgw.control.steps import replicas, slurm
+from llmgw.control.steps import HANDLERS
 from llmgw.control.steps.context import PlanContext, StepContext, Waiting
-from llmgw.control.steps.replicas import Withdrawn
+from llmgw.control.steps.replicas import ReplicaFailed, Withdrawn
 from llmgw.model.errors import LlmgwError
-from llmgw.model.plan import Await, Drain, JobStep, Load, SlurmConfigure, Start, Step, Stop, Undrain
+from llmgw.model.steps.base import Step
 from llmgw.protocol.errors import ErrorKind
 from llmgw.transport.link import Refused
 
@@ -32,14 +31,27 @@ class Outcome:
     result: Result
     seconds: float = 0
     message: str = ""
-    last_lines: Sequence[str] = ()
+    failure: ReplicaFailed | None = None  # set if an engine failed
+    committed: bool = False  # the node had accepted the request
+
+    @property
+    def last_lines(self) -> Sequence[str]:
+        """The end of the failed engine's log."""
+        return self.failure.last_lines if self.failure else ()
+
+    @property
+    def cause(self) -> str:
+        """The message, for showing beside the step's title, which names the replica and node already."""
+        failure = self.failure
+        own = failure and (failure.replica, failure.node) == (self.step.subject, self.step.node)
+        return failure.cause if failure and own else self.message
 
 
 class Task(StepContext):
     def __init__(self, plan_context: PlanContext, step: Step) -> None:
         super().__init__(plan_context, step)
         self._began = time.monotonic()
-        self._work = self._run(step)
+        self._work = self._run()
 
     def advance(self) -> list[Outcome] | None:
         """Does all that can be done now. Returns the outcomes once it has ended."""
@@ -52,26 +64,13 @@ class Task(StepContext):
         except LlmgwError as error:
             if isinstance(error, Refused) and error.kind is ErrorKind.MOVED:
                 return self.ending(Result.SKIPPED, str(error))
-            return self.ending(Result.FAILED, str(error), getattr(error, "last_lines", ()))
+            return self.ending(Result.FAILED, str(error), error if isinstance(error, ReplicaFailed) else None)
         return None
 
-    def ending(self, result: Result, message: str = "", last_lines: Sequence[str] = ()) -> list[Outcome]:
-        return [Outcome(step, result, time.monotonic() - self._began, message, last_lines) for step in self.steps]
+    def ending(self, result: Result, message: str = "", failure: ReplicaFailed | None = None) -> list[Outcome]:
+        seconds = time.monotonic() - self._began
+        return [Outcome(step, result, seconds, message, failure, self.committed) for step in self.steps]
 
-    def _run(self, step: Step) -> Waiting:
-        if isinstance(step, Start):
-            yield from replicas.start(self, self.plan_context.starts[step.replica])
-        elif isinstance(step, Stop):
-            yield from replicas.stop(self, step)
-        elif isinstance(step, Await):
-            yield from replicas.await_(self, step)
-        elif isinstance(step, Load):
-            yield from replicas.load(self, step)
-        elif isinstance(step, Drain | Undrain):
-            yield from self.order(step.node, "drain", on=isinstance(step, Drain))
-        elif isinstance(step, JobStep):
-            yield from training.carry_out(self, step)
-        elif isinstance(step, SlurmConfigure):
-            yield from slurm.configure(self, step)
-        else:
-            yield from self.order(step.node, "slurm", action=step.action, **slurm.terms(step))
+    def _run(self) -> Waiting:
+        first = self.steps[0]
+        yield from HANDLERS[type(first)](self, first) or ()

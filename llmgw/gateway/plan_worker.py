@@ -9,8 +9,9 @@ from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
 from llmgw.model.desired import Desired
-from llmgw.model.plan import Start, Why
+from llmgw.model.plan import Why
 from llmgw.model.snapshot import Snapshot, ready_counts
+from llmgw.model.steps.replicas import Start
 from llmgw.planner.plan import plan as make_plan
 
 T = TypeVar("T")

@@ -9,11 +9,13 @@ from typing import Any
 
 from llmgw.engines import ENGINES
 from llmgw.engines.memory import CUDA_CONTEXT_MIB
-from llmgw.model.plan import Await, Start, Step, Stop, Wait
+from llmgw.model.plan import Wait
+from llmgw.model.steps.base import Step
+from llmgw.model.steps.replicas import Await, Start, Stop
+from llmgw.planner.jobs.adapters import Serving
+from llmgw.planner.placement.search import Placement
 from llmgw.planner.state.capacity import Allocation, Capacity, Gpu, Host
 from llmgw.planner.state.classification import Classifier, Replica
-from llmgw.planner.placement.search import Placement
-from llmgw.planner.jobs.adapters import Serving
 
 Ids = tuple[int, ...]
 _NO_ADAPTERS = Serving()

@@ -4,8 +4,9 @@ from dataclasses import replace
 
 from llmgw.model.desired import Desired, NodeState
 from llmgw.model.digest import revision
-from llmgw.model.plan import Plan, Start, Stop
+from llmgw.model.plan import Plan
 from llmgw.model.snapshot import Snapshot, State
+from llmgw.model.steps.replicas import Start, Stop
 from llmgw.model.text import some
 from llmgw.planner.plan import plan as make_plan
 

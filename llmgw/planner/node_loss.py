@@ -4,11 +4,11 @@ from collections import Counter, defaultdict
 
 from llmgw.model.desired import Desired
 from llmgw.model.snapshot import Snapshot
+from llmgw.planner.lending.lend_state import AS_IT_IS
+from llmgw.planner.placement.packing import Packer
 from llmgw.planner.state.capacity import Host
 from llmgw.planner.state.classification import Replica
 from llmgw.planner.state.plan_state import PlanState
-from llmgw.planner.placement.packing import Packer
-from llmgw.planner.lending.lend_state import AS_IT_IS
 
 
 def models_lost(desired: Desired, snapshot: Snapshot) -> dict[str, list[str]]:

@@ -3,8 +3,9 @@
 from collections import defaultdict
 from dataclasses import replace
 
-from llmgw.model.plan import Drain, Undrain, Wait, Why
+from llmgw.model.plan import Wait, Why
 from llmgw.model.snapshot import Request, Snapshot
+from llmgw.model.steps.nodes import Drain, Undrain
 from llmgw.model.text import clock, count, some
 from llmgw.planner.state.capacity import Host
 from llmgw.planner.state.classification import Replica

@@ -5,18 +5,22 @@ from dataclasses import replace
 from functools import partial
 
 from llmgw.model.desired import Desired, NodeState
-from llmgw.model.plan import Cancel, Collect, Conclude, Lend, Plan, Promote, SlurmConfigure, Start, Step, Why
+from llmgw.model.plan import Plan, Why
 from llmgw.model.slurm import Slurm, SlurmOutlook
 from llmgw.model.snapshot import Snapshot
+from llmgw.model.steps.base import Step
+from llmgw.model.steps.jobs import Cancel, Collect, Conclude, Promote
+from llmgw.model.steps.replicas import Start
+from llmgw.model.steps.slurm import Lend, SlurmConfigure
 from llmgw.model.text import some
-from llmgw.planner.state.plan_state import PlanState
-from llmgw.planner.rollout.reconcile import plan_models
-from llmgw.planner.nodes import plan_drains, report_nodes
+from llmgw.planner.jobs.following import follow_runs, load_adapters
+from llmgw.planner.jobs.starting import Starter
 from llmgw.planner.lending.demand import reconsider
 from llmgw.planner.lending.lend_state import AS_IT_IS, Demand
 from llmgw.planner.lending.slurm_setup import SlurmSetup
-from llmgw.planner.jobs.following import follow_runs, load_adapters
-from llmgw.planner.jobs.starting import Starter
+from llmgw.planner.nodes import plan_drains, report_nodes
+from llmgw.planner.rollout.reconcile import plan_models
+from llmgw.planner.state.plan_state import PlanState
 from llmgw.protocol.slurm import OWN_REASON
 
 

@@ -8,7 +8,8 @@ from llmgw.config.load import load
 from llmgw.control.fleet.connections import Fleet
 from llmgw.control.fleet.lease import Lease
 from llmgw.control.fleet.observe import Observer
-from llmgw.control.task import PlanContext, Task
+from llmgw.control.steps.context import PlanContext
+from llmgw.control.task import Task
 from llmgw.planner.plan import plan
 from tests.support.live import ask
 from tests.support.nvml import uuid

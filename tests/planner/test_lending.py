@@ -7,8 +7,8 @@ from llmgw.model.codec import read_time
 from llmgw.model.gpus import gres_type
 from llmgw.model.slurm import Queue, SeenSlurm, Window
 from llmgw.model.text import iso
-from llmgw.planner.mass_stop import mass_stop
 from llmgw.planner.lending.windows import spans
+from llmgw.planner.mass_stop import mass_stop
 from tests.support.offline import A100, NOON, RTX3090
 
 OURS = SeenSlurm("CPUs=8 RealMemory=1000", state="IDLE+DRAIN", reason="llmgw: serving models", jobs=0)

@@ -10,8 +10,8 @@ import pytest
 
 from llmgw.config.schema import faults
 from llmgw.model.codec import decode, encode
-from llmgw.model.plan import Start, Stop
 from llmgw.model.snapshot import Snapshot, State
+from llmgw.model.steps.replicas import Start, Stop
 from llmgw.planner.plan import plan
 from llmgw.planner.predict import predict
 from tests.support.generate import random_edit, random_site

@@ -2,9 +2,9 @@ import json
 import random
 
 from llmgw.model.snapshot import ready_counts
+from llmgw.planner.node_loss import models_lost
 from llmgw.planner.plan import plan
 from llmgw.planner.predict import predict, without
-from llmgw.planner.node_loss import models_lost
 from tests.support.generate import random_site
 from tests.support.offline import A100, T4
 

@@ -258,7 +258,7 @@ class World:
                 "bad fan",
             ):
                 return False
-        if controller.loop.work.tasks:
+        if controller.loop.work.executor.tasks:
             return False
         truth = [replica for node in self.nodes.values() for replica in node.live()]
         if any("job" in replica for replica in truth) or not self._jobs_are_through(controller, desired, plan):

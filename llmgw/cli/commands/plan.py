@@ -17,9 +17,9 @@ from llmgw.model.plan import Plan, Why
 from llmgw.model.snapshot import Snapshot
 from llmgw.model.text import clock, no_node, some, span
 from llmgw.planner.mass_stop import mass_stop
+from llmgw.planner.node_loss import models_lost
 from llmgw.planner.plan import plan as make_plan
 from llmgw.planner.predict import predict, without
-from llmgw.planner.node_loss import models_lost
 
 EXAMPLE = "llmgw plan --observed snapshot.json --without cuda01"
 

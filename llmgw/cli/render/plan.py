@@ -6,10 +6,11 @@ from collections.abc import Sequence
 
 from llmgw.cli.render.output import Line, Span, columns, harmless
 from llmgw.model.desired import Desired
-from llmgw.model.plan import Cancel, Conclude, Lend, Plan, SlurmConfigure, Start, Step, Stop, Train, Wait
-from llmgw.model.text import clock, count, gpu_list, some
+from llmgw.model.plan import Plan, Wait
+from llmgw.model.steps.base import Step
+from llmgw.model.text import clock, count, some
 
-_SIGNS = {"start": ("+", "green"), "stop": ("-", "red"), "train": ("+", "green"), "cancel": ("-", "red")}
+_COLORS = {"+": "green", "-": "red", ">": "cyan"}
 MARKDOWN_LIMIT = 60_000  # characters; GitHub refuses a comment past 65,536
 
 
@@ -21,27 +22,7 @@ def title(desired: Desired) -> str:
 
 
 def sign(step: Step) -> tuple[str, str]:
-    mark, style = _SIGNS.get(step.action, (">", "cyan"))
-    return f"{mark} {step.action}", style
-
-
-def place(step: Step) -> str:
-    return f"{step.node} {gpu_list(step.gpus)}" if isinstance(step, Start | Stop | Train | Cancel) else step.node
-
-
-def _how(step: Step) -> str:
-    if isinstance(step, SlurmConfigure):
-        return ", ".join(part for part in ("controller", "slurmd", "containers") if getattr(step, part)) or "off"
-    if isinstance(step, Lend):
-        return "to Slurm" + (f", reserved from {clock(step.reserve_from)}" if step.reserve_from else "")
-    if isinstance(step, Conclude):
-        return step.outcome.state
-    if isinstance(step, Train):
-        return f"rank {step.rank}" + (f", {step.share_mib} MiB" if step.share_mib else "")
-    if not isinstance(step, Start):
-        return ""
-    part = f", part {step.rank + 1} of {step.parts}" if step.parts > 1 else ""
-    return step.profile + (f", {step.share_mib} MiB" if step.share_mib else "") + part
+    return f"{step.sign} {step.action}", _COLORS[step.sign]
 
 
 def _why(step: Step) -> str:
@@ -54,11 +35,8 @@ def _wait(wait: Wait) -> str:
 
 
 def summary(plan: Plan) -> str:
-    actions = Counter(step.action for step in plan.steps)
-    steps = ", ".join(
-        f"{number} to {action.removeprefix('slurm_')}"
-        for action, number in sorted(actions.items(), key=lambda item: (item[0] not in _SIGNS, item[0]))
-    )
+    actions = Counter((step.sign == ">", step.action) for step in plan.steps)  # starts and stops come first
+    steps = ", ".join(f"{number} to {action.removeprefix('slurm_')}" for (_, action), number in sorted(actions.items()))
     return (steps or "No changes") + (f"; {len(plan.waiting)} waiting." if plan.waiting else ".")
 
 
@@ -69,8 +47,8 @@ def step_lines(steps: Sequence[Step]) -> list[Line]:
             (str(step.id) if numbered else "", "dim"),
             sign(step),
             (step.subject, "bold"),
-            place(step),
-            _how(step),
+            step.place,
+            step.detail,
             (_why(step), "dim"),
         ]
         for step in steps
@@ -96,7 +74,7 @@ def markdown(desired: Desired, plan: Plan, remark: str = "") -> str:
     warnings = [f"- **Warning:** {_escaped(warning)}" for warning in plan.warnings]
     waiting = [_row(wait.name, wait.code, _wait(wait)) for wait in plan.waiting]
     steps = [
-        _row(str(step.id), sign(step)[0], step.subject, place(step), _how(step), _why(step)) for step in plan.steps
+        _row(str(step.id), sign(step)[0], step.subject, step.place, step.detail, _why(step)) for step in plan.steps
     ]
     sections = [
         ([], warnings, "warning", 0.15),

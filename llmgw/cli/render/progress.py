@@ -7,15 +7,14 @@ from contextlib import contextmanager
 from llmgw.cli.render.output import Line, harmless, is_fancy, show, styled
 from llmgw.control.apply import Listener
 from llmgw.control.task import Outcome, Result
-from llmgw.model.plan import Step
+from llmgw.model.steps.base import Step
 
 _STYLES = {Result.DONE: "green", Result.FAILED: "bold red", Result.SKIPPED: "yellow", Result.ABANDONED: "yellow"}
 _MOST_BARS = 20
 
 
 def _ending(outcome: Outcome) -> list[Line]:
-    message = outcome.message.removeprefix(f"{outcome.step.subject} on {outcome.step.node}: ")
-    detail = f": {message}" if message else f" ({outcome.seconds:.1f}s)"
+    detail = f": {outcome.cause}" if outcome.cause else f" ({outcome.seconds:.1f}s)"
     head: Line = ["  ", (f"{outcome.result:<8} ", _STYLES[outcome.result]), outcome.step.title, detail]
     return [head, *((("    | ", "dim"), line) for line in outcome.last_lines)]
 

@@ -15,8 +15,8 @@ from llmgw.engines.trial import TINY_MODEL, TRIAL_MIB
 from llmgw.model.desired import Desired, Node
 from llmgw.model.digest import digest
 from llmgw.model.gpus import gpu_class_of
-from llmgw.model.plan import Start
 from llmgw.model.snapshot import SeenGpu, SeenNode
+from llmgw.model.steps.replicas import Start
 from llmgw.planner.state.drivers import usable_gpus
 from llmgw.protocol.errors import ErrorKind
 from llmgw.protocol.slurm import SlurmNodeState

@@ -9,9 +9,10 @@ from llmgw.control.fleet.connections import Fleet
 from llmgw.control.fleet.session import NodeSession
 from llmgw.control.fleet.state import ReplicatedState
 from llmgw.model.codec import decode, encode
-from llmgw.model.plan import Forget, Start
+from llmgw.model.plan import Forget
 from llmgw.model.slurm import Attempt, SeenSlurm
 from llmgw.model.snapshot import Cause, SeenGpu, SeenNode, SeenReplica, Snapshot, State
+from llmgw.model.steps.replicas import Start
 from llmgw.model.text import iso
 from llmgw.model.training import SeenTrainer
 

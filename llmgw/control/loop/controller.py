@@ -14,8 +14,9 @@ from llmgw.control.loop.work import Work
 from llmgw.control.task import Outcome
 from llmgw.model.desired import Desired
 from llmgw.model.digest import revision
-from llmgw.model.plan import Plan, Step
+from llmgw.model.plan import Plan
 from llmgw.model.snapshot import Fetched, Snapshot
+from llmgw.model.steps.base import Step
 from llmgw.planner.plan import plan as make_plan
 
 PLAN_AT_LEAST_EVERY = 60.0

@@ -18,8 +18,9 @@ from llmgw.control.task import Outcome, Result
 from llmgw.model.codec import encode
 from llmgw.model.desired import Desired
 from llmgw.model.digest import revision
-from llmgw.model.plan import Plan, Step, Why
+from llmgw.model.plan import Plan, Why
 from llmgw.model.snapshot import Snapshot, ready_counts
+from llmgw.model.steps.base import Step
 from llmgw.model.text import iso
 
 log = logging.getLogger("llmgw")

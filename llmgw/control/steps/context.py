@@ -1,14 +1,17 @@
-"""What the code of any step works with."""
+"""The table of step handlers, and what a handler works with."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 from llmgw.control import launch as launches
 from llmgw.control import transfer
 from llmgw.control.fleet.observe import Observer
 from llmgw.control.secrets import reveal_all
 from llmgw.model.desired import Desired
-from llmgw.model.plan import Start, Step, Train
 from llmgw.model.snapshot import Snapshot
+from llmgw.model.steps.base import Step
+from llmgw.model.steps.jobs import Train
+from llmgw.model.steps.replicas import Start
 from llmgw.protocol.errors import ErrorKind
 from llmgw.transport.link import Refused
 
@@ -25,19 +28,9 @@ class PlanContext:
         self.observer, self.desired, self.snapshot, self.tell = observer, desired, snapshot, tell
         self.steps: Mapping[int, Step] = {step.id: step for step in steps}
         self.sessions = dict(observer.fleet.sessions)  # as they are now: a commit may take one out of the fleet
-        self.starts: dict[str, list[Start]] = {}
-        self._trains: dict[str, list[Train]] = {}
+        self.groups: dict[Hashable, list[Step]] = {}
         for step in steps:
-            if isinstance(step, Start):
-                self.starts.setdefault(step.replica, []).append(step)
-            elif isinstance(step, Train):
-                self._trains.setdefault(step.run, []).append(step)
-
-    def together(self, step: Step) -> Sequence[Step]:
-        """The parts of a replica start whole or not at all, and so do a job's trainers."""
-        if isinstance(step, Start):
-            return self.starts[step.replica]
-        return self._trains[step.run] if isinstance(step, Train) else [step]
+            self.groups.setdefault(step.group, []).append(step)
 
     def check(self) -> None:
         """Raises for what can be known to fail before anything has been touched."""
@@ -53,8 +46,13 @@ class PlanContext:
 
 
 class StepContext:
+    """One task's access to the fleet, and how far it has got."""
+
     def __init__(self, plan_context: PlanContext, step: Step) -> None:
-        self.plan_context, self.sessions, self.steps = plan_context, plan_context.sessions, plan_context.together(step)
+        self.plan_context, self.sessions = plan_context, plan_context.sessions
+        self.desired, self.snapshot = plan_context.desired, plan_context.snapshot
+        self.cluster_state = plan_context.observer.cluster_state
+        self.steps = plan_context.groups[step.group]
         self.ordering = False  # an order is on its way, and no snapshot shows it yet
         self.committed = False  # the node has its order, and goes on by itself
 
@@ -81,3 +79,22 @@ class StepContext:
             sources = [source] if source else self.holders(item)
             yield from transfer.fetch(item, sources, transfer.OnNode(session), self.meter(step, item))
             session.receive((yield from session.ask("report", **session.report_request)))
+
+
+S = TypeVar("S", bound=Step)
+Handler = Callable[[StepContext, S], Waiting | None]
+HANDLERS: dict[type[Step], Handler[Any]] = {}
+
+
+def handles(kind: type[S]) -> Callable[[Handler[S]], Handler[S]]:
+    """Registers the function that carries out steps of this kind.
+
+    A handler never blocks. If it has to wait for a node, it is a generator that yields meanwhile. It raises
+    `LlmgwError` to fail. For a group of steps it is called once, and finds the whole group in `context.steps`.
+    """
+
+    def register(handler: Handler[S]) -> Handler[S]:
+        HANDLERS[kind] = handler
+        return handler
+
+    return register

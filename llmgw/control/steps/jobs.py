@@ -8,55 +8,46 @@ from llmgw.control import job_launch as launches
 from llmgw.control import transfer
 from llmgw.control.launch import secrets_of
 from llmgw.control.secrets import reveal_all
-from llmgw.control.steps.context import StepContext, Waiting
+from llmgw.control.steps.context import StepContext, Waiting, handles
 from llmgw.model.errors import LlmgwError
-from llmgw.model.plan import Cancel, Collect, Conclude, Initialize, JobStep, Promote, Release, Train
+from llmgw.model.steps.jobs import Cancel, Collect, Conclude, Initialize, JobStep, Promote, Release, Train, started
 from llmgw.model.training import JobState, Run
-from llmgw.planner.training.predict import started
 from llmgw.store.paths import artifacts
 
 
-def carry_out(context: StepContext, step: JobStep) -> Waiting:
-    cluster_state = context.plan_context.observer.cluster_state
-    if isinstance(step, Train):
-        yield from _train(context, [part for part in context.steps if isinstance(part, Train)])
-    elif isinstance(step, Initialize):
-        entry = context.plan_context.snapshot.cluster_state.runs.get(step.run) or Run(step.job)
-        launch = launches.initializer(context.plan_context.desired, context.plan_context.snapshot, step, entry)
-        yield from _launch(context, step.node, launch)
-    elif isinstance(step, Release):
-        yield from _release(context, step)
-    elif isinstance(step, Cancel):
-        yield from _cancel(context, step)
-    elif isinstance(step, Conclude):
-        cluster_state.note_run(step.run, step.outcome)
-    elif isinstance(step, Collect):
-        yield from collect(context, step)
-    else:
-        assert isinstance(step, Promote)
-        cluster_state.put_lasting(f"served/{step.job}", step.run)
+@handles(Initialize)
+def initialize(context: StepContext, step: Initialize) -> Waiting:
+    entry = context.snapshot.cluster_state.runs.get(step.run) or Run(step.job)
+    yield from _launch(context, step.node, launches.initializer(context.desired, context.snapshot, step, entry))
 
 
-def _train(context: StepContext, parts: list[Train]) -> Waiting:
-    plan_context, first = context.plan_context, parts[0]
-    desired, cluster_state, job = (
-        plan_context.desired,
-        plan_context.observer.cluster_state,
-        plan_context.desired.job_named[first.job],
-    )
+@handles(Conclude)
+def conclude(context: StepContext, step: Conclude) -> None:
+    context.cluster_state.note_run(step.run, step.outcome)
+
+
+@handles(Promote)
+def promote(context: StepContext, step: Promote) -> None:
+    context.cluster_state.put_lasting(f"served/{step.job}", step.run)
+
+
+@handles(Train)
+def train(context: StepContext, first: Train) -> Waiting:
+    parts = [part for part in context.steps if isinstance(part, Train)]
+    desired, cluster_state, job = context.desired, context.cluster_state, context.desired.job_named[first.job]
     for part in parts:
         yield from _bring_files(context, part, job.run, job.files)
         if part.checkpoint:
             yield from context.deliver(part, part.checkpoint, part.node)
     before = Run(job.name, attempt=first.attempt, turn=first.turn)
-    entry = started(job, before, parts, desired.sha, plan_context.snapshot.taken_at)
+    entry = started(job, before, parts, desired.sha, context.snapshot.taken_at)
     cluster_state.read()
     if not cluster_state.note_run(job.run, entry):
         raise context.moved("it was cancelled or started by somebody else")
     head: Json = {}
     try:
         for part in parts:
-            launch = launches.trainer(desired, plan_context.snapshot, part, entry.nodes, head)
+            launch = launches.trainer(desired, context.snapshot, part, entry.nodes, head)
             yield from _launch(context, part.node, launch)
             head = head or {
                 **(context.sessions[part.node].trainer(part.trainer) or {})["ports"],
@@ -76,19 +67,16 @@ def _bring_files(context: StepContext, step: JobStep, run: str, files: Mapping[s
 
 
 def _launch(context: StepContext, node: str, launch: Json) -> Waiting:
-    secrets = reveal_all(secrets_of(launch), context.plan_context.desired.root)
+    secrets = reveal_all(secrets_of(launch), context.desired.root)
     yield from context.order(
         node, "start", launch=launch | {"weights": context.sessions[node].weights}, secrets=secrets
     )
 
 
-def _release(context: StepContext, step: Release) -> Waiting:
-    desired = context.plan_context.desired
-    trainers = (
-        trainer
-        for trainer in context.plan_context.snapshot.node_named[step.node].trainers
-        if trainer.id == step.trainer
-    )
+@handles(Release)
+def release(context: StepContext, step: Release) -> Waiting:
+    desired = context.desired
+    trainers = (trainer for trainer in context.snapshot.node_named[step.node].trainers if trainer.id == step.trainer)
     nodes, shared = next(trainers).nodes, launches.shared_artifacts(desired)
     for item in (f"{step.run}.{kind}" for kind in desired.job_named[step.job].initializers):
         for node in nodes:
@@ -98,11 +86,10 @@ def _release(context: StepContext, step: Release) -> Waiting:
         yield from context.order(node, "release", id=step.trainer)
 
 
-def _cancel(context: StepContext, step: Cancel) -> Waiting:
-    grace, session = (
-        context.plan_context.desired.policy.checkpoint_grace if step.checkpoint else 0,
-        context.sessions[step.node],
-    )
+@handles(Cancel)
+def cancel(context: StepContext, step: Cancel) -> Waiting:
+    grace = context.desired.policy.checkpoint_grace if step.checkpoint else 0
+    session = context.sessions[step.node]
     yield from context.order(step.node, "stop", id=step.trainer, grace=grace, standby=True)
     context.committed = True
     while session.require_link() and (view := session.trainer(step.trainer)) and view["state"] == "draining":
@@ -110,9 +97,10 @@ def _cancel(context: StepContext, step: Cancel) -> Waiting:
         yield
 
 
+@handles(Collect)
 def collect(context: StepContext, step: Collect) -> Waiting:
     """The second node comes first: the store is a convenience, and may be on a disk that is gone tomorrow."""
     yield from context.deliver(step, step.run, step.node)
-    store = transfer.Here(artifacts(context.plan_context.desired.name))
+    store = transfer.Here(artifacts(context.desired.name))
     yield from transfer.fetch(step.run, context.holders(step.run), store, context.meter(step, step.run))
-    context.plan_context.observer.cluster_state.put_lasting(f"collected/{step.run}", True)
+    context.cluster_state.put_lasting(f"collected/{step.run}", True)

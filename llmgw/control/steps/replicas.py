@@ -1,15 +1,16 @@
 """What each step about a replica does."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import suppress
 
 from llmgw.agent.wire import Json
 from llmgw.control import launch as launches
 from llmgw.control.secrets import MissingSecret, reveal_all
-from llmgw.control.steps.context import StepContext, Waiting
+from llmgw.control.steps.context import StepContext, Waiting, handles
 from llmgw.engines import ENGINES
 from llmgw.model.errors import LlmgwError
-from llmgw.model.plan import Await, Load, Start, Step, Stop
+from llmgw.model.steps.base import Step
+from llmgw.model.steps.replicas import Await, Load, Start, Stop
 from llmgw.protocol.errors import ErrorKind
 from llmgw.transport.link import Refused
 
@@ -17,6 +18,7 @@ from llmgw.transport.link import Refused
 class ReplicaFailed(LlmgwError):
     def __init__(self, node: str, view: Json) -> None:
         super().__init__(f"{view['id']} on {node}: {view['message']}")
+        self.replica, self.node, self.cause = view["id"], node, view["message"]
         self.last_lines: Sequence[str] = view["tail"] or ()
 
 
@@ -24,8 +26,9 @@ class Withdrawn(LlmgwError):
     """A later plan stopped what this task was waiting for."""
 
 
-def start(context: StepContext, parts: list[Start]) -> Waiting:
-    id = parts[0].replica
+@handles(Start)
+def start(context: StepContext, step: Start) -> Waiting:
+    id, parts = step.replica, _starts_of(context.steps, step.replica)
     try:
         for part in parts:
             yield from _bring_adapters(context, part)
@@ -44,11 +47,14 @@ def start(context: StepContext, parts: list[Start]) -> Waiting:
         raise
 
 
+def _starts_of(steps: Iterable[Step], replica: str) -> list[Start]:
+    return [step for step in steps if isinstance(step, Start) and step.replica == replica]
+
+
+@handles(Await)
 def await_(context: StepContext, step: Await) -> Waiting:
     context.committed = True
-    nodes = [
-        node.name for node in context.plan_context.snapshot.nodes if any(r.id == step.replica for r in node.replicas)
-    ]
+    nodes = [node.name for node in context.snapshot.nodes if any(r.id == step.replica for r in node.replicas)]
     yield from _until_ready(context, [(step, step.node)], step.replica, nodes)
 
 
@@ -81,9 +87,10 @@ def _send(context: StepContext, step: Start, **extra: object) -> Generator[None,
     return address
 
 
+@handles(Stop)
 def stop(context: StepContext, step: Stop) -> Waiting:
     if step.room_for:
-        parts = context.plan_context.starts.get(step.room_for, [])
+        parts = _starts_of(context.plan_context.steps.values(), step.room_for)
         for part in parts:
             yield from _bring_adapters(context, part)
             yield from _send(context, part, prepare_only=True, head={})
@@ -93,7 +100,7 @@ def stop(context: StepContext, step: Stop) -> Waiting:
             session = context.sessions[earlier.node]
             if not session.reachable or (session.replica(earlier.replica) or {}).get("state") != "ready":
                 raise LlmgwError(f"it goes on serving, since {earlier.replica} is no longer known to be ready")
-    grace = context.plan_context.desired.policy.request_grace
+    grace = context.desired.policy.request_grace
     yield from context.order(step.node, "stop", id=step.replica, grace=grace, standby=step.standby)
     context.committed = True
     yield from follow(context, [(step, step.node)], step.replica, until="gone")
@@ -124,6 +131,7 @@ def _bring_adapters(context: StepContext, step: Start | Load) -> Waiting:
             yield from context.deliver(step, adapter.id, step.node)
 
 
+@handles(Load)
 def load(context: StepContext, step: Load) -> Waiting:
     session = context.sessions[step.node]
     yield from _bring_adapters(context, step)

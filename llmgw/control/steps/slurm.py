@@ -5,17 +5,33 @@ from dataclasses import asdict
 
 from llmgw.agent.wire import Json
 from llmgw.control.secrets import reveal_all
-from llmgw.control.steps.context import StepContext, Waiting
+from llmgw.control.steps.context import StepContext, Waiting, handles
 from llmgw.model.desired import Desired
 from llmgw.model.errors import LlmgwError
-from llmgw.model.plan import Lend, Reclaim, SlurmConfigure, Step
 from llmgw.model.snapshot import Snapshot
+from llmgw.model.steps.slurm import Lend, Offer, Reclaim, Requeue, SlurmConfigure
 
 
-def terms(step: Step) -> Json:
-    if isinstance(step, Lend):
-        return {"reserve_from": step.reserve_from, "forget": step.forget, "now": time.time()}
-    return {"withdraw": step.withdraw, "now": time.time()} if isinstance(step, Reclaim) else {}
+@handles(Offer)
+def offer(context: StepContext, step: Offer) -> Waiting:
+    yield from context.order(step.node, "slurm", action="offer")
+
+
+@handles(Lend)
+def lend(context: StepContext, step: Lend) -> Waiting:
+    yield from context.order(
+        step.node, "slurm", action="lend", reserve_from=step.reserve_from, forget=step.forget, now=time.time()
+    )
+
+
+@handles(Reclaim)
+def reclaim(context: StepContext, step: Reclaim) -> Waiting:
+    yield from context.order(step.node, "slurm", action="reclaim", withdraw=step.withdraw, now=time.time())
+
+
+@handles(Requeue)
+def requeue(context: StepContext, step: Requeue) -> Waiting:
+    yield from context.order(step.node, "slurm", action="requeue")
 
 
 def _configuration(desired: Desired, snapshot: Snapshot, step: SlurmConfigure, key: str | None) -> Json:
@@ -33,6 +49,7 @@ def _configuration(desired: Desired, snapshot: Snapshot, step: SlurmConfigure, k
     }
 
 
+@handles(SlurmConfigure)
 def configure(context: StepContext, step: SlurmConfigure) -> Waiting:
     plan_context, session = context.plan_context, context.sessions[step.node]
 
@@ -42,8 +59,8 @@ def configure(context: StepContext, step: SlurmConfigure) -> Waiting:
             yield
 
     yield from until_idle()
-    own, keepers = _setup_of(context, step.node), _setup_of(context, step.key_from or step.node)
-    if own.get("digest") == step.digest and own.get("key") == keepers.get("key"):
+    own, donor = _setup_of(context, step.node), _setup_of(context, step.key_from or step.node)
+    if own.get("digest") == step.digest and own.get("key") == donor.get("key"):
         return  # an earlier apply began it
     copied = step.key_from and step.key_from != step.node
     key = context.sessions[step.key_from].require_link().call("munge_key") if step.key_from and copied else None

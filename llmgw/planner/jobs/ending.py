@@ -4,12 +4,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from llmgw.model.desired import Desired
-from llmgw.model.plan import Cancel, Conclude, Forget
+from llmgw.model.plan import Forget
 from llmgw.model.snapshot import Snapshot
+from llmgw.model.steps.jobs import Cancel, Conclude
 from llmgw.model.training import JobState, Stage
-from llmgw.planner.state.capacity import Allocation, Capacity
 from llmgw.planner.builder import Ids, PlanBuilder
 from llmgw.planner.jobs.runs import Placed, RunState, run_states
+from llmgw.planner.state.capacity import Allocation, Capacity
 
 
 class Runs:

@@ -1,13 +1,15 @@
 """What becomes of a run once it has started: its gang forms, its artifact is kept, and its adapter is served."""
 
 from llmgw.engines import ENGINES
-from llmgw.model.plan import Collect, Initialize, Load, Promote, Release, Wait, Why
+from llmgw.model.plan import Wait, Why
 from llmgw.model.snapshot import Snapshot
+from llmgw.model.steps.jobs import Collect, Initialize, Promote, Release
+from llmgw.model.steps.replicas import Load
 from llmgw.model.text import clock
 from llmgw.model.training import Job, JobState, Stage, trainer_id
-from llmgw.planner.state.plan_state import PlanState
 from llmgw.planner.jobs.adapters import Serving, served_run
 from llmgw.planner.jobs.runs import RunState, passes
+from llmgw.planner.state.plan_state import PlanState
 
 COPIES = 2
 

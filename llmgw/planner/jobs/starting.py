@@ -2,14 +2,15 @@
 
 from collections import Counter
 
-from llmgw.model.plan import Train, Wait, Why
+from llmgw.model.plan import Wait, Why
 from llmgw.model.snapshot import Snapshot
+from llmgw.model.steps.jobs import Train
 from llmgw.model.text import count
 from llmgw.model.training import Job, JobState, trainer_id
+from llmgw.planner.jobs.runs import RunState
+from llmgw.planner.placement.explain import blocked, tally
 from llmgw.planner.state.capacity import Allocation, Host, Spot, room_on
 from llmgw.planner.state.plan_state import PlanState
-from llmgw.planner.placement.explain import blocked, tally
-from llmgw.planner.jobs.runs import RunState
 
 _BUSY, _UNREACHABLE = "are training", "are unreachable"
 

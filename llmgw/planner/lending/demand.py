@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 
-from llmgw.model.plan import Start, Stop, Why
+from llmgw.model.plan import Why
 from llmgw.model.slurm import Phase, Queue
 from llmgw.model.snapshot import Snapshot
+from llmgw.model.steps.replicas import Start, Stop
 from llmgw.model.text import count, some
-from llmgw.planner.state.plan_state import PlanState
 from llmgw.planner.lending.lend_state import Demand, LendState
+from llmgw.planner.state.plan_state import PlanState
 
 Replan = Callable[[Demand], PlanState]
 _TRIALS = 3

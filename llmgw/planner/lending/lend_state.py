@@ -4,13 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from llmgw.model.desired import Desired, NodeState
-from llmgw.model.plan import Lend, Offer, Reclaim, Requeue, Wait, Why
+from llmgw.model.plan import Wait, Why
 from llmgw.model.slurm import Loan, Phase, SeenSlurm, Slurm
 from llmgw.model.snapshot import SeenNode, Snapshot
+from llmgw.model.steps.slurm import Lend, Offer, Reclaim, Requeue
 from llmgw.model.text import clock, count
-from llmgw.planner.state.capacity import Capacity, Host
 from llmgw.planner.builder import PlanBuilder
 from llmgw.planner.lending.windows import Span, spans
+from llmgw.planner.state.capacity import Capacity, Host
 from llmgw.protocol.slurm import SlurmNodeState
 
 JOINING_TAKES = 60  # from a configuration to every slurmd having registered

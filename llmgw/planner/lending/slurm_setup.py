@@ -1,14 +1,15 @@
 """Tells each machine its part in llmgw's own Slurm, once."""
 
 from llmgw.model.digest import digest
-from llmgw.model.plan import SlurmConfigure, Wait, Why
+from llmgw.model.plan import Wait, Why
 from llmgw.model.slurm import SeenSlurm, Setup
+from llmgw.model.steps.slurm import SlurmConfigure
 from llmgw.model.text import clock, count, some
-from llmgw.planner.state.capacity import Host
-from llmgw.planner.state.plan_state import PlanState
 from llmgw.planner.builder import Ids
 from llmgw.planner.lending import slurm_files
 from llmgw.planner.lending.lend_state import JOINING_TAKES
+from llmgw.planner.state.capacity import Host
+from llmgw.planner.state.plan_state import PlanState
 from llmgw.protocol.slurm import SlurmNodeState
 
 RETRY_AFTER = 60

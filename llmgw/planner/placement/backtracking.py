@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from llmgw.planner.state.capacity import Gpu, GpuKind, Host
 from llmgw.planner.placement.layout import Layout
 from llmgw.planner.placement.options import Option, Shape
 from llmgw.planner.placement.search import Placement, PlacementRequest, placement
+from llmgw.planner.state.capacity import Gpu, GpuKind, Host
 
 DEPTH = 3  # the longest chain of moves
 BRANCHES = 3  # tried per kind of GPU at each link

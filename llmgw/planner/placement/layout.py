@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Mapping
 
+from llmgw.planner.placement.search import Placement, PlacementRequest, Search, occupied
 from llmgw.planner.state.capacity import Allocation, Capacity, Host
 from llmgw.planner.state.classification import Replica, ReplicaSet
-from llmgw.planner.placement.search import Placement, PlacementRequest, Search, occupied
 
 
 class Layout:

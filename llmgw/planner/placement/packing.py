@@ -10,14 +10,14 @@ from dataclasses import replace
 from functools import partial
 from math import inf
 
-from llmgw.planner.state.capacity import Allocation, Capacity
-from llmgw.planner.state.classification import Replica, ReplicaSet
-from llmgw.planner.placement.preemption import Orders, Preempter
+from llmgw.planner.placement.backtracking import Backtracker
 from llmgw.planner.placement.layout import Layout
 from llmgw.planner.placement.options import Options, Shape
+from llmgw.planner.placement.preemption import Orders, Preempter
 from llmgw.planner.placement.rebalancing import rebalance
-from llmgw.planner.placement.backtracking import Backtracker
 from llmgw.planner.placement.search import PlacementRequest, Search, Strategy, pressure
+from llmgw.planner.state.capacity import Allocation, Capacity
+from llmgw.planner.state.classification import Replica, ReplicaSet
 
 Successor = Callable[
     [Replica, PlacementRequest], PlacementRequest | None

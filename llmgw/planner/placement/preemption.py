@@ -4,11 +4,11 @@ from collections import defaultdict, deque
 from collections.abc import Mapping
 from math import inf
 
-from llmgw.planner.state.capacity import Allocation, Gpu, GpuKind, Host, Spot
-from llmgw.planner.state.classification import BEING_REPLACED, Replica
 from llmgw.planner.placement.layout import Layout
 from llmgw.planner.placement.options import Shape
 from llmgw.planner.placement.search import PlacementRequest, placement
+from llmgw.planner.state.capacity import Allocation, Gpu, GpuKind, Host, Spot
+from llmgw.planner.state.classification import BEING_REPLACED, Replica
 
 Cost = tuple[float, int, int]  # the highest priority among the victims, their number, and their MiB
 Orders = dict[tuple[Shape, int], list[tuple[Host, GpuKind]]]

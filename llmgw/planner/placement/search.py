@@ -7,9 +7,9 @@ from heapq import merge
 from itertools import chain, islice
 
 from llmgw.model.desired import Model, Profile
+from llmgw.planner.placement.options import Option, Options, Shape
 from llmgw.planner.state.capacity import Allocation, Capacity, Gpu, GpuKind, Host, Spot, room_on
 from llmgw.planner.state.classification import Replica, ReplicaSet
-from llmgw.planner.placement.options import Option, Options, Shape
 
 _LOOKS = 24  # how far a preference is searched for, so that a model with a replica on every node stays cheap
 NOBODY: frozenset[Host] = frozenset()

@@ -7,12 +7,12 @@ from math import inf
 
 from llmgw.model.plan import Wait, Why
 from llmgw.model.text import clock, count, some
+from llmgw.planner.placement.explain import Explainer
+from llmgw.planner.placement.search import PlacementRequest
+from llmgw.planner.rollout.rolling import Rollouts, to_roll
+from llmgw.planner.state.autoscaling import TURN
 from llmgw.planner.state.classification import ReplicaSet
 from llmgw.planner.state.plan_state import PlanState
-from llmgw.planner.placement.explain import Explainer
-from llmgw.planner.state.autoscaling import TURN
-from llmgw.planner.rollout.rolling import Rollouts, to_roll
-from llmgw.planner.placement.search import PlacementRequest
 
 
 def plan_models(plan_state: PlanState) -> None:

@@ -6,12 +6,12 @@ from functools import cached_property
 from llmgw.model.plan import Wait, Why
 from llmgw.model.snapshot import State
 from llmgw.model.text import count
-from llmgw.planner.state.classification import Replica, ReplicaSet, meets
-from llmgw.planner.placement.preemption import Preempter
-from llmgw.planner.state.plan_state import PlanState
-from llmgw.planner.placement.layout import Layout
 from llmgw.planner.builder import Ids
+from llmgw.planner.placement.layout import Layout
+from llmgw.planner.placement.preemption import Preempter
 from llmgw.planner.placement.search import PlacementRequest
+from llmgw.planner.state.classification import Replica, ReplicaSet, meets
+from llmgw.planner.state.plan_state import PlanState
 
 
 class Rollouts:

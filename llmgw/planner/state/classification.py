@@ -12,10 +12,10 @@ from llmgw.model.gpus import shortfall
 from llmgw.model.plan import Forget
 from llmgw.model.snapshot import SeenReplica, Snapshot, State
 from llmgw.model.text import span
+from llmgw.planner.jobs.adapters import Serving
+from llmgw.planner.state.autoscaling import IDLE, TURN, ScaleTarget, scale_target
 from llmgw.planner.state.capacity import Allocation, Capacity, Host
 from llmgw.planner.state.failures import NO_FAILURES, Failed, Failures, judge, was_steady
-from llmgw.planner.state.autoscaling import IDLE, TURN, ScaleTarget, scale_target
-from llmgw.planner.jobs.adapters import Serving
 
 Parts = list[tuple[Host, SeenReplica]]
 BEING_REPLACED = "another was started to take its place"

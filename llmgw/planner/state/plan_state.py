@@ -5,17 +5,17 @@ from collections.abc import Mapping
 
 from llmgw.model.desired import Desired
 from llmgw.model.snapshot import Snapshot
-from llmgw.planner.state.capacity import Allocation, Capacity, Host
-from llmgw.planner.state.classification import Classifier, Replica, ReplicaSet
-from llmgw.planner.placement.layout import Layout
-from llmgw.planner.state.autoscaling import IDLE
-from llmgw.planner.placement.options import Options
-from llmgw.planner.placement.packing import Packer
 from llmgw.planner.builder import Ids, PlanBuilder
-from llmgw.planner.placement.search import Placement, PlacementRequest, Search
-from llmgw.planner.lending.lend_state import Demand, Lending
 from llmgw.planner.jobs.adapters import servings
 from llmgw.planner.jobs.ending import Runs
+from llmgw.planner.lending.lend_state import Demand, Lending
+from llmgw.planner.placement.layout import Layout
+from llmgw.planner.placement.options import Options
+from llmgw.planner.placement.packing import Packer
+from llmgw.planner.placement.search import Placement, PlacementRequest, Search
+from llmgw.planner.state.autoscaling import IDLE
+from llmgw.planner.state.capacity import Allocation, Capacity, Host
+from llmgw.planner.state.classification import Classifier, Replica, ReplicaSet
 
 
 class PlanState:

@@ -1,0 +1,169 @@
+"""Steps that start, stop and change replicas."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field, replace
+
+from llmgw.model.codec import always
+from llmgw.model.snapshot import SeenReplica, State
+from llmgw.model.source import hub_source
+from llmgw.model.steps.base import Prediction, Step, predicts
+from llmgw.model.text import gpu_list
+from llmgw.model.training import Adapter
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class ReplicaStep(Step):
+    model: str
+    replica: str
+
+    @property
+    def subject(self) -> str:
+        return self.replica
+
+    @property
+    def owner(self) -> Hashable:
+        return "model", self.model
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Start(ReplicaStep):
+    """Starts one node's part of a replica, and succeeds when it is ready."""
+
+    past = "started"
+    sign = "+"
+
+    action: str = always("start")
+    profile: str
+    gpus: tuple[int, ...]
+    source: str | None
+    workflow: str | None = None
+    checkpoint: str | None = None
+    share_mib: int | None = None
+    rank: int = 0
+    parts: int = 1
+    digest: str | None = None
+    definition: str | None = None
+    replaces: str | None = None
+    attempt: int = 1
+    crashes: int = 0
+    restored: bool = False  # started as the node last ran it, whatever the config says now
+    adapters: Mapping[str, Adapter] = field(default_factory=dict)
+    lora_rank: int = 0  # it is to be able to load adapters of this rank later
+
+    @property
+    def place(self) -> str:
+        return f"{self.node} {gpu_list(self.gpus)}"
+
+    @property
+    def detail(self) -> str:
+        part = f", part {self.rank + 1} of {self.parts}" if self.parts > 1 else ""
+        return self.profile + (f", {self.share_mib} MiB" if self.share_mib else "") + part
+
+    @property
+    def group(self) -> Hashable:
+        return self.action, self.replica
+
+
+@predicts(Start)
+def _start(fleet: Prediction, step: Start) -> None:
+    seen = fleet.nodes[step.node]
+    replicas = {replica.id: replica for replica in seen.replicas} | {step.replica: _started(step, fleet.now)}
+    downloaded = {step.source} if step.source and hub_source(step.source) else set()
+    fleet.change(
+        step.node,
+        replicas=tuple(replicas.values()),
+        standby=tuple(replica for replica in seen.standby if replica.id != step.replica),
+        weights=tuple(sorted({*seen.weights, *downloaded})),
+    )
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Stop(ReplicaStep):
+    """Lets open requests end, then ends one node's part of a replica."""
+
+    past = "stopped"
+    sign = "-"
+
+    action: str = always("stop")
+    gpus: tuple[int, ...]
+    room_for: str | None = None  # a replica whose downloads must succeed before this one is stopped
+    standby: bool = False  # keep its launch, so that it can be brought back
+
+    @property
+    def place(self) -> str:
+        return f"{self.node} {gpu_list(self.gpus)}"
+
+    @property
+    def purpose(self) -> Hashable:
+        return self.room_for
+
+
+@predicts(Stop)
+def _stop(fleet: Prediction, step: Stop) -> None:
+    seen = fleet.nodes[step.node]
+    standby = {replica.id: replica for replica in seen.standby}
+    for replica in seen.replicas:
+        if replica.id == step.replica and step.standby:
+            standby[replica.id] = replace(replica, state=State.STOPPED, since=fleet.now, pid=None, port=None)
+    left = tuple(replica for replica in seen.replicas if replica.id != step.replica)
+    fleet.change(step.node, replicas=left, standby=tuple(standby.values()))
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Await(ReplicaStep):
+    """Succeeds when a replica that was starting already is ready. It lets parts begin once they have all downloaded."""
+
+    past = "came up"
+
+    action: str = always("await")
+
+
+@predicts(Await)
+def _await(fleet: Prediction, step: Await) -> None:
+    """Nothing more: a prediction takes every starting replica to come up, awaited or not."""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Load(ReplicaStep):
+    """Makes a running replica serve exactly these adapters."""
+
+    past = "loaded"
+
+    action: str = always("load")
+    adapters: Mapping[str, Adapter]
+
+
+@predicts(Load)
+def _load(fleet: Prediction, step: Load) -> None:
+    replicas = (
+        replace(replica, adapters=_ids(step), refused=None) if replica.id == step.replica else replica
+        for replica in fleet.nodes[step.node].replicas
+    )
+    fleet.change(step.node, replicas=tuple(replicas))
+
+
+def _started(step: Start, now: float) -> SeenReplica:
+    return SeenReplica(
+        id=step.replica,
+        model=step.model,
+        profile=step.profile,
+        gpus=step.gpus,
+        since=now,
+        digest=step.digest,
+        definition=step.definition,
+        share_mib=step.share_mib,
+        rank=step.rank,
+        parts=step.parts,
+        started_at=now,
+        ready_at=now,
+        replaces=step.replaces,
+        attempt=step.attempt,
+        crashes=step.crashes,
+        restored=step.restored,
+        adapters=_ids(step),
+        lora_rank=step.lora_rank,
+    )
+
+
+def _ids(step: Start | Load) -> dict[str, str]:
+    return {name: adapter.id for name, adapter in step.adapters.items()}
