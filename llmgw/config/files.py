@@ -116,7 +116,7 @@ class Files:
                 name = f"{folder}/{entry.name}"
                 if entry.name.startswith("."):
                     continue
-                if os.path.isdir(entry) or (entry.is_symlink() and not os.path.exists(entry)):
+                if _is_folder(entry):
                     folders.append(name)
                 elif not only_yaml or entry.name.lower().endswith((".yaml", ".yml")):
                     if not entry.is_symlink():
@@ -126,6 +126,13 @@ class Files:
                     problems.append(
                         Problem(name, 0, "it would not be read", "end its name with .yaml, or move it away")
                     )
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    """A broken link counts as a folder, so that it is reported as one that cannot be listed."""
+    if entry.is_symlink():
+        return os.path.isdir(entry) or not os.path.exists(entry)
+    return entry.is_dir()
 
 
 def _refusal(name: str, message: str) -> ConfigError:

@@ -7,11 +7,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import fastjsonschema
-
-from llmgw.config.tree import Document, Location, Plain
-
-Schema = dict[str, Any]
+from llmgw.config.precheck import Schema, precheck
+from llmgw.config.tree import Document, Items, Location, Map, Plain
 
 
 class Fault(NamedTuple):
@@ -28,17 +25,14 @@ FOLDER = _PACKAGE / "schemas" if (_PACKAGE / "schemas").is_dir() else _PACKAGE.p
 # No leading zero: YAML 1.1 reads 010 as 8 and YAML 1.2 as 10, so it is neither.
 _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9_]{0,17})(?<!_)")
 _FLOAT = re.compile(r"[-+]?((0|[1-9][0-9]{0,17})(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]{1,2})?")
+_ANY: Schema = {}
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-
-
-def _written(name: str) -> Any:
-    return json.loads((FOLDER / f"{name}.schema.json").read_bytes())
 
 
 @cache
 def schema(name: str) -> Schema:
     """The named schema with its references filled in."""
-    whole = _written(name)
+    whole = json.loads((FOLDER / f"{name}.schema.json").read_bytes())
     definitions = whole.pop("definitions")
 
     def inline(part: Any) -> Any:
@@ -57,26 +51,17 @@ def schema(name: str) -> Schema:
 
 
 def faults(name: str, data: Any) -> list[Fault]:
-    """Everything that the schema finds wrong.
+    """Everything that the schema finds wrong. jsonschema is loaded only for data that the precheck does not accept."""
+    if _precheck(name)(data):
+        return []
+    from llmgw.config.faults import explain
 
-    jsonschema finds every fault but is slow to load and to run, so it is asked only about data that the compiled
-    validator turns down.
-    """
-    try:
-        _compiled(name)(data)
-    except fastjsonschema.JsonSchemaValueException:
-        from llmgw.config.faults import explain
-
-        return explain(schema(name), data)
-    return []
+    return explain(schema(name), data)
 
 
 @cache
-def _compiled(name: str) -> Callable[[Any], Any]:
-    validate: Callable[[Any], Any] = fastjsonschema.compile(
-        _written(name), use_default=False, detailed_exceptions=False
-    )
-    return validate
+def _precheck(name: str) -> Callable[[Any], bool]:
+    return precheck(schema(name))
 
 
 def typed(name: str, document: Document) -> Any:
@@ -85,13 +70,15 @@ def typed(name: str, document: Document) -> Any:
 
 
 def _typed(value: Any, rule: Schema) -> Any:
-    if type(value) is Plain:
+    kind = type(value)
+    if kind is Plain:
         return _scalar(str(value), rule)
-    if isinstance(value, dict):
-        known, other = rule.get("properties", {}), rule.get("additionalProperties") or {}
-        return {key: _typed(item, known.get(key, other)) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_typed(item, rule.get("items", {})) for item in value]
+    if kind is Map:
+        known, other = rule.get("properties", _ANY), rule.get("additionalProperties") or _ANY
+        return {key: item if type(item) is str else _typed(item, known.get(key, other)) for key, item in value.items()}
+    if kind is Items:
+        each = rule.get("items", _ANY)
+        return [_typed(item, each) for item in value]
     return value
 
 

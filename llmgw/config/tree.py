@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import yaml
+from yaml import AliasEvent, MappingEndEvent, MappingStartEvent, ScalarEvent, SequenceEndEvent, SequenceStartEvent
 
 from llmgw.config.files import File
 from llmgw.config.problems import ConfigError, Problem, shortened
@@ -110,55 +111,84 @@ class _Builder:
         self.values = self.characters = 0
 
     def build(self) -> Iterator[Document]:
+        """Runs once for every event of every file, so an ordinary scalar and an ordinary pair are handled in place."""
         event: Any
+        parent: _Open | None = None
         for event in iter(yaml.CBaseLoader(self.file.text).get_event, None):
-            kind, line, height = type(event), event.start_mark.line + 1, 0
-            if kind is yaml.ScalarEvent:
-                value = self._scalar(event, line)
-            elif kind is yaml.MappingStartEvent or kind is yaml.SequenceStartEvent:
-                self._begin(event, line)
+            kind = type(event)
+            if kind is ScalarEvent:
+                line, height, value = event.start_mark.line + 1, 0, event.value
+                if event.tag or event.anchor:
+                    value = self._marked_scalar(event, line)
+                elif not event.style:
+                    value = Plain(value)
+                self.values += 1
+                self.characters += len(value)
+            elif kind is MappingStartEvent or kind is SequenceStartEvent:
+                parent = self._begin(event, event.start_mark.line + 1)
                 continue
-            elif kind is yaml.MappingEndEvent or kind is yaml.SequenceEndEvent:
+            elif kind is MappingEndEvent or kind is SequenceEndEvent:
                 value, line, height = self._end()
-            elif kind is yaml.AliasEvent:
+                parent = self.open[-1] if self.open else None
+            elif kind is AliasEvent:
+                line = event.start_mark.line + 1
                 value, height = self._alias(event.anchor, line)
             else:
                 continue
             if self.values > MAX_VALUES or self.characters > MAX_EXPANDED_CHARACTERS:
                 limit = f"{MAX_VALUES} values or {MAX_EXPANDED_CHARACTERS // 2**20} MiB"
                 raise self._fatal(line, f"with its aliases expanded, the file passes the limit of {limit}")
-            if self.open:
-                self._add(value, line, height)
-            elif not (type(value) is Plain and value in ("", "~", "null")):
-                yield Document(self.file, line, value)
+            if parent is None:
+                if not (type(value) is Plain and value in ("", "~", "null")):
+                    yield Document(self.file, line, value)
+                continue
+            if height >= parent.height:
+                parent.height = height + 1
+            container, key = parent.value, parent.key
+            if isinstance(container, Items):
+                container.append(value)
+                container.lines.append(line)
+            elif key is None:
+                if height:
+                    raise self._fatal(line, "a key must be text", 'quote a value that begins with "{" or "["')
+                parent.key, parent.key_line = value, line
+            else:
+                parent.key = None
+                if key in container or (key == "<<" and type(key) is Plain):
+                    self._merge_or_refuse(parent, container, key, value)
+                else:
+                    key = str(key)
+                    container[key], container.lines[key] = value, parent.key_line
 
-    def _scalar(self, event: Any, line: int) -> Any:
+    def _marked_scalar(self, event: Any, line: int) -> Any:
+        """A scalar with a tag or an anchor."""
         if event.tag not in (None, "tag:yaml.org,2002:str"):
             raise self._tagged(event.tag, line)
         value = event.value if event.style or event.tag else Plain(event.value)
-        self.values += 1
-        self.characters += len(value)
         if event.anchor:
             self.anchors[event.anchor] = value, 0, 1, len(value)
         return value
 
-    def _begin(self, event: Any, line: int) -> None:
+    def _begin(self, event: Any, line: int) -> _Open:
         if event.tag not in (None, "tag:yaml.org,2002:map", "tag:yaml.org,2002:seq"):
             raise self._tagged(event.tag, line)
-        self._check_depth(1, line)
+        if len(self.open) >= MAX_DEPTH:
+            raise self._fatal(line, _TOO_DEEP)
         value: Map | Items
-        if type(event) is yaml.MappingStartEvent:
+        if type(event) is MappingStartEvent:
             value = Map()
             value.lines = {}
         else:
             value = Items()
             value.lines = []
-        self.open.append(_Open(value, event.anchor, line, self.values, self.characters))
+        begun = _Open(value, event.anchor, line, self.values, self.characters)
+        self.open.append(begun)
         self.values += 1
+        return begun
 
     def _end(self) -> tuple[Any, int, int]:
         ended = self.open.pop()
-        if isinstance(ended.value, Map):
+        if ended.merges and isinstance(ended.value, Map):
             for merged in ended.merges:
                 for key in merged.keys() - ended.value.keys():
                     ended.value[key], ended.value.lines[key] = merged[key], merged.lines[key]
@@ -171,42 +201,23 @@ class _Builder:
         if anchor not in self.anchors:
             raise self._fatal(line, f'no anchor "&{shortened(anchor)}" ends before this alias, in this file')
         value, height, values, characters = self.anchors[anchor]
-        self._check_depth(height, line)
+        if len(self.open) + height > MAX_DEPTH:
+            raise self._fatal(line, _TOO_DEEP)
         self.values += values
         self.characters += characters
         return value, height
 
-    def _add(self, value: Any, line: int, height: int) -> None:
-        parent = self.open[-1]
-        if height >= parent.height:
-            parent.height = height + 1
-        if isinstance(parent.value, Items):
-            parent.value.append(value)
-            parent.value.lines.append(line)
-        elif parent.key is None:
-            if not isinstance(value, str):
-                raise self._fatal(line, "a key must be text", 'quote a value that begins with "{" or "["')
-            parent.key, parent.key_line = value, line
-        else:
-            self._set(parent, parent.value, parent.key, value)
-            parent.key = None
-
-    def _set(self, parent: _Open, mapping: Map, key: str, value: Any) -> None:
+    def _merge_or_refuse(self, parent: _Open, mapping: Map, key: str, value: Any) -> None:
+        """For the merge key, and for a key that the mapping has already."""
         if key == "<<" and type(key) is Plain:
             merges = value if isinstance(value, Items) else [value]
             if not all(isinstance(merged, Map) for merged in merges):
                 raise self._fatal(parent.key_line, '"<<" merges a mapping, or a list of them')
             parent.merges += merges
-        elif key in mapping:
+        else:
             message = f'"{shortened(key)}" is set twice; the first is on line {mapping.lines[key]}'
             hint = 'put "---" between two models' if key == "name" and len(self.open) == 1 else ""
             self.problems.append(self.file.problem(parent.key_line, message, hint))
-        else:
-            mapping[str(key)], mapping.lines[key] = value, parent.key_line
-
-    def _check_depth(self, height: int, line: int) -> None:
-        if len(self.open) + height > MAX_DEPTH:
-            raise self._fatal(line, _TOO_DEEP)
 
     def _tagged(self, tag: str, line: int) -> ConfigError:
         return self._fatal(line, f'the tag "{shortened(tag)}" is not supported', 'quote text that begins with "!"')

@@ -40,12 +40,23 @@ def encode(value: Any) -> dict[str, Any]:
 
 def decode(cls: type[T], data: Mapping[str, Any]) -> T:
     """Builds `cls` from data that is already known to have the right shape. Null reads as absent."""
-    values = {}
-    for name, key, _, read, _ in _layout(cls):  # type: ignore[arg-type]
-        item = data.get(key)
-        if item is not None:
-            values[name] = read(item) if read else item
-    return cls(**values)
+    return _decoder(cls)(data)  # type: ignore[arg-type,no-any-return]
+
+
+@cache
+def _decoder(cls: type) -> Convert:
+    """It goes through the keys that the data has, which are usually far fewer than the fields."""
+    readers = {key: (name, read) for name, key, _, read, _ in _layout(cls)}
+
+    def build(data: Mapping[str, Any]) -> Any:
+        values = {}
+        for key, item in data.items():
+            if item is not None and key in readers:
+                name, read = readers[key]
+                values[name] = read(item) if read else item
+        return cls(**values)
+
+    return build
 
 
 @lru_cache(maxsize=4096)
@@ -83,7 +94,7 @@ def _converters(hint: Any) -> tuple[Convert | None, Convert | None]:
             return _each_value(read), _each_value(write)
         return dict, dict
     if isinstance(hint, type) and is_dataclass(hint):
-        return (lambda data: decode(hint, data)), encode
+        return _decoder(hint), encode
     if isinstance(hint, type) and issubclass(hint, Enum):
         return hint, str
     return int if hint is int else None, None  # JSON Schema takes 2.0 for a whole number
