@@ -4,7 +4,7 @@ import sys
 from importlib import import_module
 
 PROGRAMS = {
-    "supervise": "llmgw.agent.supervise",
+    "supervise": "llmgw.agent.supervisor.main",
     "prepare": "llmgw.agent.prepare.main",
     "examine": "llmgw.agent.examine",
     "slurm-setup": "llmgw.agent.slurm.setup",

@@ -15,7 +15,7 @@ from itertools import islice
 from pathlib import Path
 
 from llmgw.agent import records
-from llmgw.agent.wire import Json
+from llmgw.protocol.agent import ArtifactFile, Manifest
 from llmgw.protocol.errors import Refusal
 
 PIECE_BYTES = 2**20
@@ -56,8 +56,7 @@ class ArtifactStore:
             return sorted(name for name in os.listdir(self.folder) if name[0] != ".")
         return []
 
-    def manifest(self, item: str) -> Json:
-        """By file, its `size`, whether it is `executable`, and the digests of its `pieces`."""
+    def manifest(self, item: str) -> Manifest:
         found = records.read(self.path(item) / MANIFEST)
         if not found:
             raise Refusal(f"{item} is not here")
@@ -71,7 +70,7 @@ class ArtifactStore:
         self.folder.mkdir(parents=True, exist_ok=True)
         return records.locked(self.folder / ".lock")
 
-    def begin(self, item: str, manifest: Json) -> dict[str, int] | None:
+    def begin(self, item: str, manifest: Manifest) -> dict[str, int] | None:
         """By file, the first piece that is needed. None: the item is here already."""
         staging = self.path(item, staging=True)
         with self._locked():
@@ -134,7 +133,7 @@ class ArtifactStore:
             staging.rename(self.path(item))
 
     def link(self, item: str, shared: Path) -> bool:
-        """To the item on a shelf that the nodes share. Says whether it is there."""
+        """To the item in a folder that the nodes share. Says whether it is there."""
         target = ArtifactStore(shared).path(item)
         with self._locked():
             if target.exists() and not self.path(item).exists():
@@ -151,12 +150,12 @@ class ArtifactStore:
             _remove(path.rename(path.with_name(f".{item}.{os.urandom(4).hex()}")))
 
 
-def described(data: bytes) -> Json:
+def described(data: bytes) -> ArtifactFile:
     pieces = [checksum(data[at : at + PIECE_BYTES]) for at in range(0, len(data), PIECE_BYTES)]
     return {"size": len(data), "executable": data.startswith(b"#!"), "pieces": pieces}
 
 
-def _copy(source: Path, target: Path) -> Json:
+def _copy(source: Path, target: Path) -> ArtifactFile:
     target.parent.mkdir(parents=True, exist_ok=True)
     pieces = []
     with open(os.open(source, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as read, target.open("wb") as written:

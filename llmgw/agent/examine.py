@@ -19,8 +19,9 @@ from llmgw.agent.account import Account
 from llmgw.agent.prepare.download import Denied, get
 from llmgw.agent.prepare.hub import Hub
 from llmgw.agent.slurm import machine
-from llmgw.agent.wire import Json, frame, unframe
+from llmgw.protocol.doctor import Examination, Findings, HubRepo
 from llmgw.protocol.errors import Failure, Refusal
+from llmgw.protocol.framing import frame, unframe
 
 PATIENCE = 20.0
 _PUT_THERE = "put the weights there, or keep the model off this node with a node_selector"
@@ -51,7 +52,7 @@ def _is_root() -> bool:
     )
 
 
-def _reach(source: str, hub: Json | None) -> None:
+def _reach(source: str, hub: HubRepo | None) -> None:
     """A gated repo lists its files to anybody, and refuses only their content."""
     if not hub:
         if not Path(source).expanduser().exists():
@@ -90,23 +91,24 @@ def _troubles(tries: Mapping[str, Callable[[], object]]) -> dict[str, Failure]:
 
 
 def main(workdir: str) -> None:
-    order = unframe(sys.stdin.buffer.read().strip()) or {}
-    os.environ.update({**order["env"], **order["secrets"]})
-    user, clean = procs.user_name(os.geteuid()), logs.Redactor(order["secrets"].values()).clean_text
-    weights = Path(order["weights"]["path"] or Path(workdir, "weights")).expanduser()
-    reaches = {source: partial(_reach, source, hub) for source, hub in order["sources"].items()}
-    facts = {
+    request = unframe(sys.stdin.buffer.read().strip(), Examination)
+    assert request
+    os.environ.update({**request["env"], **request["secrets"]})
+    user, clean = procs.user_name(os.geteuid()), logs.Redactor(request["secrets"].values()).clean_text
+    weights = Path(request["weights"]["path"] or Path(workdir, "weights")).expanduser()
+    reaches = {source: partial(_reach, source, hub) for source, hub in request["sources"].items()}
+    facts: Findings = {
         "user": user,
         "python": sys.version.split()[0],
         "free_bytes": {workdir: _free_bytes(Path(workdir)), str(weights): _free_bytes(weights)},
         "kills_at_logout": _kills_at_logout(user),
-        "root": order["slurm"] and _is_root(),
+        "root": request["slurm"] and _is_root(),
         "cgroups": os.path.isdir(_CGROUPS)
         and not os.statvfs(_CGROUPS).f_flag & os.ST_RDONLY
         and bool(os.listdir(_CGROUPS)),
-        "missing": [word for word in order["programs"] if not shutil.which(os.path.expanduser(word))],
-        "shared": not order["shared_path"] or os.access(order["shared_path"], os.W_OK),
-        "run_as": _troubles({"": lambda: Account(order["run_as"], Path(workdir)).check_reach()}).get(""),
+        "missing": [word for word in request["programs"] if not shutil.which(os.path.expanduser(word))],
+        "shared": not request["shared_path"] or os.access(request["shared_path"], os.W_OK),
+        "run_as": _troubles({"": lambda: Account(request["run_as"], Path(workdir)).check_reach()}).get(""),
         "unreached": {source: {**why, "cause": clean(why["cause"])} for source, why in _troubles(reaches).items()},
     }
     os.write(1, frame(facts))

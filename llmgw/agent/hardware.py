@@ -7,12 +7,12 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from llmgw.agent import nvml, procs
-from llmgw.agent.wire import Json
+from llmgw.protocol.report import GpuSurvey, GpuView, Machine
 
 MIB = 2**20
 
 
-def machine() -> Json:
+def machine() -> Machine:
     return {"cpus": os.cpu_count() or 0, "memory_mib": _meminfo("MemTotal"), "arch": os.uname().machine}
 
 
@@ -20,17 +20,18 @@ def _meminfo(key: str) -> int:
     return int(Path("/proc/meminfo").read_text().partition(f"{key}:")[2].split()[0]) // 1024
 
 
-def read_gpus(own_pids: Collection[int] = (), booked: Mapping[str, int | None] | None = None) -> Json:
-    """`gpus`, with `cuda` or `driver_error`. `booked` has our replicas' MiB by UUID; None is a whole GPU."""
+def read_gpus(own_pids: Collection[int] = (), booked: Mapping[str, int | None] | None = None) -> GpuSurvey:
+    """`booked` has the VRAM limits of this cluster's replicas and jobs by UUID, with None for a whole GPU."""
     reading = nvml.DRIVER.read()
-    found = {"gpus": [_gpu(gpu, own_pids, booked or {}) for gpu in reading.gpus]}
-    details = {"cuda": reading.cuda, "driver_error": reading.error, "driver_seconds": reading.slow_start}
-    return {**found, **{key: value for key, value in details.items() if value}}
+    return {
+        "gpus": [_gpu(gpu, own_pids, booked or {}) for gpu in reading.gpus],
+        "cuda": reading.cuda,
+        "driver_error": reading.error,
+        "driver_seconds": reading.slow_start or None,
+    }
 
 
-def _gpu(gpu: nvml.Gpu, own_pids: Collection[int], booked: Mapping[str, int | None]) -> Json:
-    report = {"index": gpu.index, "uuid": gpu.uuid, "name": gpu.name, "compute_capability": gpu.capability}
-    report["minor"] = None if gpu.minor == gpu.index else gpu.minor
+def _gpu(gpu: nvml.Gpu, own_pids: Collection[int], booked: Mapping[str, int | None]) -> GpuView:
     held = {pid: size // MIB for pid, size in gpu.processes.items()}
     if gpu.memory:
         total, used = (size // MIB for size in gpu.memory)
@@ -44,8 +45,24 @@ def _gpu(gpu: nvml.Gpu, own_pids: Collection[int], booked: Mapping[str, int | No
         # What we booked is then taken to be ours.
         ours, held = booked[gpu.uuid] or total, {}
     foreign = sorted((-mib, pid) for pid, mib in held.items() if pid not in own_pids)
-    report.update(memory_mib=total, foreign_mib=max(0, used - ours), own_mib=ours, error=gpu.error)
-    return {**report, "foreign_processes": [procs.describe(pid) for _, pid in foreign[:4]]}
+    return {
+        "index": gpu.index,
+        "uuid": gpu.uuid,
+        "name": gpu.name,
+        "compute_capability": gpu.capability,
+        "minor": None if gpu.minor == gpu.index else gpu.minor,
+        "memory_mib": total,
+        "foreign_mib": max(0, used - ours),
+        "foreign_processes": [procs.describe(pid) for _, pid in foreign[:4]],
+        "error": gpu.error,
+    }
+
+
+def held_by(pids: Collection[int]) -> list[tuple[nvml.Gpu, int]]:
+    """The GPUs on which these processes hold VRAM, each with the MiB that they hold."""
+    gpus = nvml.DRIVER.read().gpus
+    held = [(gpu, sum(size // MIB for pid, size in gpu.processes.items() if pid in pids)) for gpu in gpus]
+    return [(gpu, mib) for gpu, mib in held if mib]
 
 
 def used_mib(uuids: Collection[str]) -> int:

@@ -16,7 +16,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from llmgw.agent import records
-from llmgw.agent.wire import Json
+from llmgw.protocol.launch import WeightsSettings
 
 
 def short_hash(*parts: object) -> str:
@@ -52,7 +52,7 @@ class Home:
         records.keep_ballast(home.folder)
         return home
 
-    def weights(self, settings: Json) -> Path:
+    def weights(self, settings: WeightsSettings) -> Path:
         return Path(settings.get("path") or self.workdir / "weights").expanduser()
 
     def lock(self) -> AbstractContextManager[None]:

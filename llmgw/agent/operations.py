@@ -1,42 +1,54 @@
-"""What a controller can ask of a node. Each public method is an operation, and a generator streams its chunks."""
+"""The agent's side of each operation. `protocol.agent.Agent` says what they do."""
 
 from __future__ import annotations
 
+import base64
 import re
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 from llmgw.agent import claims, cluster_state, nvml, procs, records, replicas
 from llmgw.agent.artifacts import ArtifactStore
+from llmgw.agent.folder import Folder
 from llmgw.agent.home import Home
 from llmgw.agent.lease import Lease
-from llmgw.agent.replica import ENDED, Folder
 from llmgw.agent.reporter import Reporter
-from llmgw.agent.wire import Json, frame, unframe
+from llmgw.agent.slurm import lending
+from llmgw.protocol.agent import Agent, Manifest, Secrets
+from llmgw.protocol.cluster_state import Entries, Stamps, StateCopy
+from llmgw.protocol.doctor import Examination, Findings, TrialUpdate
 from llmgw.protocol.errors import Refusal
+from llmgw.protocol.framing import frame, unframe
+from llmgw.protocol.launch import (
+    AdapterCalls,
+    AnyLaunch,
+    JobLaunch,
+    ReplicaLaunch,
+    StoredReplica,
+    TrialLaunch,
+    WeightsSettings,
+)
+from llmgw.protocol.report import ENDED, Holder, Report
+from llmgw.protocol.slurm import SlurmInterest, SlurmSetupRequest
 
 _SPENT = re.compile(r".+\.(files|dataset|model|checkpoint\d+)")  # never an artifact, whose name ends in a digest
 _DRIVERS_PART = 0.85  # of the time for an answer, so that a node whose driver hangs still reports
 
 
-class Operations:
-    def __init__(self, home: Home, node: str, reporter: Reporter) -> None:
-        self._home, self._node, self._reporter = home, node, reporter
-        self._lease, self._slurm = Lease(home), reporter.slurm
+class Operations(Agent):
+    def __init__(self, home: Home, node: str, reporter: Reporter, start_watching: Callable[[], None]) -> None:
+        self._home, self._node, self._reporter, self._start_watching = home, node, reporter, start_watching
+        self._lease, self._slurm, self._artifacts = Lease(home), reporter.slurm, ArtifactStore(home.artifacts)
         self._presence: socket.socket | None = None
         self._holds: dict[str, socket.socket | None] = {}
         self._holds_sequence = 0
 
-    # Reading needs no lease.
-
-    def report(self, weights: Json, slurm: Json, patience: float) -> Json:
-        """`patience` is how long the controller waits for any answer."""
+    def report(self, *, weights: WeightsSettings, slurm: SlurmInterest, timeout: float) -> Report:
         claims.refuse_rivals(self._home, self._node)
-        nvml.DRIVER.patience = patience * _DRIVERS_PART
+        nvml.DRIVER.patience = timeout * _DRIVERS_PART
         self._reporter.weights, self._slurm.interest = weights, slurm
         self._slurm.look()
         with self._home.lock():
@@ -44,37 +56,40 @@ class Operations:
                 self._slurm.remember()
             return self._reporter.report()
 
-    def ping(self, renew: bool = False) -> None:
+    def watch(self) -> None:
+        self._start_watching()
+
+    def ping(self, *, renew: bool) -> None:
         if renew:
             with self._home.lock():
                 self._lease.renew()
 
-    def launch(self, id: str) -> Json:
-        return Folder(self._home, id).require()
+    def launch(self, *, id: str) -> StoredReplica:
+        return Folder(self._home, id).require_replica()
 
-    def logs(self, id: str, lines: int, follow: bool = False) -> Iterator[list[str]]:
+    def logs(self, *, id: str, lines: int, follow: bool) -> Iterator[Sequence[str]]:
         from llmgw.agent import logs
 
         folder = Folder(self._home, id)
         is_job = "job" in folder.require()["replica"]
 
         def over() -> bool:
-            return is_job and folder.read("status").get("state") in ENDED
+            return is_job and folder.status().get("state") in ENDED
 
         yield from filter(None, logs.follow(folder.log, lines, over) if follow else [logs.tail(folder.log, lines)])
 
-    def http(self, id: str, method: str, path: str, headers: Json, body: str, timeout: float) -> Iterator[int | str]:
-        """The status, then the body in base64 as it comes."""
-        import base64
+    def http(
+        self, *, id: str, method: str, path: str, headers: Mapping[str, str], body: str, timeout: float
+    ) -> Iterator[int | str]:
         from http.client import HTTPException
 
         from llmgw.agent import probe
 
         folder = Folder(self._home, id)
-        if folder.read("status").get("state") != "ready":  # or its port might be another program's by now
+        if folder.status().get("state") != "ready":  # or its port might be another program's by now
             raise Refusal(f"{id} is not ready")
-        launch = folder.require()
-        port, headers = launch["ports"]["http"], headers | probe.login(launch)
+        launch = folder.require_replica()
+        port, headers = launch["ports"]["http"], {**headers, **probe.auth_header(launch)}
         try:
             with probe.request(port, path, timeout, method, base64.b64decode(body) or None, headers) as response:
                 yield response.status
@@ -83,24 +98,21 @@ class Operations:
         except (OSError, HTTPException) as error:
             raise Refusal(f"{id} broke off its answer: {error}") from None
 
-    def examine(self, order: Json) -> Iterator[Json]:
-        """As a stream of one, since it may take longer than an answer may."""
+    def examine(self, *, request: Examination) -> Iterator[Findings]:
         import subprocess
 
         program = procs.own_program("examine", str(self._home.workdir))
-        done = subprocess.run(program, input=frame(order), capture_output=True, check=False)
-        if not (facts := unframe(done.stdout.strip())):
+        done = subprocess.run(program, input=frame(request), capture_output=True, check=False)
+        if not (findings := unframe(done.stdout.strip(), Findings)):
             raise Refusal(f"it could not be examined: {done.stderr.decode(errors='replace').strip()[-300:]}")
-        yield facts
+        yield findings
 
-    def trial(self, launch: Json, secrets: dict[str, str]) -> Iterator[Json]:
-        """It leaves the cluster's records alone, and takes only VRAM that is free."""
+    def trial(self, *, launch: TrialLaunch, secrets: Secrets) -> Iterator[TrialUpdate]:
         from llmgw.agent import trial
 
         yield from trial.follow(self._home, self._node, launch, secrets)
 
-    def hold(self, ids: list[str], sequence: int) -> None:
-        """A gateway's word that it may still send requests to these replicas, and to no others."""
+    def hold(self, *, ids: Sequence[str], sequence: int) -> None:
         with self._home.lock():
             if sequence > self._holds_sequence:  # requests are answered in any order
                 self._holds_sequence, before = sequence, self._holds
@@ -108,24 +120,41 @@ class Operations:
                 for claim in filter(None, before.values()):
                     claim.close()
 
-    def read_record(self) -> Json:
+    def read_state(self) -> StateCopy:
         with self._home.lock():
             return {"entries": cluster_state.read(self._home), "stamp": cluster_state.stamp(self._home)}
 
-    def merge_record(self, entries: Json, now: float) -> list[str | None]:
-        """The stamps before and after, by which a controller knows whether it missed somebody else's entries."""
+    def merge_state(self, *, entries: Entries, now: float) -> Stamps:
         with self._home.lock():
             before = cluster_state.stamp(self._home)
             cluster_state.merge(self._home, entries, now)
             claims.notify_change(self._home)
-            return [before, cluster_state.stamp(self._home)]
+            return {"before": before, "after": cluster_state.stamp(self._home)}
 
-    def discard_record(self, stamp: str) -> None:
+    def discard_state(self, *, stamp: str | None) -> None:
         with self._home.lock():
             if cluster_state.stamp(self._home) == stamp:
                 cluster_state.discard(self._home)
 
-    def take_lease(self, epoch: int, holder: Json, ttl: float, outrank: bool = False) -> Json:
+    def artifact_manifest(self, *, item: str) -> Manifest:
+        return self._artifacts.manifest(item)
+
+    def artifact_piece(self, *, item: str, name: str, number: int) -> str:
+        return base64.b64encode(self._artifacts.piece(item, name, number)).decode()
+
+    def artifact_begin(self, *, item: str, manifest: Manifest) -> Mapping[str, int] | None:
+        return self._artifacts.begin(item, manifest)
+
+    def artifact_put(self, *, item: str, name: str, number: int, piece: str, digest: str) -> None:
+        self._artifacts.put(item, name, number, base64.b64decode(piece), digest)
+
+    def artifact_finish(self, *, item: str) -> None:
+        self._artifacts.finish(item)
+
+    def artifact_link(self, *, item: str, shared: str) -> bool:
+        return self._artifacts.link(item, Path(shared))
+
+    def take_lease(self, *, epoch: int, holder: Holder, ttl: float, outrank: bool) -> Report:
         self._presence = self._presence or claims.presence(self._home, self._node)
         claims.refuse_rivals(self._home, self._node)
         with self._home.lock():
@@ -143,81 +172,89 @@ class Operations:
                 self._lease.release()
             claims.notify_change(self._home)
 
-    # Changing needs the lease. Each answers with the report that follows from it.
-
     @contextmanager
     def _fenced(self) -> Iterator[None]:
+        """Holds the node's lock, and refuses unless this connection has the lease."""
         with self._home.lock():
             self._lease.check()
             yield
 
-    def start(self, launch: Json, secrets: dict[str, str]) -> Json:
-        from llmgw.agent.slurm import orders
+    def start(self, *, launch: ReplicaLaunch, secrets: Secrets) -> Report:
+        return self._start(launch, secrets)
 
+    def start_job(self, *, launch: JobLaunch, secrets: Secrets) -> Report:
+        return self._start(launch, secrets)
+
+    def _start(self, launch: AnyLaunch, secrets: Secrets) -> Report:
         with self._fenced():
-            orders.admit(self._slurm)
+            lending.require_free(self._slurm)
             replicas.start(self._home, self._node, launch, secrets)
             return self._reporter.report(fresh=False)
 
-    def stop(self, id: str, grace: float, standby: bool = False) -> Json:
+    def release(self, *, id: str) -> Report:
+        with self._fenced():
+            replicas.release(self._home, id)
+            return self._reporter.report(fresh=False)
+
+    def load(self, *, id: str, adapters: Mapping[str, AdapterCalls]) -> Report:
+        with self._fenced():
+            replicas.load(self._home, id, adapters)
+            return self._reporter.report(fresh=False)
+
+    def stop(self, *, id: str, grace: float, standby: bool) -> Report:
         with self._fenced():
             replicas.stop(self._home, id, grace, standby)
             return self._reporter.report(fresh=False)
 
-    def forget(self, ids: list[str]) -> Json:
+    def forget(self, *, ids: Sequence[str]) -> Report:
         with self._fenced():
             for id in ids:
                 replicas.forget(self._home, id)
                 if _SPENT.fullmatch(id):
-                    ArtifactStore(self._home.artifacts).drop(id)
+                    self._artifacts.drop(id)
             return self._reporter.report(fresh=False)
 
-    def release(self, id: str) -> Json:
+    def drain(self, *, on: bool) -> Report:
+        path = self._home.records / "drain.json"
         with self._fenced():
-            replicas.tell(self._home, id, "go", {})
+            if not on:
+                path.unlink(missing_ok=True)
+            elif not records.read(path):
+                records.write(path, {"since": time.time()})
             return self._reporter.report(fresh=False)
 
-    def load(self, id: str, adapters: Json) -> Json:
-        with self._fenced():
-            replicas.tell(self._home, id, "load", {"adapters": adapters})
-            return self._reporter.report(fresh=False)
-
-    def shelf(self, method: str, item: str, **args: Any) -> Any:
-        """An item never changes, so bringing one needs no lease."""
-        import base64
-
-        if "piece" in args:
-            args["piece"] = base64.b64decode(args["piece"])
-        answer = getattr(ArtifactStore(self._home.artifacts), method)(item, **args)
-        return base64.b64encode(answer).decode() if isinstance(answer, bytes) else answer
-
-    def shelf_link(self, item: str, shared: str) -> bool:
-        return ArtifactStore(self._home.artifacts).link(item, Path(shared))
-
-    def evict(self, weights: Json) -> list[str]:
+    def evict(self, *, weights: WeightsSettings) -> Iterator[str]:
         from llmgw.agent.prepare import eviction
 
         with self._fenced():
             pass  # deleting takes long, and needs only the entries' own locks
-        return eviction.evict(self._home.weights(weights), weights)
+        yield from eviction.evict(self._home.weights(weights), weights)
 
-    def slurm(self, action: str, forget: bool = False, **terms: Any) -> Json:
-        from llmgw.agent.slurm import orders
+    def slurm_offer(self) -> Report:
+        return self._change_slurm(lambda: lending.offer(self._slurm))
 
+    def slurm_lend(self, *, reserve_from: float | None, forget: bool, now: float) -> Report:
+        return self._change_slurm(lambda: lending.lend(self._slurm, reserve_from, forget, now))
+
+    def slurm_reclaim(self, *, withdraw: bool, now: float) -> Report:
+        return self._change_slurm(lambda: lending.reclaim(self._slurm, withdraw, now))
+
+    def slurm_requeue(self) -> Report:
+        return self._change_slurm(lambda: lending.requeue(self._slurm))
+
+    def _change_slurm(self, change: Callable[[], None]) -> Report:
         with self._fenced():
             try:
-                getattr(orders, action)(self._slurm, **terms)
-                if forget:
-                    self._slurm.forget()
+                change()
             finally:
                 self._slurm.look()
             return self._reporter.report(fresh=False)
 
-    def slurm_configure(self, order: Json) -> Json:
+    def slurm_configure(self, *, request: SlurmSetupRequest) -> Report:
         from llmgw.agent.slurm import configure
 
         with self._fenced():
-            configure.begin(self._home, order, ended=lambda: claims.notify_change(self._home))
+            configure.begin(self._home, request, ended=lambda: claims.notify_change(self._home))
             return self._reporter.report(fresh=False)
 
     def munge_key(self) -> str:
@@ -225,13 +262,3 @@ class Operations:
 
         with self._fenced():
             return configure.munge_key(self._home)
-
-    def drain(self, on: bool) -> Json:
-        path = self._home.records / "drain.json"
-        with self._fenced():
-            if not on:
-                with suppress(FileNotFoundError):
-                    path.unlink()
-            elif not records.read(path):
-                records.write(path, {"since": time.time()})
-            return self._reporter.report(fresh=False)

@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection, HTTPException, HTTPResponse
 from pathlib import Path
 
-from llmgw.agent.wire import Json
+from llmgw.protocol.launch import JobQueue, StoredReplica
 
 _ESTABLISHED = "01"
 
 
-def login(launch: Json) -> Json:
+def auth_header(launch: StoredReplica) -> dict[str, str]:
     return {"Authorization": f"Bearer {launch['key']}"} if launch.get("key") else {}
 
 
 @contextmanager
 def request(
-    port: int, path: str, timeout: float, method: str = "GET", body: bytes | None = None, headers: Json | None = None
+    port: int,
+    path: str,
+    timeout: float,
+    method: str = "GET",
+    body: bytes | None = None,
+    headers: Mapping[str, str] | None = None,
 ) -> Iterator[HTTPResponse]:
     with closing(HTTPConnection("127.0.0.1", port, timeout=timeout)) as connection:
         connection.request(method, path, body, headers or {})
@@ -36,7 +41,7 @@ def complaint(port: int, path: str, timeout: float) -> str | None:
         return f"{path} does not answer ({getattr(error, 'strerror', None) or error})"
 
 
-def open_requests(port: int, queue: Json | None) -> int:
+def open_requests(port: int, queue: JobQueue | None) -> int:
     """Connections to the engine, plus the jobs in its queue if it has one.
 
     An idle kept-alive connection counts too, until the engine closes it: llama.cpp and vLLM do after 5 s.

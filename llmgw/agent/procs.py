@@ -8,13 +8,11 @@ import signal
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Callable, NamedTuple
-
-from llmgw.agent.wire import Json
+from typing import Any, Callable, NamedTuple
 
 MARK_VARIABLE = "LLMGW_PROCESS_MARK"
 
@@ -59,7 +57,7 @@ def find(pid: int) -> Process | None:
     return found[0] if found else None
 
 
-def recorded(record: Json | None, key: str) -> Process | None:
+def recorded(record: Mapping[str, Any] | None, key: str) -> Process | None:
     """The process that a record names, if it still runs."""
     process = Process(*record[key]) if record and record.get(key) else None
     return process if process and process.alive() else None

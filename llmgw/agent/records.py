@@ -6,13 +6,14 @@ import errno
 import fcntl
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
-from llmgw.agent.wire import Json
 from llmgw.protocol.errors import Refusal
 
+Json = dict[str, Any]
 FORMAT = 1
 _SECTOR = 512
 _BALLAST = "ballast"
@@ -30,7 +31,7 @@ def read(path: Path) -> Json | None:
     return record
 
 
-def write(path: Path, record: Json, *, durable: bool = True) -> None:
+def write(path: Path, record: Mapping[str, object], *, durable: bool = True) -> None:
     data = json.dumps({**record, "format": FORMAT}, separators=(",", ":")).encode()
     try:
         _replace(path, data, durable)
@@ -40,7 +41,7 @@ def write(path: Path, record: Json, *, durable: bool = True) -> None:
         _replace(path, data, durable)
 
 
-def overwrite(path: Path, record: Json) -> None:
+def overwrite(path: Path, record: Mapping[str, object]) -> None:
     """In place, for a record of one sector that is only read under its writer's lock. It works on a full disk."""
     data = json.dumps({**record, "format": FORMAT}, separators=(",", ":")).encode().ljust(_SECTOR)
     try:

@@ -13,50 +13,51 @@ from llmgw.agent.home import Home
 from llmgw.agent.lease import Lease
 from llmgw.agent.prepare.cache import downloaded_sources
 from llmgw.agent.slurm.watcher import SlurmWatcher
-from llmgw.agent.wire import Json
+from llmgw.protocol.launch import WeightsSettings
+from llmgw.protocol.report import Report, Survey
 
-LOOK_EVERY = 3.0  # for what rings no bell: a supervisor that was killed, a lease that ran out
+LOOK_EVERY = 3.0  # for changes that nothing announces: a supervisor that was killed, a lease that ran out
 SURVEY_EVERY = 30.0  # for the GPUs and the weights, which cost more to look at
 
 
 class Reporter:
     def __init__(self, home: Home, node: str) -> None:
         self.home, self.node = home, node
-        self.weights: Json = {}
+        self.weights: WeightsSettings = {"path": None, "budget_bytes": 0, "shared": False}
         self.slurm = SlurmWatcher(home)
         self._sequence = count(1)
-        self._survey: Json = {}
-        self._surveyed: tuple[float, object] = (0, None)
+        self._survey: Survey | None = None
+        self._surveyed: tuple[float, object] = (0, None)  # when, and the states of the processes then
 
-    def report(self, *, fresh: bool = True) -> Json:
-        """Under the node's lock. Of two reports, the one with the higher `sequence` is the later."""
-        views = replicas.listing(self.home, self.node)
-        states = [(view["id"], view["state"]) for view in views]
-        if fresh or states != self._surveyed[1] or time.monotonic() > self._surveyed[0] + SURVEY_EVERY:
-            folder = self.home.weights(self.weights)
+    def report(self, *, fresh: bool = True) -> Report:
+        """Call it under the node's lock. Unless it is `fresh`, the survey is repeated only if it may be out of date."""
+        replica_views, trainer_views = replicas.listing(self.home, self.node)
+        states = [(view["id"], view["state"]) for view in (*replica_views, *trainer_views)]
+        stale = states != self._surveyed[1] or time.monotonic() > self._surveyed[0] + SURVEY_EVERY
+        if fresh or stale or not self._survey:
             self._survey = {
                 **hardware.machine(),
                 **replicas.gpu_report(self.home),
-                "weights": downloaded_sources(folder),
+                "weights": downloaded_sources(self.home.weights(self.weights)),
+                "neighbours": claims.neighbours(self.home),
             }
-            self._survey["neighbours"] = claims.neighbours(self.home)
             self._surveyed = time.monotonic(), states
         return {
             **self._survey,
-            "replicas": [view for view in views if "job" not in view],
-            "trainers": [view for view in views if "job" in view],
-            "shelf": ArtifactStore(self.home.artifacts).items(),
+            "replicas": replica_views,
+            "trainers": trainer_views,
+            "artifacts": ArtifactStore(self.home.artifacts).items(),
             "draining_since": (records.read(self.home.records / "drain.json") or {}).get("since"),
             "slurm": self.slurm.report(),
             "lease": Lease(self.home).view(),
-            "record": cluster_state.stamp(self.home),
+            "state_stamp": cluster_state.stamp(self.home),
             "sequence": next(self._sequence),
             "now": time.time(),
         }
 
-    def watch(self, push: Callable[[Json], None]) -> None:
+    def watch(self, push: Callable[[Report], None]) -> None:
         last = None
-        with claims.change_listener(self.home) as bell:
+        with claims.change_listener(self.home) as listener:
             while True:
                 with self.home.lock():
                     report = self.report(fresh=False)
@@ -64,7 +65,7 @@ class Reporter:
                 if substance != last:
                     last = substance
                     push(report)
-                patience = LOOK_EVERY
-                while select.select([bell], [], [], patience)[0]:
-                    bell.recv(1)
-                    patience = 0
+                timeout = LOOK_EVERY
+                while select.select([listener], [], [], timeout)[0]:
+                    listener.recv(1)
+                    timeout = 0

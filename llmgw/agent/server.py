@@ -14,10 +14,12 @@ from llmgw.agent import procs
 from llmgw.agent.home import Home, short_hash
 from llmgw.agent.operations import Operations
 from llmgw.agent.reporter import Reporter
-from llmgw.agent.wire import MAX_FRAME_BYTES, Json, frame, unframe
+from llmgw.protocol.agent import arguments_check
+from llmgw.protocol.check import Malformed
 from llmgw.protocol.errors import ErrorKind, Refusal
+from llmgw.protocol.framing import MAX_FRAME_BYTES, Boot, Message, Request, frame, unframe
 
-SILENCE_LIMIT = 600.0  # a controller pings far more often; after this its connection is taken to be half open
+IDLE_LIMIT = 600.0  # a controller pings far more often; after this its connection is taken to be half open
 
 
 class Server:
@@ -26,25 +28,22 @@ class Server:
         self._output = open(output, "wb")  # noqa: SIM115 - open for the life of the process
         self._sending = threading.Lock()
         self._reporter = Reporter(home, node)
-        self._operations = Operations(home, node, self._reporter)
+        self._operations = Operations(home, node, self._reporter, self._start_watching)
         self._heard_at = time.monotonic()
 
     def run(self) -> NoReturn:
-        self._send({"boot": "ready", "identity": short_hash(procs.boot_id(), self._home.folder), "pid": os.getpid()})
-        _background(self._mind_silence)
+        self._send(Boot(boot="ready", identity=short_hash(procs.boot_id(), self._home.folder)))
+        _background(self._exit_when_idle)
         while line := sys.stdin.buffer.readline(MAX_FRAME_BYTES):
             self._heard_at = time.monotonic()
-            if request := unframe(line):
+            if request := unframe(line, Request):
                 _background(self._answer, request)
         self._exit()
 
-    def _answer(self, request: Json) -> None:
+    def _answer(self, request: Request) -> None:
         id, operation = request["id"], request["op"]
         try:
-            if operation == "watch":
-                self._send({"id": id, "result": None})
-                _background(self._watch, self._reporter.slurm.watch)
-                self._watch(lambda: self._reporter.watch(lambda report: self._send({"report": report})))
+            _check(request)
             result = getattr(self._operations, operation)(**request["args"])
             if isinstance(result, Iterator):
                 for chunk in result:
@@ -62,6 +61,10 @@ class Server:
                 {"id": id, "failure": Refusal(f"the agent failed:\n{traceback.format_exc()}", ErrorKind.BUG).failure()}
             )
 
+    def _start_watching(self) -> None:
+        _background(self._watch, self._reporter.slurm.watch)
+        _background(self._watch, lambda: self._reporter.watch(lambda report: self._send({"report": report})))
+
     def _watch(self, watch: Callable[[], object]) -> NoReturn:
         """A controller that would hear of no more changes is better off with no connection."""
         try:
@@ -70,12 +73,12 @@ class Server:
             print(f"the agent cannot watch: {error}", file=sys.stderr, flush=True)
         self._exit()
 
-    def _mind_silence(self) -> None:
-        while time.monotonic() - self._heard_at < SILENCE_LIMIT:
-            time.sleep(SILENCE_LIMIT / 10)
+    def _exit_when_idle(self) -> None:
+        while time.monotonic() - self._heard_at < IDLE_LIMIT:
+            time.sleep(IDLE_LIMIT / 10)
         self._exit()
 
-    def _send(self, message: Json) -> None:
+    def _send(self, message: Boot | Message) -> None:
         with self._sending, suppress(OSError):  # the reading thread sees the connection end
             self._output.write(frame(message))
             self._output.flush()
@@ -88,6 +91,13 @@ class Server:
         with suppress(OSError), self._home.lock():
             os._exit(0)
         os._exit(0)
+
+
+def _check(request: Request) -> None:
+    try:
+        arguments_check(request["op"])(request["args"])
+    except Malformed as error:
+        raise Refusal(f"the request `{request['op']}` is malformed: {error}", ErrorKind.BUG) from None
 
 
 def _background(function: Callable[..., object], *args: Any) -> None:

@@ -3,20 +3,24 @@
 import json
 import threading
 from argparse import Namespace
+from collections.abc import Sequence
 from contextlib import suppress
 from queue import SimpleQueue
 
 from llmgw.cli.render.output import show
 from llmgw.control.fleet.session import NodeSession
 from llmgw.model.errors import LlmgwError
+from llmgw.protocol.agent import Agent
 
 
 def print_logs(sources: list[tuple[NodeSession, str]], args: Namespace) -> None:
-    heard: SimpleQueue[tuple[NodeSession, str, list[str]] | LlmgwError | None] = SimpleQueue()
+    heard: SimpleQueue[tuple[NodeSession, str, Sequence[str]] | LlmgwError | None] = SimpleQueue()
 
     def read(session: NodeSession, id: str) -> None:
         try:
-            for lines in session.require_link().submit("logs", id=id, lines=args.lines, follow=args.follow).chunks():
+            for lines in (
+                session.require_link().submit(Agent.logs, id=id, lines=args.lines, follow=args.follow).chunks()
+            ):
                 heard.put((session, id, lines))
             heard.put(None)
         except LlmgwError as error:
@@ -36,7 +40,7 @@ def print_logs(sources: list[tuple[NodeSession, str]], args: Namespace) -> None:
         raise LlmgwError("\n".join(errors))
 
 
-def _print(session: NodeSession, id: str, lines: list[str], labelled: bool, as_json: bool) -> None:
+def _print(session: NodeSession, id: str, lines: Sequence[str], labelled: bool, as_json: bool) -> None:
     if as_json:
         print("\n".join(json.dumps({"node": session.name, "replica": id, "line": line}) for line in lines), flush=True)
     else:

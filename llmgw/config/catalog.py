@@ -61,7 +61,8 @@ def _model(entry: Entry, files: Files, lock: Lock | None, nodes: Sequence[Node])
 
 
 def _adapters(model: Entry, lock: Lock) -> dict[str, Adapter]:
-    if all(profile["engine"] in ENGINES and not ENGINES[profile["engine"]].chats for profile in model["profiles"]):
+    engines = [ENGINES.get(profile["engine"]) for profile in model["profiles"]]
+    if all(engine and not engine.serves_adapters for engine in engines):
         model.refuse("adapters", f"{model['name']} runs on an engine that serves no adapters")
     names, adapters = Names("an adapter of this model"), {}
     for entry in model.children("adapters"):

@@ -135,7 +135,7 @@ class _Reader:
         elif model and entry.get("serve"):
             if entry["name"] in model.adapters:
                 entry.refuse("name", f'{model.name} has an adapter named "{entry["name"]}" already')
-            if not any(ENGINES[p.engine].chats for p in model.profiles if p.engine in ENGINES):
+            if not any(ENGINES[p.engine].serves_adapters for p in model.profiles if p.engine in ENGINES):
                 entry.refuse("serve", f"{model.name} runs on an engine that serves no adapters")
         return model
 

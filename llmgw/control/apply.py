@@ -13,6 +13,7 @@ from llmgw.control.fleet.connections import Fleet
 from llmgw.control.fleet.lease import Lease
 from llmgw.control.fleet.observe import Observer
 from llmgw.control.journal import Entry
+from llmgw.control.launch import weights_settings
 from llmgw.control.steps.context import PlanContext
 from llmgw.control.steps.replicas import ReplicaFailed
 from llmgw.control.task import Outcome, Result
@@ -26,6 +27,7 @@ from llmgw.model.steps.replicas import Await, Start
 from llmgw.model.text import count
 from llmgw.planner.mass_stop import mass_stop
 from llmgw.planner.plan import plan as make_plan
+from llmgw.protocol.agent import Agent
 
 Planner = Callable[[Desired, Snapshot], Plan]
 # What every apply sits out, and what only --wait does.
@@ -146,7 +148,9 @@ class Apply:
 
     def _finish(self, snapshot: Snapshot, plan: Plan) -> None:
         self._drive(forgetting(self._observer, plan))
-        for call in [m.link.submit("evict", weights=m.weights) for m in self._fleet.reachable() if m.link]:
+        for call in [
+            m.link.submit(Agent.evict, weights=weights_settings(m.node)) for m in self._fleet.reachable() if m.link
+        ]:
             with suppress(LlmgwError):
                 list(call.chunks())  # deleting can take longer than a time-out
         if self.whole and not plan.steps and not mass_stop(self.desired, snapshot, plan):

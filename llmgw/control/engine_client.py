@@ -8,10 +8,13 @@ from typing import Any
 
 from llmgw.control.fleet.connections import Fleet
 from llmgw.control.fleet.session import NodeSession
-from llmgw.engines import ENGINES
+from llmgw.engines import api_of
+from llmgw.engines.api import addressed
 from llmgw.model.desired import Desired, Model
 from llmgw.model.errors import LlmgwError
 from llmgw.model.text import did_you_mean, some
+from llmgw.protocol.agent import Agent
+from llmgw.protocol.launch import EngineApi
 
 ANSWER_TIMEOUT = 600.0
 
@@ -30,17 +33,15 @@ class EngineClient:
     replica: str
     profile: str
     adapters: Mapping[str, str]
+    api: EngineApi
 
     def addressed(self, model: str, adapter: str | None) -> dict[str, Any]:
-        if not self.adapters:
-            return {"model": model}
-        engine = ENGINES[self.session.require_link().call("launch", id=self.replica)["engine"]]
-        return engine.addressed(model, adapter, self.adapters)
+        return addressed(self.api, model, adapter, self.adapters)
 
     def request(self, method: str, path: str, body: bytes = b"", kind: str = "application/json") -> Iterator[bytes]:
         """The answer as it comes. Raises unless its status is 200."""
         call = self.session.require_link().submit(
-            "http",
+            Agent.http,
             id=self.replica,
             method=method,
             path=path,
@@ -50,7 +51,7 @@ class EngineClient:
         )
         chunks = call.chunks()
         status = next(chunks)
-        data = (base64.b64decode(chunk) for chunk in chunks)
+        data = (base64.b64decode(str(chunk)) for chunk in chunks)
         if status != 200:
             raise LlmgwError(f"{self.replica} answers {status}: {b''.join(data).decode(errors='replace')[:2000]}")
         return data
@@ -80,10 +81,10 @@ class EngineClient:
 def ready_engine(fleet: Fleet, model: Model, adapter: str | None = None) -> EngineClient:
     ready = [(m, view) for m in fleet.reachable() for view in m.serving() if view["model"] == model.name]
     for session, view in ready:
-        if not adapter or adapter in view.get("adapters", ()):
-            return EngineClient(session, view["id"], view["profile"], view.get("adapters", {}))
+        if not adapter or adapter in view["adapters"]:
+            return EngineClient(session, view["id"], view["profile"], view["adapters"], api_of(view))
     if ready:
-        served = sorted({name for _, view in ready for name in view.get("adapters", ())})
+        served = sorted({name for _, view in ready for name in view["adapters"]})
         hint = did_you_mean(adapter or "", served) or "see `llmgw train list`, and apply once the job is done"
         raise LlmgwError(f'no replica of {model.name} serves an adapter named "{adapter}"; {hint}')
     views = [(m, view) for m in fleet.reachable() for view in m.report["replicas"] if view["model"] == model.name]

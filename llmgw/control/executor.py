@@ -14,6 +14,7 @@ from llmgw.control.task import Outcome, Result, Task
 from llmgw.model.errors import LlmgwError
 from llmgw.model.plan import Plan
 from llmgw.model.steps.base import Step
+from llmgw.protocol.agent import Agent
 
 LEFT_TO_THE_NODE = "the node carries on with it"
 
@@ -51,8 +52,8 @@ class Executor:
         """Does all that can be done now. Returns whether a task ended or had a request answered."""
         moved, queue = False, self.tasks
         for task in queue:
-            was_requesting, outcomes = task.ordering, task.advance()
-            moved |= outcomes is not None or (was_requesting and not task.ordering)
+            was_requesting, outcomes = task.requesting, task.advance()
+            moved |= outcomes is not None or (was_requesting and not task.requesting)
             if outcomes is not None:
                 queue += self._end(task, outcomes)
         return moved
@@ -118,4 +119,4 @@ def forgetting(observer: Observer, plan: Plan) -> Iterator[None]:
         ids[record.node].append(record.replica)
     for session in [observer.fleet.sessions[node] for node in ids]:
         with suppress(LlmgwError):
-            yield from session.change("forget", ids=ids[session.name])
+            yield from session.change(Agent.forget, ids=ids[session.name])

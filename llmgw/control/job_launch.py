@@ -4,10 +4,9 @@ import json
 from dataclasses import asdict
 from importlib.resources import files
 
-from llmgw.agent.wire import Json
 from llmgw.control.launch import common
 from llmgw.engines import llamacpp, vllm
-from llmgw.engines.base import Arg, dependency, on_node, weights
+from llmgw.engines.base import dependency, on_node, weights
 from llmgw.engines.cuda import runs_cuda_13
 from llmgw.engines.memory import CUDA_CONTEXT_MIB
 from llmgw.model.desired import Desired, EngineSettings, Node
@@ -17,6 +16,7 @@ from llmgw.model.snapshot import SeenNode, Snapshot
 from llmgw.model.source import hub_source
 from llmgw.model.steps.jobs import Initialize, Train
 from llmgw.model.training import HELD_OUT_FILE, MASTER_PORT, PAIRS_FILE, Job, Run
+from llmgw.protocol.launch import Arg, Command, Head, JobLaunch
 
 
 def _wheel(project: str, version: str, sha256: str) -> Arg:
@@ -32,7 +32,7 @@ def shared_artifacts(desired: Desired) -> str | None:
     return desired.shared_path and f"{desired.shared_path}/llmgw/{desired.name}"
 
 
-def trainer(desired: Desired, snapshot: Snapshot, step: Train, nodes: tuple[str, ...], head: Json) -> Json:
+def trainer(desired: Desired, snapshot: Snapshot, step: Train, nodes: tuple[str, ...], head: Head) -> JobLaunch:
     job, node = desired.job_named[step.job], desired.node_named[step.node]
     seen = snapshot.node_named[step.node]
     uuids = [gpu.uuid for gpu in seen.gpus if gpu.index in step.gpus]
@@ -56,12 +56,20 @@ def trainer(desired: Desired, snapshot: Snapshot, step: Train, nodes: tuple[str,
     # Not even where the cluster's env has it too, or a local node would inherit it.
     hidden = {initializer.secret for initializer in job.initializers.values() if initializer.secret}
     own = {name: value for name, value in {**node.env, **job.env}.items() if value not in hidden}
-    fields = ("job", "run", "attempt", "turn", "rank", "gpus", "share_mib")
+    ports = ["dist"] if job.torch and not step.rank else []
     return {
-        **common(node, own, uuids),
-        "replica": {"id": step.trainer, "nodes": nodes, **{key: getattr(step, key) for key in fields}},
-        "command": {"argv": argv, "env": env, "facts": facts},
-        "port_names": ["dist"] if job.torch and not step.rank else [],
+        **common(node, own, uuids, {"argv": argv, "env": env, "facts": facts}, ports),
+        "replica": {
+            "id": step.trainer,
+            "nodes": nodes,
+            "job": step.job,
+            "run": step.run,
+            "attempt": step.attempt,
+            "turn": step.turn,
+            "rank": step.rank,
+            "gpus": step.gpus,
+            "share_mib": step.share_mib,
+        },
         "usual_ports": {"dist": MASTER_PORT},
         "address": seen.address_of(node) if job.num_nodes > 1 else "127.0.0.1",
         "head": head,
@@ -76,14 +84,14 @@ def trainer(desired: Desired, snapshot: Snapshot, step: Train, nodes: tuple[str,
     }
 
 
-def initializer(desired: Desired, snapshot: Snapshot, step: Initialize, entry: Run) -> Json:
+def initializer(desired: Desired, snapshot: Snapshot, step: Initialize, entry: Run) -> JobLaunch:
     job, node, seen = desired.job_named[step.job], desired.node_named[step.node], snapshot.node_named[step.node]
     initializer = job.initializers[step.role]
     own: dict[str, str | Secret] = {**node.env, **initializer.env, "STORAGE_URI": initializer.storage_uri or ""}
     if initializer.secret:
         names = ("STORAGE_SECRET", initializer.secret.env) if initializer.command else ("HF_TOKEN",)
         own |= dict.fromkeys(filter(None, names), initializer.secret)
-    command: Json = {"argv": [], "env": {}, "facts": {}}
+    command: Command = {"argv": [], "env": {}, "facts": {}}
     if initializer.command:
         env = _folders(job, None) | (_python_env(job, _python(desired, job, node, seen)) if job.packages else {})
         command |= {
@@ -92,13 +100,23 @@ def initializer(desired: Desired, snapshot: Snapshot, step: Initialize, entry: R
         }
     else:
         command["facts"] = {"output": _fetched(step.role, initializer.storage_uri or "")}
-    identity = {"id": step.trainer, "job": job.name, "run": job.run, "role": step.role, "gpus": []}
     return {
-        **common(node, own, []),
-        "replica": {**identity, "attempt": entry.attempt, "turn": entry.turn, "nodes": entry.nodes},
-        "command": command,
-        "port_names": [],
-        **dict.fromkeys(("forms", "gang_timeout", "stops_by_file", "checkpoint", "about")),
+        **common(node, own, [], command, []),
+        "replica": {
+            "id": step.trainer,
+            "job": job.name,
+            "run": job.run,
+            "role": step.role,
+            "gpus": [],
+            "attempt": entry.attempt,
+            "turn": entry.turn,
+            "nodes": entry.nodes,
+        },
+        "forms": None,
+        "gang_timeout": None,
+        "stops_by_file": None,
+        "checkpoint": None,
+        "about": None,
         "output": f"{job.run}.{step.role}",
         "shared": shared_artifacts(desired),
     }
@@ -189,7 +207,7 @@ def _built_in(job: Job, python: Arg) -> list[Arg]:
     return [python, *launcher, [script, "/train.py"], json.dumps(settings)]
 
 
-def _about(desired: Desired, job: Job) -> Json:
+def _about(desired: Desired, job: Job) -> dict[str, object]:
     settings = asdict(job.lora) if job.lora else {key: getattr(job, key) for key in ("command", "args", "packages")}
     return {
         "format": 1,

@@ -1,30 +1,18 @@
 """From a start step to the launch that an agent stores and carries out."""
 
+from collections.abc import Sequence
 from functools import cache
+from typing import cast
 from urllib.parse import urljoin
 
-from llmgw.agent.wire import Json
 from llmgw.engines import ENGINES
-from llmgw.engines.base import Arg, Placed, dependency
+from llmgw.engines.base import Placed, dependency
 from llmgw.model.codec import encode
 from llmgw.model.desired import Desired, Node
 from llmgw.model.secret import Env, Secret
 from llmgw.model.snapshot import Snapshot
 from llmgw.model.steps.replicas import Start
-
-_KEPT_OF_THE_STEP = (
-    "model",
-    "profile",
-    "gpus",
-    "share_mib",
-    "rank",
-    "parts",
-    "digest",
-    "definition",
-    "replaces",
-    "attempt",
-    "crashes",
-)
+from llmgw.protocol.launch import Arg, Command, Launch, ReplicaLaunch, ReplicaSpec, SecretSource, WeightsSettings
 
 
 def placed(desired: Desired, snapshot: Snapshot, step: Start) -> Placed:
@@ -46,25 +34,23 @@ def placed(desired: Desired, snapshot: Snapshot, step: Start) -> Placed:
     )
 
 
-def launch(step: Start, part: Placed) -> Json:
+def launch(step: Start, part: Placed) -> ReplicaLaunch:
     engine = ENGINES[part.profile.engine]
     recipe = engine.recipe(part)
     uuids = [gpu.uuid for gpu in part.gpus]
-    adapters = {"adapters": {name: one.id for name, one in step.adapters.items()}, "lora_rank": step.lora_rank}
     visible: Arg = ",".join(uuids) if recipe.takes_uuids or not uuids else dependency("gpu_numbers", uuids=uuids)
     # Left to itself CUDA numbers the fastest GPU first, which on a mixed node is not the order of NVML.
     env = {**recipe.env, "CUDA_VISIBLE_DEVICES": visible, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
     return {
-        **common(part.node, part.env, uuids),
-        "replica": {"id": step.replica, **{key: getattr(step, key) for key in _KEPT_OF_THE_STEP}, **adapters},
+        **common(part.node, part.env, uuids, {"argv": recipe.argv, "env": env, "facts": recipe.facts}, recipe.ports),
+        "replica": _spec(step),
         "engine": engine.name,
-        "command": {"argv": recipe.argv, "env": env, "facts": recipe.facts},
+        "api": engine.api,
         "loading": engine.loading(step.model, step.adapters),
         "keyed": recipe.keyed,
         "health": recipe.health,
         "queue": recipe.queue,
         "notes": recipe.notes,
-        "port_names": recipe.ports,
         "start_timeout": part.start_timeout,
         "start_timeout_setting": "the profile's start_timeout"
         if part.profile.start_timeout
@@ -74,23 +60,56 @@ def launch(step: Start, part: Placed) -> Json:
     }
 
 
-def common(node: Node, env: Env, gpus: list[str]) -> Json:
+def _spec(step: Start) -> ReplicaSpec:
+    return {
+        "id": step.replica,
+        "model": step.model,
+        "profile": step.profile,
+        "gpus": step.gpus,
+        "share_mib": step.share_mib,
+        "rank": step.rank,
+        "parts": step.parts,
+        "digest": step.digest,
+        "definition": step.definition,
+        "replaces": step.replaces,
+        "attempt": step.attempt,
+        "crashes": step.crashes,
+        "adapters": {name: adapter.id for name, adapter in step.adapters.items()},
+        "lora_rank": step.lora_rank,
+    }
+
+
+def common(node: Node, env: Env, gpus: Sequence[str], command: Command, port_names: Sequence[str]) -> Launch:
     """What any launch has. It says where its secrets come from, and holds none."""
     return {
+        "command": command,
+        "port_names": port_names,
+        "weights": weights_settings(node),
         "cards": gpus,
         "reserve_mib": node.reserve_mib,
         "run_as": node.run_as,
         "env": {name: value for name, value in env.items() if isinstance(value, str)},
-        "secrets": {name: encode(value) for name, value in env.items() if isinstance(value, Secret)},
+        "secrets": {
+            name: cast(SecretSource, encode(value)) for name, value in env.items() if isinstance(value, Secret)
+        },
         "package_index": _package_index(),
     }
 
 
-def restored(stored: Json) -> Json:
-    return {**stored, "replica": {**stored["replica"], "restored": True, "attempt": 1, "crashes": 0}}
+def weights_settings(node: Node) -> WeightsSettings:
+    """A site that has moved HF_HOME to a large disk means that disk for weights."""
+    settings, home = node.weights, node.env.get("HF_HOME")
+    path = settings.path or (f"{home}/llmgw" if isinstance(home, str) and home.startswith(("/", "~/")) else None)
+    return {"path": path, "budget_bytes": int(settings.budget_gb * 1e9), "shared": settings.shared}
 
 
-def secrets_of(launch: Json) -> dict[str, Secret]:
+def restored(stored: ReplicaLaunch, node: Node) -> ReplicaLaunch:
+    """For a rollback: the launch that the node kept, with its count of failures begun anew."""
+    spec: ReplicaSpec = {**stored["replica"], "restored": True, "attempt": 1, "crashes": 0}
+    return {**stored, "replica": spec, "weights": weights_settings(node)}
+
+
+def secrets_of(launch: Launch) -> dict[str, Secret]:
     return {name: Secret(**reference) for name, reference in launch["secrets"].items()}
 
 

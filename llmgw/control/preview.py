@@ -6,7 +6,6 @@ from typing import Any
 
 from llmgw.control import launch as launches
 from llmgw.engines import ENGINES
-from llmgw.engines.base import Arg
 from llmgw.model.desired import Desired, Model, Node, NodeState, Profile
 from llmgw.model.gpus import class_gib
 from llmgw.model.snapshot import SeenGpu, SeenNode, Snapshot
@@ -16,6 +15,7 @@ from llmgw.planner.plan import plan
 from llmgw.planner.predict import predict
 from llmgw.planner.state.drivers import too_old, usable_gpus
 from llmgw.planner.state.plan_state import PlanState
+from llmgw.protocol.launch import Arg, ReplicaLaunch
 
 _OWN = {"http": "port", "dist": "rendezvous port", "rpc": "RPC port", "key": "API key that the node makes"}
 _Place = tuple[SeenNode, list[SeenGpu], list[str]]  # with notes
@@ -44,7 +44,7 @@ def previews(desired: Desired, snapshot: Snapshot, model: Model) -> Iterator[Pre
     planned = predict(desired, snapshot, plan(desired, snapshot))
     for profile in model.profiles:
         engine = ENGINES[profile.engine]
-        adapters: dict[str, Any] = {"adapters": serving.adapters} if serving and engine.chats else {}
+        adapters: dict[str, Any] = {"adapters": serving.adapters} if serving and engine.serves_adapters else {}
         adapters |= {"lora_rank": serving.rank} if serving and engine.hot_loads else {}
         for rank, (seen, gpus, notes) in enumerate(_places(desired, planned, model, profile)):
             indexes = tuple(gpu.index for gpu in gpus)
@@ -102,15 +102,15 @@ def _example(node: Node, profile: Profile) -> SeenNode:
 
 
 class _Describer:
-    """The counterpart of the agent's `Context.resolve`: it names each need instead of meeting it."""
+    """The counterpart of the agent's `Context.resolve`: it names each dependency instead of fetching it."""
 
     def __init__(self, preview: Preview, seen: SeenNode) -> None:
         self._preview, self._seen = preview, seen
 
-    def describe(self, launch: dict[str, Any]) -> Preview:
+    def describe(self, launch: ReplicaLaunch) -> Preview:
         preview, command = self._preview, launch["command"]
         preview.command = [self._text(word) for word in command["argv"]]
-        preview.env = launch["env"] | {name: self._text(word) for name, word in command["env"].items()}
+        preview.env = {**launch["env"]} | {name: self._text(word) for name, word in command["env"].items()}
         for name, secret in launch["secrets"].items():
             preview.secrets[name] = f"${secret['env']}" if "env" in secret else f"the file {secret['file']}"
         for adapter in launch["loading"].values():
@@ -120,9 +120,9 @@ class _Describer:
     def _text(self, word: Arg) -> str:
         if isinstance(word, str):
             return word
-        return "".join(map(self._text, word)) if isinstance(word, list) else self._need(word)
+        return "".join(map(self._text, word)) if isinstance(word, list) else self._dependency(word)
 
-    def _need(self, need: dict[str, Any]) -> str:
+    def _dependency(self, need: dict[str, Any]) -> str:
         preview, text = self._preview, self._text
         match need:
             case {"need": "own" | "head" as whose, "name": name}:

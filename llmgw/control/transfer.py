@@ -1,57 +1,102 @@
-"""Copies an item from one shelf to another, a piece at a time. Nodes have no way to each other, so it passes here."""
+"""Copies an artifact between nodes, or to the controller's store. Nodes cannot reach each other, so it passes here."""
 
 import base64
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Protocol, TypeVar
 
 from llmgw.agent.artifacts import PIECE_BYTES, ArtifactStore, described
 from llmgw.control.fleet.session import NodeSession
 from llmgw.model.errors import LlmgwError
+from llmgw.protocol.agent import Agent, Manifest
 from llmgw.protocol.errors import Refusal
 
 Meter = Callable[[int, int], None]  # bytes so far, and in all
 
 
-class End(Protocol):
-    def do(self, method: str, item: str, **args: Any) -> Generator[None, None, Any]:
-        """One of Shelf's methods. It yields while it waits."""
+T = TypeVar("T")
+Pending = Generator[None, None, T]  # yields while it waits for a node
 
 
-class OnNode:
+class Source(Protocol):
+    def manifest(self, item: str) -> Pending[Manifest]: ...
+    def piece(self, item: str, name: str, number: int) -> Pending[bytes]: ...
+
+
+class Target(Protocol):
+    """`ArtifactStore` says what these do."""
+
+    def begin(self, item: str, manifest: Manifest) -> Pending[Mapping[str, int] | None]: ...
+    def put(self, item: str, name: str, number: int, piece: bytes, digest: str) -> Pending[None]: ...
+    def finish(self, item: str) -> Pending[None]: ...
+
+
+class OnNode(Source, Target):
     def __init__(self, session: NodeSession) -> None:
-        self._member = session
+        self._session = session
 
-    def do(self, method: str, item: str, **args: Any) -> Generator[None, None, Any]:
-        if "piece" in args:
-            args["piece"] = base64.b64encode(args["piece"]).decode()
-        answer = yield from self._member.ask("shelf", method=method, item=item, **args)
-        return base64.b64decode(answer) if method == "piece" else answer
+    def manifest(self, item: str) -> Pending[Manifest]:
+        return self._session.ask(Agent.artifact_manifest, item=item)
+
+    def piece(self, item: str, name: str, number: int) -> Pending[bytes]:
+        text = yield from self._session.ask(Agent.artifact_piece, item=item, name=name, number=number)
+        return base64.b64decode(text)
+
+    def begin(self, item: str, manifest: Manifest) -> Pending[Mapping[str, int] | None]:
+        return self._session.ask(Agent.artifact_begin, item=item, manifest=manifest)
+
+    def put(self, item: str, name: str, number: int, piece: bytes, digest: str) -> Pending[None]:
+        text = base64.b64encode(piece).decode()
+        return self._session.ask(Agent.artifact_put, item=item, name=name, number=number, piece=text, digest=digest)
+
+    def finish(self, item: str) -> Pending[None]:
+        return self._session.ask(Agent.artifact_finish, item=item)
 
 
-class Here:
-    def __init__(self, artifacts: ArtifactStore) -> None:
-        self._store = artifacts
+class Here(Source, Target):
+    """The store in this machine's state directory."""
 
-    def do(self, method: str, item: str, **args: Any) -> Generator[None, None, Any]:
+    def __init__(self, store: ArtifactStore) -> None:
+        self._store = store
+
+    def manifest(self, item: str) -> Pending[Manifest]:
+        return self._do(lambda: self._store.manifest(item))
+
+    def piece(self, item: str, name: str, number: int) -> Pending[bytes]:
+        return self._do(lambda: self._store.piece(item, name, number))
+
+    def begin(self, item: str, manifest: Manifest) -> Pending[Mapping[str, int] | None]:
+        return self._do(lambda: self._store.begin(item, manifest))
+
+    def put(self, item: str, name: str, number: int, piece: bytes, digest: str) -> Pending[None]:
+        return self._do(lambda: self._store.put(item, name, number, piece, digest))
+
+    def finish(self, item: str) -> Pending[None]:
+        return self._do(lambda: self._store.finish(item))
+
+    def _do(self, action: Callable[[], T]) -> Pending[T]:
         yield from ()
         try:
-            return getattr(self._store, method)(item, **args)
+            return action()
         except (Refusal, OSError) as error:
             raise LlmgwError(f"the state directory {self._store.folder}: {error}") from None
 
 
-class InMemory:
+class InMemory(Source):
+    """Files from the config repo."""
+
     def __init__(self, files: Mapping[str, bytes]) -> None:
         self._files = files
 
-    def do(self, method: str, item: str, **args: Any) -> Generator[None, None, Any]:
+    def manifest(self, item: str) -> Pending[Manifest]:
         yield from ()
-        if method == "manifest":
-            return {name: described(data) for name, data in self._files.items()}
-        return self._files[args["name"]][args["number"] * PIECE_BYTES : (args["number"] + 1) * PIECE_BYTES]
+        return {name: described(data) for name, data in self._files.items()}
+
+    def piece(self, item: str, name: str, number: int) -> Pending[bytes]:
+        yield from ()
+        return self._files[name][number * PIECE_BYTES : (number + 1) * PIECE_BYTES]
 
 
-def fetch(item: str, sources: Sequence[End], target: End, meter: Meter) -> Iterator[None]:
+def fetch(item: str, sources: Sequence[Source], target: Target, meter: Meter) -> Iterator[None]:
     """From the first source that has it whole. The next goes on where that one failed."""
     if not sources:
         raise LlmgwError(f"no reachable node has {item}")
@@ -64,15 +109,15 @@ def fetch(item: str, sources: Sequence[End], target: End, meter: Meter) -> Itera
     return None
 
 
-def _copy(item: str, source: End, target: End, meter: Meter) -> Generator[None, None, None]:
-    manifest = yield from source.do("manifest", item)
-    needed = yield from target.do("begin", item, manifest=manifest)
+def _copy(item: str, source: Source, target: Target, meter: Meter) -> Pending[None]:
+    manifest = yield from source.manifest(item)
+    needed = yield from target.begin(item, manifest)
     if needed is None:
         return
     done, total = sum(needed.values()) * PIECE_BYTES, sum(file["size"] for file in manifest.values())
     for name, file in manifest.items():
         for number, digest in list(enumerate(file["pieces"]))[needed[name] :]:
-            piece = yield from source.do("piece", item, name=name, number=number)
-            yield from target.do("put", item, name=name, number=number, piece=piece, digest=digest)
+            piece = yield from source.piece(item, name, number)
+            yield from target.put(item, name, number, piece, digest)
             meter(done := done + len(piece), total)
-    yield from target.do("finish", item)
+    yield from target.finish(item)

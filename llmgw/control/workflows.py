@@ -15,6 +15,7 @@ from llmgw.control.engine_client import EngineClient
 from llmgw.model.codec import decode
 from llmgw.model.desired import Workflow
 from llmgw.model.errors import LlmgwError
+from llmgw.protocol.agent import Agent
 
 POLL_EVERY = 0.25
 MAX_IMAGE_BYTES = 32 * 2**20
@@ -35,7 +36,7 @@ class Unsuited(LlmgwError):
 
 def workflow_of(engine: EngineClient) -> Workflow:
     """The one that the replica was started with, which in a rollout is not the config's."""
-    notes = engine.session.require_link().call("launch", id=engine.replica).get("notes", {})
+    notes = engine.session.require_link().call(Agent.launch, id=engine.replica).get("notes", {})
     if "workflow" not in notes:
         raise LlmgwError(f"{engine.replica} runs no workflow")
     return decode(Workflow, notes["workflow"])

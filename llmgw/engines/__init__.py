@@ -3,7 +3,16 @@
 from importlib import import_module
 from pkgutil import iter_modules
 
+from llmgw.engines.api import OPENAI
 from llmgw.engines.base import Engine
+from llmgw.protocol.launch import EngineApi
+from llmgw.protocol.report import ReplicaView
 
 _modules = (import_module(f"{__name__}.{module.name}") for module in iter_modules(__path__))
 ENGINES: dict[str, Engine] = {module.ENGINE.name: module.ENGINE for module in _modules if hasattr(module, "ENGINE")}
+
+
+def api_of(view: ReplicaView) -> EngineApi:
+    """A replica that an earlier release launched does not state its API, which is then that of its engine."""
+    engine = ENGINES.get(view["engine"] or "")
+    return view["api"] or (engine.api if engine else OPENAI)

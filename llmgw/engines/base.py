@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+from llmgw.engines.api import OPENAI
 from llmgw.engines.arguments import Objection, mistakes
 from llmgw.engines.cuda import Requirement
 from llmgw.engines.memory import Estimate, Unknown
@@ -14,9 +15,7 @@ from llmgw.model.secret import Env
 from llmgw.model.snapshot import SeenGpu
 from llmgw.model.source import hub_source
 from llmgw.model.training import Adapter
-
-# A word of a command line: text, a list of words to join, or a need, which the agent meets and replaces by its path.
-Arg = str | list["Arg"] | dict[str, Any]
+from llmgw.protocol.launch import AdapterCalls, Arg, EngineApi, Exchange, JobQueue
 
 
 @dataclass(frozen=True)
@@ -62,19 +61,10 @@ class Recipe:
     env: Mapping[str, Arg] = field(default_factory=dict)
     ports: tuple[str, ...] = ("http",)
     notes: Mapping[str, Any] = field(default_factory=dict)  # kept on the node, for whoever talks to the replica
-    queue: Mapping[str, Any] | None = None  # where it lists jobs that hold no connection: {path, lists}
+    queue: JobQueue | None = None
     keyed: bool = False  # the agent makes a key for it, and it may then be asked over the network
     facts: Mapping[str, Arg] = field(default_factory=dict)  # for its supervisor, once they are known
     takes_uuids: bool = True  # in CUDA_VISIBLE_DEVICES; otherwise it gets its GPUs by number
-
-
-@dataclass(frozen=True)
-class Exchange:
-    """A request to an engine, and a text that its answer must have. With no body it is a GET, repeated until then."""
-
-    path: str
-    body: Mapping[str, Any] | None
-    expected: str
 
 
 class Engine(ABC):
@@ -85,8 +75,12 @@ class Engine(ABC):
     abbreviates: ClassVar[bool] = False  # it takes the start of a flag for the flag
     installs_for_cpu: ClassVar[bool] = True
     spans_nodes: ClassVar[bool] = False
-    chats: ClassVar[bool] = True  # and serves adapters
+    api: ClassVar[EngineApi] = OPENAI
     hot_loads: ClassVar[bool] = False  # it loads adapters as it runs
+
+    @property
+    def serves_adapters(self) -> bool:
+        return "adapter_model" in self.api or "adapter_scales" in self.api
 
     @abstractmethod
     def recipe(self, placed: Placed) -> Recipe: ...
@@ -111,11 +105,7 @@ class Engine(ABC):
     def trial_exchanges(self, model: str) -> list[Exchange]:
         """What proves that the trial profile's replica works."""
 
-    def addressed(self, model: str, adapter: str | None, loaded: Mapping[str, str]) -> dict[str, Any]:
-        """The fields of a request that ask a replica with these adapters for one of them, or for none."""
-        return {"model": model}
-
-    def loading(self, model: str, adapters: Mapping[str, Adapter]) -> dict[str, Any]:
+    def loading(self, model: str, adapters: Mapping[str, Adapter]) -> dict[str, AdapterCalls]:
         """For one that `hot_loads`: by adapter, its files and the requests that load and unload it."""
         return {}
 

@@ -4,13 +4,15 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import ClassVar
 
 from llmgw.engines import trial
 from llmgw.engines.arguments import Objection
-from llmgw.engines.base import Arg, Engine, Exchange, Placed, Recipe, dependency, on_node, weights
+from llmgw.engines.base import Engine, Placed, Recipe, dependency, on_node, weights
 from llmgw.engines.cuda import Requirement
 from llmgw.model.codec import encode
 from llmgw.model.desired import Profile
+from llmgw.protocol.launch import Arg, EngineApi, Exchange, JobQueue
 
 REPOSITORY = "https://github.com/Comfy-Org/ComfyUI.git"
 # Its requirements leave torch open. This one is built for CUDA 12, and is of the default version's time.
@@ -33,7 +35,10 @@ _NEEDS_NO_WEIGHTS = {
 class ComfyUi(Engine):
     name = "comfyui"
     default_version = "0.3.64"
-    chats = False
+    api: ClassVar[EngineApi] = {
+        "routes": (),
+        "workflows": {"/v1/images/generations": "images", "/v1/meshes/generations": "meshes"},
+    }
     abbreviates = True
 
     def recipe(self, placed: Placed) -> Recipe:
@@ -57,7 +62,7 @@ class ComfyUi(Engine):
         for name in _FOLDERS:
             argv += [f"--{name}-directory", [dependency("scratch"), f"/{name}"]]
         argv += [] if placed.gpus else ["--cpu"]
-        queue = {"path": "/queue", "lists": ["queue_running", "queue_pending"]}
+        queue: JobQueue = {"path": "/queue", "lists": ["queue_running", "queue_pending"]}
         return Recipe([*argv, *profile.args], "/system_stats", queue=queue, notes={"workflow": encode(workflow)})
 
     def _checkout(self, placed: Placed) -> Arg:
@@ -99,7 +104,10 @@ class ComfyUi(Engine):
         return trial.torch_checks(self._python(placed), placed, ["torchvision", "torchaudio", *_UNLISTED])
 
     def trial_exchanges(self, model: str) -> list[Exchange]:
-        return [Exchange("/prompt", {"prompt": _NEEDS_NO_WEIGHTS}, "prompt_id"), Exchange("/history", None, ".png")]
+        return [
+            {"path": "/prompt", "body": {"prompt": _NEEDS_NO_WEIGHTS}, "expected": "prompt_id"},
+            {"path": "/history", "body": None, "expected": ".png"},
+        ]
 
 
 def _custom_nodes(profile: Profile) -> dict[str, Arg]:

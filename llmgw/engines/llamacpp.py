@@ -3,14 +3,16 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from math import ceil
-from typing import Any
+from typing import ClassVar
 
 from llmgw.engines import memory, trial
+from llmgw.engines.api import OPENAI
 from llmgw.engines.arguments import Objection, has_flag, number_of, value_of
-from llmgw.engines.base import Arg, Engine, Exchange, Placed, Recipe, adapter_files, dependency, on_node, weights
+from llmgw.engines.base import Engine, Placed, Recipe, adapter_files, dependency, on_node, weights
 from llmgw.engines.cuda import Requirement, runs_cuda_13
 from llmgw.model.desired import Conflict, EngineSettings, Node, Profile
 from llmgw.model.lock import Pin
+from llmgw.protocol.launch import Arg, EngineApi, Exchange
 
 # Left to itself it takes the model's longest context, or as much as fills the GPU.
 BOUNDED_CONTEXT_LENGTH = 4096
@@ -43,6 +45,7 @@ _OWN_FLAGS = {
 class LlamaCpp(Engine):
     name = "llamacpp"
     default_version = "9222"
+    api: ClassVar[EngineApi] = {**OPENAI, "adapter_scales": "lora"}
     own_variables = frozenset({"LLAMA_API_KEY", "LLAMA_ARG_API_PREFIX"})
 
     def recipe(self, placed: Placed) -> Recipe:
@@ -94,11 +97,6 @@ class LlamaCpp(Engine):
         yield from super().objections(profile)
         if (profile.max_concurrent or 0) > _MOST_SLOTS:
             yield "max_concurrent", f"llama.cpp works on at most {_MOST_SLOTS} requests at once"
-
-    def addressed(self, model: str, adapter: str | None, loaded: Mapping[str, str]) -> dict[str, Any]:
-        """Every scale is given, zeros too, or the prompt cache would leak an adapter into another's answers."""
-        scales = [{"id": id, "scale": int(name == adapter)} for id, name in enumerate(sorted(loaded))]
-        return {"model": model, "lora": scales} if scales else {"model": model}
 
     def requirement(self, version: str) -> Requirement:
         return Requirement(12.0, 5.0)

@@ -2,8 +2,9 @@
 
 from importlib.resources import files
 
-from llmgw.engines.base import Arg, Exchange, Placed, dependency
+from llmgw.engines.base import Placed, dependency
 from llmgw.model.desired import Profile
+from llmgw.protocol.launch import Arg, Exchange
 
 TINY_MODEL = "hf://HuggingFaceTB/SmolLM2-135M-Instruct"  # 270 MB, under the Apache licence
 TRIAL_MIB = 3000
@@ -20,7 +21,7 @@ def chat_exchanges(model: str) -> list[Exchange]:
     """Kernels that are wrong for a GPU may still run, so the answer must make sense."""
     question = {"role": "user", "content": "The capital of France is Paris. What is the capital of France?"}
     body = {"model": model, "messages": [question], "temperature": 0, "max_tokens": 24}
-    return [Exchange("/v1/chat/completions", body, "Paris")]
+    return [{"path": "/v1/chat/completions", "body": body, "expected": "Paris"}]
 
 
 def torch_checks(python: Arg, placed: Placed, modules: list[str]) -> dict[str, list[Arg]]:

@@ -12,6 +12,7 @@ from aiohttp.http_exceptions import HttpProcessingError
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from llmgw.engines import ENGINES
+from llmgw.engines.api import OPENAI, paths
 from llmgw.gateway import images
 from llmgw.gateway.auth import Auth, allows
 from llmgw.gateway.errors import ApiError
@@ -21,11 +22,10 @@ from llmgw.gateway.routing import ModelPool, Router
 from llmgw.model.desired import Desired
 from llmgw.model.gateway import Key, is_loopback
 from llmgw.model.text import did_you_mean
+from llmgw.protocol.launch import EngineApi
 
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 _CONVERSATIONS = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
-_PASSED = frozenset({*_CONVERSATIONS, "/v1/embeddings", "/v1/rerank"})
-_WORKFLOWS = {"/v1/images/generations": "images", "/v1/meshes/generations": "meshes"}
 _fields, _text = msgspec.json.Decoder(Fields).decode, msgspec.json.Decoder(str).decode
 
 log = logging.getLogger("llmgw")
@@ -39,17 +39,18 @@ class Api:
         self._router, self._auth = router, auth
         self._names: dict[str, str] = {}
         self._adapters: dict[str, set[str]] = {}
-        self._chats: dict[str, bool] = {}
+        self._apis: dict[str, list[EngineApi]] = {}  # by model, those of its profiles
+        self._paths = {path for engine in ENGINES.values() for path in paths(engine.api)}
         self._began = int(time.time())
 
     def configure(self, configs: Iterable[Desired]) -> None:
         """The later config wins. An earlier one is there for the models that still run by it."""
-        self._names, self._adapters, self._chats = {}, {}, {}
+        self._names, self._adapters, self._apis = {}, {}, {}
         for desired in configs:
             for model in desired.models:
                 self._names |= dict.fromkeys((model.name, *model.aliases), model.name)
                 self._adapters[model.name] = set(model.adapters)
-                self._chats[model.name] = any(ENGINES[profile.engine].chats for profile in model.profiles)
+                self._apis[model.name] = [ENGINES[profile.engine].api for profile in model.profiles]
             for job in desired.jobs:
                 if job.serve and job.model:
                     self._adapters[job.model].add(job.name)
@@ -57,7 +58,7 @@ class Api:
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         path, counters = request.path, None
         try:
-            if path in _PASSED or path in _WORKFLOWS:
+            if path in self._paths or path in self._router.paths:
                 counters = self.metrics.of("", "")
                 key = self._auth.admit(_token(request))
                 counters = self.metrics.of("", key.name)
@@ -131,18 +132,24 @@ class Api:
         counters: Counters,
     ) -> web.StreamResponse:
         path, router = request.path, self._router
-        chats = pool.routes[0].engine.chats if pool.routes else self._chats.get(pool.model, True)
-        if chats == (path in _WORKFLOWS):
-            routes = "/v1/chat/completions and the like" if chats else " and ".join(_WORKFLOWS)
-            raise ApiError(400, "not_supported", f"{pool.model} is asked at {routes}")
+        api = self._api_for(pool, path)
         pool.usage.begin()
         try:
-            if not chats:
-                return await images.generate(router, pool, body, _WORKFLOWS[path], counters)
+            if path in api["workflows"]:
+                return await images.generate(router, pool, body, api["workflows"][path], counters)
             by_conversation = router.settings.affinity and path in _CONVERSATIONS
             return await Relay(router, request, pool, adapter, counters).run(fields, len(body), by_conversation)
         finally:
             pool.usage.end()
+
+    def _api_for(self, pool: ModelPool, path: str) -> EngineApi:
+        """That of the model's running replicas, or else of its config. Raises if it does not have the path."""
+        apis = [pool.routes[0].api] if pool.routes else self._apis.get(pool.model, [OPENAI])
+        for api in apis:
+            if path in api["routes"] or path in api["workflows"]:
+                return api
+        where = f"{apis[0]['routes'][0]} and the like" if apis[0]["routes"] else " and ".join(apis[0]["workflows"])
+        raise ApiError(400, "not_supported", f"{pool.model} is asked at {where}")
 
     def _listed(self, key: Key) -> list[str]:
         """Adapters are listed once they answer, or while their model sleeps."""

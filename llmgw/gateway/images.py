@@ -62,7 +62,7 @@ async def generate(router: Router, pool: ModelPool, body: bytes, output: str, co
 
 
 def _run(route: Route, orders: list[Order], left: threading.Event) -> list[dict[str, Any]]:
-    engine = EngineClient(route.session, route.id, route.view["profile"], {})
+    engine = EngineClient(route.session, route.id, route.view["profile"], {}, route.api)
     return [
         {"b64_json": base64.b64encode(b"".join(content)).decode(), "filename": name}
         for order in orders

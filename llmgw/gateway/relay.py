@@ -7,6 +7,7 @@ from time import monotonic
 import msgspec
 from aiohttp import web
 
+from llmgw.engines.api import addressed
 from llmgw.gateway.errors import ApiError
 from llmgw.gateway.metrics import Counters
 from llmgw.gateway.routing import AVOIDED_FOR, Exhausted, ModelPool, Route, Router
@@ -65,8 +66,8 @@ class Relay:
 
     async def _through(self, route: Route, fields: Fields) -> web.StreamResponse:
         """Raises OSError only while the client has been sent nothing."""
-        addressed = route.engine.addressed(self._pool.model, self._adapter, route.adapters)
-        body, self._engines_name = _encode(fields | addressed), addressed["model"]
+        own = addressed(route.api, self._pool.model, self._adapter, route.adapters)
+        body, self._engines_name = _encode(fields | own), own["model"]
         head = b"POST %b HTTP/1.1\r\n%bContent-Length: %d\r\n\r\n" % (
             self._request.path.encode(),
             route.headers,

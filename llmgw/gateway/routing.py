@@ -7,13 +7,14 @@ from dataclasses import dataclass, field
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from llmgw.agent.wire import Json
 from llmgw.control.fleet.session import NodeSession
-from llmgw.engines import ENGINES
+from llmgw.engines import api_of
+from llmgw.engines.api import paths
 from llmgw.gateway.demand import Usage
 from llmgw.gateway.errors import ApiError
 from llmgw.gateway.upstream import Connection, ConnectionPool
 from llmgw.model.gateway import Gateway
+from llmgw.protocol.report import ReplicaView
 from llmgw.transport.link import Link
 
 if TYPE_CHECKING:
@@ -29,20 +30,20 @@ AVOIDED_FOR = 1.0
 class Route:
     id: str
     session: NodeSession
-    view: Json
+    view: ReplicaView
     connections: ConnectionPool
     in_flight: int = 0
     avoided_until: float = 0  # one that fails at once would always have the fewest in flight
     withdrawn: bool = False
 
     def __post_init__(self) -> None:
-        self.engine = ENGINES[self.view["engine"]]
-        key = f"Authorization: Bearer {self.view['key']}\r\n" if self.view.get("key") else ""
+        self.api = api_of(self.view)
+        key = f"Authorization: Bearer {self.view['key']}\r\n" if self.view["key"] else ""
         self.headers = f"Host: 127.0.0.1:{self.view['port']}\r\nContent-Type: application/json\r\n{key}".encode()
 
     @property
     def adapters(self) -> Mapping[str, str]:
-        return self.view.get("adapters") or {}
+        return self.view["adapters"]
 
 
 @dataclass(eq=False)
@@ -89,6 +90,7 @@ class Router:
     def __init__(self, settings: Gateway) -> None:
         self.settings = settings
         self.pools: dict[str, ModelPool] = {}
+        self.paths: set[str] = set()  # that any replica has served
         self.on_no_replica: Callable[[], None] = lambda: None
         self.on_holds: Callable[[Link, list[str]], None] = lambda *_: None
         self._nodes: dict[str, _Node] = {}
@@ -97,7 +99,7 @@ class Router:
     def pool(self, model: str) -> ModelPool:
         return self.pools.get(model) or self.pools.setdefault(model, ModelPool(model))
 
-    def receive(self, session: NodeSession, link: Link | None, views: list[Json]) -> None:
+    def receive(self, session: NodeSession, link: Link | None, views: list[ReplicaView]) -> None:
         """A node's ready replicas. With another link than before, or none, whatever went through the old one is cut."""
         node = self._nodes.get(session.name)
         if node and node.link is not link:
@@ -118,6 +120,7 @@ class Router:
             else:
                 node.routes[key] = Route(view["id"], session, view, ConnectionPool(node.connector(view)))
                 self.pool(view["model"]).routes.append(node.routes[key])
+                self.paths |= paths(node.routes[key].api)
             self.pool(view["model"]).refusal = None
             self.pool(view["model"]).wake()
         self._hold(node)
@@ -225,21 +228,21 @@ class Exhausted(Exception):
 class _Node:
     def __init__(self, session: NodeSession, link: Link) -> None:
         self.link, self.held = link, list[str]()
-        self.routes: dict[tuple[str, int], Route] = {}
+        self.routes: dict[tuple[str, int | None], Route] = {}
         self._node = session.node
         self._tunnel: Tunnel | None = None
 
-    def connector(self, view: Json) -> Callable[[Connection], Awaitable[None]]:
-        node = self._node
+    def connector(self, view: ReplicaView) -> Callable[[Connection], Awaitable[None]]:
+        node, port = self._node, view["ports"]["http"]
 
         async def connect(connection: Connection) -> None:
-            if node.local or view.get("key"):
+            if node.local or view["key"]:
                 host = "127.0.0.1" if node.local else node.address or self.link.address or node.host
                 async with asyncio.timeout(node.ssh.timeout):
-                    await asyncio.get_running_loop().create_connection(lambda: connection, host, view["port"])
+                    await asyncio.get_running_loop().create_connection(lambda: connection, host, port)
             else:
                 self._tunnel = self._tunnel or self.link.pipe.tunnel(node.ssh.timeout)  # type: ignore[attr-defined]
-                await self._tunnel.connect(view["port"], connection)
+                await self._tunnel.connect(port, connection)
 
         return connect
 

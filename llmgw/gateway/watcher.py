@@ -26,6 +26,7 @@ from llmgw.model.digest import revision
 from llmgw.model.errors import LlmgwError
 from llmgw.model.gateway import Demand
 from llmgw.model.snapshot import Snapshot
+from llmgw.protocol.agent import Agent
 from llmgw.store.revoked import remember_revoked
 from llmgw.transport.link import Link
 
@@ -76,7 +77,7 @@ class FleetWatcher:
         fleet = self.fleet
         while not self._holds.empty():
             holder, ids = self._holds.get()
-            holder.submit("hold", ids=ids, sequence=time.monotonic_ns())
+            holder.submit(Agent.hold, ids=ids, sequence=time.monotonic_ns())
         if self._reach is not fleet.desired:
             fleet.configure(self._reach)
         fleet.redial()

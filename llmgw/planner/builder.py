@@ -66,7 +66,7 @@ class PlanBuilder:
         request, profile, id = placement.request, placement.profile, self.name(placement)
         after += self.room_for(placement)
         workflow, failures = profile.workflow, request.replica_set.failures
-        serving = (ENGINES[profile.engine].chats and request.replica_set.serving) or _NO_ADAPTERS
+        serving = (ENGINES[profile.engine].serves_adapters and request.replica_set.serving) or _NO_ADAPTERS
         steps = tuple(
             self.add(
                 Start,

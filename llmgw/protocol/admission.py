@@ -6,6 +6,12 @@ the same start again and again while the agent kept refusing it.
 
 from __future__ import annotations
 
+from collections.abc import Callable, Collection
+
+from llmgw.protocol.errors import ErrorKind, Refusal
+from llmgw.protocol.launch import AnyLaunch
+from llmgw.protocol.report import GpuSurvey, GpuView
+
 IDLE_GPU_MIB = 1024  # a GPU counts as idle while other processes use no more than this, as a desktop session does
 
 
@@ -40,3 +46,40 @@ class Vram:
     def unbook(self, limit_mib: int | None) -> None:
         self.free += self.cost(limit_mib)
         self.bookings -= 1
+
+
+def admit(launch: AnyLaunch, running: Collection[AnyLaunch], read_gpus: Callable[[], GpuSurvey]) -> None:
+    """Raises unless the launch may start beside those that are running. The GPUs are read only if it needs one."""
+    run = launch["replica"].get("run")
+    if run and any(other["replica"].get("run", run) != run for other in running):
+        raise Refusal("another job trains on this node", ErrorKind.MOVED)
+    if not launch["cards"] or launch.get("prepare_only"):
+        return
+    survey = read_gpus()
+    present = {gpu["uuid"]: gpu for gpu in survey["gpus"]}
+    for uuid in launch["cards"]:
+        gpu = present.get(uuid)
+        if not gpu or gpu["error"]:
+            why = (gpu and gpu["error"]) or survey["driver_error"] or "it is gone"
+            raise Refusal(f"GPU {uuid} cannot be used: {why}")
+        booked = [_limit(other) for other in running if uuid in other["cards"] and not other.get("prepare_only")]
+        vram = Vram(gpu["memory_mib"], gpu["foreign_mib"], launch["reserve_mib"])
+        for limit in booked:
+            vram.book(limit)
+        if not vram.fits(_limit(launch)):
+            raise Refusal(f"GPU {gpu['index']} {_lack_of_room(gpu, vram, booked, _limit(launch))}")
+
+
+def _limit(launch: AnyLaunch) -> int | None:
+    return launch["replica"].get("share_mib")
+
+
+def _lack_of_room(gpu: GpuView, vram: Vram, booked: Collection[int | None], limit: int | None) -> str:
+    foreign = f"{gpu['foreign_mib']} MiB are used by {', '.join(gpu['foreign_processes']) or 'other processes'}"
+    if booked and not (limit and all(booked)):
+        return "is no longer free: a replica or a job is on it"
+    if not limit:
+        return f"is no longer free: {foreign}"
+    return f"has {max(vram.free, 0)} MiB free now, and {limit} are needed" + (
+        f"; {foreign}" if gpu["foreign_mib"] else ""
+    )

@@ -5,29 +5,38 @@ import time
 from collections.abc import Callable, Iterator
 from itertools import count
 from queue import Empty, SimpleQueue
-from typing import Any
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, cast
 
-from llmgw.agent.wire import MAX_FRAME_BYTES, Json, frame, unframe
 from llmgw.model.errors import LlmgwError
+from llmgw.protocol.agent import Agent, answer_check
+from llmgw.protocol.check import Malformed
 from llmgw.protocol.errors import ErrorKind, KindedError
+from llmgw.protocol.framing import MAX_FRAME_BYTES, Boot, Message, Request, frame, unframe
+from llmgw.protocol.report import Report
 from llmgw.transport import bundle
 from llmgw.transport.pipe import Pipe, Unreachable
+
+P = ParamSpec("P")
+R = TypeVar("R")
+T = TypeVar("T")
+Operation = Callable[Concatenate[Agent, P], R]  # a method of Agent
 
 
 class Refused(KindedError, LlmgwError):
     """The agent was reached, and said no."""
 
 
-class Call:
+class Call(Generic[R]):
     """A request on its way. Its time-out runs from when it was sent, so many calls can be awaited for one time-out."""
 
-    def __init__(self, link: "Link") -> None:
-        self._replies: SimpleQueue[Json] = SimpleQueue()
+    def __init__(self, link: "Link", operation: str) -> None:
         self.on_reply: Callable[[], None] = lambda: None
-        self._link, self._answered = link, False
+        self._replies: SimpleQueue[Message | None] = SimpleQueue()
+        self._link, self._operation, self._answered = link, operation, False
         self._due_at = time.monotonic() + link.timeout
 
-    def put(self, reply: Json) -> None:
+    def put(self, reply: Message | None) -> None:
+        """None says that the link has closed."""
         self._replies.put(reply)
         self._answered = True
         self.on_reply()
@@ -37,24 +46,35 @@ class Call:
         """Whether `result` would return, or raise, at once."""
         return self._answered or time.monotonic() >= self._due_at
 
-    def result(self) -> Any:
+    def result(self) -> R:
         try:
-            return self._checked(self._replies.get(timeout=max(0, self._due_at - time.monotonic())))["result"]
+            reply = self._next(max(0, self._due_at - time.monotonic()))
         except Empty:
             self._link.close(f"no answer within {self._link.timeout:g}s (ssh.timeout)")
             raise Unreachable(self._link.closed) from None
+        return cast(R, self._checked(reply.get("result")))
 
-    def chunks(self) -> Iterator[Any]:
+    def chunks(self: "Call[Iterator[T]]") -> Iterator[T]:
         """Has no time-out: it ends with the connection, which pings watch over."""
-        while "chunk" in (reply := self._checked(self._replies.get())):
-            yield reply["chunk"]
+        while "chunk" in (reply := self._next(None)):
+            yield cast(T, self._checked(reply["chunk"]))
 
-    def _checked(self, reply: Json) -> Json:
-        if "closed" in reply:
-            raise Unreachable(reply["closed"])
+    def _next(self, timeout: float | None) -> Message:
+        reply = self._replies.get(timeout=timeout)
+        if reply is None:
+            raise Unreachable(self._link.closed)
         if "failure" in reply:
             raise Refused(**reply["failure"])
         return reply
+
+    def _checked(self, answer: object) -> object:
+        """A node that answers with something else than it should is treated as unreachable."""
+        try:
+            answer_check(self._operation)(answer)
+        except Malformed as error:
+            self._link.close(why := f"its answer to `{self._operation}` is malformed: {error}")
+            raise Unreachable(why) from None
+        return answer
 
 
 class Link:
@@ -63,17 +83,17 @@ class Link:
         self.identity = ""  # the same for two links only if they lead to the same records on the same machine
         self.address: str | None = None  # its host as ssh resolves it
         self.closed = ""  # why
-        self.on_report: Callable[[Json], None] = lambda _: None
+        self.on_report: Callable[[Report], None] = lambda _: None
         self.on_close: Callable[[], None] = lambda: None
-        self._calls: dict[int, Call] = {}
+        self._calls: dict[int, Call[Any]] = {}
         self._ids = count(1)
         self._sending = threading.Lock()
-        self._messages = self._read()
+        self._lines = self._read_lines()
 
     def boot(self, workdir: str, cluster: str, node: str) -> None:
         try:
             self.pipe.send(bundle.greeting(workdir, cluster, node))
-            for message in self._messages:
+            for message in self._messages(Boot):
                 if message["boot"] == "send":
                     self.pipe.send(bundle.archive())
                 elif message["boot"] == "refused":
@@ -82,54 +102,59 @@ class Link:
                     self.identity = message["identity"]
                     threading.Thread(target=self._dispatch, daemon=True).start()
                     return
-        except OSError:
+        except (OSError, ValueError):
             pass
         raise Unreachable(
             f"the agent did not start: {self.pipe.stderr_tail() or 'the connection closed'}", ErrorKind.PYTHON
         )
 
-    def submit(self, op: str, **args: Any) -> Call:
-        call, id = Call(self), next(self._ids)
+    def submit(self, op: Operation[P, R], /, *_: P.args, **args: P.kwargs) -> Call[R]:
+        call, id = Call[R](self, op.__name__), next(self._ids)
         self._calls[id] = call
         try:
             with self._sending:
-                self.pipe.send(frame({"id": id, "op": op, "args": args}))
+                self.pipe.send(frame(Request(id=id, op=op.__name__, args=args)))
         except OSError:
             self.close("the connection was lost")
         if self.closed:
-            call.put({"closed": self.closed})
+            call.put(None)
         return call
 
-    def call(self, op: str, **args: Any) -> Any:
-        return self.submit(op, **args).result()
+    def call(self, op: Operation[P, R], /, *_: P.args, **args: P.kwargs) -> R:
+        return self.submit(op, *_, **args).result()
 
     def close(self, why: str = "the connection was closed") -> None:
         if not self.closed:
             self.closed = why
             self.pipe.close()
             for call in list(self._calls.values()):
-                call.put({"closed": why})
+                call.put(None)
             self.on_close()
 
-    def _read(self) -> Iterator[Json]:
+    def _messages(self, kind: type[T]) -> Iterator[T]:
+        return filter(None, (unframe(line, kind) for line in self._lines))
+
+    def _read_lines(self) -> Iterator[bytes]:
         pending = bytearray()
         while data := self.pipe.receive():
             pending += data
             if b"\n" in data:
                 *lines, pending = pending.split(b"\n")
-                yield from filter(None, (unframe(bytes(line)) for line in lines))
+                yield from map(bytes, lines)
             if len(pending) > MAX_FRAME_BYTES:
                 raise ValueError("a frame is past the limit of size")
 
     def _dispatch(self) -> None:
         why = "the connection was lost"
         try:
-            for message in self._messages:
+            for message in self._messages(Message):
                 if "report" in message:
                     self.on_report(message["report"])
-                elif call := (self._calls.get if "chunk" in message else self._calls.pop)(message["id"], None):
+                elif call := (self._calls.get if "chunk" in message else self._calls.pop)(message.get("id", 0), None):
                     call.put(message)
             why += f": {words}" if not self.closed and (words := self.pipe.stderr_tail()) else ""
+        except Malformed as error:
+            why = f"its agent sent a malformed message: {error}"
         except (OSError, ValueError) as error:
             why += f": {error}"
         finally:

@@ -4,7 +4,7 @@ import time
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from llmgw.agent.cluster_state import newer
+from llmgw.protocol.cluster_state import newer
 from tests.support.live import ENGINE
 
 entries = st.dictionaries(

@@ -52,8 +52,8 @@ def test_two_replicas_share_a_gpu_and_a_third_that_does_not_fit_waits(one):
 
 def test_a_job_that_takes_more_than_its_vram_limit_is_stopped(one):
     with stranger(one.gpu) as known:
-        [gpu] = [gpu for gpu in hardware.read_gpus({known.pid})["gpus"] if gpu["uuid"] == one.gpu["uuid"]]
-    if not gpu["own_mib"]:
+        own_mib = sum(mib for _, mib in hardware.held_by({known.pid}))
+    if not own_mib:
         pytest.skip("the driver does not say which process holds what, as in a container or under WSL")
     one.runtime(command=[PYTHON, "-c", HOLD + "import time; time.sleep(60)"])
     one.job(runtime="r", gpu_memory_mib=HELD_MIB // 2)

@@ -1,38 +1,55 @@
-"""Nodes in memory. The lease's rules and the record's merge are the agent's own code."""
+"""Nodes in memory. The lease, the admission rule and the merge of the cluster state are the agent's own code."""
 
-import copy
 import time
+from dataclasses import asdict
 from itertools import count
 from unittest.mock import patch
 
-from llmgw.agent import cluster_state
 from llmgw.agent.lease import Lease
-from llmgw.agent.slurm import orders
-from llmgw.model.codec import encode
+from llmgw.agent.slurm import lending
+from llmgw.protocol.admission import admit
+from llmgw.protocol.agent import arguments_check
+from llmgw.protocol.cluster_state import newer
 from llmgw.protocol.errors import ErrorKind, Refusal
+from llmgw.protocol.report import NO_REPORT
 from llmgw.transport.link import Call
 from llmgw.transport.pipe import Unreachable
 from tests.simulation.slurm import Slurmd
 
-ORDERS = ("start", "stop", "forget", "drain", "slurm", "release", "load")
+CHANGES = ("start", "start_job", "stop", "forget", "drain", "release", "load")
+CHANGES += ("slurm_offer", "slurm_lend", "slurm_reclaim", "slurm_requeue")
+NEW_VIEW = {
+    **dict.fromkeys(
+        ["model", "share_mib", "cause", "progress", "pid", "port", "key", "engine", "api", "refused", "training"]
+    ),
+    **dict.fromkeys(["restored", "gated", "loading"], False),
+    "state": "starting",
+    "message": "",
+    "tail": (),
+    "ports": {"dist": 1},
+    "ranks": {},
+    "rank": 0,
+    "role": "trainer",
+}
 LIVE = ("starting", "ready", "draining", "waiting", "running")
 
 
 class Node:
     def __init__(self, world, seen):
         self.world, self.name, self.seen = world, seen.name, seen
-        self.gpus = [encode(gpu) for gpu in seen.gpus]
+        self.survey = {"gpus": [asdict(gpu) for gpu in seen.gpus], "cuda": None, "driver_error": None}
         self.up, self.replicas, self.links = True, {}, []
         self.lease, self.entries, self.stamp, self.draining_since = {"epoch": 0}, {}, None, None
-        self.shelf = set()
+        self.artifacts = set()
         self.slurm = Slurmd(self) if world.has_slurm else None
 
     def live(self):
         return [r for r in self.replicas.values() if r["state"] in LIVE and not r["prepare_only"]]
 
-    def overbooked(self, *more):
+    def overbooked(self):
+        """Written apart from the admission rule, which it checks."""
         for gpu in self.seen.gpus:
-            shares = [replica["share_mib"] for replica in (*self.live(), *more) if gpu.index in replica["gpus"]]
+            shares = [replica["share_mib"] for replica in self.live() if gpu.index in replica["gpus"]]
             if (None in shares and len(shares) > 1) or sum(filter(None, shares)) + gpu.foreign_mib > gpu.memory_mib:
                 return True
         return False
@@ -56,7 +73,7 @@ class Node:
 
     def _stopped(self, id):
         if self.replicas[id].get("standby"):
-            self.shelf |= {self.replicas[id]["launch"].get("checkpoint")} - {None}
+            self.artifacts |= {self.replicas[id]["launch"].get("checkpoint")} - {None}
             self.become(self.replicas[id], "stopped")
         else:
             del self.replicas[id]
@@ -70,7 +87,7 @@ class Node:
             trainer.update(state="waiting" if held else "running", due=0 if held else self.world.soon() + 20)
         elif state == "running":
             self.become(trainer, "done")
-            self.shelf |= {launch["output"]} - {None}
+            self.artifacts |= {launch["output"]} - {None}
 
     def tick(self):
         if self.slurm:
@@ -108,7 +125,7 @@ class _Lease(Lease):
 
 
 class Link:
-    """A connection and the agent at its end. Orders and their replies each take a random time, or are lost."""
+    """A connection and the agent at its end. Changes and their replies take a random time, or are lost."""
 
     timeout, address = 15, None
 
@@ -129,18 +146,20 @@ class Link:
             if not self.cut or not self.node.up:  # else the agent does not learn of it
                 self.node.links.remove(self)
             for call in self._calls:
-                call.put({"closed": why})
+                call.put(None)
             self.on_close()
 
     def call(self, op, **args):
         return self.submit(op, **args).result()
 
     def submit(self, op, **args):
-        call = Call(self)
+        op = op.__name__
+        arguments_check(op)(args)
+        call = Call(self, op)
         self._calls = [other for other in self._calls if not other._answered] + [call]
         if self.closed:
-            call.put({"closed": self.closed})
-        elif op in ORDERS:
+            call.put(None)
+        elif op in CHANGES:
             self._flight.append((call, lambda: self._answer(op, args), None))
         elif not self.cut:
             self._deliver(call, self._answer(op, args))
@@ -155,7 +174,7 @@ class Link:
             call.put(reply)
 
     def tick(self):
-        """An order may still arrive after its sender has given up on it, for as long as the agent lives."""
+        """A request may still arrive after its sender has given up on it, for as long as the agent lives."""
         if self.cut:
             return
         if self._flight and self.world.chance(0.8):
@@ -173,28 +192,37 @@ class Link:
 
     def _answer(self, op, args):
         try:
-            if op in ORDERS:
+            if op in CHANGES:
                 self.lease.check()
-                self.world.ordered(self, op, args)
+                self.world.changed(self, op, args)
             result = getattr(self, f"op_{op}")(**args)
-            return {"result": self.op_report() if op in (*ORDERS, "take_lease") else result}
+            return {"result": self.op_report() if op in (*CHANGES, "take_lease") else result}
         except Refusal as refusal:
-            return {"refusal": str(refusal), "code": refusal.code}
+            return {"failure": refusal.failure()}
 
     def _state(self):
         node = self.node
-        states = [(id, r["state"], r.get("adapters")) for id, r in node.replicas.items()], len(node.shelf)
+        states = [(id, r["state"], r.get("adapters")) for id, r in node.replicas.items()], len(node.artifacts)
         return states, self.lease.view(), node.stamp, node.draining_since, node.slurm and node.slurm.report()
 
-    def op_report(self, weights=None, slurm=None, patience=None):
+    def op_report(self, weights=None, slurm=None, timeout=None):
         node = self.node
-        facts = {"cpus": 8, "memory_mib": 1000, "arch": "x86_64", "gpus": node.gpus, "weights": []}
-        state = {"draining_since": node.draining_since, "lease": self.lease.view(), "record": node.stamp}
-        state["slurm"] = node.slurm and node.slurm.report()
-        views = {"shelf": sorted(node.shelf), "replicas": [], "trainers": []}
-        for one in node.replicas.values():
-            views["trainers" if "job" in one else "replicas"].append({**one, "launch": None})
-        return {**facts, **state, **views, "sequence": next(self._sequence), "now": time.time()}
+        return {
+            **NO_REPORT,
+            **node.survey,
+            "cpus": 8,
+            "memory_mib": 1000,
+            "arch": "x86_64",
+            "replicas": [{**one, "launch": None} for one in node.replicas.values() if "job" not in one],
+            "trainers": [{**one, "launch": None} for one in node.replicas.values() if "job" in one],
+            "artifacts": sorted(node.artifacts),
+            "draining_since": node.draining_since,
+            "slurm": node.slurm and node.slurm.report(),
+            "lease": self.lease.view(),
+            "state_stamp": node.stamp,
+            "sequence": next(self._sequence),
+            "now": time.time(),
+        }
 
     def op_watch(self):
         pass
@@ -212,58 +240,45 @@ class Link:
     def op_release_lease(self):
         self.lease.release()
 
-    def op_read_record(self):
+    def op_read_state(self):
         return {"entries": dict(self.node.entries), "stamp": self.node.stamp}
 
-    def op_merge_record(self, entries, now):
+    def op_merge_state(self, entries, now):
         before = self.node.stamp
-        if news := cluster_state.newer(entries, self.node.entries):
+        if news := newer(entries, self.node.entries):
             self.node.entries, self.node.stamp = self.node.entries | news, str(next(self.world.stamps))
-        return [before, self.node.stamp]
+        return {"before": before, "after": self.node.stamp}
 
-    def op_discard_record(self, stamp):
+    def op_discard_state(self, stamp):
         if stamp == self.node.stamp:
             self.node.entries, self.node.stamp = {}, None
 
     def op_launch(self, id):
         if id not in self.node.replicas:
             raise Refusal(f"there is no replica {id}")
-        return copy.copy(self.node.replicas[id]["launch"])
+        return {**self.node.replicas[id]["launch"], "ports": {}, "mark": "", "started_at": 0}
 
     def op_start(self, launch, secrets):
         node, replica, preparing = self.node, launch["replica"], launch.get("prepare_only")
         if node.slurm:
-            orders.admit(node.slurm)
+            lending.require_free(node.slurm)
         existing = node.replicas.get(replica["id"], {"state": "absent"})
-        if "job" in replica and any(other.get("run", replica["run"]) != replica["run"] for other in node.live()):
-            raise Refusal("another job trains on this node", ErrorKind.MOVED)
         if existing["state"] == "draining":
             raise Refusal("it is still stopping")
         if existing["state"] in LIVE and (preparing or not existing["prepare_only"]):
             return
-        if not preparing and node.overbooked(replica):
-            self.world.tally["start", "refused for room"] += 1
-            raise Refusal("the GPU is no longer free")
+        try:
+            admit(launch, [other["launch"] for other in node.live()], lambda: node.survey)
+        except Refusal as refusal:
+            self.world.tally["start", "refused for room"] += refusal.kind is ErrorKind.REFUSED
+            raise
         times = {"since": time.time(), "started_at": time.time(), "ready_at": None, "due": self.world.soon()}
-        blank = {
-            "state": "starting",
-            "message": "",
-            "cause": None,
-            "progress": None,
-            "tail": None,
-            "ports": {"dist": 1},
-        }
-        node.replicas[replica["id"]] = {
-            "share_mib": None,
-            "model": None,
-            **replica,
-            **times,
-            **blank,
-            "prepare_only": preparing,
-            "launch": launch,
-        }
+        own = {"prepare_only": bool(preparing), "launch": launch}
+        node.replicas[replica["id"]] = {**NEW_VIEW, **replica, **times, **own}
 
-    def op_stop(self, id, grace, standby=False):
+    op_start_job = op_start
+
+    def op_stop(self, id, grace, standby):
         replica = self.node.replicas.get(id)
         if replica and replica["state"] not in ("draining", "done"):
             self.node.become(replica, "draining", stopper=self)
@@ -273,7 +288,7 @@ class Link:
         for id in ids:
             if self.node.replicas.get(id, {}).get("state") in ("failed", "stopped", "done"):
                 del self.node.replicas[id]
-        self.node.shelf -= set(ids)
+        self.node.artifacts -= set(ids)
 
     def op_release(self, id):
         self.op_launch(id)
@@ -281,21 +296,37 @@ class Link:
 
     def op_load(self, id, adapters):
         self.op_launch(id)
-        assert {adapter["id"] for adapter in adapters.values()} <= self.node.shelf
+        assert {adapter["id"] for adapter in adapters.values()} <= self.node.artifacts
         self.node.replicas[id]["adapters"] = {name: adapter["id"] for name, adapter in adapters.items()}
 
-    def op_shelf(self, method, item, manifest=None):
-        """Items have no files."""
-        if method == "manifest" and item not in self.node.shelf:
+    def op_artifact_manifest(self, item):
+        """Artifacts have no files."""
+        if item not in self.node.artifacts:
             raise Refusal(f"{item} is not here")
-        self.node.shelf |= {item} if method == "finish" else set()
         return {}
 
-    def op_slurm(self, action, forget=False, **terms):
-        slurm = self.node.slurm
-        with patch.object(orders.claims, "anything_runs", self.node.live):
-            getattr(orders, action)(slurm, **terms)
-        slurm.look()
+    def op_artifact_begin(self, item, manifest):
+        return {}
+
+    def op_artifact_finish(self, item):
+        self.node.artifacts.add(item)
+
+    def op_slurm_offer(self):
+        self._change_slurm(lending.offer)
+
+    def op_slurm_lend(self, **terms):
+        self._change_slurm(lending.lend, **terms | {"forget": False})
+
+    def op_slurm_reclaim(self, **terms):
+        self._change_slurm(lending.reclaim, **terms)
+
+    def op_slurm_requeue(self):
+        self._change_slurm(lending.requeue)
+
+    def _change_slurm(self, change, **terms):
+        with patch.object(lending.claims, "anything_runs", self.node.live):
+            change(self.node.slurm, **terms)
+        self.node.slurm.look()
 
     def op_drain(self, on):
         self.node.draining_since = (self.node.draining_since or time.time()) if on else None

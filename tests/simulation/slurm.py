@@ -1,4 +1,4 @@
-"""A site's Slurm in memory, as one node's lookout and client. The orders given to it are the agent's own code."""
+"""A site's Slurm in memory, as one node's watcher and client. The code that lends and reclaims is the agent's own."""
 
 import time
 
@@ -37,7 +37,10 @@ class Slurmd:
     def look(self):
         try:
             pending = self._world.pending
-            self._answer = {**self.node(self.name), "queue": {"jobs": pending, "starved": pending, "widest": 1}}
+            self._answer = {
+                **self.node(self.name),
+                "queue": {"jobs": pending, "starved": pending, "widest": 1, "busy": []},
+            }
         except Refusal as refusal:
             self._answer = {"jobs": len(self.running) or None, "error": str(refusal)}
         return SlurmNodeState(*map(self._answer.get, ("state", "reason", "jobs")))

@@ -283,7 +283,7 @@ class World:
                     return False
                 continue
             replicas = [r for node in self.nodes.values() for r in node.live() if r["model"] == job.model]
-            if sum(job.run in node.shelf for node in self.nodes.values()) < min(2, len(self.nodes)):
+            if sum(job.run in node.artifacts for node in self.nodes.values()) < min(2, len(self.nodes)):
                 return False
             rolls = any(name == job.model for name, _ in waits)
             if job.serve and not rolls and any(replica["adapters"].get(job.name) != job.run for replica in replicas):
@@ -302,13 +302,13 @@ class World:
         # What it has read of the record is what the nodes had when they last told it of a change.
         for session in controller.loop.fleet.reachable():
             node = self.nodes[session.name]
-            recorded = node.entries.get("attempted") if session.report["record"] == node.stamp else None
+            recorded = node.entries.get("attempted") if session.report["state_stamp"] == node.stamp else None
             if recorded and controller.git_down:
                 assert number(controller.desired.commit.sha) >= number(recorded["value"]["revision"]), (
                     f"rule 6: went back for {step}"
                 )
 
-    def ordered(self, link, op, args):
+    def changed(self, link, op, args):
         node, lease = link.node, link.controller.loop.lease
         epoch = node.lease["epoch"]
         assert epoch >= self.epochs.get(node.name, 0), "rule 6: an older epoch wrote"

@@ -4,6 +4,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from tests.support.launches import replica_launch
 from tests.support.tools import eventually
 
 
@@ -112,7 +113,8 @@ def test_a_lent_node_refuses_a_start_whoever_orders_it(slurm):
         "import sys; from pathlib import Path; from llmgw.config.load import load\n"
         "from llmgw.control.fleet.connections import Fleet; from llmgw.control.fleet.lease import Lease\n"
         "fleet = Fleet(load(Path(sys.argv[-1]))); fleet.connect(); Lease(fleet, 'test').take()\n"
-        "try: fleet.sessions['a'].link.call('start', launch={}, secrets={})\n"
+        "from llmgw.protocol.agent import Agent\n"
+        f"try: fleet.sessions['a'].link.call(Agent.start, launch={replica_launch()}, secrets={{}})\n"
         "except Exception as error: print(error)"
     )
     slurm.command = [slurm.command[0], "-c", script]

@@ -18,7 +18,7 @@ def errors(live):
     """Why each node is unreachable; empty for one that is not."""
     with Fleet(load(live.write())) as fleet:
         fleet.connect()
-        return [session.error for session in fleet.sessions.values()]
+        return ["" if session.reachable else str(session.error) for session in fleet.sessions.values()]
 
 
 def test_the_agent_is_sent_once_and_cached_by_digest(live, sshd):
@@ -37,7 +37,7 @@ def test_a_wrong_host_key_is_refused_with_the_command_that_mends_it(live, sshd, 
     assert errors(live) == [""]
 
 
-def test_hashed_and_wildgpu_entries_count_and_other_hosts_markers_do_no_harm(live, sshd):
+def test_hashed_and_wildcard_entries_count_and_other_hosts_markers_do_no_harm(live, sshd):
     other = make_key(sshd.folder / "other")
     subprocess.run(["ssh-keygen", "-H", "-f", sshd.known_hosts], check=True, capture_output=True)
     assert errors(live.node(via=sshd)) == [""]

@@ -15,7 +15,7 @@ from typing import Callable
 
 from llmgw.agent import records
 from llmgw.agent.home import short_hash
-from llmgw.agent.wire import Json
+from llmgw.agent.records import Json
 from llmgw.protocol.errors import ErrorKind, Refusal
 
 MANIFEST = ".llmgw.json"

@@ -11,7 +11,7 @@ from typing import Any
 from llmgw.agent import nvml
 from llmgw.agent.prepare import cache, pypi
 from llmgw.agent.prepare.context import Context
-from llmgw.agent.wire import Json
+from llmgw.agent.records import Json
 from llmgw.protocol.errors import ErrorKind, Refusal
 
 # The last release that runs on Python 3.9.

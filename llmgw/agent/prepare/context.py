@@ -1,4 +1,4 @@
-"""What every need works with."""
+"""What the code for any kind of dependency works with."""
 
 from __future__ import annotations
 
@@ -10,15 +10,16 @@ from pathlib import Path
 from typing import Any, Callable
 
 from llmgw.agent.account import Account
+from llmgw.agent.folder import Folder
+from llmgw.agent.messages import PreparerMessage
 from llmgw.agent.prepare import cache, eviction
-from llmgw.agent.replica import Folder
-from llmgw.agent.wire import Json
 from llmgw.protocol.errors import ErrorKind, Refusal
+from llmgw.protocol.launch import Arg
 
 
 class Context:
     def __init__(
-        self, folder: Folder, resolvers: Mapping[str, Callable[..., object]], tell: Callable[[Json], None]
+        self, folder: Folder, resolvers: Mapping[str, Callable[..., object]], tell: Callable[[PreparerMessage], None]
     ) -> None:
         self.folder, self.launch = folder, folder.require()
         self.account = Account(self.launch["run_as"], folder.home.workdir)
@@ -28,7 +29,7 @@ class Context:
         self._resolvers, self._tell = resolvers, tell
         self._told_at = 0.0
 
-    def resolve(self, word: Any) -> str:
+    def resolve(self, word: Arg) -> str:
         """A word of a launch is text, a list of words to join, or `{"need": kind, ...}`. Text is never interpreted."""
         if isinstance(word, str):
             return word

@@ -13,10 +13,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from llmgw.agent import records
+from llmgw.agent.folder import Folder
 from llmgw.agent.home import machine_name, short_hash
 from llmgw.agent.prepare.cache import MANIFEST, lock_of
-from llmgw.agent.replica import Folder
-from llmgw.agent.wire import Json
+from llmgw.protocol.launch import WeightsSettings
 
 _USERS = ".users"
 # Anything else may be mounted by other machines too, whose replicas this one cannot see.
@@ -34,7 +34,7 @@ def note_use(entry: Path, folder: Folder) -> None:
             )
 
 
-def evict(weights: Path, settings: Json, incoming: int = 0) -> list[str]:
+def evict(weights: Path, settings: WeightsSettings, incoming: int = 0) -> list[str]:
     """Deletes what nothing uses, the longest unused first, until there is room for `incoming` bytes."""
     if settings.get("shared") or not weights.is_dir() or not _on_own_disk(weights):
         return []

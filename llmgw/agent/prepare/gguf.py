@@ -10,7 +10,7 @@ from typing import Any, Callable
 from llmgw.agent import procs
 from llmgw.agent.prepare import cache, eviction, gguf_header
 from llmgw.agent.prepare.context import Context
-from llmgw.agent.wire import Json
+from llmgw.agent.records import Json
 from llmgw.protocol.errors import ErrorKind, Refusal
 
 _POOLS_LAST_TOKEN = 3  # in a GGUF file's pooling_type

@@ -9,7 +9,7 @@ from typing import Any
 
 from llmgw.agent.prepare import cache
 from llmgw.agent.prepare.context import Context
-from llmgw.agent.wire import Json
+from llmgw.agent.records import Json
 from llmgw.protocol.errors import ErrorKind
 
 

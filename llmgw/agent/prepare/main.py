@@ -7,12 +7,14 @@ import os
 import sys
 from pathlib import Path
 
+from llmgw.agent.folder import Folder
 from llmgw.agent.home import Home
+from llmgw.agent.messages import PreparerMessage
 from llmgw.agent.prepare.context import Context
 from llmgw.agent.prepare.dependencies import RESOLVERS
-from llmgw.agent.replica import Folder
-from llmgw.agent.wire import Json, frame
 from llmgw.protocol.errors import ErrorKind, Refusal
+from llmgw.protocol.framing import frame
+from llmgw.protocol.launch import Command
 
 
 def main(home: str, id: str, only: str = "", name: str = "") -> None:
@@ -20,35 +22,33 @@ def main(home: str, id: str, only: str = "", name: str = "") -> None:
     output = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
 
-    def tell(message: Json) -> None:
+    def tell(message: PreparerMessage) -> None:
         sys.stdout.flush()
         output.write(frame(message))
         output.flush()
 
     context = Context(Folder(Home(Path(home)), id), RESOLVERS, tell)
     try:
-        command = context.launch["command"]
-        if only == "adapter":
-            command = {"argv": [context.folder.read("load")["adapters"][name]["files"]]}
-        elif only == "check":
-            command = {"argv": context.launch["trial"]["checks"][name], "env": command["env"]}
+        command = _command(context.folder, only, name)
         argv = [context.resolve(word) for word in command["argv"]]
-        env, facts = (
-            {key: context.resolve(w) for key, w in command.get(part, {}).items()} for part in ("env", "facts")
-        )
+        env = {key: context.resolve(word) for key, word in command["env"].items()}
+        facts = {key: context.resolve(word) for key, word in command.get("facts", {}).items()}
         tell({"command": {"argv": argv, "env": env, "facts": facts}})
     except Refusal as refusal:
         tell({"failure": refusal.failure()})
     except OSError as error:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-        tell(
-            {
-                "failure": Refusal(
-                    f"{context.doing}: {error}", ErrorKind.DOWNLOAD if full else ErrorKind.ENGINE
-                ).failure()
-            }
-        )
+        kind = ErrorKind.DOWNLOAD if error.errno in (errno.ENOSPC, errno.EDQUOT) else ErrorKind.ENGINE
+        tell({"failure": Refusal(f"{context.doing}: {error}", kind).failure()})
     except Exception as error:
         sys.excepthook(type(error), error, error.__traceback__)
         tell({"failure": Refusal(f"{context.doing}: {error!r}", ErrorKind.ENGINE).failure()})
     os._exit(0)  # rattler's threads can crash an orderly shutdown
+
+
+def _command(folder: Folder, only: str, name: str) -> Command:
+    if only == "adapter" and (request := folder.load_request()):
+        return {"argv": [request["adapters"][name]["files"]], "env": {}}
+    command = folder.require()["command"]
+    if only == "check" and (trial := folder.require_replica().get("trial")):
+        return {"argv": trial["checks"][name], "env": command["env"]}
+    return command

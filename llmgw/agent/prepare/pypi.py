@@ -14,7 +14,7 @@ from urllib.parse import urljoin
 from llmgw.agent.prepare import cache
 from llmgw.agent.prepare.context import Context
 from llmgw.agent.prepare.download import download, get, shown
-from llmgw.agent.wire import Json
+from llmgw.agent.records import Json
 from llmgw.protocol.errors import ErrorKind, Refusal
 
 

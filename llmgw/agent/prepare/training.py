@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from llmgw.agent import records
-from llmgw.agent.adapters import rank_of
 from llmgw.agent.artifacts import MANIFEST, ArtifactStore
 from llmgw.agent.prepare import cache, gguf
 from llmgw.agent.prepare.context import Context
-from llmgw.agent.wire import Json
+from llmgw.agent.records import Json
+from llmgw.agent.supervisor.adapters import rank_of
 from llmgw.protocol.errors import ErrorKind, Refusal
 
 _SIOCGIFADDR = 0x8915

@@ -10,7 +10,7 @@ from llmgw.agent.prepare import cache, eviction
 from llmgw.agent.prepare.context import Context
 from llmgw.agent.prepare.download import Denied, download, have
 from llmgw.agent.prepare.hub import Hub, choose
-from llmgw.agent.wire import Json
+from llmgw.agent.records import Json
 from llmgw.protocol.errors import ErrorKind, Refusal
 
 

@@ -6,9 +6,8 @@ import os
 import re
 import subprocess
 
-from llmgw.agent.wire import Json
 from llmgw.protocol.errors import ErrorKind, Refusal
-from llmgw.protocol.slurm import DRAIN_REASON
+from llmgw.protocol.slurm import DRAIN_REASON, QueueView, SlurmReport
 
 TIMEOUT = 4.0  # with the controller down they would try for longer than a controller waits for a report
 _HOLDING = "RUNNING,COMPLETING,CONFIGURING,SUSPENDED,STOPPED"
@@ -57,7 +56,7 @@ class Client:
                 )
                 raise Refusal(f"{needs} ({second})") from None
 
-    def node(self, name: str) -> Json:
+    def node(self, name: str) -> SlurmReport:
         """The jobs are asked for last, so that one which started before a drain is not missed."""
         shown = self.ask("scontrol", "show", "node", name)
         state = re.search(r"^\s+State=(\S+)", shown, re.MULTILINE)
@@ -66,8 +65,8 @@ class Client:
             raise Refusal(f"scontrol shows no state for {name}")
         ends = list(self.jobs(name).values())
         limited = ends and all(end.isdigit() for end in ends)
-        jobs = {"jobs": len(ends), "jobs_end": max(map(int, ends)) if limited else None}
-        return {"state": state[1], "reason": reason and reason[1], **jobs}
+        jobs_end = max(map(int, ends)) if limited else None
+        return {"state": state[1], "reason": reason[1] if reason else None, "jobs": len(ends), "jobs_end": jobs_end}
 
     def jobs(self, nodes: str) -> dict[str, str]:
         """Each job that holds one of the nodes, with the end of its time limit."""
@@ -75,7 +74,7 @@ class Client:
         rows = (line.split() for line in listed.splitlines())
         return {row[0]: "" if row[1] == "UNLIMITED" else row[2] for row in rows if len(row) == 3}
 
-    def queue(self) -> Json:
+    def queue(self) -> QueueView:
         rows = [line.split(" ", 2) for line in self.ask("squeue", "--all", "--noheader", "-o", "%t %D %r").splitlines()]
         widths = [int(row[1]) for row in rows if row[0] == "PD" and _STARVED.match(row[-1]) and row[1].isdigit()]
         states = self.ask("sinfo", "--all", "--noheader", "--Node", "-o", "%N %T") if rows else ""

@@ -9,9 +9,11 @@ from typing import Callable
 
 from llmgw.agent import logs, procs, records
 from llmgw.agent.home import Home
+from llmgw.agent.messages import SetupMessage
 from llmgw.agent.slurm import machine
-from llmgw.agent.wire import Json, frame, unframe
 from llmgw.protocol.errors import ErrorKind, Refusal
+from llmgw.protocol.framing import frame, unframe
+from llmgw.protocol.slurm import SlurmReport, SlurmSetupRequest
 
 NEEDS_ROOT = '"managed: true" needs the SSH user to be root, or to have passwordless sudo'
 
@@ -20,7 +22,7 @@ def _as_root(*argv: str) -> list[str]:
     return [*(["sudo", "-n"] if os.geteuid() else []), *argv]
 
 
-def begin(home: Home, order: Json, ended: Callable[[], object]) -> None:
+def begin(home: Home, request: SlurmSetupRequest, ended: Callable[[], object]) -> None:
     if "doing" in status(home):
         raise Refusal("Slurm is being set up here already", ErrorKind.MOVED)
     python, *words = procs.own_program("slurm-setup")
@@ -34,25 +36,25 @@ def begin(home: Home, order: Json, ended: Callable[[], object]) -> None:
                 start_new_session=True,
             )
         except FileNotFoundError:
-            records.write(home.records / "slurm-setup.json", {"digest": order["digest"]})
+            records.write(home.records / "slurm-setup.json", {"digest": request["digest"]})
             output.write(b"sudo: it is not installed\n")
             return
-    records.write(home.records / "slurm-setup.json", {"digest": order["digest"], "process": procs.find(child.pid)})
+    records.write(home.records / "slurm-setup.json", {"digest": request["digest"], "process": procs.find(child.pid)})
 
     def attend() -> None:
-        child.communicate(frame({**order, "cluster": home.cluster}))
+        child.communicate(frame(request))
         ended()
 
     threading.Thread(target=attend, daemon=True).start()
 
 
-def status(home: Home) -> Json:
+def status(home: Home) -> SlurmReport:
     """What the latest run is `doing`, or how it `failed`."""
     run, log = records.read(home.records / "slurm-setup.json"), home.records / "slurm-setup.log"
     if not run or not log.exists():
         return {}
     running, lines = procs.recorded(run, "process"), logs.tail(log, 2000)
-    last = next(filter(None, (unframe(line.encode()) for line in reversed(lines))), {})
+    last = next(filter(None, (unframe(line.encode(), SetupMessage) for line in reversed(lines))), SetupMessage())
     if running:
         return {"doing": last.get("doing", "configuring Slurm")}
     if last.get("done"):

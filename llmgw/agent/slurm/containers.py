@@ -9,9 +9,10 @@ import tempfile
 from pathlib import Path
 
 from llmgw.agent.prepare.download import get, shown
+from llmgw.agent.records import Json
 from llmgw.agent.slurm import machine, system
-from llmgw.agent.wire import Json
 from llmgw.protocol.errors import Refusal
+from llmgw.protocol.slurm import ContainerTools, Release, SlurmSetupRequest
 
 _FOLDERS = {"/run/enroot": 0o1777, "/var/lib/enroot": 0o1777, "/run/pyxis": 0o755}
 # Not under XDG_RUNTIME_DIR, which a job has only while its user is logged in.
@@ -23,24 +24,24 @@ ENROOT_CACHE_PATH /var/lib/enroot/user-$(id -u)/cache
 _FILES = ("/etc/enroot/", "/etc/tmpfiles.d/")
 
 
-def configure(state: Json, order: Json) -> None:
+def configure(state: Json, request: SlurmSetupRequest) -> None:
     """Turning containers off leaves the programs installed."""
-    wanted, texts = order["containers"], {}
+    wanted, texts = request["containers"], {}
     if wanted:
         _install(state, wanted)
-        if order["cards"] and not shutil.which("nvidia-container-cli"):
+        if request["has_gpus"] and not shutil.which("nvidia-container-cli"):
             _nvidia(wanted["nvidia_repository"])
         for name, mode in _FOLDERS.items():
             system.folder(Path(name), mode)
         texts["/etc/enroot/enroot.conf"] = _ENROOT_CONF
         texts["/etc/tmpfiles.d/llmgw.conf"] = "".join(f"d {name} {mode:04o}\n" for name, mode in _FOLDERS.items())
-    if wanted and order["shared_path"]:
-        path = "".join(f"\\{ord(letter):03o}" if letter in " \\#$" else letter for letter in order["shared_path"])
+    if wanted and request["shared_path"]:
+        path = "".join(f"\\{ord(letter):03o}" if letter in " \\#$" else letter for letter in request["shared_path"])
         texts["/etc/enroot/mounts.d/50-llmgw.fstab"] = f"{path} {path} none x-create=dir,rbind 0 0\n"
     system.sync(state, texts, _FILES)
 
 
-def _install(state: Json, wanted: Json) -> None:
+def _install(state: Json, wanted: ContainerTools) -> None:
     enroot, pyxis = wanted["enroot"], wanted["pyxis"]
     title = f"pyxis {pyxis['version']}, enroot {enroot['version']}"
     if machine.containers(state) == title:
@@ -71,7 +72,7 @@ def _packages(version: str) -> list[str]:
     return [f"{name}_{version}-1_{system.run('dpkg', '--print-architecture').strip()}.deb" for name in names]
 
 
-def _fetch(name: str, url: str, release: Json, folder: Path) -> Path:
+def _fetch(name: str, url: str, release: Release, folder: Path) -> Path:
     if not release["sha256"]:
         raise Refusal(f"slurm.{name}.sha256 must list the SHA-256 of {shown(url)}")
     system.tell(doing=f"downloading {name} {release['version']}")

@@ -10,8 +10,8 @@ import time
 from pathlib import Path
 
 from llmgw.agent import procs
+from llmgw.agent.records import Json
 from llmgw.agent.slurm import machine, system
-from llmgw.agent.wire import Json
 
 UNITS = "/etc/systemd/system/"
 GATE = machine.ROOT / "gate"

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from llmgw.agent import hardware, procs, records
 from llmgw.agent.home import short_hash
-from llmgw.agent.wire import Json
+from llmgw.agent.records import Json
+from llmgw.protocol.slurm import SetupView
 
 ROOT = Path("/var/lib/llmgw-slurm")
 STATE = ROOT / "setup.json"
@@ -69,7 +70,7 @@ def containers(state: Json) -> str | None:
     return str(built["title"]) if whole else None
 
 
-def setup(state: Json) -> Json:
+def setup(state: Json) -> SetupView:
     """As a snapshot has it. The digest is left out once anything that it stands for is gone."""
     key = state.get("key")
     with suppress(PermissionError):
@@ -85,7 +86,11 @@ def setup(state: Json) -> Json:
         and (not state.get("daemons") or (key and _kept_running(state["daemons"])))
     )
     return {
-        **{name: state.get(name) for name in ("controller", "slurmd", "head", "plugstack", "at")},
+        "controller": state.get("controller"),
+        "slurmd": state.get("slurmd"),
+        "head": state.get("head"),
+        "plugstack": state.get("plugstack"),
+        "at": state.get("at"),
         "digest": state.get("digest") if whole else None,
         "key": key,
         "listed": [line for text in texts.values() for line in text.splitlines() if line.startswith("NodeName=")],

@@ -1,4 +1,4 @@
-"""Gives this machine its part in llmgw's own Slurm. It runs as root, reads its order on stdin, and can be repeated."""
+"""Gives this machine its part in llmgw's own Slurm. It runs as root, reads stdin, and can be repeated."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import shlex
 import shutil
 import sys
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Callable
@@ -15,11 +16,12 @@ from typing import Callable
 from llmgw.agent import logs, procs, records
 from llmgw.agent.slurm import containers, daemons, machine, system
 from llmgw.agent.slurm.client import Client, draining
-from llmgw.agent.wire import Json, unframe
 from llmgw.protocol.errors import Refusal
+from llmgw.protocol.framing import unframe
+from llmgw.protocol.slurm import SlurmSetupRequest
 
 KEY_BYTES = 1024
-START_PATIENCE = 20.0
+START_TIMEOUT = 20.0
 _SLURM_UID = "64030"  # Debian's. It must be the same on every machine
 _CACHED_CONFIG = Path("/run/slurm/conf")
 # Slurm runs this before a job's first process. It holds even if a drain is lost, or lifted by hand.
@@ -46,16 +48,16 @@ rm {joining}
 
 
 class Setup:
-    def __init__(self, order: Json) -> None:
-        self.order, self.client = order, Client()
-        self.state = records.read(machine.STATE) or {"cluster": order["cluster"], "daemons": {}}
+    def __init__(self, request: SlurmSetupRequest) -> None:
+        self.request, self.client = request, Client()
+        self.state = records.read(machine.STATE) or {"cluster": request["cluster"], "daemons": {}}
         self.commands: dict[str, list[str]] = {}
-        if order["controller"] or order["slurmd"]:
+        if request["controller"] or request["slurmd"]:
             self.commands["munged"] = ["--foreground"]
-        if order["controller"]:
+        if request["controller"]:
             self.commands["slurmctld"] = ["-D"]
-        if order["slurmd"]:
-            self.commands["slurmd"] = ["-D", "-N", order["name"], "--conf-server", order["conf_server"]]
+        if request["slurmd"]:
+            self.commands["slurmd"] = ["-D", "-N", request["name"], "--conf-server", request["conf_server"] or ""]
 
     def run(self) -> None:
         self._refuse_what_is_not_ours()
@@ -65,8 +67,8 @@ class Setup:
             if self.commands:
                 self._install()
             self._run_daemons()
-            containers.configure(self.state, self.order)
-            self.state.update(digest=self.order["digest"], containers=bool(self.order["containers"]))
+            containers.configure(self.state, self.request)
+            self.state.update(digest=self.request["digest"], containers=bool(self.request["containers"]))
         finally:
             self._save(at=time.time())
 
@@ -76,10 +78,10 @@ class Setup:
 
     def _refuse_what_is_not_ours(self) -> None:
         advice = 'llmgw overwrites no such Slurm: use it with "managed: false", or move it away'
-        if self.state["cluster"] != self.order["cluster"]:
+        if self.state["cluster"] != self.request["cluster"]:
             if self.state["daemons"]:
                 raise Refusal(f'the cluster "{self.state["cluster"]}" runs its Slurm on this machine')
-            self.state["cluster"] = self.order["cluster"]
+            self.state["cluster"] = self.request["cluster"]
         for path in machine.CONFIG / "slurm.conf", Path("/etc/slurm-llnl/slurm.conf"), _CACHED_CONFIG / "slurm.conf":
             with suppress(FileNotFoundError):
                 ours = path.read_bytes().startswith(b"# Written by llmgw") or str(path) in self.state.get("files", ())
@@ -90,10 +92,10 @@ class Setup:
                 raise Refusal(f"a {name} runs here that llmgw did not start; {advice}")
 
     def _refuse_to_lose_jobs(self) -> None:
-        if self.state.get("slurmd") and not self.order["slurmd"] and machine.presence()[1]:
+        if self.state.get("slurmd") and not self.request["slurmd"] and machine.presence()[1]:
             raise Refusal("Slurm jobs still run here")
-        dropped = _nodes(self._present_files()) - _nodes(self.order["files"])
-        matters = dropped and procs.named("slurmctld")["slurmctld"] and not self.order["abandon"]
+        dropped = _nodes(self._present_files()) - _nodes(self.request["files"])
+        matters = dropped and procs.named("slurmctld")["slurmctld"] and not self.request["abandon"]
         if matters and (jobs := self.client.jobs(",".join(sorted(dropped)))):
             raise Refusal(f"job {min(jobs)} still runs on a node that would leave slurm.conf")
 
@@ -119,13 +121,13 @@ class Setup:
             system.run("useradd", "--system", "--user-group", "--uid", _SLURM_UID, "--shell", "/sbin/nologin", "slurm")
         system.folder(machine.ROOT / "state", 0o700, "slurm")
         system.folder(machine.ROOT / "spool")
-        if self.order["slurmd"]:
+        if self.request["slurmd"]:
             found = [line for line in system.run("slurmd", "-C").splitlines() if line.startswith("NodeName=")]
             self.state.update(hardware=found[0] if found else None, size=machine.size())
 
     def _put_key(self) -> bool:
         """Says whether it is another than before. The one that a package makes differs from machine to machine."""
-        present, given = machine.fingerprint(machine.KEY), self.order["key"]
+        present, given = machine.fingerprint(machine.KEY), self.request["key"]
         ours = present is not None and present == self.state.get("key")
         key = bytes.fromhex(given) if given else machine.KEY.read_bytes() if ours else os.urandom(KEY_BYTES)
         if ours and key == machine.KEY.read_bytes():
@@ -137,32 +139,32 @@ class Setup:
         return True
 
     def _run_daemons(self) -> None:
-        order, state = self.order, self.state
+        request, state = self.request, self.state
         system.tell(doing="starting Slurm" if self.commands else "stopping Slurm")
-        moved = (state.get("conf_server"), state.get("slurmd")) != (order["conf_server"], order["slurmd"])
+        moved = (state.get("conf_server"), state.get("slurmd")) != (request["conf_server"], request["slurmd"])
         for name in reversed(list(state["daemons"])):
             if name not in self.commands or (name == "slurmd" and moved):
                 daemons.stop(state, name)
         if moved:
             shutil.rmtree(_CACHED_CONFIG, ignore_errors=True)
-            machine.JOINING.touch() if order["slurmd"] else machine.JOINING.unlink(missing_ok=True)
+            machine.JOINING.touch() if request["slurmd"] else machine.JOINING.unlink(missing_ok=True)
         system.sync(state, self._scripts(), (f"{machine.ROOT}/",))
         if system.sync(state, daemons.drop_ins(self.commands), (daemons.UNITS,)):
             system.run("systemctl", "daemon-reload")
-        self._save(**{key: order[key] for key in ("name", "controller", "slurmd", "head", "conf_server")})
+        self._save(**{key: request.get(key) for key in ("name", "controller", "slurmd", "head", "conf_server")})
         if self.commands:
             daemons.keep(state, "munged", self.commands["munged"], restart=self._put_key())
             _await("munged", lambda: system.run("munge", "--no-input"))
         self._run_controller()
-        if order["slurmd"]:
+        if request["slurmd"]:
             daemons.keep(state, "slurmd", self.commands["slurmd"], restart=False)
 
     def _scripts(self) -> dict[str, str]:
-        if not self.order["slurmd"]:
+        if not self.request["slurmd"]:
             return {}
-        name = self.order["name"]
+        name = self.request["name"]
         drain = shlex.join(["scontrol", *draining(name)])
-        words = {"joining": machine.JOINING, "server": shlex.quote(self.order["conf_server"]), "name": name}
+        words = {"joining": machine.JOINING, "server": shlex.quote(self.request["conf_server"] or ""), "name": name}
         return {
             str(machine.ROOT / "guard"): _GUARD.format(path=machine.PATH, drain=drain),
             str(daemons.GATE): _GATE.format(drain=drain, **words),
@@ -170,7 +172,7 @@ class Setup:
 
     def _run_controller(self) -> None:
         """A change is a restart, since `scontrol reconfigure` after adding a node kills slurmctld."""
-        before, wanted = self._present_files(), self.order["files"]
+        before, wanted = self._present_files(), self.request["files"]
         try:
             self._start_controller(wanted)
         except Refusal:
@@ -187,7 +189,7 @@ class Setup:
             with suppress(Refusal):  # it returns only when every node has answered
                 self.client.control("reconfigure")  # or the nodes would keep their old files
 
-    def _start_controller(self, files: dict[str, str]) -> None:
+    def _start_controller(self, files: Mapping[str, str]) -> None:
         texts = {str(machine.CONFIG / Path(name).name): text for name, text in files.items()}
         changed = system.sync(self.state, texts, (f"{machine.CONFIG}/",))
         self._save(plugstack="plugstack.conf" in files)
@@ -196,7 +198,7 @@ class Setup:
             _await("slurmctld", lambda: self.client.ask("sinfo", "--noheader"))
 
 
-def _nodes(files: dict[str, str]) -> set[str]:
+def _nodes(files: Mapping[str, str]) -> set[str]:
     lines = [line for line in files.get("slurm.conf", "").splitlines() if "State=FUTURE" not in line]
     return {line.split()[0].partition("=")[2] for line in lines if line.startswith("NodeName=")}
 
@@ -211,17 +213,17 @@ def _await(daemon: str, answers: Callable[[], object]) -> None:
                 answers()
                 return
             seen_at = time.monotonic()
-        if time.monotonic() > min(seen_at + 3, began + START_PATIENCE):
+        if time.monotonic() > min(seen_at + 3, began + START_TIMEOUT):
             raise Refusal(f"{daemon} did not come up: {machine.stderr_tail(daemon)}")
         time.sleep(0.1)
 
 
 def main() -> None:
-    order = unframe(sys.stdin.buffer.read().strip())
-    if not order:
+    request = unframe(sys.stdin.buffer.read().strip(), SlurmSetupRequest)
+    if not request:
         return
     os.umask(0o022)
-    os.environ.update({**order["env"], **order["secrets"], "DEBIAN_FRONTEND": "noninteractive", "LC_ALL": "C"})
+    os.environ.update({**request["env"], **request["secrets"], "DEBIAN_FRONTEND": "noninteractive", "LC_ALL": "C"})
     os.environ["PATH"] = machine.PATH
     for name in [name for name in os.environ if name.startswith("SLURM_")]:
         del os.environ[name]
@@ -231,7 +233,7 @@ def main() -> None:
     try:
         system.folder(machine.ROOT)
         with records.locked(machine.ROOT / "lock"):
-            Setup(order).run()
+            Setup(request).run()
         system.tell(done=True)
     except (Refusal, OSError) as error:
-        system.tell(refusal=logs.Redactor(order["secrets"].values()).clean_text(str(error)))
+        system.tell(refusal=logs.Redactor(request["secrets"].values()).clean_text(str(error)))

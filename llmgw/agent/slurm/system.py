@@ -7,15 +7,21 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from llmgw.agent.messages import SetupMessage
+from llmgw.agent.records import Json
 from llmgw.agent.slurm import machine
-from llmgw.agent.wire import Json, frame
 from llmgw.protocol.errors import Refusal
+from llmgw.protocol.framing import frame
+
+if TYPE_CHECKING:
+    from typing import Unpack
 
 _ASIDE = ".before-llmgw"
 
 
-def tell(**message: object) -> None:
+def tell(**message: Unpack[SetupMessage]) -> None:
     sys.stdout.buffer.write(frame(message))
     sys.stdout.flush()
 

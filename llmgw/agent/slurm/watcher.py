@@ -6,28 +6,27 @@ import os
 import threading
 import time
 from contextlib import suppress
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, NoReturn, cast
 
 from llmgw.agent import claims, records
 from llmgw.agent.home import Home
+from llmgw.agent.records import Json
 from llmgw.agent.slurm import machine
-from llmgw.agent.wire import Json
 from llmgw.protocol.errors import Refusal
-from llmgw.protocol.slurm import SlurmNodeState
+from llmgw.protocol.slurm import SlurmInterest, SlurmMarks, SlurmNodeState, SlurmReport
 
 if TYPE_CHECKING:
     from llmgw.agent.slurm.client import Client
 
 # A thousand nodes ask one slurmctld, so only one that waits for something asks often.
 OFTEN, SELDOM = 1.5, 20.0
-_MARKS = ("drained", "offered_at", "reclaimed_at", "requeued_at", "reserved_from")
 
 
 class SlurmWatcher:
     def __init__(self, home: Home) -> None:
         self.home = home
-        self.interest: Json = {}  # from the config: its `name` in Slurm, Slurm's `bin`, and whether to see the `queue`
-        self._answer: Json = {}
+        self.interest: SlurmInterest = {}
+        self._answer: SlurmReport = {}
         self._was_doing = False
         self._looking = threading.Lock()
         self._woken = threading.Event()
@@ -73,10 +72,10 @@ class SlurmWatcher:
             state = machine.state(self.home.cluster)
             answer = self._node(state)
             if state:
-                answer.update(setup=machine.setup(state), containers=machine.containers(state))
-                answer.update(hardware=state.get("hardware"))
+                answer["setup"], answer["containers"] = machine.setup(state), machine.containers(state)
+                answer["hardware"] = state.get("hardware")
             if self.interest or state:
-                answer.update(hostname=os.uname().nodename.partition(".")[0])
+                answer["hostname"] = os.uname().nodename.partition(".")[0]
             if state.get("controller") or (self.interest.get("queue") and not state):
                 with suppress(Refusal):
                     answer["queue"] = self.client.queue()
@@ -86,7 +85,7 @@ class SlurmWatcher:
             self._woken.set()
         return SlurmNodeState(answer.get("state"), answer.get("reason"), answer.get("jobs"))
 
-    def _node(self, state: Json) -> Json:
+    def _node(self, state: Json) -> SlurmReport:
         name, (slurmd, jobs) = self.name, machine.presence()
         if not (slurmd or jobs):
             return {"jobs": 0, "error": self._why_absent(state)}
@@ -96,7 +95,7 @@ class SlurmWatcher:
             answer = self.client.node(name)
         except Refusal as refusal:
             return {"jobs": jobs or None, "error": str(refusal)}
-        return {**answer, "jobs": max(answer["jobs"], jobs)}
+        return {**answer, "jobs": max(answer["jobs"] or 0, jobs)}
 
     def _why_absent(self, state: Json) -> str | None:
         if machine.just_booted():
@@ -106,9 +105,9 @@ class SlurmWatcher:
             return None if young else f"slurmd is not running: {machine.stderr_tail('slurmd')}"
         return "slurmd is not running" if self.interest.get("name") and not self.interest["managed"] else None
 
-    def report(self) -> Json | None:
+    def report(self) -> SlurmReport | None:
         """None: a Slurm runs here that this cluster has nothing to do with."""
-        marks, progress = self.marks, {}
+        marks, progress = self.marks, SlurmReport()
         if (self.home.records / "slurm-setup.json").exists():
             from llmgw.agent.slurm.configure import status
 
@@ -116,14 +115,14 @@ class SlurmWatcher:
         if self._was_doing and "doing" not in progress:
             self.look()  # or the report would have the end of a setup, and not what it has led to
         self._was_doing = "doing" in progress
-        report = {**self._answer, **{key: marks.get(key) for key in _MARKS}, **progress}
-        return {key: value for key, value in report.items() if value is not None} or None
+        report = {**self._answer, **{key: marks.get(key) for key in SlurmMarks.__annotations__}, **progress}
+        return cast(SlurmReport, {key: value for key, value in report.items() if value is not None}) or None
 
     def watch(self) -> NoReturn:
         while True:
             self._woken.clear()
-            standing, answer = self.look(), self._answer
-            joining = answer.get("setup", {}).get("slurmd") and not answer.get("state")
-            waits = joining or not standing.known or (standing.busy and not standing.takes_jobs)
+            node_state, answer = self.look(), self._answer
+            joining = "setup" in answer and answer["setup"]["slurmd"] and not answer.get("state")
+            waits = joining or not node_state.known or (node_state.busy and not node_state.takes_jobs)
             urgent = (waits and self.name) or "queue" in answer or self.interest.get("queue")
             self._woken.wait(OFTEN if urgent else SELDOM)

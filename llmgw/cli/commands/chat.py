@@ -5,6 +5,7 @@ from llmgw.cli import live, options
 from llmgw.cli.render.output import as_json, harmless
 from llmgw.control.engine_client import find_model, ready_engine
 from llmgw.engines import ENGINES
+from llmgw.engines.api import CHAT
 from llmgw.model.errors import LlmgwError
 
 EXAMPLE = 'llmgw chat smol "What is the capital of France?"'
@@ -25,7 +26,7 @@ def run(args: Namespace) -> None:
     desired = options.read_config_anyhow(args)
     name, _, adapter = args.model.partition(":")
     model = find_model(desired, name)
-    if not any(ENGINES[profile.engine].chats for profile in model.profiles):
+    if not any(CHAT in ENGINES[profile.engine].api["routes"] for profile in model.profiles):
         raise LlmgwError(f"{model.name} runs on {model.profiles[0].engine}, which does not chat")
     request = {
         "messages": [{"role": "user", "content": args.text}],

@@ -3,7 +3,6 @@ from argparse import ArgumentParser, Namespace
 from contextlib import suppress
 from functools import partial
 
-from llmgw.agent.replica import ENDED
 from llmgw.cli import live, options
 from llmgw.cli.operator import Console
 from llmgw.cli.render.output import note, show
@@ -14,6 +13,7 @@ from llmgw.control.fleet.state import ReplicatedState
 from llmgw.model.errors import LlmgwError
 from llmgw.model.text import count, no_node, some
 from llmgw.planner.plan import plan_drain
+from llmgw.protocol.report import ENDED
 from llmgw.protocol.slurm import SlurmNodeState
 
 EXAMPLE = "llmgw node drain cuda01 --wait"
@@ -61,11 +61,13 @@ def _empty(fleet: Fleet, cluster_state: ReplicatedState, args: Namespace) -> Non
     while True:
         session.require_link()
         left = [
-            view["id"] for key in ("replicas", "trainers") for view in session.report[key] if view["state"] not in ENDED
+            view["id"]
+            for view in (*session.report["replicas"], *session.report["trainers"])
+            if view["state"] not in ENDED
         ]
         slurm = session.report["slurm"]
         if slurm and not SlurmNodeState(slurm.get("state"), slurm.get("reason"), slurm.get("jobs")).free:
-            left.append(count(slurm["jobs"], "Slurm job") if slurm.get("jobs") else "whatever Slurm may run")
+            left.append(count(jobs, "Slurm job") if (jobs := slurm.get("jobs")) else "whatever Slurm may run")
         if not left:
             return
         if ends and time.monotonic() > ends:

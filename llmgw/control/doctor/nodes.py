@@ -2,12 +2,11 @@
 
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import asdict
 
-from llmgw.agent.wire import Json
 from llmgw.control.doctor.findings import Finding, Level
 from llmgw.control.doctor.trials import prove
 from llmgw.control.fleet.session import NodeSession
+from llmgw.control.launch import weights_settings
 from llmgw.control.secrets import MissingSecret, reveal_all
 from llmgw.model.desired import Desired, Profile
 from llmgw.model.errors import LlmgwError
@@ -16,6 +15,8 @@ from llmgw.model.snapshot import SeenNode
 from llmgw.model.source import hub_source
 from llmgw.model.text import count, some
 from llmgw.planner.state.drivers import Drivers
+from llmgw.protocol.agent import Agent
+from llmgw.protocol.doctor import Examination, Findings, HubRepo
 from llmgw.protocol.errors import ErrorKind
 
 LOW_DISK, NO_DISK = 20e9, 2e9  # vLLM's environment alone takes most of the former
@@ -103,11 +104,11 @@ def _inside(desired: Desired, session: NodeSession, seen: SeenNode) -> Iterator[
             needed,
         )
     yield from _gpus(desired, session, seen)
-    order = _order(desired, session, seen)
-    [facts] = link.submit("examine", order=order).chunks()
+    request = _examination(desired, session, seen)
+    [facts] = link.submit(Agent.examine, request=request).chunks()
     yield Finding("python", Level.OK, facts["python"])
-    yield from _machine(desired, order, facts)
-    yield from _weights(order, facts)
+    yield from _machine(desired, request, facts)
+    yield from _weights(request, facts)
 
 
 def _gpus(desired: Desired, session: NodeSession, seen: SeenNode) -> Iterator[Finding]:
@@ -142,7 +143,7 @@ def _gpus(desired: Desired, session: NodeSession, seen: SeenNode) -> Iterator[Fi
         )
 
 
-def _order(desired: Desired, session: NodeSession, seen: SeenNode) -> Json:
+def _examination(desired: Desired, session: NodeSession, seen: SeenNode) -> Examination:
     """Only about the models that could land there."""
     node, slurm = session.node, desired.slurm
     models = [model for model in desired.models if node.matches(model.node_selector)]
@@ -157,11 +158,11 @@ def _order(desired: Desired, session: NodeSession, seen: SeenNode) -> Json:
         node.env
     )
     return {
-        "sources": {source: (hub := hub_source(source)) and asdict(hub) for source in sorted(asked)},
+        "sources": {source: _hub_repo(source) for source in sorted(asked)},
         "programs": sorted({command[0] for profile in profiles if (command := profile.settings_on(node).command)}),
         "env": {name: value for name, value in env.items() if isinstance(value, str)},
         "secrets": reveal_all(env, desired.root),
-        "weights": session.weights,
+        "weights": weights_settings(session.node),
         "run_as": node.run_as,
         "shared_path": desired.shared_path,
         "cgroups": bool(slurm and slurm.managed and node.name in slurm.nodes and _uses_cgroups(slurm)),
@@ -169,12 +170,17 @@ def _order(desired: Desired, session: NodeSession, seen: SeenNode) -> Json:
     }
 
 
+def _hub_repo(source: str) -> HubRepo | None:
+    hub = hub_source(source)
+    return {"repo": hub.repo, "revision": hub.revision} if hub else None
+
+
 def _uses_cgroups(slurm: Slurm) -> bool:
     own = {key.lower(): value for key, value in slurm.settings.items()}
     return any("cgroup" in own.get(key, "cgroup") for key in ("proctracktype", "taskplugin"))
 
 
-def _machine(desired: Desired, order: Json, facts: Json) -> Iterator[Finding]:
+def _machine(desired: Desired, request: Examination, facts: Findings) -> Iterator[Finding]:
     user, (folder, free) = facts["user"], min(facts["free_bytes"].items(), key=lambda item: item[1])
     said, fix = f"{folder} has {free / 1e9:.1f} GB free", "free some, or point workdir or weights.path at a larger disk"
     yield _judge("disk", free < LOW_DISK, said, said, fix, Level.PROBLEM if free < NO_DISK else Level.WARNING)
@@ -186,7 +192,7 @@ def _machine(desired: Desired, order: Json, facts: Json) -> Iterator[Finding]:
         "it would kill the engines when the SSH session ends",
         fix,
     )
-    if order["slurm"]:
+    if request["slurm"]:
         fix = f"put `{user} ALL=(ALL) NOPASSWD: ALL` in /etc/sudoers.d/llmgw, or log in as root"
         yield _judge(
             "sudo",
@@ -195,7 +201,7 @@ def _machine(desired: Desired, order: Json, facts: Json) -> Iterator[Finding]:
             f"{user} cannot set Slurm up: it has no passwordless sudo",
             fix,
         )
-    if order["cgroups"]:
+    if request["cgroups"]:
         fix = "set slurm.settings to {ProctrackType: proctrack/linuxproc, TaskPlugin: task/none}, and slurm.cgroup to "
         fix += "{CgroupPlugin: cgroup/v1, CgroupAutomount: no}"
         bad = "it has none that Slurm can write, so no job could start"
@@ -203,9 +209,9 @@ def _machine(desired: Desired, order: Json, facts: Json) -> Iterator[Finding]:
     if why := facts["run_as"]:
         fix = why["fix"] or "make that user and log in as root, or take run_as out"
         yield Finding("run_as", Level.PROBLEM, why["cause"], fix)
-    elif order["run_as"]:
-        yield Finding("run_as", Level.OK, f"{order['run_as']} can run engines")
-    if order["programs"]:
+    elif request["run_as"]:
+        yield Finding("run_as", Level.OK, f"{request['run_as']} can run engines")
+    if request["programs"]:
         fix = "install it there, or take engines.NAME.command out and llmgw installs one"
         yield _judge(
             "engines", facts["missing"], "their commands are there", f"{some(facts['missing'])} cannot be run", fix
@@ -220,13 +226,13 @@ def _machine(desired: Desired, order: Json, facts: Json) -> Iterator[Finding]:
         )
 
 
-def _weights(order: Json, facts: Json) -> Iterator[Finding]:
+def _weights(request: Examination, facts: Findings) -> Iterator[Finding]:
     for source, why in facts["unreached"].items():
         usual = "set HTTPS_PROXY, SSL_CERT_FILE or HF_ENDPOINT under env, or let it through the firewall"
         message = why["cause"] if why["fix"] else f"{source}: {why['cause']}"  # a cause with a fix names its source
         yield Finding("weights", Level.PROBLEM, message, why["fix"] or usual)
     if not facts["unreached"]:
-        asked = len(order["sources"])
+        asked = len(request["sources"])
         yield Finding(
             "weights",
             Level.OK,

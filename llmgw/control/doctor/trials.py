@@ -1,9 +1,8 @@
 """`llmgw doctor --engines`: which engines a node would run, and what a trial of each finds."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, replace
+from dataclasses import replace
 
-from llmgw.agent.wire import Json
 from llmgw.control import launch as launches
 from llmgw.control.doctor.diagnosis import diagnose
 from llmgw.control.doctor.findings import Finding, Level
@@ -18,7 +17,11 @@ from llmgw.model.gpus import gpu_class_of
 from llmgw.model.snapshot import SeenGpu, SeenNode
 from llmgw.model.steps.replicas import Start
 from llmgw.planner.state.drivers import usable_gpus
+from llmgw.protocol.admission import Vram
+from llmgw.protocol.agent import Agent
+from llmgw.protocol.doctor import StageFailed, StagePassed
 from llmgw.protocol.errors import ErrorKind
+from llmgw.protocol.launch import TrialLaunch
 from llmgw.protocol.slurm import SlurmNodeState
 from llmgw.transport.link import Refused
 
@@ -85,18 +88,21 @@ def _free_mib(node: Node, seen: SeenNode, gpu: SeenGpu) -> int:
         return 0
     holders = [(one.gpus, one.share_mib) for one in seen.replicas if one.live]
     holders += [(one.gpus, one.share_mib) for one in seen.trainers if one.live]
-    booked = sum(share or gpu.memory_mib for gpus, share in holders if gpu.index in gpus)
-    return gpu.memory_mib - gpu.foreign_mib - node.reserve_mib - booked
+    vram = Vram(gpu.memory_mib, gpu.foreign_mib, node.reserve_mib)
+    for gpus, limit in holders:
+        if gpu.index in gpus:
+            vram.book(limit)
+    return vram.free
 
 
 def _run(
     desired: Desired, session: NodeSession, seen: SeenNode, placed: Placed, tell: Callable[[str], None]
 ) -> Iterator[Finding]:
     has_room = all(_free_mib(session.node, seen, gpu) >= TRIAL_MIB for gpu in placed.gpus)
-    launch = _launch(placed, has_room) | {"weights": session.weights, "address": None}
+    launch = _launch(placed, has_room)
     secrets = reveal_all(launches.secrets_of(launch), desired.root)
     try:
-        for chunk in session.require_link().submit("trial", launch=launch, secrets=secrets).chunks():
+        for chunk in session.require_link().submit(Agent.trial, launch=launch, secrets=secrets).chunks():
             if "doing" in chunk:
                 tell(f"{placed.profile.engine} {_title(placed)}: {chunk['doing']}")
             for stage, result in sorted(chunk.get("stages", {}).items(), key=lambda item: [*_FAILED].index(item[0])):
@@ -108,7 +114,7 @@ def _run(
         yield Finding("", Level.WARNING, message, f"run this again after `llmgw node drain {session.name}`")
 
 
-def _launch(placed: Placed, has_room: bool) -> Json:
+def _launch(placed: Placed, has_room: bool) -> TrialLaunch:
     """With no room on a GPU, it does only what needs none."""
     engine, profile = ENGINES[placed.profile.engine], placed.profile
     gpus = tuple(gpu.index for gpu in placed.gpus)
@@ -119,18 +125,18 @@ def _launch(placed: Placed, has_room: bool) -> Json:
     if not has_room:
         checks.pop("gpu", None)
         launch["cards"], launch["command"]["env"]["CUDA_VISIBLE_DEVICES"] = [], ""
-    exchanges = [asdict(exchange) for exchange in engine.trial_exchanges(MODEL)] if has_room else []
-    return launch | {"trial": {"checks": checks, "exchanges": exchanges}}
+    exchanges = engine.trial_exchanges(MODEL) if has_room else []
+    return {**launch, "address": None, "trial": {"checks": checks, "exchanges": exchanges}}
 
 
-def _finding(placed: Placed, stage: str, result: Json, log: str) -> Finding:
+def _finding(placed: Placed, stage: str, result: StageFailed | StagePassed, log: str) -> Finding:
     if "error" in result:
         cause, fix = diagnose(placed, result["error"], result["lines"], result["kind"])
         if stage == "model" and result["kind"] == ErrorKind.WEIGHTS:
             # A site that keeps its weights on the nodes need not reach the hub.
             return Finding("", Level.WARNING, f"it was not started, since {TINY_MODEL} is out of reach: {cause}", fix)
         return Finding("", Level.PROBLEM, f"{_FAILED[stage]}: {cause}", f"{fix} (its log on the node: {log})")
-    given, held = {gpu.uuid for gpu in placed.gpus}, result.get("held", {})
+    given, held = {gpu.uuid for gpu in placed.gpus}, result["held"]
     if strays := sorted(set(held) - given):
         message = f"it was given {', '.join(given) or 'no GPU'}, and uses {', '.join(strays)}"
         return Finding("", Level.PROBLEM, message, "let its command keep CUDA_VISIBLE_DEVICES and CUDA_DEVICE_ORDER")

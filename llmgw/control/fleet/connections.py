@@ -6,15 +6,16 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, Self
+from typing import Self
 
-from llmgw.agent.wire import Json
 from llmgw.control.fleet.session import NodeSession
 from llmgw.model.desired import Desired, Node
 from llmgw.model.errors import LlmgwError
+from llmgw.protocol.agent import Agent
 from llmgw.protocol.errors import ErrorKind
+from llmgw.protocol.slurm import SlurmInterest
 from llmgw.transport.dial import Dialer
-from llmgw.transport.link import Call, Link, Refused
+from llmgw.transport.link import Call, Link, Operation, P, R, Refused
 from llmgw.transport.pipe import Unreachable
 
 PINGS_PER_LEASE = 3
@@ -133,16 +134,18 @@ class Fleet:
                     raise Unreachable("its settings changed")
                 session.attach(link, report)
             if self._watch:
-                link.call("watch")
+                link.call(Agent.watch)
         except (Unreachable, Refused) as error:
             link.close(str(error))
             raise
         if asked != session.slurm:
             self.refresh([session])
 
-    def ask(self, sessions: Iterable[NodeSession], op: str, **args: Any) -> Iterator[tuple[NodeSession, Any]]:
-        """Each member's result, or its refusal. One that does not answer loses its link, and is left out."""
-        return answers([(session, session.link.submit(op, **args)) for session in sessions if session.link])
+    def ask(
+        self, sessions: Iterable[NodeSession], op: Operation[P, R], /, *_: P.args, **args: P.kwargs
+    ) -> Iterator[tuple[NodeSession, R | Refused]]:
+        """Each node's result, or its refusal. One that does not answer loses its link, and is left out."""
+        return answers([(session, session.link.submit(op, *_, **args)) for session in sessions if session.link])
 
     def refresh(self, sessions: Iterable[NodeSession] | None = None) -> None:
         chosen = self.sessions.values() if sessions is None else sessions
@@ -163,13 +166,14 @@ class Fleet:
         for session in self.reachable():
             if session.ping and session.ping.done:
                 # A refusal means that the lease is gone, which the node's next report shows too.
-                list(answers([(session, session.ping)]))
+                with suppress(Refused, Unreachable):
+                    session.ping.result()
                 session.ping = None
             if due and session.link and not session.ping:
-                session.ping = session.link.submit("ping", renew=session.link in self.leased)
+                session.ping = session.link.submit(Agent.ping, renew=session.link in self.leased)
 
 
-def _slurm_watch(desired: Desired, node: str) -> Json:
+def _slurm_watch(desired: Desired, node: str) -> SlurmInterest:
     """What its agent is to look at in Slurm. The queue is watched by the controller, or else by two of the pool."""
     slurm = desired.slurm
     if not slurm or (node not in slurm.nodes and node != slurm.controller):
@@ -185,7 +189,7 @@ def _connection_settings(node: Node) -> object:
     return node.host, node.local, node.workdir, node.python, node.weights.path, ssh
 
 
-def answers(calls: Iterable[tuple[NodeSession, Call]]) -> Iterator[tuple[NodeSession, Any]]:
+def answers(calls: Iterable[tuple[NodeSession, Call[R]]]) -> Iterator[tuple[NodeSession, R | Refused]]:
     for session, call in calls:
         try:
             yield session, call.result()

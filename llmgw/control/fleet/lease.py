@@ -10,7 +10,9 @@ from typing import Self
 from llmgw.control.fleet.connections import Fleet
 from llmgw.control.fleet.session import NodeSession
 from llmgw.model.errors import LlmgwError
+from llmgw.protocol.agent import Agent
 from llmgw.protocol.errors import ErrorKind
+from llmgw.protocol.report import Holder, Report
 from llmgw.transport.link import Refused
 
 
@@ -38,7 +40,7 @@ class Lease:
         self.epoch = 0  # 0: it is not held
         self.taken_at = 0.0
         name = f"`llmgw {command}` of {whoami()} (pid {os.getpid()})"
-        self.holder = {"id": uuid.uuid4().hex, "name": name, "command": command}
+        self.holder: Holder = {"id": uuid.uuid4().hex, "name": name, "command": command}
         self._fleet = fleet
 
     def __enter__(self) -> Self:
@@ -66,20 +68,21 @@ class Lease:
         if sessions and not self.epoch:
             self.epoch = 1 + max(session.report["lease"]["epoch"] for session in sessions)
             self.taken_at = time.monotonic()
-        terms = {"epoch": self.epoch, "holder": self.holder, "ttl": fleet.desired.policy.lease_timeout}
+        ttl = fleet.desired.policy.lease_timeout
         # One node first: of two controllers that start together, one then gets all instead of each getting half.
         for batch in sessions[:1], sessions[1:]:
-            refusals = [self._note(*answer) for answer in fleet.ask(batch, "take_lease", outrank=outrank, **terms)]
+            answers = fleet.ask(batch, Agent.take_lease, epoch=self.epoch, holder=self.holder, ttl=ttl, outrank=outrank)
+            refusals = [self._note(*answer) for answer in answers]
             if refusal := next(filter(None, refusals), None):
                 self.release()
                 raise Held(f"{refusal}. Wait for it, end it, or pause a running controller with `llmgw pause`")
 
-    def _note(self, session: NodeSession, answer: object) -> Refused | None:
+    def _note(self, session: NodeSession, answer: Report | Refused) -> Refused | None:
         assert session.link
-        if isinstance(answer, dict):
+        if not isinstance(answer, Refused):
             session.receive(answer)
             self._fleet.leased.add(session.link)
-        elif isinstance(answer, Refused) and answer.kind in (ErrorKind.HELD, ErrorKind.FENCED):
+        elif answer.kind in (ErrorKind.HELD, ErrorKind.FENCED):
             return answer
         else:
             session.link.close(f"the lease cannot be taken: {answer}")
@@ -87,4 +90,8 @@ class Lease:
 
     def release(self) -> None:
         held, self._fleet.leased, self.epoch = self._fleet.leased, set(), 0
-        list(self._fleet.ask([session for session in self._fleet.reachable() if session.link in held], "release_lease"))
+        list(
+            self._fleet.ask(
+                [session for session in self._fleet.reachable() if session.link in held], Agent.release_lease
+            )
+        )

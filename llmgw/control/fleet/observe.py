@@ -1,24 +1,20 @@
 """From agents' reports and the cluster state to a snapshot."""
 
 import time
-from dataclasses import fields, replace
+from dataclasses import replace
 
 from llmgw.agent.claims import node_key
-from llmgw.agent.wire import Json
 from llmgw.control.fleet.connections import Fleet
+from llmgw.control.fleet.seen import seen_node
 from llmgw.control.fleet.session import NodeSession
 from llmgw.control.fleet.state import ReplicatedState
 from llmgw.model.codec import decode, encode
 from llmgw.model.plan import Forget
-from llmgw.model.slurm import Attempt, SeenSlurm
-from llmgw.model.snapshot import Cause, SeenGpu, SeenNode, SeenReplica, Snapshot, State
+from llmgw.model.slurm import SeenSlurm
+from llmgw.model.snapshot import Cause, SeenNode, SeenReplica, Snapshot, State
 from llmgw.model.steps.replicas import Start
-from llmgw.model.text import iso
-from llmgw.model.training import SeenTrainer
 
 RENEWED_AFTER = 300.0  # a sighting that shows nothing new
-_TIMES = ("since", "started_at", "ready_at")
-_FIELDS = frozenset(field.name for field in fields(SeenReplica))
 
 
 class Observer:
@@ -33,7 +29,7 @@ class Observer:
         sessions = dict(self.fleet.sessions)
         names = {*sessions, *(key[5:] for key in self.cluster_state.entries if key.startswith("node/"))}
         known = {node_key(self.fleet.desired.name, name) for name in names}
-        seen = {name: _seen(session, now, known) for name, session in sessions.items() if session.reachable}
+        seen = {name: seen_node(session, now, known) for name, session in sessions.items() if session.reachable}
         for node in seen.values():
             self._store_last_seen(node)
         for key, refused in self.cluster_state.under("refused"):
@@ -58,8 +54,8 @@ class Observer:
             slurm=_lasting(node.slurm),
         )
         key, last_seen = f"node/{node.name}", encode(brief)
-        before, rank = self.cluster_state.get(key) or {}, self.cluster_state.entries.get(key, {"rank": [0]})["rank"][0]
-        missed = self.cluster_state.entries.get(f"silence/{node.name}", {"rank": [None]})["rank"][0] == rank
+        before, rank = self.cluster_state.get(key) or {}, self.cluster_state.rank_of(key)
+        missed = self.cluster_state.rank_of(f"silence/{node.name}") == rank
         if missed or time.time() > rank + RENEWED_AFTER or {**before, "last_seen": last_seen["last_seen"]} != last_seen:
             # One with replicas is kept for good, so that a node that leaves the config is not forgotten in silence.
             self.cluster_state.put(key, last_seen, lasting=bool(node.occupants))
@@ -85,7 +81,7 @@ class Observer:
 
     def _unreachable_node(self, session: NodeSession, now: float) -> SeenNode:
         """Silence counts from when a controller first missed the node, since nobody may have looked before that."""
-        last_seen = self.cluster_state.entries.get(f"node/{session.name}", {"rank": [0]})["rank"][0]
+        last_seen = self.cluster_state.rank_of(f"node/{session.name}")
         self.cluster_state.put(f"silence/{session.name}", now, [last_seen, -now])
         silent_since = max(self.cluster_state.get(f"silence/{session.name}"), round(self.watching_since, 3))
         return replace(self._last_seen(session.name), silent_since=silent_since, error=str(session.error))
@@ -102,57 +98,8 @@ class Observer:
         return [node for node in gone if self.cluster_state.get(f"node/{node.name}") and node.occupants]
 
 
-def _seen(session: NodeSession, now: float, known: set[str]) -> SeenNode:
-    report, skew = session.report, session.skew
-    # While it only downloads for a replica that is to come, a record holds no GPU. Its failure does count.
-    replicas = [
-        _replica(view, skew) for view in report["replicas"] if not view["prepare_only"] or view["state"] == "failed"
-    ]
-    return SeenNode(
-        name=session.name,
-        last_seen=now,
-        cpus=report["cpus"],
-        memory_mib=report["memory_mib"],
-        gpus=tuple(decode(SeenGpu, gpu) for gpu in report["gpus"]),
-        replicas=tuple(replica for replica in replicas if replica.state is not State.STOPPED),
-        standby=tuple(replica for replica in replicas if replica.state is State.STOPPED),
-        weights=tuple(report["weights"]),
-        strays=tuple(sorted({user for key, user in report.get("neighbours", {}).items() if key not in known})),
-        arch=report["arch"],
-        cuda=report.get("cuda"),
-        driver_error=report.get("driver_error"),
-        draining_since=report["draining_since"] and round(report["draining_since"] + skew, 3),
-        address=session.link.address if session.link and session.link.address != session.node.host else None,
-        trainers=tuple(decode(SeenTrainer, _timed(view, skew)) for view in report["trainers"]),
-        artifacts=tuple(report["shelf"]),
-        slurm=decode(SeenSlurm, _timed(report["slurm"], skew)) if report["slurm"] else None,
-    )
-
-
-def _timed(data: Json, skew: float) -> Json:
-    """A reservation's start is the controller's own time."""
-
-    def value(key: str, item: object) -> object:
-        if isinstance(item, int | float) and (
-            key in ("at", "since", "jobs_end", "reserved_from") or key.endswith("_at")
-        ):
-            return iso(item if key == "reserved_from" else item + skew)
-        return _timed(item, skew) if isinstance(item, dict) else item
-
-    return {key: value(key, item) for key, item in data.items()}
-
-
 def _lasting(slurm: SeenSlurm | None) -> SeenSlurm | None:
     """What is still true of a node that has fallen silent."""
     if not slurm or not slurm.setup:
         return None
     return SeenSlurm(slurm.hardware, slurm.hostname, containers=slurm.containers, setup=replace(slurm.setup, listed=()))
-
-
-def _replica(view: Json, skew: float) -> SeenReplica:
-    values = {key: value for key, value in view.items() if key in _FIELDS and value is not None}
-    values |= {key: round(values[key] + skew, 3) for key in _TIMES if key in values}
-    values |= {"gpus": tuple(view["gpus"]), "state": State(view["state"]), "cause": Cause(view["cause"] or "engine")}
-    if "refused" in values:
-        values["refused"] = decode(Attempt, _timed(values["refused"], skew))
-    return SeenReplica(**values)

@@ -3,12 +3,14 @@
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator
-from typing import Any
 
-from llmgw.agent.wire import Json
+from llmgw.control.launch import weights_settings
 from llmgw.model.desired import Node
+from llmgw.protocol.agent import Agent
 from llmgw.protocol.errors import KindedError
-from llmgw.transport.link import Call, Link
+from llmgw.protocol.report import NO_REPORT, ProcessState, ReplicaView, Report, TrainerView
+from llmgw.protocol.slurm import SlurmInterest
+from llmgw.transport.link import Call, Link, Operation, P, R
 from llmgw.transport.pipe import Unreachable
 
 SKEW_TOLERATED = 2.0
@@ -17,17 +19,17 @@ SKEW_TOLERATED = 2.0
 class NodeSession:
     def __init__(self, node: Node, on_change: Callable[[], None]) -> None:
         self.node = node
-        self.slurm: Json = {}  # what its agent is to look at in Slurm
+        self.slurm: SlurmInterest = {}
         self.link: Link | None = None
-        self.report: Json = {}
+        self.report = NO_REPORT
         self.changes = 0  # rises with every change that could alter a plan
         self.error: KindedError = Unreachable("it has not been tried yet")  # why it has no link, while it has none
         self.skew = 0.0  # to add to its times
         self.tried = self.dialling = False
         self.misses = 0  # tries in a row that brought no lasting link
         self.dialled_at = 0.0
-        self.ping: Call | None = None
-        self._order: Call | None = None
+        self.ping: Call[None] | None = None
+        self._change: Call[Report] | None = None
         self._on_change = on_change
         self._report_lock = threading.Lock()
 
@@ -39,21 +41,11 @@ class NodeSession:
     def reachable(self) -> bool:
         return self.link is not None and not self.link.closed
 
-    @property
-    def weights(self) -> Json:
-        """A site that has moved HF_HOME to a large disk means that disk for weights."""
-        settings, home = self.node.weights, self.node.env.get("HF_HOME")
-        path = settings.path or (f"{home}/llmgw" if isinstance(home, str) and home.startswith(("/", "~/")) else None)
-        return {"path": path, "budget_bytes": int(settings.budget_gb * 1e9), "shared": settings.shared}
+    def ask_for_report(self, link: Link) -> Call[Report]:
+        weights = weights_settings(self.node)
+        return link.submit(Agent.report, weights=weights, slurm=self.slurm, timeout=self.node.ssh.timeout)
 
-    @property
-    def report_request(self) -> Json:
-        return {"weights": self.weights, "slurm": self.slurm, "patience": self.node.ssh.timeout}
-
-    def ask_for_report(self, link: Link) -> Call:
-        return link.submit("report", **self.report_request)
-
-    def attach(self, link: Link, report: Json) -> None:
+    def attach(self, link: Link, report: Report) -> None:
         skew = time.time() - report["now"]
         with self._report_lock:
             self.skew = skew if abs(skew) > SKEW_TOLERATED else 0.0
@@ -71,7 +63,7 @@ class NodeSession:
         self.changes += 1
         self._on_change()
 
-    def receive(self, report: Json) -> None:
+    def receive(self, report: Report) -> None:
         with self._report_lock:
             if report["sequence"] > self.report["sequence"]:
                 changed = _planning_inputs(report) != _planning_inputs(self.report)
@@ -79,50 +71,53 @@ class NodeSession:
                 self.changes += changed
         self._on_change()
 
-    def wrote_record(self, stamp: str | None) -> None:
+    def wrote_state(self, stamp: str | None) -> None:
         """This controller's own write is no news to it."""
         with self._report_lock:
-            self.report = {**self.report, "record": stamp}
+            self.report = {**self.report, "state_stamp": stamp}
 
     def require_link(self) -> Link:
         if not self.link or self.link.closed:
             raise Unreachable(f"{self.name} is unreachable: {self.error}")
         return self.link
 
-    def change(self, op: str, **args: Any) -> Iterator[None]:
-        """Yields until the agent has answered. Orders go one at a time, so that each has its own time-out."""
-        while self._order and not self._order.done:
+    def change(self, op: Operation[P, Report], /, *_: P.args, **args: P.kwargs) -> Iterator[None]:
+        """Yields until the agent has made a change. Changes go one at a time, so that each has its own time-out."""
+        while self._change and not self._change.done:
             yield
         link = self.require_link()
-        call = self._order = link.submit(op, **args)
-        call.on_reply = self._on_change
-        while not call.done:
-            yield
-        report = call.result()
+        self._change = link.submit(op, *_, **args)
+        report = yield from self.wait_for(self._change)
         if link is self.link:
             self.receive(report)
 
-    def ask(self, op: str, **args: Any) -> Generator[None, None, Any]:
-        """Yields until the agent has answered something that is no order."""
-        call = self.require_link().submit(op, **args)
+    def ask(self, op: Operation[P, R], /, *_: P.args, **args: P.kwargs) -> Generator[None, None, R]:
+        """Yields until the agent has answered a request that needs no lease."""
+        return self.wait_for(self.require_link().submit(op, *_, **args))
+
+    def wait_for(self, call: Call[R]) -> Generator[None, None, R]:
         call.on_reply = self._on_change
         while not call.done:
             yield
         return call.result()
 
-    def serving(self) -> list[Json]:
+    def serving(self) -> list[ReplicaView]:
         """Its replicas that take requests. Of one that spans nodes, only the first part does."""
         return [view for view in self.report["replicas"] if view["state"] == "ready" and not view["rank"]]
 
-    def trainer(self, id: str) -> Json | None:
-        return next((view for view in self.report.get("trainers", ()) if view["id"] == id), None)
+    def trainer(self, id: str) -> TrainerView | None:
+        return next((view for view in self.report["trainers"] if view["id"] == id), None)
 
-    def replica(self, id: str) -> Json | None:
-        return next((view for view in self.report.get("replicas", ()) if view["id"] == id), None)
+    def replica(self, id: str) -> ReplicaView | None:
+        return next((view for view in self.report["replicas"] if view["id"] == id), None)
+
+    def replica_state(self, id: str) -> ProcessState | None:
+        view = self.replica(id)
+        return view["state"] if view else None
 
 
-def _planning_inputs(report: Json) -> object:
+def _planning_inputs(report: Report) -> object:
     """All but a download's progress and the like."""
-    views = (*report["replicas"], *report["trainers"])
-    states = [(view["id"], view["state"], *map(view.get, ("adapters", "loading", "gated"))) for view in views]
-    return {**report, "replicas": states, "trainers": None, "sequence": None, "now": None}
+    replicas = [(v["id"], v["state"], v["adapters"], v["loading"], v["gated"]) for v in report["replicas"]]
+    trainers = [(view["id"], view["state"]) for view in report["trainers"]]
+    return {**report, "replicas": replicas, "trainers": trainers, "sequence": None, "now": None}

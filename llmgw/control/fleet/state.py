@@ -26,8 +26,6 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from llmgw.agent.cluster_state import newer
-from llmgw.agent.wire import Json
 from llmgw.control.fleet.connections import Fleet, answers
 from llmgw.control.fleet.lease import whoami
 from llmgw.control.fleet.session import NodeSession
@@ -37,18 +35,24 @@ from llmgw.model.digest import revision
 from llmgw.model.errors import LlmgwError
 from llmgw.model.snapshot import ClusterState, Fetched, Request, Revision
 from llmgw.model.training import JobState, Run
+from llmgw.protocol.agent import Agent
+from llmgw.protocol.cluster_state import Entries, Entry, newer, unexpired
 
 KEPT_FOR = 30 * 86400.0  # how long an entry that nobody renews is kept
 
 
 class ReplicatedState:
     def __init__(self, fleet: Fleet) -> None:
-        self.entries: Json = {}
+        self.entries: dict[str, Entry] = {}
         self._fleet = fleet
-        self._copies: dict[NodeSession, tuple[str | None, Json]] = {}  # what each node is known to have, with its stamp
+        self._copies: dict[NodeSession, tuple[str | None, Entries]] = {}  # what each node is known to have, by stamp
 
     def get(self, key: str) -> Any:
-        return self.entries.get(key, {}).get("value")
+        return self.entries[key]["value"] if key in self.entries else None
+
+    def rank_of(self, key: str) -> float:
+        """The first element of the entry's rank, which for most keys is when it was written. 0 if there is none."""
+        return self.entries[key]["rank"][0] if key in self.entries else 0
 
     def under(self, prefix: str) -> Iterator[tuple[str, Any]]:
         keys = sorted(key for key in self.entries if key.startswith(f"{prefix}/"))
@@ -57,8 +61,10 @@ class ReplicatedState:
     def put(self, key: str, value: Any, rank: list[float] | None = None, *, lasting: bool = False) -> None:
         """With no rank, it outranks the entry that it replaces, even if that came from a clock that is ahead."""
         now = round(time.time(), 3)
-        rank = rank or [max(now, self.entries.get(key, {"rank": [0]})["rank"][0] + 0.001)]
-        entry = {"rank": rank, "value": value} | ({} if lasting else {"expires": now + KEPT_FOR})
+        rank = rank or [max(now, self.rank_of(key) + 0.001)]
+        entry: Entry = {"rank": rank, "value": value}
+        if not lasting:
+            entry["expires"] = now + KEPT_FOR
         self.entries |= newer({key: entry}, self.entries)
 
     def note(self, key: str, desired: Desired, newest_at: float | None = None) -> None:
@@ -69,7 +75,7 @@ class ReplicatedState:
         name, now = revision(desired), round(time.time(), 3)
         if (self.get(key) or {}).get("revision") != name:
             value = Revision(name, now, whoami(), desired.commit.subject[:200] if desired.commit else "")
-            before = self.entries.get(key, {"rank": [0]})["rank"][0]
+            before = self.rank_of(key)
             self.put(key, encode(value), [max(now if newest_at is None else newest_at, before + 0.001)], lasting=True)
 
     def note_fetched(self, fetched: Fetched) -> None:
@@ -113,15 +119,14 @@ class ReplicatedState:
     def read(self) -> None:
         """From every node that has a copy, keeper or not: the keepers change with the list of nodes."""
         reachable = self._fleet.reachable()
-        self._copies = {m: self._copies[m] for m in reachable if m.report["record"] and m in self._copies}
-        changed = [m for m in reachable if m.report["record"] != self._copies.get(m, (None,))[0]]
-        for session, copy in self._fleet.ask(changed, "read_record"):
+        self._copies = {m: self._copies[m] for m in reachable if m.report["state_stamp"] and m in self._copies}
+        changed = [m for m in reachable if m.report["state_stamp"] != self._copies.get(m, (None,))[0]]
+        for session, copy in self._fleet.ask(changed, Agent.read_state):
             if isinstance(copy, Exception):
                 raise LlmgwError(f"{session.name}: {copy}")
             self._copies[session] = copy["stamp"], copy["entries"]
             self.entries |= newer(copy["entries"], self.entries)
-        now = time.time()
-        self.entries = {key: entry for key, entry in self.entries.items() if entry.get("expires", now) >= now}
+        self.entries = unexpired(self.entries, time.time())
 
     def write(self) -> int:
         """Returns how many nodes have all of it now. Another node stands in for a keeper that is unreachable."""
@@ -131,17 +136,19 @@ class ReplicatedState:
         news = {session: newer(self.entries, self._copies.get(session, (None, {}))[1]) for session in keepers}
         stored = {session for session in keepers if not news[session]}
         calls = [
-            (m, m.link.submit("merge_record", entries=news[m], now=time.time())) for m in keepers if news[m] and m.link
+            (m, m.link.submit(Agent.merge_state, entries=news[m], now=time.time()))
+            for m in keepers
+            if news[m] and m.link
         ]
         for session, stamps in answers(calls):
             if not isinstance(stamps, Exception):
                 stored.add(session)
-                in_step = stamps[0] == self._copies.get(session, (None,))[0]
-                self._copies[session] = stamps[1] if in_step else "", dict(self.entries)
-                session.wrote_record(stamps[1])
+                in_step = stamps["before"] == self._copies.get(session, (None,))[0]
+                self._copies[session] = stamps["after"] if in_step else "", dict(self.entries)
+                session.wrote_state(stamps["after"])
         if stored == set(ranked[:number]):
             for session in [session for session in self._copies if session not in stored and session.reachable]:
-                list(self._fleet.ask([session], "discard_record", stamp=self._copies.pop(session)[0]))
+                list(self._fleet.ask([session], Agent.discard_state, stamp=self._copies.pop(session)[0]))
         return len(stored)
 
     def _ranked(self) -> list[NodeSession]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from llmgw.control.executor import LEFT_TO_THE_NODE, Executor, forgetting
 from llmgw.control.fleet.observe import Observer
 from llmgw.control.journal import Entry
+from llmgw.control.launch import weights_settings
 from llmgw.control.steps.context import PlanContext
 from llmgw.control.task import Outcome, Result, Task
 from llmgw.model.desired import Desired
@@ -14,6 +15,7 @@ from llmgw.model.plan import Plan
 from llmgw.model.snapshot import Snapshot
 from llmgw.model.steps.base import Step
 from llmgw.model.steps.replicas import Await, Start
+from llmgw.protocol.agent import Agent
 
 RETRY_AFTER = 10.0  # for a failed step that leaves no record for the planner to back off from
 MOST_OUTCOMES = 20_000  # in one apply of the history
@@ -71,12 +73,12 @@ class Work:
         self._close("interrupted")
 
     def _revocable(self) -> list[Task]:
-        return [task for task in self.executor.tasks if not (task.committed or task.ordering)]
+        return [task for task in self.executor.tasks if not (task.committed or task.requesting)]
 
     def _may_begin(self, context: PlanContext, ready: Iterable[Step]) -> list[Step]:
         """The snapshot does not show a request that is on its way, so steps on its node, model or job must wait."""
         tasks = self.executor.tasks
-        unseen = [step for task in tasks if task.ordering for step in task.steps]
+        unseen = [step for task in tasks if task.requesting for step in task.steps]
         nodes, owners = {step.node for step in unseen}, {step.owner for step in unseen} - {None}
         under_way = {step.key for task in tasks for step in task.steps} | self.retry_at.keys()
         return [
@@ -99,5 +101,5 @@ class Work:
             going_on = [o for task in self.executor.tasks for o in task.ending(Result.ABANDONED, LEFT_TO_THE_NODE)]
             self._entry[1].close("failed" if failed else ending, self._outcomes + going_on)
             for session in self._observer.fleet.reachable() if ending == "done" else ():
-                session.require_link().submit("evict", weights=session.weights)
+                session.require_link().submit(Agent.evict, weights=weights_settings(session.node))
         self._entry, self._outcomes = None, []

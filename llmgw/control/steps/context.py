@@ -13,7 +13,8 @@ from llmgw.model.steps.base import Step
 from llmgw.model.steps.jobs import Train
 from llmgw.model.steps.replicas import Start
 from llmgw.protocol.errors import ErrorKind
-from llmgw.transport.link import Refused
+from llmgw.protocol.report import Report
+from llmgw.transport.link import Operation, P, Refused
 
 Progress = Callable[[Step, str, tuple[int, int] | None], None]  # what a step is doing, with bytes done and in all
 Waiting = Iterator[None]
@@ -53,32 +54,33 @@ class StepContext:
         self.desired, self.snapshot = plan_context.desired, plan_context.snapshot
         self.cluster_state = plan_context.observer.cluster_state
         self.steps = plan_context.groups[step.group]
-        self.ordering = False  # an order is on its way, and no snapshot shows it yet
-        self.committed = False  # the node has its order, and goes on by itself
+        self.requesting = False  # a request for a change is on its way, and no snapshot shows it yet
+        self.committed = False  # the node has accepted the request, and goes on by itself
 
-    def order(self, node: str, op: str, **args: object) -> Waiting:
-        self.ordering = True
+    def change(self, node: str, op: Operation[P, Report], /, *_: P.args, **args: P.kwargs) -> Waiting:
+        """Asks the node's agent for a change, and waits for its answer."""
+        self.requesting = True
         try:
-            yield from self.sessions[node].change(op, **args)
+            yield from self.sessions[node].change(op, *_, **args)
         finally:
-            self.ordering = False
+            self.requesting = False
 
     def moved(self, why: str) -> Refused:
         return Refused(why, ErrorKind.MOVED)
 
-    def holders(self, item: str) -> list[transfer.End]:
-        return [transfer.OnNode(m) for m in self.sessions.values() if m.reachable and item in m.report["shelf"]]
+    def holders(self, item: str) -> list[transfer.Source]:
+        return [transfer.OnNode(m) for m in self.sessions.values() if m.reachable and item in m.report["artifacts"]]
 
     def meter(self, step: Step, item: str) -> transfer.Meter:
         return lambda done, total: self.plan_context.tell(step, f"copying {item}", (done, total))
 
-    def deliver(self, step: Step, item: str, node: str, source: transfer.End | None = None) -> Waiting:
+    def deliver(self, step: Step, item: str, node: str, source: transfer.Source | None = None) -> Waiting:
         """From the source, or else from a node that has it."""
         session = self.sessions[node]
-        if item not in session.report["shelf"]:
+        if item not in session.report["artifacts"]:
             sources = [source] if source else self.holders(item)
             yield from transfer.fetch(item, sources, transfer.OnNode(session), self.meter(step, item))
-            session.receive((yield from session.ask("report", **session.report_request)))
+            session.receive((yield from session.wait_for(session.ask_for_report(session.require_link()))))
 
 
 S = TypeVar("S", bound=Step)

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from llmgw.agent.wire import Json
 from llmgw.control import job_launch as launches
 from llmgw.control import transfer
 from llmgw.control.launch import secrets_of
@@ -12,6 +11,8 @@ from llmgw.control.steps.context import StepContext, Waiting, handles
 from llmgw.model.errors import LlmgwError
 from llmgw.model.steps.jobs import Cancel, Collect, Conclude, Initialize, JobStep, Promote, Release, Train, started
 from llmgw.model.training import JobState, Run
+from llmgw.protocol.agent import Agent
+from llmgw.protocol.launch import Head, JobLaunch
 from llmgw.store.paths import artifacts
 
 
@@ -44,15 +45,13 @@ def train(context: StepContext, first: Train) -> Waiting:
     cluster_state.read()
     if not cluster_state.note_run(job.run, entry):
         raise context.moved("it was cancelled or started by somebody else")
-    head: Json = {}
+    head: Head = {}
     try:
         for part in parts:
             launch = launches.trainer(desired, context.snapshot, part, entry.nodes, head)
             yield from _launch(context, part.node, launch)
-            head = head or {
-                **(context.sessions[part.node].trainer(part.trainer) or {})["ports"],
-                "address": launch["address"],
-            }
+            if not head and (view := context.sessions[part.node].trainer(part.trainer)):
+                head = {**view["ports"], "address": launch["address"]}
     except LlmgwError as error:
         # The parts that did start are of an earlier turn from here on, and the next plan stops them.
         cluster_state.note_run(
@@ -66,11 +65,9 @@ def _bring_files(context: StepContext, step: JobStep, run: str, files: Mapping[s
         yield from context.deliver(step, f"{run}.files", step.node, transfer.InMemory(files))
 
 
-def _launch(context: StepContext, node: str, launch: Json) -> Waiting:
+def _launch(context: StepContext, node: str, launch: JobLaunch) -> Waiting:
     secrets = reveal_all(secrets_of(launch), context.desired.root)
-    yield from context.order(
-        node, "start", launch=launch | {"weights": context.sessions[node].weights}, secrets=secrets
-    )
+    yield from context.change(node, Agent.start_job, launch=launch, secrets=secrets)
 
 
 @handles(Release)
@@ -80,17 +77,17 @@ def release(context: StepContext, step: Release) -> Waiting:
     nodes, shared = next(trainers).nodes, launches.shared_artifacts(desired)
     for item in (f"{step.run}.{kind}" for kind in desired.job_named[step.job].initializers):
         for node in nodes:
-            if not (shared and (yield from context.sessions[node].ask("shelf_link", item=item, shared=shared))):
+            if not (shared and (yield from context.sessions[node].ask(Agent.artifact_link, item=item, shared=shared))):
                 yield from context.deliver(step, item, node)
     for node in nodes:
-        yield from context.order(node, "release", id=step.trainer)
+        yield from context.change(node, Agent.release, id=step.trainer)
 
 
 @handles(Cancel)
 def cancel(context: StepContext, step: Cancel) -> Waiting:
     grace = context.desired.policy.checkpoint_grace if step.checkpoint else 0
     session = context.sessions[step.node]
-    yield from context.order(step.node, "stop", id=step.trainer, grace=grace, standby=True)
+    yield from context.change(step.node, Agent.stop, id=step.trainer, grace=grace, standby=True)
     context.committed = True
     while session.require_link() and (view := session.trainer(step.trainer)) and view["state"] == "draining":
         context.plan_context.tell(step, view["message"] or "stopping", None)

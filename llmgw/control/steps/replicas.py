@@ -3,7 +3,6 @@
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import suppress
 
-from llmgw.agent.wire import Json
 from llmgw.control import launch as launches
 from llmgw.control.secrets import MissingSecret, reveal_all
 from llmgw.control.steps.context import StepContext, Waiting, handles
@@ -11,15 +10,18 @@ from llmgw.engines import ENGINES
 from llmgw.model.errors import LlmgwError
 from llmgw.model.steps.base import Step
 from llmgw.model.steps.replicas import Await, Load, Start, Stop
+from llmgw.protocol.agent import Agent
 from llmgw.protocol.errors import ErrorKind
+from llmgw.protocol.launch import Head
+from llmgw.protocol.report import ReplicaView
 from llmgw.transport.link import Refused
 
 
 class ReplicaFailed(LlmgwError):
-    def __init__(self, node: str, view: Json) -> None:
+    def __init__(self, node: str, view: ReplicaView) -> None:
         super().__init__(f"{view['id']} on {node}: {view['message']}")
         self.replica, self.node, self.cause = view["id"], node, view["message"]
-        self.last_lines: Sequence[str] = view["tail"] or ()
+        self.last_lines: Sequence[str] = view["tail"]
 
 
 class Withdrawn(LlmgwError):
@@ -32,18 +34,19 @@ def start(context: StepContext, step: Start) -> Waiting:
     try:
         for part in parts:
             yield from _bring_adapters(context, part)
-        head: Json = {}
+        head: Head = {}
         for part in parts:
             address = yield from _send(context, part, head=head)
-            head = head or {**(context.sessions[part.node].replica(id) or {}).get("ports", {}), "address": address}
+            if not head and (view := context.sessions[part.node].replica(id)):
+                head = {**view["ports"], "address": address}
         context.committed = True
         yield from _until_ready(context, [(part, part.node) for part in parts], id, [part.node for part in parts])
     except LlmgwError:
-        # The part that failed stays, as the memory of the failure.
+        # The part that failed stays, so that the next plan sees the failure.
         for part in parts if len(parts) > 1 else ():
-            if (context.sessions[part.node].replica(id) or {}).get("state") in ("starting", "ready"):
+            if context.sessions[part.node].replica_state(id) in ("starting", "ready"):
                 with suppress(LlmgwError):
-                    yield from context.order(part.node, "stop", id=id, grace=0)
+                    yield from context.change(part.node, Agent.stop, id=id, grace=0, standby=False)
         raise
 
 
@@ -61,25 +64,27 @@ def await_(context: StepContext, step: Await) -> Waiting:
 def _until_ready(context: StepContext, parts: Sequence[tuple[Step, str]], id: str, nodes: Sequence[str]) -> Waiting:
     """Lets the replica's parts on all its `nodes` begin, once none of them is still downloading."""
     for _ in follow(context, parts, id, until="ready"):
-        views = {node: context.sessions[node].replica(id) or {} for node in nodes if node in context.sessions}
-        if all(view.get("gated") or view.get("pid") for view in views.values()):
-            for node in [node for node, view in views.items() if view.get("gated")]:
-                yield from context.order(node, "release", id=id)
+        views = {node: context.sessions[node].replica(id) for node in nodes if node in context.sessions}
+        if all(view and (view["gated"] or view["pid"]) for view in views.values()):
+            for node in [node for node, view in views.items() if view and view["gated"]]:
+                yield from context.change(node, Agent.release, id=id)
         yield
 
 
-def _send(context: StepContext, step: Start, **extra: object) -> Generator[None, None, str | None]:
+def _send(
+    context: StepContext, step: Start, head: Head, prepare_only: bool = False
+) -> Generator[None, None, str | None]:
     """Returns the address by which other parts reach this one."""
     plan_context, session = context.plan_context, context.sessions[step.node]
     if step.restored:
-        launch = launches.restored(session.require_link().call("launch", id=step.replica))
+        launch = launches.restored(session.require_link().call(Agent.launch, id=step.replica), session.node)
     else:
         launch = launches.launch(step, launches.placed(plan_context.desired, plan_context.snapshot, step))
     address = plan_context.snapshot.node_named[step.node].address_of(session.node) if step.parts > 1 else None
-    launch |= {"weights": session.weights, "address": address, **extra}
+    launch |= {"address": address, "head": head, "prepare_only": prepare_only}
     try:
         secrets = reveal_all(launches.secrets_of(launch), plan_context.desired.root)
-        yield from context.order(step.node, "start", launch=launch, secrets=secrets)
+        yield from context.change(step.node, Agent.start, launch=launch, secrets=secrets)
     except (Refused, MissingSecret) as error:
         if (isinstance(error, MissingSecret) or error.kind is ErrorKind.REFUSED) and not step.restored:
             plan_context.observer.note_refusal(step, str(error))
@@ -98,10 +103,10 @@ def stop(context: StepContext, step: Stop) -> Waiting:
     for earlier in (context.plan_context.steps[id] for id in step.after):
         if isinstance(earlier, Start | Await) and earlier.model == step.model:
             session = context.sessions[earlier.node]
-            if not session.reachable or (session.replica(earlier.replica) or {}).get("state") != "ready":
+            if not session.reachable or session.replica_state(earlier.replica) != "ready":
                 raise LlmgwError(f"it goes on serving, since {earlier.replica} is no longer known to be ready")
     grace = context.desired.policy.request_grace
-    yield from context.order(step.node, "stop", id=step.replica, grace=grace, standby=step.standby)
+    yield from context.change(step.node, Agent.stop, id=step.replica, grace=grace, standby=step.standby)
     context.committed = True
     yield from follow(context, [(step, step.node)], step.replica, until="gone")
 
@@ -121,7 +126,7 @@ def _reached(context: StepContext, step: Step, node: str, id: str, until: str) -
     if until == "ready" and state in ("gone", "draining"):
         raise Withdrawn(f"it was stopped on {node} before it was ready")
     if view and state != until:
-        context.plan_context.tell(step, view["message"] or state, view["progress"] and tuple(view["progress"]))
+        context.plan_context.tell(step, view["message"] or state, _bytes_done(view))
     return state == until
 
 
@@ -135,13 +140,20 @@ def _bring_adapters(context: StepContext, step: Start | Load) -> Waiting:
 def load(context: StepContext, step: Load) -> Waiting:
     session = context.sessions[step.node]
     yield from _bring_adapters(context, step)
-    engine = ENGINES[(yield from session.ask("launch", id=step.replica))["engine"]]
-    yield from context.order(step.node, "load", id=step.replica, adapters=engine.loading(step.model, step.adapters))
+    engine = ENGINES[(yield from session.ask(Agent.launch, id=step.replica))["engine"]]
+    yield from context.change(
+        step.node, Agent.load, id=step.replica, adapters=engine.loading(step.model, step.adapters)
+    )
     context.committed = True
-    while session.require_link() and (view := session.replica(step.replica) or {}).get("loading"):
-        context.plan_context.tell(step, view["message"] or "loading", view["progress"] and tuple(view["progress"]))
+    while session.require_link() and (view := session.replica(step.replica)) and view["loading"]:
+        context.plan_context.tell(step, view["message"] or "loading", _bytes_done(view))
         yield
-    if view.get("state") != "ready":
+    view = session.replica(step.replica)
+    if not view or view["state"] != "ready":
         raise context.moved("it is no longer ready")
-    if view.get("refused"):
+    if view["refused"]:
         raise LlmgwError(view["refused"]["message"])
+
+
+def _bytes_done(view: ReplicaView) -> tuple[int, int] | None:
+    return (view["progress"][0], view["progress"][1]) if view["progress"] else None

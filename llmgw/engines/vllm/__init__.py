@@ -2,16 +2,18 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from math import ceil
-from typing import Any
+from typing import ClassVar
 
 from llmgw.engines import memory, trial
+from llmgw.engines.api import OPENAI
 from llmgw.engines.arguments import Objection, has_flag, value_of
-from llmgw.engines.base import Arg, Engine, Exchange, Placed, Recipe, adapter_files, dependency, on_node, weights
+from llmgw.engines.base import Engine, Placed, Recipe, adapter_files, dependency, on_node, weights
 from llmgw.engines.cuda import Requirement
 from llmgw.engines.vllm import install, limits, sizing
 from llmgw.model.desired import Conflict, EngineSettings, Node, Profile
 from llmgw.model.lock import Pin
 from llmgw.model.training import Adapter
+from llmgw.protocol.launch import AdapterCalls, Arg, EngineApi, Exchange
 
 _FIRST_WITH_UUIDS = [0, 33]  # as far as has been checked; 0.19.1 takes only numbers
 _RANKS = [16, 32, 64, 128, 256, 320, 512]  # what --max-lora-rank takes, from its default up
@@ -40,10 +42,13 @@ _OWN_FLAGS = {
     **dict.fromkeys(["--max-lora-rank", "--lora-modules"], "use the model's adapters"),
     "--served-model-name": "use the model's name and aliases",
 }
+# Each version of an adapter has its own name, so that the next is loaded before the last is unloaded.
+_ADAPTER_MODEL = "{model}:{id}"
 
 
 class Vllm(Engine):
     name = "vllm"
+    api: ClassVar[EngineApi] = {**OPENAI, "adapter_model": _ADAPTER_MODEL}
     default_version = "0.33.0"
     older_version = "0.19.1"
     spans_nodes = True
@@ -126,13 +131,10 @@ class Vllm(Engine):
             times = ' times "dp"' if profile.dp > 1 else ""
             yield "tp", f'"tp"{times} must divide {whole}, and {profile.tp * profile.dp} does not'
 
-    def addressed(self, model: str, adapter: str | None, loaded: Mapping[str, str]) -> dict[str, Any]:
-        return {"model": _served_name(model, loaded[adapter]) if adapter else model}
-
-    def loading(self, model: str, adapters: Mapping[str, Adapter]) -> dict[str, Any]:
-        calls: dict[str, Any] = {}
+    def loading(self, model: str, adapters: Mapping[str, Adapter]) -> dict[str, AdapterCalls]:
+        calls: dict[str, AdapterCalls] = {}
         for name, adapter in adapters.items():
-            body = {"lora_name": _served_name(model, adapter.id)}
+            body = {"lora_name": _ADAPTER_MODEL.format(model=model, id=adapter.id)}
             calls[name] = {
                 "id": adapter.id,
                 # A path from the folder that it runs in, which is another on each node of a replica.
@@ -202,11 +204,6 @@ def _rendezvous_flags(placed: Placed) -> list[Arg]:
         flags += ["--data-parallel-address", dependency("ip", host=of_the_head("address"))]
         flags += ["--data-parallel-rpc-port", of_the_head("rpc")]
     return flags
-
-
-def _served_name(model: str, id: str) -> str:
-    """Each version has its own, so that the next is loaded before the last is unloaded."""
-    return f"{model}:{id}"
 
 
 ENGINE = Vllm()

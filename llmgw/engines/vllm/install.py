@@ -2,8 +2,9 @@
 
 import re
 
-from llmgw.engines.base import Arg, Placed, dependency
+from llmgw.engines.base import Placed, dependency
 from llmgw.engines.cuda import CUDA_13, Requirement
+from llmgw.protocol.launch import Arg
 
 _FIRST_FOR_CUDA_13 = [0, 20]  # its wheel follows torch's
 _FOR_CUDA_12 = Requirement(12.0, 7.0)

@@ -25,7 +25,7 @@ class Serving:
         return replica.adapters != {name: adapter.id for name, adapter in self.wanted_on(replica).items()}
 
     def needs_restart(self, engine: str, replica: SeenReplica) -> bool:
-        if not ENGINES[engine].chats or not self.differs(replica):
+        if not ENGINES[engine].serves_adapters or not self.differs(replica):
             return False
         if not ENGINES[engine].hot_loads:
             return True

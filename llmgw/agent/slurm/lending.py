@@ -11,7 +11,7 @@ from llmgw.protocol.errors import ErrorKind, Refusal
 from llmgw.protocol.slurm import SlurmNodeState
 
 
-def admit(watcher: SlurmWatcher) -> None:
+def require_free(watcher: SlurmWatcher) -> None:
     """Raises unless no Slurm job runs here, and none can start."""
     name = watcher.name
     if not name:
@@ -39,8 +39,8 @@ def offer(watcher: SlurmWatcher) -> None:
 
 
 def reclaim(watcher: SlurmWatcher, withdraw: bool, now: float) -> None:
-    name, standing = watcher.name, watcher.look()
-    if name and standing.takes_jobs:
+    name, node_state = watcher.name, watcher.look()
+    if name and node_state.takes_jobs:
         _drain(watcher, name)
     if name:
         with suppress(Refusal):  # it keeps jobs off no more than the drain does, and the next plan tries again
@@ -49,17 +49,19 @@ def reclaim(watcher: SlurmWatcher, withdraw: bool, now: float) -> None:
         watcher.mark(offered_at=None, reclaimed_at=time.time())
 
 
-def lend(watcher: SlurmWatcher, reserve_from: float | None, now: float) -> None:
+def lend(watcher: SlurmWatcher, reserve_from: float | None, forget: bool, now: float) -> None:
     name = watcher.name
     if claims.anything_runs():
         raise Refusal("a replica or a training job still runs on this machine")
     if not name:
         raise Refusal("this node is not in Slurm")
-    standing = _asked(watcher, name)
+    node_state = _asked(watcher, name)
     _reserve(watcher, name, reserve_from, now)
-    if standing.ours or standing.absent:
+    if node_state.ours or node_state.absent:
         watcher.client.control("update", f"NodeName={name}", "State=RESUME")
     watcher.mark(drained=None, reclaimed_at=None, requeued_at=None)
+    if forget:
+        watcher.forget()
 
 
 def _reserve(watcher: SlurmWatcher, name: str, start: float | None, now: float) -> None:

@@ -1,15 +1,16 @@
-"""Brings a running engine's adapters in line with the agent's latest order."""
+"""Brings a running engine's adapters in line with the agent's latest request."""
 
 from __future__ import annotations
 
 import json
 import time
+from collections.abc import Sequence
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any, Callable
 
 from llmgw.agent import probe
-from llmgw.agent.wire import Json
+from llmgw.agent.folder import LoadRequest, Status
 from llmgw.protocol.errors import ErrorKind, Refusal
 
 LOAD_TIMEOUT = 300.0
@@ -27,19 +28,21 @@ def rank_of(folder: Path) -> int:
 
 
 class Loader:
-    def __init__(self, port: int, login: Json, scratch: Path, status: Json, note: Callable[..., None]) -> None:
+    def __init__(
+        self, port: int, auth: dict[str, str], scratch: Path, status: Status, note: Callable[..., None]
+    ) -> None:
         """With no port it is a further part of a replica, which only needs the files."""
-        self._port, self._login, self._scratch, self._note = port, login, scratch, note
-        self._loaded: Json = dict(status.get("loaded", {}))
-        self._ranks: Json = dict(status.get("ranks", {}))
+        self._port, self._auth, self._scratch, self._note = port, auth, scratch, note
+        self._loaded = dict(status.get("loaded", {}))
+        self._ranks = dict(status.get("ranks", {}))
         self._limit = status.get("lora_rank", 0)
 
-    def follow(self, order: Json, fetch: Callable[[str], object], pause: Callable[[float], object]) -> None:
+    def follow(self, request: LoadRequest, fetch: Callable[[str], object], pause: Callable[[float], object]) -> None:
         """One that cannot be loaded leaves its earlier version, and the engine, serving."""
-        wanted, refused = order["adapters"], None
+        wanted, refused = request["adapters"], None
         spent = [self._loaded.pop(name) for name in list(self._loaded) if name not in wanted]
         for name, adapter in wanted.items():
-            if self._loaded.get(name, {}).get("id") == adapter["id"]:
+            if name in self._loaded and self._loaded[name]["id"] == adapter["id"]:
                 continue
             try:
                 fetch(name)
@@ -47,28 +50,28 @@ class Loader:
                 if self._ranks[adapter["id"]] <= self._limit:  # else the next plan starts a replica that takes it
                     self._call(adapter["load"], "already been loaded")
                     spent += [self._loaded[name]] if name in self._loaded else []
-                    self._loaded[name] = {key: adapter[key] for key in ("id", "unload")}
+                    self._loaded[name] = {"id": adapter["id"], "unload": adapter["unload"]}
             except Refusal as refusal:
                 if refusal.kind is ErrorKind.NODE:
                     raise
                 refused = {"digest": adapter["id"], "at": time.time(), "message": f"the adapter {name}: {refusal}"}
         ids = {name: adapter["id"] for name, adapter in self._loaded.items()}
-        self._note(adapters=ids, loaded=self._loaded, ranks=self._ranks, refused=refused, followed=order["number"])
+        self._note(adapters=ids, loaded=self._loaded, ranks=self._ranks, refused=refused, followed=request["number"])
         ends = time.monotonic() + ROUTES_LAG
         while spent and time.monotonic() < ends:
             pause(ROUTES_LAG)
-        for adapter in spent:
+        for old in spent:
             try:
-                self._call(adapter["unload"], "cannot be found")
+                self._call(old["unload"], "cannot be found")
             except Refusal as refusal:
                 self._note(message=str(refusal))
 
-    def _call(self, request: list[Any], harmless: str) -> None:
+    def _call(self, request: Sequence[Any], harmless: str) -> None:
         path, body = request
         if not self._port:
             return
         try:
-            sent = json.dumps(body).encode(), {"Content-Type": "application/json", **self._login}
+            sent = json.dumps(body).encode(), {"Content-Type": "application/json", **self._auth}
             with probe.request(self._port, path, LOAD_TIMEOUT, "POST", *sent) as response:
                 said = response.read(2000).decode(errors="replace")
         except (OSError, HTTPException) as error:

@@ -9,12 +9,15 @@ import signal
 import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import cast
 
 from llmgw.agent import hardware, procs
 from llmgw.agent.artifacts import ArtifactStore
-from llmgw.agent.supervisor import Supervisor, death
-from llmgw.agent.wire import Json
+from llmgw.agent.records import Json
+from llmgw.agent.supervisor.base import Supervisor, death
 from llmgw.protocol.errors import ErrorKind, Refusal
+from llmgw.protocol.launch import StoredJob
+from llmgw.protocol.report import ProcessState, TrainingProgress
 
 CURVE_POINTS = 100
 CHECK_SHARE_EVERY = 5.0
@@ -22,7 +25,7 @@ LONGEST_TURN = 120.0  # for which it keeps engines from loading onto its GPUs, i
 _FIGURES = ("step", "steps", "loss", "held_out_loss", "peak_mib")
 
 
-class JobSupervisor(Supervisor):
+class JobSupervisor(Supervisor[StoredJob]):
     what = "it"
     _read_to = 0
     _error: str | None = None
@@ -36,7 +39,7 @@ class JobSupervisor(Supervisor):
             if not command["argv"]:  # a built-in initializer, whose work was its preparation
                 self._keep(Path(command["facts"]["output"]), follow=True)
                 return
-            while self.launch["forms"] and not self.folder.read("go"):
+            while self.launch["forms"] and not self.folder.is_released():
                 self._note(state="waiting", message="", progress=None)
                 self._pause(1)
             with ExitStack() as turns:
@@ -60,7 +63,7 @@ class JobSupervisor(Supervisor):
         if (
             timeout
             and not self.engine
-            and not self.folder.read("go")
+            and not self.folder.is_released()
             and time.time() > self.launch["started_at"] + timeout
         ):
             doing = self.status.get("message") or "waiting for the others"
@@ -81,13 +84,15 @@ class JobSupervisor(Supervisor):
 
     def _check_share(self) -> None:
         share = self.launch["replica"].get("share_mib")
-        for gpu in hardware.read_gpus({p.pid for p in self.folder.processes()})["gpus"] if share else ():
-            if gpu["own_mib"] > share:
-                raise Refusal(f"it holds {gpu['own_mib']} MiB of GPU {gpu['index']}, and its VRAM limit is {share}")
+        if not share:
+            return
+        for gpu, mib in hardware.held_by({process.pid for process in self.folder.processes()}):
+            if mib > share:
+                raise Refusal(f"it holds {mib} MiB of GPU {gpu.index}, and its VRAM limit is {share}")
 
     def _read_progress(self) -> None:
         """A line that is not as it should be is passed over: it is the user's script that writes them."""
-        training = dict(self.status.get("training") or {})
+        training: Json = dict(self.status.get("training") or {})
         path = self.folder.scratch / "work" / ".progress"
         with suppress(OSError), path.open("rb") as file:
             file.seek(self._read_to)
@@ -96,7 +101,7 @@ class JobSupervisor(Supervisor):
                 with suppress(ValueError, AttributeError, RecursionError):
                     self._take(json.loads(line), training)
         if training:
-            self._note(training=training)
+            self._note(training=cast(TrainingProgress, training))
 
     def _take(self, said: Json, training: Json) -> None:
         self._error, self._finished = str(said.get("error") or self._error or "")[:1000], said.get("done") is True
@@ -121,7 +126,7 @@ class JobSupervisor(Supervisor):
             about = {**about, "base_revision": self.status["facts"].get("base_revision") or None, **figures}
             extra["llmgw.json"] = (json.dumps(about, indent=1) + "\n").encode()
         try:
-            shared = self.launch["shared"] and Path(self.launch["shared"])
+            shared = Path(self.launch["shared"]) if self.launch["shared"] else None
             (ArtifactStore(shared) if shared else artifacts).seal(item, output, extra, follow)
             if shared:
                 artifacts.link(item, shared)
@@ -141,13 +146,13 @@ class JobSupervisor(Supervisor):
             self._sleep(0.1)
         self._read_progress()
 
-    def _end(self, state: str, message: str = "", **details: object) -> None:
-        """A rank may end before its own order to stop has come, so a checkpoint is kept however it ends."""
+    def _end(self, state: ProcessState, message: str = "") -> None:
+        """A rank may end before its own request to stop has come, so a checkpoint is kept however it ends."""
         checkpoint = self.folder.scratch / "checkpoint"
-        done = state == "stopped" and not self.folder.read("stop")
+        done = state == "stopped" and not self.folder.stop_request()
         with suppress(OSError, Refusal):
             if not done and self.engine and self.launch["checkpoint"] and any(checkpoint.iterdir()):
                 ArtifactStore(self.folder.home.artifacts).seal(self.launch["checkpoint"], checkpoint)
         if not self._keep_scratch:
             shutil.rmtree(self.folder.scratch, ignore_errors=True)
-        super()._end("done" if done else state, message, **details)
+        super()._end("done" if done else state, message)

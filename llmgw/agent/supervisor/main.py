@@ -1,0 +1,23 @@
+"""The program that supervises one folder."""
+
+import sys
+from pathlib import Path
+
+from llmgw.agent.folder import Folder
+from llmgw.agent.home import Home
+from llmgw.agent.messages import Handover
+from llmgw.agent.supervisor.job import JobSupervisor
+from llmgw.agent.supervisor.replica import ReplicaSupervisor
+from llmgw.agent.supervisor.trial import TrialSupervisor
+from llmgw.protocol.framing import unframe
+
+
+def main(home: str, id: str) -> None:
+    handover, folder = unframe(sys.stdin.buffer.read().strip(), Handover), Folder(Home(Path(home)), id)
+    if not handover:  # the agent died before this process was on record
+        return
+    launch = folder.require()
+    if "output" in launch:
+        JobSupervisor(folder, launch, handover).run()
+    else:
+        (TrialSupervisor if "trial" in launch else ReplicaSupervisor)(folder, launch, handover).run()

@@ -1,0 +1,68 @@
+"""From the files in a replica's or a trainer's folder to what the node reports of it."""
+
+from __future__ import annotations
+
+from llmgw.agent.folder import Folder, Status, StopRequest
+from llmgw.protocol.launch import StoredJob, StoredLaunch, StoredReplica
+from llmgw.protocol.report import ENDED, ProcessView, ReplicaView, TrainerView
+
+
+def replica_view(folder: Folder, launch: StoredReplica, status: Status, stop: StopRequest | None) -> ReplicaView:
+    spec, state = launch["replica"], status["state"]
+    load = folder.load_request() if state == "ready" and "followed" in status else None
+    return {
+        **_process_view(launch, status, stop),
+        "model": spec["model"],
+        "profile": spec["profile"],
+        "parts": spec["parts"],
+        "digest": spec["digest"],
+        "definition": spec["definition"],
+        "replaces": spec["replaces"],
+        "crashes": spec["crashes"],
+        "restored": spec.get("restored", False),
+        "ready_at": status.get("ready_at"),
+        "gated": state == "starting" and status.get("gated", False) and not folder.is_released(),
+        "prepare_only": launch.get("prepare_only", False),
+        "engine": launch.get("engine"),
+        "api": launch.get("api"),
+        "port": None if state in ENDED else launch["ports"].get("http"),
+        "key": launch.get("key"),
+        "adapters": status.get("adapters", spec.get("adapters", {})),
+        "lora_rank": status.get("lora_rank", spec.get("lora_rank", 0)),
+        "ranks": status.get("ranks", {}),
+        "refused": status.get("refused"),
+        "loading": load is not None and load["number"] != status["followed"],
+    }
+
+
+def trainer_view(launch: StoredJob, status: Status, stop: StopRequest | None) -> TrainerView:
+    spec = launch["replica"]
+    return {
+        **_process_view(launch, status, stop),
+        "job": spec["job"],
+        "run": spec["run"],
+        "turn": spec["turn"],
+        "role": spec.get("role", "trainer"),
+        "nodes": spec["nodes"],
+        "training": status.get("training"),
+    }
+
+
+def _process_view(launch: StoredLaunch, status: Status, stop: StopRequest | None) -> ProcessView:
+    spec, has_ended = launch["replica"], status["state"] in ENDED
+    return {
+        "id": spec["id"],
+        "state": ("stopped" if has_ended else "draining") if stop else status["state"],
+        "since": stop["at"] if stop else status["since"],
+        "started_at": launch["started_at"],
+        "message": status.get("message", ""),
+        "progress": status.get("progress"),
+        "cause": status.get("cause"),
+        "tail": status.get("tail", ()),
+        "pid": status["engine"][0] if "engine" in status and not has_ended else None,
+        "ports": launch["ports"],
+        "gpus": spec["gpus"],
+        "share_mib": spec.get("share_mib"),
+        "rank": spec.get("rank", 0),
+        "attempt": spec["attempt"],
+    }

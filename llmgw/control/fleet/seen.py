@@ -1,0 +1,157 @@
+"""Turns a node's report into its part of a snapshot. Times move from the node's clock to the controller's."""
+
+from llmgw.control.fleet.session import NodeSession
+from llmgw.model.slurm import Attempt, Queue, SeenSlurm, Setup
+from llmgw.model.snapshot import Cause, SeenGpu, SeenNode, SeenReplica, State
+from llmgw.model.training import Progress, SeenTrainer, Stage
+from llmgw.protocol.report import GpuView, ReplicaView, TrainerView, TrainingProgress
+from llmgw.protocol.slurm import FailedAttempt, QueueView, SetupView, SlurmReport
+
+
+def seen_node(session: NodeSession, now: float, known: set[str]) -> SeenNode:
+    """`known` has the node keys of all the nodes that the cluster has or had."""
+    report, skew = session.report, session.skew
+    # A launch that only downloads for a later start holds no GPU, so it counts only if it has failed.
+    views = [view for view in report["replicas"] if not view["prepare_only"] or view["state"] == "failed"]
+    replicas = [_replica(view, skew) for view in views]
+    return SeenNode(
+        name=session.name,
+        last_seen=now,
+        cpus=report["cpus"],
+        memory_mib=report["memory_mib"],
+        gpus=tuple(map(seen_gpu, report["gpus"])),
+        replicas=tuple(replica for replica in replicas if replica.state is not State.STOPPED),
+        standby=tuple(replica for replica in replicas if replica.state is State.STOPPED),
+        weights=tuple(report["weights"]),
+        strays=tuple(sorted({user for key, user in report["neighbours"].items() if key not in known})),
+        arch=report["arch"],
+        cuda=report["cuda"],
+        driver_error=report["driver_error"],
+        draining_since=_time(report["draining_since"], skew),
+        address=session.link.address if session.link and session.link.address != session.node.host else None,
+        trainers=tuple(_trainer(view, skew) for view in report["trainers"]),
+        artifacts=tuple(report["artifacts"]),
+        slurm=_slurm(report["slurm"], skew) if report["slurm"] else None,
+    )
+
+
+def _time(at: float | None, skew: float) -> float | None:
+    return None if at is None else round(at + skew, 3)
+
+
+def seen_gpu(view: GpuView) -> SeenGpu:
+    return SeenGpu(
+        index=view["index"],
+        uuid=view["uuid"],
+        name=view["name"],
+        memory_mib=view["memory_mib"],
+        foreign_mib=view["foreign_mib"],
+        compute_capability=view["compute_capability"],
+        error=view["error"],
+        minor=view["minor"],
+        foreign_processes=tuple(view["foreign_processes"]),
+    )
+
+
+def _replica(view: ReplicaView, skew: float) -> SeenReplica:
+    return SeenReplica(
+        id=view["id"],
+        model=view["model"],
+        profile=view["profile"],
+        pid=view["pid"],
+        message=view["message"],
+        digest=view["digest"],
+        definition=view["definition"],
+        share_mib=view["share_mib"],
+        rank=view["rank"],
+        parts=view["parts"],
+        port=view["port"],
+        attempt=view["attempt"],
+        crashes=view["crashes"],
+        replaces=view["replaces"],
+        restored=view["restored"],
+        adapters=view["adapters"],
+        lora_rank=view["lora_rank"],
+        ranks=view["ranks"],
+        gated=view["gated"],
+        gpus=tuple(view["gpus"]),
+        state=State(view["state"]),
+        cause=Cause(view["cause"] or "engine"),
+        since=_time(view["since"], skew),
+        started_at=_time(view["started_at"], skew),
+        ready_at=_time(view["ready_at"], skew),
+        refused=_attempt(view["refused"], skew),
+    )
+
+
+def _attempt(view: FailedAttempt | None, skew: float) -> Attempt | None:
+    return Attempt(view["digest"], round(view["at"] + skew, 3), view["message"]) if view else None
+
+
+def _trainer(view: TrainerView, skew: float) -> SeenTrainer:
+    return SeenTrainer(
+        id=view["id"],
+        job=view["job"],
+        run=view["run"],
+        attempt=view["attempt"],
+        turn=view["turn"],
+        role=view["role"],
+        rank=view["rank"],
+        share_mib=view["share_mib"],
+        pid=view["pid"],
+        message=view["message"],
+        state=Stage(view["state"]),
+        nodes=tuple(view["nodes"]),
+        gpus=tuple(view["gpus"]),
+        since=_time(view["since"], skew),
+        training=_progress(view["training"]) if view["training"] else None,
+    )
+
+
+def _progress(view: TrainingProgress) -> Progress:
+    return Progress(
+        step=view.get("step", 0),
+        steps=view.get("steps", 0),
+        loss=view.get("loss"),
+        held_out_loss=view.get("held_out_loss"),
+        peak_mib=view.get("peak_mib"),
+        curve=tuple(map(tuple, view.get("curve", ()))),
+    )
+
+
+def _slurm(view: SlurmReport, skew: float) -> SeenSlurm:
+    return SeenSlurm(
+        hardware=view.get("hardware"),
+        hostname=view.get("hostname"),
+        state=view.get("state"),
+        reason=view.get("reason"),
+        jobs=view.get("jobs"),
+        containers=view.get("containers"),
+        error=view.get("error"),
+        setup=_setup(view["setup"], skew) if "setup" in view else None,
+        failed=_attempt(view.get("failed"), skew),
+        queue=_queue(view["queue"]) if "queue" in view else None,
+        drained=bool(view.get("drained")),
+        jobs_end=_time(view.get("jobs_end"), skew),
+        offered_at=_time(view.get("offered_at"), skew),
+        reclaimed_at=_time(view.get("reclaimed_at"), skew),
+        requeued_at=_time(view.get("requeued_at"), skew),
+        reserved_from=_time(view.get("reserved_from"), skew=0),  # it is the controller's own time
+    )
+
+
+def _setup(view: SetupView, skew: float) -> Setup:
+    return Setup(
+        digest=view["digest"],
+        controller=bool(view["controller"]),
+        slurmd=bool(view["slurmd"]),
+        head=view["head"],
+        plugstack=bool(view["plugstack"]),
+        key=view["key"],
+        listed=tuple(view["listed"]),
+        at=_time(view["at"], skew),
+    )
+
+
+def _queue(view: QueueView) -> Queue:
+    return Queue(view["jobs"], view["starved"], view["widest"], tuple(view["busy"]))

@@ -1,0 +1,159 @@
+"""The operations that an agent offers. The controller calls one as in `link.call(Agent.stop, id=..., grace=...)`.
+
+An operation that returns an iterator sends its items one by one as they come, and has no time-out. Any operation may
+fail with a `Refusal`.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from typing import Optional, Protocol, TypedDict, Union, get_args, get_origin
+
+from llmgw.protocol.check import Check, Malformed, check_of, fields
+from llmgw.protocol.cluster_state import Entries, Stamps, StateCopy
+from llmgw.protocol.doctor import Examination, Findings, TrialUpdate
+from llmgw.protocol.launch import AdapterCalls, JobLaunch, ReplicaLaunch, StoredReplica, TrialLaunch, WeightsSettings
+from llmgw.protocol.report import Holder, Report
+from llmgw.protocol.slurm import SlurmInterest, SlurmSetupRequest
+
+Secrets = Mapping[str, str]  # values by the name of the variable; a node never stores them
+
+
+class ArtifactFile(TypedDict):
+    size: int
+    executable: bool
+    pieces: Sequence[str]  # the SHA-256 of each
+
+
+Manifest = Mapping[str, ArtifactFile]
+
+
+class Agent(Protocol):
+    # These only read, and need no lease.
+
+    def report(self, *, weights: WeightsSettings, slurm: SlurmInterest, timeout: float) -> Report:
+        """`timeout` is how long the controller will wait for an answer."""
+
+    def watch(self) -> None:
+        """From now on, the agent sends a report whenever something changes."""
+
+    def ping(self, *, renew: bool) -> None:
+        """With `renew`, it also extends this controller's lease."""
+
+    def launch(self, *, id: str) -> StoredReplica:
+        """The launch that a replica was started with."""
+
+    def logs(self, *, id: str, lines: int, follow: bool) -> Iterator[Sequence[str]]:
+        """The last lines of a replica's or a trainer's log. With `follow`, the later ones too."""
+
+    def http(
+        self, *, id: str, method: str, path: str, headers: Mapping[str, str], body: str, timeout: float
+    ) -> Iterator[Union[int, str]]:
+        """Sends a request to a ready replica. Yields the status, then the body in pieces. Bodies are in base64."""
+
+    def examine(self, *, request: Examination) -> Iterator[Findings]:
+        """Yields once. It is an iterator because it may take longer than the time-out."""
+
+    def trial(self, *, launch: TrialLaunch, secrets: Secrets) -> Iterator[TrialUpdate]:
+        """Installs and tries an engine. It leaves the cluster's records alone, and takes only VRAM that is free."""
+
+    def hold(self, *, ids: Sequence[str], sequence: int) -> None:
+        """A gateway says that it may still send requests to these replicas, and to no others."""
+
+    # The cluster state. Merging needs no lease, since its result does not depend on who merges, or when.
+
+    def read_state(self) -> StateCopy:
+        """This node's copy."""
+
+    def merge_state(self, *, entries: Entries, now: float) -> Stamps:
+        """Also drops the entries that have expired by `now`."""
+
+    def discard_state(self, *, stamp: Optional[str]) -> None:
+        """Deletes this node's copy, unless it has changed since it had this stamp."""
+
+    # Artifacts, in numbered pieces. An artifact never changes, so copying one needs no lease.
+
+    def artifact_manifest(self, *, item: str) -> Manifest:
+        """Refuses if the node does not have the artifact."""
+
+    def artifact_piece(self, *, item: str, name: str, number: int) -> str:
+        """In base64."""
+
+    def artifact_begin(self, *, item: str, manifest: Manifest) -> Optional[Mapping[str, int]]:
+        """By file, the first piece that the node lacks. None: it has the whole artifact."""
+
+    def artifact_put(self, *, item: str, name: str, number: int, piece: str, digest: str) -> None:
+        """Refuses a piece that does not have this digest."""
+
+    def artifact_finish(self, *, item: str) -> None:
+        """Makes the artifact visible, if all of it has arrived."""
+
+    def artifact_link(self, *, item: str, shared: str) -> bool:
+        """Links to the artifact in a shared folder. Says whether the node has it now."""
+
+    # The lease.
+
+    def take_lease(self, *, epoch: int, holder: Holder, ttl: float, outrank: bool) -> Report:
+        """With `outrank`, a live lease of a lower epoch gives way."""
+
+    def release_lease(self) -> None:
+        """Does nothing unless this connection holds it."""
+
+    # These change the node, and need the lease. The report that they return shows the change.
+
+    def start(self, *, launch: ReplicaLaunch, secrets: Secrets) -> Report:
+        """Returns once the launch is stored. Asking again for a replica that runs changes nothing."""
+
+    def start_job(self, *, launch: JobLaunch, secrets: Secrets) -> Report:
+        """The same for a trainer or an initializer."""
+
+    def release(self, *, id: str) -> Report:
+        """Lets a process begin that waits for the rest of its gang or its replica."""
+
+    def load(self, *, id: str, adapters: Mapping[str, AdapterCalls]) -> Report:
+        """Has a running engine serve exactly these adapters."""
+
+    def stop(self, *, id: str, grace: float, standby: bool) -> Report:
+        """Open requests get `grace` seconds to end. With `standby`, the launch is kept for a rollback."""
+
+    def forget(self, *, ids: Sequence[str]) -> Report:
+        """Removes the records of processes that have ended, and the inputs of jobs."""
+
+    def drain(self, *, on: bool) -> Report:
+        """Starts or clears the node's `drain_grace` clock."""
+
+    def evict(self, *, weights: WeightsSettings) -> Iterator[str]:
+        """Deletes unused weights until the cache is within its budget. Yields their names."""
+
+    def slurm_offer(self) -> Report:
+        """Marks this node as the one of the pool that is to be lent."""
+
+    def slurm_lend(self, *, reserve_from: Optional[float], forget: bool, now: float) -> Report:
+        """Lifts llmgw's drain. With `forget`, the node no longer counts as being in Slurm."""
+
+    def slurm_reclaim(self, *, withdraw: bool, now: float) -> Report:
+        """Drains the node in Slurm. With `withdraw`, it is no longer offered either."""
+
+    def slurm_requeue(self) -> Report:
+        """Requeues the Slurm jobs on this node, which must be drained."""
+
+    def slurm_configure(self, *, request: SlurmSetupRequest) -> Report:
+        """Begins the setup, which goes on in the background."""
+
+    def munge_key(self) -> str:
+        """In hex."""
+
+
+@cache
+def arguments_check(operation: str) -> Check:
+    """Raises Malformed if there is no such operation."""
+    if operation.startswith("_") or operation not in vars(Agent):
+        raise Malformed("is no operation")
+    kinds = {name: kind for name, kind in getattr(Agent, operation).__annotations__.items() if name != "return"}
+    return fields(kinds, kinds)
+
+
+@cache
+def answer_check(operation: str) -> Check:
+    """For the operation's result, or for each item if it returns an iterator."""
+    kind = getattr(Agent, operation).__annotations__["return"]
+    return check_of(get_args(kind)[0] if get_origin(kind) is Iterator else kind)

@@ -1,0 +1,57 @@
+"""What `llmgw doctor` asks a node to find out, and what the node answers."""
+
+from collections.abc import Mapping, Sequence
+from typing import Optional, TypedDict, Union, final
+
+from llmgw.protocol.errors import ErrorKind, Failure
+from llmgw.protocol.launch import WeightsSettings
+
+
+class HubRepo(TypedDict):
+    repo: str
+    revision: Optional[str]
+
+
+class Examination(TypedDict):
+    env: Mapping[str, str]
+    secrets: Mapping[str, str]
+    weights: WeightsSettings
+    sources: Mapping[str, Optional[HubRepo]]  # to try to reach; None for a path on the node
+    programs: Sequence[str]  # to look for
+    shared_path: Optional[str]
+    run_as: Optional[str]
+    slurm: bool  # whether llmgw is to set up Slurm here
+    cgroups: bool  # whether that Slurm needs cgroups
+
+
+class Findings(TypedDict):
+    user: str
+    python: str
+    free_bytes: Mapping[str, int]  # by folder
+    kills_at_logout: bool
+    root: bool  # whether the user is root or has sudo; only looked at if Slurm is to be set up
+    cgroups: bool
+    missing: Sequence[str]  # of the programs
+    shared: bool  # whether the shared path can be written
+    run_as: Optional[Failure]
+    unreached: Mapping[str, Failure]  # by source
+
+
+@final
+class StagePassed(TypedDict):
+    held: Mapping[str, int]  # the engine's VRAM in MiB, by the UUID of the GPU
+
+
+@final
+class StageFailed(TypedDict):
+    error: str
+    kind: ErrorKind
+    lines: Sequence[str]  # what was logged in this stage
+
+
+class TrialUpdate(TypedDict, total=False):
+    """Each says what the trial is `doing`, except the last, which has the rest."""
+
+    doing: str
+    stages: Mapping[str, Union[StageFailed, StagePassed]]
+    log: str
