@@ -26,7 +26,7 @@ COMMANDS = {
     "doctor": "check each node, and say how to fix what is wrong",
     "logs": "show what a model's engines printed",
     "chat": "get one answer from a ready replica",
-    "generate": "run a ComfyUI model's workflow, and save its images or meshes",
+    "generate": "run a model's workflow, and save its images or meshes",
     "train": "list, show, follow, download, cancel or retry training jobs",
     "retry": "try a parked or backing-off model again",
     "pause": "make the controller release the fleet, so that a person can apply",

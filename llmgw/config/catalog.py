@@ -8,7 +8,7 @@ from llmgw.config.files import Files
 from llmgw.config.lock import locked
 from llmgw.config.settings import duration, known_engine, read_env
 from llmgw.config.workflow import read_workflow
-from llmgw.engines import ENGINES
+from llmgw.engines import ENGINES, WORKFLOW_ENGINES
 from llmgw.model.desired import Model, Need, Node, Profile
 from llmgw.model.digest import digest
 from llmgw.model.lock import Lock
@@ -35,8 +35,9 @@ def _model(entry: Entry, files: Files, lock: Lock | None, nodes: Sequence[Node])
     least, most = scale["min"], scale["max"] if "max" in scale else max(scale["min"], 1)
     if least > most:
         entry.refuse("replicas", f'"min" ({least}) is more than "max" ({most})')
-    if "comfyui" in entry and not any(profile["engine"] == "comfyui" for profile in entry["profiles"]):
-        entry.refuse("comfyui", '"comfyui" settings need a profile whose engine is comfyui')
+    for name in WORKFLOW_ENGINES:
+        if name in entry and not any(profile["engine"] == name for profile in entry["profiles"]):
+            entry.refuse(name, f'"{name}" settings need a profile whose engine is {name}')
     names = Names("a profile of this model")
     profiles = []
     for child in entry.children("profiles"):
@@ -78,8 +79,10 @@ def _profile(entry: Entry, model: Entry, files: Files) -> Profile:
     source = entry.get("source") or model.get("source", "")
     if not source:
         entry.refuse("name", f'profile "{entry["name"]}" has no weights', 'set "source" on it or on the model')
-    if "comfyui" in entry and entry["engine"] != "comfyui":
-        entry.refuse("comfyui", f'"comfyui" settings do nothing for the engine {entry["engine"][:60]}')
+    for name in WORKFLOW_ENGINES:
+        if name in entry and entry["engine"] != name:
+            entry.refuse(name, f'"{name}" settings do nothing for the engine {entry["engine"][:60]}')
+    workflow_engine = WORKFLOW_ENGINES.get(entry["engine"])
     width, share = entry.get("gpus_per_node", 1), entry.get("gpu_memory_mib")
     nodes, dp = entry.get("nodes", 1), entry.get("dp", 1)
     profile = Profile(
@@ -101,7 +104,7 @@ def _profile(entry: Entry, model: Entry, files: Files) -> Profile:
         context_length=entry.get("context_length"),
         args=tuple(entry.get("args", ())),
         env=read_env(entry, files) if "env" in entry else {},
-        workflow=read_workflow(entry, model, source, files) if entry["engine"] == "comfyui" else None,
+        workflow=read_workflow(workflow_engine, entry, model, source, files) if workflow_engine else None,
     )
     if known_engine(profile.engine, entry, "engine"):
         for key, message in ENGINES[profile.engine].objections(profile):

@@ -7,6 +7,8 @@ from llmgw.config.files import Files
 from llmgw.config.gateway import read_gateway
 from llmgw.config.settings import controller_path, duration, known_engine, read_env
 from llmgw.config.slurm import read_slurm
+from llmgw.engines import ENGINES
+from llmgw.engines.base import Engine
 from llmgw.model.desired import Desired, EngineSettings, Node, NodeState, Policy, Ssh
 
 _INHERITED = ("workdir", "python", "run_as")
@@ -81,8 +83,7 @@ def _ssh(base: Ssh, entry: Entry, files: Files) -> Ssh:
 def _engine(base: Node, name: str, entry: Entry) -> EngineSettings:
     if "version" in entry and "command" in entry:
         entry.refuse("version", '"version" is what llmgw installs, and "command" is used instead of installing')
-    # llama.cpp's only Python is the converters', which llmgw installs beside a command too.
-    own_copy = "python" if name == "llamacpp" else "command"
+    own_copy = ENGINES.get(name, Engine).own_python_key
     if entry.get("packages") and own_copy in entry:
         entry.refuse("packages", f'"packages" adds to what llmgw installs, and "{own_copy}" is used instead of that')
     settings = base.engines.get(name) or EngineSettings()

@@ -7,12 +7,12 @@ from urllib.parse import urlsplit
 
 from llmgw.control.fleet.connections import Fleet
 from llmgw.control.fleet.observe import Observer
-from llmgw.engines import ENGINES
+from llmgw.engines import starter
 from llmgw.model.desired import Desired, Node, Ssh
 from llmgw.model.errors import LlmgwError
 from llmgw.model.gpus import gib, gpu_class_of
-from llmgw.model.snapshot import SeenGpu, SeenNode
-from llmgw.protocol.admission import IDLE_GPU_MIB
+from llmgw.model.snapshot import SeenNode
+from llmgw.protocol.admission import is_idle
 
 # Open models that need no token, each with the GiB of a GPU that it runs on at this context. The largest first.
 CONTEXT_LENGTH = 8192
@@ -64,17 +64,10 @@ def node_lines(node: Node, seen: SeenNode) -> list[str]:
     lines += ["    local: true"] if node.local else [f"    host: {json.dumps(node.host)}"] * (node.host != node.name)
     lines += [f"    ssh: {json.dumps(ssh)}"] if ssh else []
     for gpu in seen.gpus:
-        if gpu.error or gpu.foreign_mib > IDLE_GPU_MIB:
+        if gpu.error or not is_idle(gpu.foreign_mib):
             why = gpu.error or f"{gpu.foreign_mib} MiB are in use"
             lines.append(f"    # gpus: {{exclude: [{gpu.index}]}}   # to leave GPU {gpu.index} alone: {why}")
     return [" ".join(line.splitlines()) for line in lines]
-
-
-def _engine(seen: SeenNode, gpu: SeenGpu) -> str | None:
-    """vLLM where the GPU and its driver can run the one that llmgw installs."""
-    engines = (ENGINES[name] for name in ("vllm", "llamacpp"))
-    fitting = (engine for engine in engines if engine.requirement(engine.default_version).fits(seen.cuda, gpu))
-    return next((engine.name for engine in fitting if seen.cuda), None)
 
 
 def chat_model(nodes: list[SeenNode]) -> str | None:
@@ -83,7 +76,7 @@ def chat_model(nodes: list[SeenNode]) -> str | None:
         (gib(gpu.memory_mib), engine)
         for seen in nodes
         for gpu in seen.gpus
-        if not gpu.error and gpu.foreign_mib <= IDLE_GPU_MIB and (engine := _engine(seen, gpu))
+        if not gpu.error and is_idle(gpu.foreign_mib) and (engine := starter.for_gpu(seen.cuda, gpu))
     ]
     repo, least = next(((repo, least) for repo, least in _CHATS if any(size >= least for size, _ in free)), (None, 0))
     if not repo:
@@ -92,7 +85,11 @@ def chat_model(nodes: list[SeenNode]) -> str | None:
     lines = [_SCHEMA, "# The largest of its family that the free GPUs take.", "name: chat"]
     lines += [f"source: hf://{repo}", f"replicas: 1                 # there is room for {engines.total()}", "profiles:"]
     for engine in sorted(engines, reverse=True):
-        why = "" if engine == "vllm" else "        # for the GPUs or drivers that are too old for vLLM"
-        lines += [f"  - name: {engine}", f"    engine: {engine}{why}", f"    priority: {int(engine == 'vllm')}"]
+        why = "" if engine == starter.PREFERRED else f"        # {starter.WHY_ANOTHER}"
+        lines += [
+            f"  - name: {engine}",
+            f"    engine: {engine}{why}",
+            f"    priority: {int(engine == starter.PREFERRED)}",
+        ]
         lines += [f"    gpu: {{min_memory_gb: {least}}}", f"    context_length: {CONTEXT_LENGTH}"]
     return "\n".join(lines) + "\n"

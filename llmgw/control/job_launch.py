@@ -5,14 +5,13 @@ from dataclasses import asdict
 from importlib.resources import files
 
 from llmgw.control.launch import common
-from llmgw.engines import llamacpp, vllm
 from llmgw.engines.base import dependency, on_node, weights
-from llmgw.engines.cuda import runs_cuda_13
 from llmgw.engines.memory import CUDA_CONTEXT_MIB
-from llmgw.model.desired import Desired, EngineSettings, Node
+from llmgw.engines.training import adapter_converter, trainer_python
+from llmgw.model.desired import Desired, Node
 from llmgw.model.errors import LlmgwError
 from llmgw.model.secret import Secret
-from llmgw.model.snapshot import SeenNode, Snapshot
+from llmgw.model.snapshot import Snapshot
 from llmgw.model.source import hub_source
 from llmgw.model.steps.jobs import Initialize, Train
 from llmgw.model.training import HELD_OUT_FILE, MASTER_PORT, PAIRS_FILE, Job, Run
@@ -36,7 +35,7 @@ def trainer(desired: Desired, snapshot: Snapshot, step: Train, nodes: tuple[str,
     job, node = desired.job_named[step.job], desired.node_named[step.node]
     seen = snapshot.node_named[step.node]
     uuids = [gpu.uuid for gpu in seen.gpus if gpu.index in step.gpus]
-    python = _python(desired, job, node, seen)
+    python = trainer_python(job, desired.model_named.get(job.model or ""), node, seen)
     env = _folders(job, step.checkpoint) | {"CUDA_VISIBLE_DEVICES": ",".join(uuids), "PYTHONUNBUFFERED": "1"}
     env |= {
         f"LLMGW_{kind.upper()}_DIR": dependency("shelf", item=f"{job.run}.{kind}", expected=True)
@@ -46,12 +45,8 @@ def trainer(desired: Desired, snapshot: Snapshot, step: Train, nodes: tuple[str,
     facts = {"base_revision": dependency("revision", weights=weights(job.base))} if job.base else {}
     env |= {"LLMGW_BASE_DIR": weights(job.base), "LLMGW_BASE_REVISION": facts["base_revision"]} if job.base else {}
     env |= _torch(job, step.rank, node) | (_python_env(job, python) if job.lora or job.torch or job.packages else {})
-    if (
-        job.lora
-        and not step.rank
-        and any(p.engine == "llamacpp" for p in desired.model_named[job.model or ""].profiles)
-    ):
-        env["LLMGW_CONVERTER"] = llamacpp.converter(_settings(node, "llamacpp"), llamacpp.LORA_CONVERTER)
+    if job.lora and not step.rank and (converter := adapter_converter(desired.model_named[job.model or ""], node)):
+        env["LLMGW_CONVERTER"] = converter
     argv = _built_in(job, python) if job.lora else [on_node(job.command[0]), *job.command[1:], *job.args]
     # Not even where the cluster's env has it too, or a local node would inherit it.
     hidden = {initializer.secret for initializer in job.initializers.values() if initializer.secret}
@@ -93,7 +88,11 @@ def initializer(desired: Desired, snapshot: Snapshot, step: Initialize, entry: R
         own |= dict.fromkeys(filter(None, names), initializer.secret)
     command: Command = {"argv": [], "env": {}, "facts": {}}
     if initializer.command:
-        env = _folders(job, None) | (_python_env(job, _python(desired, job, node, seen)) if job.packages else {})
+        env = _folders(job, None) | (
+            _python_env(job, trainer_python(job, desired.model_named.get(job.model or ""), node, seen))
+            if job.packages
+            else {}
+        )
         command |= {
             "argv": [on_node(initializer.command[0]), *initializer.command[1:]],
             "env": env | {"CUDA_VISIBLE_DEVICES": ""},
@@ -155,28 +154,6 @@ def _torch(job: Job, rank: int, node: Node) -> dict[str, Arg]:
     if "GLOO_SOCKET_IFNAME" not in {*node.env, *job.env}:
         env["GLOO_SOCKET_IFNAME"] = dependency("interface", towards=address)
     return env
-
-
-def _settings(node: Node, engine: str) -> EngineSettings:
-    return node.engines.get(engine) or EngineSettings()
-
-
-def _python(desired: Desired, job: Job, node: Node, seen: SeenNode) -> Arg:
-    """Whichever the node has, or is about to have for the job's model, so that torch is not installed twice."""
-    own, model = _settings(node, "vllm"), desired.model_named.get(job.model or "")
-    llama = _settings(node, "llamacpp")
-    if configured := own.python or llama.python:
-        return on_node(configured)
-    fallback = llamacpp.python(llama, (13 if runs_cuda_13(seen.cuda, seen.gpus) else 12) if job.gpu_count else None)
-    if own.command:
-        return dependency("python_of", program=on_node(own.command[0]), otherwise=fallback)
-    profile = next((p for p in model.profiles if p.engine == "vllm" and p.need), None) if model else None
-    settings = profile.settings_on(node) if profile else own
-    if profile and job.gpu_count:
-        return [vllm.ENGINE.environment(settings), "/bin/python"]
-    return dependency(
-        "installed_python", titles=[f"vLLM-{vllm.ENGINE.version(settings)}-", "vLLM-"], otherwise=fallback
-    )
 
 
 def _python_env(job: Job, python: Arg) -> dict[str, Arg]:

@@ -1,126 +1,22 @@
-"""Runs a ComfyUI replica's workflow."""
+"""Runs the workflow of a replica that makes images or meshes."""
 
-import copy
-import json
-import secrets
-import time
-from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import PurePosixPath
 from threading import Event
-from typing import Any
-from urllib.parse import quote, urlencode
 
 from llmgw.control.engine_client import EngineClient
+from llmgw.engines import WORKFLOW_ENGINES
+from llmgw.engines.workflows import Outputs, WorkflowRequest
 from llmgw.model.codec import decode
 from llmgw.model.desired import Workflow
 from llmgw.model.errors import LlmgwError
 from llmgw.protocol.agent import Agent
 
-POLL_EVERY = 0.25
 MAX_IMAGE_BYTES = 32 * 2**20
-_OUTPUT_KEYS = {"images": "images", "meshes": "3d"}
 
 
-@dataclass(frozen=True)
-class Order:
-    prompt: str | None = None
-    image: tuple[str, bytes] | None = None  # its file name and content
-    seed: int | None = None  # None: a new one, if the workflow takes one
-    output: str | None = None  # what it must make
-
-
-class Unsuited(LlmgwError):
-    """The workflow cannot do what was asked of it."""
-
-
-def workflow_of(engine: EngineClient) -> Workflow:
-    """The one that the replica was started with, which in a rollout is not the config's."""
-    notes = engine.session.require_link().call(Agent.launch, id=engine.replica).get("notes", {})
-    if "workflow" not in notes:
-        raise LlmgwError(f"{engine.replica} runs no workflow")
-    return decode(Workflow, notes["workflow"])
-
-
-def filled(workflow: Workflow, values: dict[str, Any]) -> dict[str, Any]:
-    graph = copy.deepcopy(dict(workflow.graph))
-    for field, value in values.items():
-        if field not in workflow.inputs:
-            raise Unsuited(f"the workflow takes no {field}; name the input that does under comfyui.inputs.{field}")
-        node, _, name = workflow.inputs[field].partition(".")
-        graph[node]["inputs"][name] = value
-    return graph
-
-
-def run_workflow(
-    engine: EngineClient, order: Order, timeout: float, left: Event | None = None
-) -> Iterator[tuple[str, Iterator[bytes]]]:
-    """Each file that it made: a plain name, and the content as it comes. `left` is set once nobody waits for it."""
-    workflow = workflow_of(engine)
-    if order.output not in (None, workflow.output):
-        raise Unsuited(f"the workflow makes {workflow.output}, and not {order.output}")
-    values: dict[str, Any] = {"prompt": order.prompt, "image": order.image and "", "seed": order.seed}
-    usual = {"seed": secrets.randbelow(2**32), "checkpoint": workflow.checkpoint}
-    values = {key: value for key, value in usual.items() if key in workflow.inputs} | {
-        k: v for k, v in values.items() if v is not None
-    }
-    filled(workflow, values)  # refuses before anything is uploaded
-    if order.image:
-        values["image"] = _upload(engine, *order.image)
-    queued = engine.json("POST", "/prompt", {"prompt": filled(workflow, values)})
-    if queued.get("node_errors"):  # with 200 too, when only some outputs are valid
-        engine.request("POST", "/queue", json.dumps({"delete": [queued["prompt_id"]]}).encode())
-        raise LlmgwError(f"ComfyUI refuses the workflow: {_node_errors(queued['node_errors'])}")
-    outputs = _await_outputs(engine, queued["prompt_id"], timeout, left or Event())
-    made = [file for output in outputs.values() for file in output.get(_OUTPUT_KEYS[workflow.output], ())]
-    saved = [file for file in made if file["type"] == "output"] or made  # previews only if there is nothing else
-    if not saved:
-        raise LlmgwError(f"the workflow ran, and saved no {workflow.output}")
-    for file in saved:
-        query = urlencode({key: file[key] for key in ("filename", "subfolder", "type")})
-        yield PurePosixPath(file["filename"]).name.lstrip(".") or "output", engine.request("GET", f"/view?{query}")
-
-
-def _upload(engine: EngineClient, name: str, content: bytes) -> str:
-    """Returns the name that ComfyUI chose, which may not be the one sent."""
-    boundary = secrets.token_hex(16)
-    suffix = "".join(letter for letter in PurePosixPath(name).suffix if letter.isascii() and letter.isalnum())
-    head = f'--{boundary}\r\nContent-Disposition: form-data; name="image"; filename="input.{suffix or "png"}"\r\n\r\n'
-    body = head.encode() + content + f"\r\n--{boundary}--\r\n".encode()
-    stored = json.loads(
-        b"".join(engine.request("POST", "/upload/image", body, f"multipart/form-data; boundary={boundary}"))
-    )
-    return str(PurePosixPath(stored.get("subfolder", ""), stored["name"]))
-
-
-def _await_outputs(engine: EngineClient, id: str, timeout: float, left: Event) -> dict[str, Any]:
-    deadline = time.monotonic() + timeout
-    while not (history := engine.json("GET", f"/history/{quote(id)}")):
-        if time.monotonic() > deadline:
-            raise LlmgwError(f"the workflow has not ended after {timeout:g}s; it goes on running on {engine.replica}")
-        if left.wait(POLL_EVERY):
-            _call_off(engine, id)
-            raise LlmgwError("nobody waits for the workflow any more")
-    status = history[id].get("status") or {}
-    if status.get("status_str") == "error":
-        details: dict[str, Any] = next((data for event, data in status["messages"] if event == "execution_error"), {})
-        where = f" in node {details['node_id']} ({details['node_type']})" if details else ""
-        raise LlmgwError(
-            f"the workflow failed{where}: {details.get('exception_message', 'it was interrupted').strip()}"
-        )
-    return dict(history[id]["outputs"])
-
-
-def _call_off(engine: EngineClient, id: str) -> None:
-    """An interrupt hits whatever runs, so it is sent only while that is this one."""
-    engine.request("POST", "/queue", json.dumps({"delete": [id]}).encode())
-    if any(entry[1] == id for entry in engine.json("GET", "/queue")["queue_running"]):
-        engine.request("POST", "/interrupt", json.dumps({"prompt_id": id}).encode())
-
-
-def _node_errors(errors: dict[str, Any]) -> str:
-    return "; ".join(
-        f"node {id} ({node['class_type']}): {error['message']}: {error['details']}"
-        for id, node in errors.items()
-        for error in node["errors"]
-    )
+def run_workflow(client: EngineClient, request: WorkflowRequest, timeout: float, left: Event | None = None) -> Outputs:
+    """It is the workflow that the replica was started with, which during a rollout is not the config's."""
+    launch = client.session.require_link().call(Agent.launch, id=client.replica)
+    engine = WORKFLOW_ENGINES.get(launch.get("engine", ""))
+    if not engine:
+        raise LlmgwError(f"{client.replica} runs no workflow")
+    yield from engine.run(client, decode(Workflow, launch["notes"]["workflow"]), request, timeout, left or Event())

@@ -76,6 +76,7 @@ class Engine(ABC):
     installs_for_cpu: ClassVar[bool] = True
     spans_nodes: ClassVar[bool] = False
     api: ClassVar[EngineApi] = OPENAI
+    own_python_key: ClassVar[str] = "command"  # with this setting, llmgw installs no Python to add `packages` to
     hot_loads: ClassVar[bool] = False  # it loads adapters as it runs
 
     @property

@@ -46,6 +46,7 @@ class LlamaCpp(Engine):
     name = "llamacpp"
     default_version = "9222"
     api: ClassVar[EngineApi] = {**OPENAI, "adapter_scales": "lora"}
+    own_python_key = "python"  # its only Python is the converters', which llmgw installs beside a command too
     own_variables = frozenset({"LLAMA_API_KEY", "LLAMA_ARG_API_PREFIX"})
 
     def recipe(self, placed: Placed) -> Recipe:

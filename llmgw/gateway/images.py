@@ -1,4 +1,4 @@
-"""Images and meshes, from a ComfyUI replica's workflow."""
+"""Images and meshes, from a replica's workflow."""
 
 import asyncio
 import base64
@@ -11,7 +11,8 @@ import msgspec
 from aiohttp import web
 
 from llmgw.control.engine_client import EngineClient
-from llmgw.control.workflows import Order, Unsuited, run_workflow
+from llmgw.control.workflows import run_workflow
+from llmgw.engines.workflows import Unsuited, WorkflowRequest
 from llmgw.gateway.errors import ApiError
 from llmgw.gateway.metrics import Counters
 from llmgw.gateway.routing import AVOIDED_FOR, Exhausted, ModelPool, Route, Router
@@ -38,7 +39,7 @@ async def generate(router: Router, pool: ModelPool, body: bytes, output: str, co
     except (msgspec.MsgspecError, ValueError) as error:
         raise ApiError(400, "invalid_request", f"{error}; an image is base64, and so is the answer") from None
     seeds = [None if asked.seed is None else asked.seed + number for number in range(asked.n or 1)]
-    orders = [Order(asked.prompt, image, seed, output) for seed in seeds]
+    orders = [WorkflowRequest(asked.prompt, image, seed, output) for seed in seeds]
     tried: list[Route] = []
     failure = ""
     while len(tried) < 3:
@@ -61,7 +62,7 @@ async def generate(router: Router, pool: ModelPool, body: bytes, output: str, co
     raise ApiError(502, "replica_failed", f"no replica of {pool.model} answered; the last was {failure}", 1)
 
 
-def _run(route: Route, orders: list[Order], left: threading.Event) -> list[dict[str, Any]]:
+def _run(route: Route, orders: list[WorkflowRequest], left: threading.Event) -> list[dict[str, Any]]:
     engine = EngineClient(route.session, route.id, route.view["profile"], {}, route.api)
     return [
         {"b64_json": base64.b64encode(b"".join(content)).decode(), "filename": name}

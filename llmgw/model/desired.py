@@ -97,7 +97,7 @@ class CustomNode:
 
 @dataclass(frozen=True)
 class Workflow:
-    """What a ComfyUI profile runs."""
+    """What a profile runs whose engine makes images or meshes."""
 
     path: str
     graph: Mapping[str, Any]

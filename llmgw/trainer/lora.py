@@ -230,7 +230,7 @@ class SeenTrainer:
             done = subprocess.run([sys.executable, converter, *paths], env=env, capture_output=True, check=False)
             if done.returncode:  # else its line for every tensor would bury the training's
                 sys.stderr.buffer.write(done.stderr)
-                raise Failure("llama.cpp's converter cannot turn the adapter into GGUF; see `llmgw train logs`")
+                raise Failure("the adapter cannot be converted to GGUF; see `llmgw train logs`")
 
 
 def _answers(batch: list[Example]) -> int:

@@ -7,7 +7,8 @@ from pathlib import Path
 from llmgw.cli import live, options
 from llmgw.cli.render.output import as_json, show
 from llmgw.control.engine_client import find_model, ready_engine
-from llmgw.control.workflows import MAX_IMAGE_BYTES, Order, run_workflow
+from llmgw.control.workflows import MAX_IMAGE_BYTES, run_workflow
+from llmgw.engines.workflows import WorkflowRequest
 from llmgw.model.errors import LlmgwError
 
 EXAMPLE = 'llmgw generate sdxl "a lighthouse at dusk" --seed 7 --out pictures'
@@ -30,7 +31,7 @@ def run(args: Namespace) -> None:
     try:
         if args.image and args.image.stat().st_size > MAX_IMAGE_BYTES:
             raise LlmgwError(f"{args.image} is larger than the limit of {MAX_IMAGE_BYTES // 2**20} MiB")
-        order = Order(args.prompt, args.image and (args.image.name, args.image.read_bytes()), args.seed)
+        order = WorkflowRequest(args.prompt, args.image and (args.image.name, args.image.read_bytes()), args.seed)
         args.out.mkdir(parents=True, exist_ok=True)
         with live.connected(desired) as fleet:
             files = run_workflow(ready_engine(fleet, model), order, args.timeout)

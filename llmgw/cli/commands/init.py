@@ -6,6 +6,7 @@ from pathlib import Path
 from llmgw.cli.options import write_file
 from llmgw.cli.render.output import show
 from llmgw.config.schema import FOLDER
+from llmgw.engines import starter
 from llmgw.model.errors import LlmgwError
 
 EXAMPLE = "llmgw init fleet --node cuda01 ops@cuda02.example.org"
@@ -22,16 +23,16 @@ THIS_MACHINE = """\
   # - name: cuda01
   #   host: cuda01.example.org    # anything that `ssh HOST` reaches without a password
 """
-MODEL = """\
+MODEL = f"""\
 # yaml-language-server: $schema=../.schemas/model.schema.json
 name: smol
 source: hf://HuggingFaceTB/SmolLM2-135M-Instruct
 replicas: 1
 profiles:
   - name: cpu
-    engine: llamacpp
+    engine: {starter.FOR_CPUS}
     context_length: 2048
-    # gpu: {}               # run on any GPU instead of the CPU
+    # gpu: {{}}               # run on any GPU instead of the CPU
 """
 
 

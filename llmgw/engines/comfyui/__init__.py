@@ -4,14 +4,16 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import ClassVar
+from threading import Event
+from typing import Any, ClassVar
 
 from llmgw.engines import trial
 from llmgw.engines.arguments import Objection
-from llmgw.engines.base import Engine, Placed, Recipe, dependency, on_node, weights
+from llmgw.engines.base import Placed, Recipe, dependency, on_node, weights
 from llmgw.engines.cuda import Requirement
+from llmgw.engines.workflows import Client, Outputs, WorkflowEngine, WorkflowRequest
 from llmgw.model.codec import encode
-from llmgw.model.desired import Profile
+from llmgw.model.desired import Profile, Workflow
 from llmgw.protocol.launch import Arg, EngineApi, Exchange, JobQueue
 
 REPOSITORY = "https://github.com/Comfy-Org/ComfyUI.git"
@@ -32,7 +34,7 @@ _NEEDS_NO_WEIGHTS = {
 }
 
 
-class ComfyUi(Engine):
+class ComfyUi(WorkflowEngine):
     name = "comfyui"
     default_version = "0.3.64"
     api: ClassVar[EngineApi] = {
@@ -94,6 +96,33 @@ class ComfyUi(Engine):
             yield "context_length", 'ComfyUI has no "context_length"'
         if profile.max_concurrent:
             yield "max_concurrent", 'ComfyUI has no "max_concurrent": it runs one workflow at a time'
+
+    def graph_problem(self, graph: object) -> tuple[str, str] | None:
+        if isinstance(graph, dict) and isinstance(graph.get("nodes"), list):
+            hint = 'in ComfyUI choose Workflow > "Export (API)", and commit that file'
+            return "it is in the editor's format, which the server cannot run", hint
+        if not isinstance(graph, dict) or not graph:
+            return "it is not a workflow in API format: an object with a key per node", ""
+        for key, node in graph.items():
+            if not (isinstance(node, dict) and "class_type" in node and isinstance(node.get("inputs"), dict)):
+                return f'its node {json.dumps(key[:60])} lacks "class_type" or "inputs"', ""
+        return None
+
+    def input_names(self, graph: Mapping[str, Any]) -> list[str]:
+        return [f"{id}.{name}" for id, node in graph.items() for name in node["inputs"]]
+
+    def default_inputs(self, graph: Mapping[str, Any]) -> dict[str, str]:
+        """The checkpoint goes to the workflow's loader, if it has only one."""
+        for name in "ckpt_name", "unet_name":
+            loaders = [input for input in self.input_names(graph) if input.endswith(f".{name}")]
+            if len(loaders) == 1:
+                return {"checkpoint": loaders[0]}
+        return {}
+
+    def run(self, client: Client, workflow: Workflow, request: WorkflowRequest, timeout: float, left: Event) -> Outputs:
+        from llmgw.engines.comfyui.client import run
+
+        return run(client, workflow, request, timeout, left)
 
     def trial_profile(self, profile: Profile) -> Profile:
         """It keeps the custom nodes, whose requirements are a part of the environment."""
