@@ -8,9 +8,7 @@ from typing import Any
 
 from jsonschema import Draft7Validator, ValidationError
 
-from llmgw.config.problems import MOST_SHOWN, shortened
-from llmgw.config.schema import Fault
-from llmgw.config.tree import Location
+from llmgw.config.problems import MOST_SHOWN, Fault, Location, shortened
 from llmgw.model.text import did_you_mean
 
 _TYPES = {

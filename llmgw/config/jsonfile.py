@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from llmgw.config.files import File, decoded
-from llmgw.config.problems import MOST_SHOWN, ConfigError, Problem
-from llmgw.config.schema import Fault, faults
+from llmgw.config.problems import MOST_SHOWN, ConfigError, Fault, Problem
+from llmgw.config.schema import faults
 from llmgw.config.tree import documents
 
 MAX_JSON_BYTES = 64 * 2**20

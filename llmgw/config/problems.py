@@ -1,7 +1,8 @@
 """What is wrong with a config, and how that reads."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from llmgw.model.errors import LlmgwError
 
@@ -43,3 +44,15 @@ class ConfigError(LlmgwError):
 
 def shortened(text: str, width: int = 60) -> str:
     return text if len(text) <= width else text[:width] + "..."
+
+
+Location = Sequence[str | int]
+
+
+class Fault(NamedTuple):
+    """Something that the schema finds wrong, before it has a file and a line."""
+
+    location: Location
+    message: str
+    hint: str = ""
+    unknown_key: bool = False

@@ -5,18 +5,11 @@ import re
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from llmgw.config.precheck import Schema, precheck
-from llmgw.config.tree import Document, Items, Location, Map, Plain
-
-
-class Fault(NamedTuple):
-    location: Location
-    message: str
-    hint: str = ""
-    unknown_key: bool = False
-
+from llmgw.config.problems import Fault
+from llmgw.config.tree import Document, Items, Map, Plain
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel carries the folder inside the package; a checkout has it beside.

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from llmgw.config.jsonfile import read_json, refuse
-from llmgw.config.problems import ConfigError, Problem
-from llmgw.config.schema import Fault
+from llmgw.config.problems import ConfigError, Fault, Problem
 from llmgw.model.codec import decode
 from llmgw.model.snapshot import Snapshot
 

@@ -4,7 +4,7 @@ It is built from the parser's events, without recursion, so that the limits hold
 An unquoted scalar stays text here: only the schema knows whether `no` or `3.10` was meant as text.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,14 +12,12 @@ import yaml
 from yaml import AliasEvent, MappingEndEvent, MappingStartEvent, ScalarEvent, SequenceEndEvent, SequenceStartEvent
 
 from llmgw.config.files import File
-from llmgw.config.problems import ConfigError, Problem, shortened
+from llmgw.config.problems import ConfigError, Location, Problem, shortened
 
 MAX_DEPTH = 32
 MAX_VALUES = 500_000  # in one file, with every alias expanded
 MAX_EXPANDED_CHARACTERS = 32 * 2**20
 _TOO_DEEP = f"this is nested deeper than the limit of {MAX_DEPTH} levels"
-
-Location = Sequence[str | int]
 
 
 class Plain(str):

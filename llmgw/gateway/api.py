@@ -15,8 +15,9 @@ from llmgw.engines import ENGINES
 from llmgw.engines.api import OPENAI, paths
 from llmgw.gateway import images
 from llmgw.gateway.auth import Auth, allows
+from llmgw.gateway.counters import Counters
 from llmgw.gateway.errors import ApiError
-from llmgw.gateway.metrics import Counters, Metrics
+from llmgw.gateway.metrics import Metrics
 from llmgw.gateway.relay import Fields, Relay
 from llmgw.gateway.routing import ModelPool, Router
 from llmgw.model.desired import Desired

@@ -13,8 +13,8 @@ from aiohttp import web
 from llmgw.control.engine_client import EngineClient
 from llmgw.control.workflows import run_workflow
 from llmgw.engines.workflows import Unsuited, WorkflowRequest
+from llmgw.gateway.counters import Counters
 from llmgw.gateway.errors import ApiError
-from llmgw.gateway.metrics import Counters
 from llmgw.gateway.routing import AVOIDED_FOR, Exhausted, ModelPool, Route, Router
 from llmgw.model.errors import LlmgwError
 from llmgw.transport.link import Refused

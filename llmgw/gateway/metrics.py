@@ -1,7 +1,5 @@
-"""Counts by model and key. They are plain numbers until Prometheus asks, since every request adds to them."""
+"""The gateway's metrics, as Prometheus collects them."""
 
-from bisect import bisect_left
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import accumulate
 
@@ -9,21 +7,10 @@ from prometheus_client import CollectorRegistry, Metric, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
+from llmgw.gateway.counters import FIRST_TOKEN_BUCKETS, Counters
 from llmgw.gateway.routing import ModelPool
 
-_BOUNDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 _LABELS = ["model", "key"]
-
-
-class Counters:
-    def __init__(self) -> None:
-        self.requests = self.queued = self.prompt_tokens = self.completion_tokens = self.cached_tokens = 0
-        self.errors: Counter[str] = Counter()
-        self.firsts, self.first_sum = [0] * (len(_BOUNDS) + 1), 0.0
-
-    def first_token(self, seconds: float) -> None:
-        self.firsts[bisect_left(_BOUNDS, seconds)] += 1
-        self.first_sum += seconds
 
 
 class Metrics(Collector):
@@ -52,7 +39,7 @@ class Metrics(Collector):
             for kind in ("prompt", "completion", "cached") if labels[0] else ():
                 tokens.add_metric([*labels, kind], getattr(counters, f"{kind}_tokens"))
             if any(counters.firsts):
-                buckets = zip([*map(str, _BOUNDS), "+Inf"], accumulate(counters.firsts), strict=True)
+                buckets = zip([*map(str, FIRST_TOKEN_BUCKETS), "+Inf"], accumulate(counters.firsts), strict=True)
                 firsts.add_metric(labels, list(buckets), counters.first_sum)
         yield from (requests, errors, tokens, firsts, queued)
         for name, text, measure in _GAUGES:

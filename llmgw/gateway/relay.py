@@ -8,8 +8,8 @@ import msgspec
 from aiohttp import web
 
 from llmgw.engines.api import addressed
+from llmgw.gateway.counters import Counters
 from llmgw.gateway.errors import ApiError
-from llmgw.gateway.metrics import Counters
 from llmgw.gateway.routing import AVOIDED_FOR, Exhausted, ModelPool, Route, Router
 from llmgw.gateway.upstream import Connection
 

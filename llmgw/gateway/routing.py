@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from llmgw.control.fleet.session import NodeSession
 from llmgw.engines import api_of
 from llmgw.engines.api import paths
+from llmgw.gateway.counters import Counters
 from llmgw.gateway.demand import Usage
 from llmgw.gateway.errors import ApiError
 from llmgw.gateway.upstream import Connection, ConnectionPool
@@ -18,7 +19,6 @@ from llmgw.protocol.report import ReplicaView
 from llmgw.transport.link import Link
 
 if TYPE_CHECKING:
-    from llmgw.gateway.metrics import Counters
     from llmgw.transport.tunnel import Tunnel
 
 LOAD_BOUND = 1.25  # how far above the mean a conversation may take its own replica
@@ -155,7 +155,7 @@ class Router:
         conversation_id: int | None,
         tried: Collection[Route],
         size: int,
-        counters: "Counters",
+        counters: Counters,
     ) -> Route:
         route = pool.pick(adapter, conversation_id, tried, self.settings.max_per_replica) or await self._wait(
             pool, adapter, conversation_id, tried, size, counters
@@ -170,7 +170,7 @@ class Router:
         conversation_id: int | None,
         tried: Collection[Route],
         size: int,
-        counters: "Counters",
+        counters: Counters,
     ) -> Route:
         settings, loop = self.settings, asyncio.get_running_loop()
         self._refuse_if_unservable(pool, adapter, tried)

@@ -4,6 +4,7 @@ import os
 import shlex
 import time
 from base64 import b64encode
+from collections.abc import Sequence
 
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import serialization as ssh_format
@@ -29,7 +30,7 @@ class KnownHost:
                 elif len(words) > 2 and words[0] != "#":
                     self._keys[words[2]] = words[1], file
 
-    def preferred(self, algorithms: tuple[str, ...]) -> list[str]:
+    def preferred(self, algorithms: Sequence[str]) -> list[str]:
         """Those on record first, or a host with several keys would offer one that looks changed."""
         known = {kind for kind, _ in self._keys.values()}
         ordered = sorted(algorithms, key=lambda name: ("ssh-rsa" if name.startswith("rsa-") else name) not in known)

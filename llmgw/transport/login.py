@@ -1,7 +1,6 @@
 """Logging in with the keys that ssh would try."""
 
 import os
-import socket
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from functools import lru_cache
@@ -9,32 +8,17 @@ from pathlib import Path
 
 import paramiko
 from cryptography.exceptions import UnsupportedAlgorithm
-from paramiko.agent import AgentSSH
 from paramiko.pkey import UnknownKeyType
 
 from llmgw.protocol.errors import ErrorKind
 from llmgw.transport.pipe import Unreachable
+from llmgw.transport.sshagent import SshAgent
 from llmgw.transport.sshconfig import Target
-
-
-class _Agent(AgentSSH):
-    """paramiko's own knows only SSH_AUTH_SOCK, and not IdentityAgent."""
-
-    def __init__(self, path: str | None) -> None:
-        super().__init__()
-        self._socket = socket.socket(socket.AF_UNIX)
-        if path:
-            with suppress(OSError, paramiko.SSHException):
-                self._socket.connect(path)
-                self._connect(self._socket)  # type: ignore[attr-defined]
-
-    def close(self) -> None:
-        self._socket.close()
 
 
 def log_in(transport: paramiko.Transport, target: Target) -> None:
     tried: list[str] = []
-    with closing(_Agent(target.agent)) as agent:
+    with closing(SshAgent(target.agent)) as agent:
         for name, key in _keys(target, agent, tried):
             tried.append(name)
             with suppress(paramiko.SSHException):
@@ -47,9 +31,9 @@ def log_in(transport: paramiko.Transport, target: Target) -> None:
     raise Unreachable(f"{target.user}@{target.host} refused the login ({advice})", ErrorKind.LOGIN)
 
 
-def _keys(target: Target, agent: _Agent, notes: list[str]) -> Iterator[tuple[str, paramiko.PKey]]:
+def _keys(target: Target, agent: SshAgent, notes: list[str]) -> Iterator[tuple[str, paramiko.PKey]]:
     """The configured keys first, since sshd allows only so many tries."""
-    held = {key.get_base64(): key for key in agent.get_keys()}
+    held = {key.get_base64(): key for key in agent.keys}
     for path in dict.fromkeys(target.identities):
         public = Path(f"{path}.pub")
         blob = (*public.read_text(errors="replace").split()[1:2], "")[0] if os.access(public, os.R_OK) else ""

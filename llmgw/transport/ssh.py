@@ -78,9 +78,9 @@ class SshDialer:
             deadline.guard(connection.close)
             sock.settimeout(_IDLE_WAKE)
             transport.banner_timeout = transport.handshake_timeout = transport.auth_timeout = ssh.timeout
-            transport._preferred_keys = known.preferred(transport._preferred_keys)  # type: ignore[attr-defined]
-            # GCM needs no second pass for a MAC, which paramiko would compute in Python.
             options = transport.get_security_options()
+            options.key_types = known.preferred(options.key_types)
+            # GCM needs no second pass for a MAC, which paramiko would compute in Python.
             options.ciphers = sorted(options.ciphers, key=lambda name: "gcm" not in name)
             try:
                 transport.start_client(timeout=deadline.left)

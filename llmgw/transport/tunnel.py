@@ -1,39 +1,67 @@
 """TCP connections through an SSH connection, as asyncio transports.
 
-paramiko's channels block, and a thread for each would be too many. So one thread sends for all, and what paramiko's
-own thread receives is handed straight to the event loop. That takes the place of a channel's buffer, and so also of
-its telling sshd how much more it may send.
+paramiko's channels block, and a thread for each would be too many. So one thread for each SSH connection sends and
+receives for all of its channels, and hands what it receives to the event loop.
 """
 
 import asyncio
+import selectors
+import socket
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
-from queue import SimpleQueue
 from typing import Any
 
 import paramiko
-from paramiko.common import OPEN_FAILED_ADMINISTRATIVELY_PROHIBITED, cMSG_CHANNEL_WINDOW_ADJUST
+from paramiko.common import OPEN_FAILED_ADMINISTRATIVELY_PROHIBITED
 
 WINDOW_BYTES = 2**17  # the most that can pile up here for one reader that is slow
 _FAILURES = (paramiko.SSHException, OSError, EOFError)
 
 
+class _Pump:
+    """The thread that works on the channels. Other threads give it jobs, which it runs in order."""
+
+    def __init__(self) -> None:
+        self.selector = selectors.DefaultSelector()  # only for jobs to use; each key's data is the function to call
+        self._jobs: deque[Callable[[], object]] = deque()
+        self._wake, self._woken = socket.socketpair()
+        self._wake.setblocking(False)
+        self._running = True
+        self.selector.register(self._woken, selectors.EVENT_READ, self._run_jobs)
+        threading.Thread(target=self._work, daemon=True).start()
+
+    def submit(self, job: Callable[[], object]) -> None:
+        self._jobs.append(job)
+        with suppress(OSError):  # it has enough calls to wake up already, or it has stopped
+            self._wake.send(b"!")
+
+    def stop(self) -> None:
+        self.submit(partial(setattr, self, "_running", False))
+
+    def _work(self) -> None:
+        with self.selector, self._wake, self._woken:
+            while self._running:
+                for key, _ in self.selector.select():
+                    key.data()
+
+    def _run_jobs(self) -> None:
+        self._woken.recv(4096)
+        while self._jobs:
+            with suppress(*_FAILURES):  # the channel closes with its connection, and its reader then sees the end
+                self._jobs.popleft()()
+
+
 class Tunnel:
     def __init__(self, transport: paramiko.Transport, timeout: float) -> None:
         self._transport, self._timeout = transport, timeout
-        self._jobs: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        self._pump = _Pump()
         self._opening = asyncio.Semaphore(8)
-        threading.Thread(target=self._work, daemon=True).start()
-
-    def _work(self) -> None:
-        while job := self._jobs.get():
-            with suppress(*_FAILURES):  # the channel closes with its connection, and says so itself
-                job()
 
     def close(self) -> None:
-        self._jobs.put(None)
+        self._pump.stop()
 
     async def connect(self, port: int, protocol: asyncio.Protocol) -> None:
         """To the node's loopback. Not by the loop's executor, which one node that hangs would fill."""
@@ -47,9 +75,9 @@ class Tunnel:
                     why = "its sshd forwards no ports (AllowTcpForwarding)" if forbidden else str(channel)
                     opened.set_exception(ConnectionError(why))
             elif opened.done():
-                self._jobs.put(channel.close)
+                self._pump.submit(channel.close)
             else:
-                _Channel(loop, channel, protocol, self._jobs.put)
+                _Channel(loop, channel, protocol, self._pump)
                 opened.set_result(None)
 
         def open_() -> None:
@@ -65,61 +93,54 @@ class Tunnel:
             await opened
 
 
-class _Inbox:
-    """What paramiko's thread takes for the channel's buffer."""
-
-    def __init__(self, feed: Callable[[bytes], object], close: Callable[[], object]) -> None:
-        self.feed, self.close = feed, close
-
-    def __len__(self) -> int:
-        return 0
-
-
 class _Channel(asyncio.Transport):
     def __init__(
-        self,
-        loop: asyncio.AbstractEventLoop,
-        channel: Any,
-        protocol: asyncio.Protocol,
-        send: Callable[[Callable[[], object]], None],
+        self, loop: asyncio.AbstractEventLoop, channel: paramiko.Channel, protocol: asyncio.Protocol, pump: _Pump
     ) -> None:
         super().__init__()
-        self._channel, self._protocol, self._send = channel, protocol, send
-        self._owed = 0
-        self._paused = self._closed = False
-        soon: Any = loop.call_soon_threadsafe
-        channel.in_buffer = _Inbox(partial(soon, self._received), partial(soon, self.close))
+        self._loop, self._channel, self._protocol, self._pump = loop, channel, protocol, pump
+        self._closed = False
+        self._watched = False  # belongs to the pump's thread
         protocol.connection_made(self)
-        if channel.closed or channel.eof_received:
-            self.close()
+        self.resume_reading()
+
+    def _watch(self, on: bool) -> None:
+        """On the pump's thread. While nobody reads a channel, sshd sends it no more than one window."""
+        if on and not self._watched and not self._closed:
+            self._pump.selector.register(self._channel, selectors.EVENT_READ, self._read)
+            self._watched = True
+        elif self._watched and not on:
+            self._pump.selector.unregister(self._channel)
+            self._watched = False
+
+    def _read(self) -> None:
+        """On the pump's thread, since reading may have to tell sshd that it can send more, and that can block."""
+        channel, data = self._channel, b""
+        if self._watched and (channel.recv_ready() or channel.eof_received or channel.closed):
+            with suppress(*_FAILURES):
+                data = channel.recv(WINDOW_BYTES)
+            if not data:
+                self._watch(False)
+            with suppress(RuntimeError):  # the event loop has ended
+                self._loop.call_soon_threadsafe(self._received, data)
 
     def _received(self, data: bytes) -> None:
-        if not self._closed:
-            self._owed += len(data)
+        if not data:
+            self.close()
+        elif not self._closed:
             self._protocol.data_received(data)
-            self._grant()
-
-    def _grant(self) -> None:
-        if self._owed >= WINDOW_BYTES // 2 and not self._paused and not self._closed:
-            message = paramiko.Message()
-            message.add_byte(cMSG_CHANNEL_WINDOW_ADJUST)
-            message.add_int(self._channel.remote_chanid)
-            message.add_int(self._owed)
-            self._owed = 0
-            self._send(partial(self._channel.transport._send_user_message, message))
 
     def pause_reading(self) -> None:
-        self._paused = True
+        self._pump.submit(partial(self._watch, False))
 
     def resume_reading(self) -> None:
-        self._paused = False
-        self._grant()
+        self._pump.submit(partial(self._watch, True))
 
     def writelines(self, list_of_data: Iterable[bytes | bytearray | memoryview]) -> None:
         """One request at a time. One that must wait for its engine to read gets a thread, and holds up no other."""
         data = b"".join(list_of_data)
         if len(data) <= self._channel.out_window_size:
-            self._send(partial(self._send_all, data))
+            self._pump.submit(partial(self._send_all, data))
         else:
             threading.Thread(target=self._send_all, args=(data,), daemon=True).start()
 
@@ -132,7 +153,8 @@ class _Channel(asyncio.Transport):
     def close(self) -> None:
         if not self._closed:
             self._closed = True
-            self._send(self._channel.close)
+            self.pause_reading()
+            self._pump.submit(self._channel.close)
             self._protocol.connection_lost(None)
 
     abort = close

@@ -1,0 +1,17 @@
+"""The counts of one model and API key. They are plain numbers, since every request adds to them."""
+
+from bisect import bisect_left
+from collections import Counter
+
+FIRST_TOKEN_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+
+
+class Counters:
+    def __init__(self) -> None:
+        self.requests = self.queued = self.prompt_tokens = self.completion_tokens = self.cached_tokens = 0
+        self.errors: Counter[str] = Counter()
+        self.firsts, self.first_sum = [0] * (len(FIRST_TOKEN_BUCKETS) + 1), 0.0
+
+    def first_token(self, seconds: float) -> None:
+        self.firsts[bisect_left(FIRST_TOKEN_BUCKETS, seconds)] += 1
+        self.first_sum += seconds
