@@ -1,0 +1,66 @@
+"""A fleet that an earlier release started is taken over with no restart. Its code comes from git's history."""
+
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import pytest
+
+from tests.support.client import post, talk
+from tests.support.live import ask, kill
+from tests.support.tools import ROOT, eventually, require, running
+
+FORMAT_1 = "b4a6ebbecc665f284e5a1c9dfa49b89d5cc2776f"
+TRAIN = """echo >>{root}/starts; echo '{{"step": 1, "loss": 0.5}}' >>"$LLMGW_PROGRESS_FILE"
+until [ -e {root}/go ]; do sleep 0.05; done
+cd "$LLMGW_OUTPUT_DIR"; echo '{{"r": 8}}' >adapter_config.json; echo weights >adapter_model.safetensors
+"""
+
+
+@pytest.fixture(scope="module")
+def old_code(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("format-1")
+    archive = subprocess.run(["git", "-C", ROOT, "archive", FORMAT_1], capture_output=True, check=False)
+    require(not archive.returncode, f"the commit {FORMAT_1}, which a shallow clone lacks")
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    return folder
+
+
+@contextmanager
+def as_released(live, code):
+    """It fails at once if Python should find today's package instead."""
+    main = f"import sys; sys.path.insert(0, {str(code)!r}); import llmgw.planner.census; import llmgw.__main__"
+    live.command, current = [sys.executable, "-c", main], live.command
+    yield
+    live.command = current
+
+
+def test_an_engine_serves_on_and_a_job_trains_on_through_the_upgrade(live, old_code):
+    live.node("a").node("b").model(engine="vllm").runtime(command=["sh", "-ec"])
+    live.job(runtime="r", args=[TRAIN.format(root=live.root)], model="m", serve=True)
+    with as_released(live, old_code):
+        live.apply()
+        eventually(lambda: live.shown()["curve"] == [[1, 0.5]])
+        before, old_gateway = live.ready(), live.gateway()
+    began, supervisor = ask(before)["began"], live.supervisor(before)
+
+    assert live.plan()["steps"] == [] and "No changes" in live.apply().stdout
+    controller = live.loop(gateway=True)
+    controller.url = controller.until("gateway_listening")["url"]
+    assert post(controller, talk("hello"))[0] == post(old_gateway, talk("hello"))[0] == 200
+    assert live.shown()["state"] == "running"
+
+    # The old supervisors finish the job, and load its adapter when today's agent asks.
+    (live.root / "go").touch()
+    eventually(lambda: post(controller, talk("hello") | {"model": "m:j"})[0] == 200, 60)
+    assert live.shown()["state"] == "done" and (live.root / "starts").read_text() == "\n"
+    assert running(supervisor)
+
+    # One of today's supervisors adopts the old engine, and stops it in the end.
+    kill(supervisor)
+    eventually(lambda: live.supervisor(live.ready()) != supervisor)
+    after = live.ready()
+    assert (after["id"], after["pid"], ask(after)["began"]) == (before["id"], before["pid"], began)
+    controller.stop()
+    live.run("destroy", "--auto-approve")
+    assert not running(before["pid"])
