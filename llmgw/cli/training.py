@@ -39,7 +39,7 @@ def run(args: Namespace) -> None:
         require_a_node(fleet)
         observer = Observer(fleet)
         snapshot = observer.snapshot()
-        known = run_states(desired, snapshot)
+        known = run_states(desired.jobs, snapshot)
         if args.verb == "list":
             plan = make_plan(desired, snapshot)
             jobs = [
@@ -75,23 +75,25 @@ def _report(args: Namespace, data: dict[str, object], lines: list[Line]) -> None
 
 def _logs(observer: Observer, run_state: RunState, args: Namespace) -> None:
     fleet = observer.fleet
-    if args.follow and run_state.job and not run_state.own and not run_state.entry.state.ended:
+    if args.follow and run_state.job and not run_state.current and not run_state.entry.state.ended:
         note(f"Waiting for {args.job} to start")
         while len(run_state.trainers) < max(len(run_state.entry.nodes), 1) and not run_state.entry.state.ended:
             time.sleep(1)
             fleet.refresh()
-            run_state = run_states(fleet.desired, observer.snapshot(store_last_seen=False))[run_state.id]
+            run_state = run_states(fleet.desired.jobs, observer.snapshot(store_last_seen=False))[run_state.id]
     sources = [
-        (fleet.sessions[node.name], trainer.id) for node, trainer in run_state.own or run_state.strays if node.reachable
+        (fleet.sessions[node.name], trainer.id)
+        for node, trainer in run_state.current or run_state.strays
+        if node.reachable
     ]
     if not sources:
-        raise LlmgwError(f"no reachable node has a log of {args.job}, which is {run_state.standing[0]}")
+        raise LlmgwError(f"no reachable node has a log of {args.job}, which is {run_state.status.state}")
     logs.print_logs(sources, args)
 
 
 def _cancel(observer: Observer, run_state: RunState) -> str:
     """Whoever holds the fleet stops its trainers. With nobody there, this does, and nothing else."""
-    state, fleet = run_state.standing[0], observer.fleet
+    state, fleet = run_state.status.state, observer.fleet
     outcome = replace(run_state.entry, state=JobState.CANCELLED, at=time.time(), progress=run_state.progress)
     if state.ended or not observer.cluster_state.note_run(
         run_state.id, replace(outcome, message=f"it was cancelled by {whoami()}")
@@ -111,7 +113,7 @@ def _cancel(observer: Observer, run_state: RunState) -> str:
 
 
 def _retry(observer: Observer, run_state: RunState) -> str:
-    entry, state = run_state.entry, run_state.standing[0]
+    entry, state = run_state.entry, run_state.status.state
     if state not in (JobState.FAILED, JobState.CANCELLED) or not run_state.job:
         why = f"is {state}" if run_state.job else "is not in the config as it was then"
         raise LlmgwError(f"only a failed or cancelled job can be run again, and {entry.job} {why}")
@@ -122,9 +124,9 @@ def _retry(observer: Observer, run_state: RunState) -> str:
 
 
 def _fetch(fleet: Fleet, run_state: RunState, store: ArtifactStore) -> None:
-    if run_state.standing[0] is not JobState.DONE:
+    if run_state.status.state is not JobState.DONE:
         raise LlmgwError(
-            f"{run_state.entry.job} is {run_state.standing[0]}, and has nothing to download; "
+            f"{run_state.entry.job} is {run_state.status.state}, and has nothing to download; "
             "see `llmgw train list --all`"
         )
     sources = [transfer.OnNode(fleet.sessions[node.name]) for node in run_state.holders if node.reachable]

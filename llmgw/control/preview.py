@@ -10,11 +10,11 @@ from llmgw.model.desired import Desired, Model, Node, NodeState, Profile
 from llmgw.model.gpus import class_gib
 from llmgw.model.snapshot import SeenGpu, SeenNode, Snapshot
 from llmgw.model.steps.replicas import Start
-from llmgw.planner.lending.lend_state import AS_IT_IS
+from llmgw.planner.jobs.adapters import adapter_sets
+from llmgw.planner.jobs.runs import run_states
 from llmgw.planner.plan import plan
 from llmgw.planner.predict import predict
 from llmgw.planner.state.drivers import too_old, usable_gpus
-from llmgw.planner.state.plan_state import PlanState
 from llmgw.protocol.launch import Arg, ReplicaLaunch
 
 _OWN = {"http": "port", "dist": "rendezvous port", "rpc": "RPC port", "key": "API key that the node makes"}
@@ -40,11 +40,12 @@ class Preview:
 
 
 def previews(desired: Desired, snapshot: Snapshot, model: Model) -> Iterator[Preview]:
-    serving = PlanState(desired, snapshot, AS_IT_IS, {}).replica_sets[model.name].serving
+    runs = run_states(desired.jobs, snapshot)
+    serving = adapter_sets([model], desired.jobs, runs, snapshot.cluster_state.served).get(model.name)
     planned = predict(desired, snapshot, plan(desired, snapshot))
     for profile in model.profiles:
         engine = ENGINES[profile.engine]
-        adapters: dict[str, Any] = {"adapters": serving.adapters} if serving and engine.serves_adapters else {}
+        adapters: dict[str, Any] = {"adapters": serving.available} if serving and engine.serves_adapters else {}
         adapters |= {"lora_rank": serving.rank} if serving and engine.hot_loads else {}
         for rank, (seen, gpus, notes) in enumerate(_places(desired, planned, model, profile)):
             indexes = tuple(gpu.index for gpu in gpus)

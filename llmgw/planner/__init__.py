@@ -1,13 +1,29 @@
 """`plan(desired, snapshot)`: pure, deterministic, and the same for the command line, the controller and a dry run.
 
+`plan.py` calls the stages in order, and each stage's signature says what it reads and what it returns. Two things are
+handed on to be written to: the `Capacity`, on which a stage books and unbooks room, and the `PlanBuilder`, to which it
+appends steps, waits and warnings.
+
+    stage                reads                                 books  gives
+    read_fleet           the config, the snapshot                     FleetState
+    reclaim_nodes        Lending                                      the nodes that it drains in Slurm
+    end_runs             runs, jobs, preempted runs            yes    EndedRuns
+    plan_models          replica sets                          yes    the requests that fit nowhere
+    plan_drains          hosts, replica sets                          the hosts with replicas that have nowhere to go
+    load_adapters        replica sets
+    start_runs           jobs, runs, EndedRuns                 yes
+    follow_runs          runs, EndedRuns
+    lend_nodes           Lending, the reclaimed nodes                 a Loan for each of Slurm's nodes
+    set_up_slurm         the Slurm settings, hosts
+    report_nodes         hosts, the snapshot
+
 Glossary:
 
-    host    a node of the config together with what was seen of it
-    slot    a GPU, with what is booked on it
-    kind    slots that every profile treats alike: one class, one capability, the same labels
-    unit    a replica that exists, with all its parts
-    want    a replica that should be started
-    claim   the room that a unit or a want takes on the board
+    host        a node of the config together with what was observed of it
+    GPU kind    GPUs that every workload treats alike: one class, one capability, the same labels
+    replica     one running copy of a model, with a part on each of its nodes
+    request     a replica that should be started
+    allocation  the room that a replica or a job takes; a placement is the allocation found for a request
 
 Invariants, which tests/planner/test_properties.py holds over generated fleets:
 

@@ -12,34 +12,34 @@ from llmgw.planner.plan import plan as make_plan
 
 
 def mass_stop(desired: Desired, snapshot: Snapshot, plan: Plan | None = None) -> str | None:
-    """What it would do, if that is to leave more than half of the served models, and more than one, with no replica.
+    """Says so if the config would leave more than half of the served models, and more than one, with no replica.
 
-    A revision is judged once. After it was let through, whatever it goes on to stop is never held.
+    A revision is judged once. After it has been let through, nothing that it goes on to stop awaits approval.
     """
-    running = [(n.name, r) for n in snapshot.nodes for r in n.replicas if r.state in (State.READY, State.STARTING)]
-    served, cluster_state = {replica.model for _, replica in running}, snapshot.cluster_state
+    cluster_state, slurm = snapshot.cluster_state, desired.slurm
+    running = [
+        (node.name, replica)
+        for node in snapshot.nodes
+        for replica in node.replicas
+        if replica.state in (State.READY, State.STARTING)
+    ]
+    served = {replica.model for _, replica in running}
     if len(served) < 2:
         return None
-    passed = {*cluster_state.approved, *([cluster_state.attempted.revision] if cluster_state.attempted else [])}
-    # An operator's drain is not the config's doing. One in the config is, though its stops come only after the grace.
-    # Nor is what a window or Slurm's demand does.
-    slurm = desired.slurm
+    # The config does not answer for an operator's drain, for a window or for Slurm's demand, so plan without those.
     if not plan or cluster_state.drains or (slurm and (slurm.windows or slurm.pool)):
         fixed = replace(desired, slurm=slurm and replace(slurm, windows=(), pool=()))
         plan = make_plan(fixed, replace(snapshot, cluster_state=replace(cluster_state, drains={})))
-    steps = plan.steps
-    drained = {node.name for node in desired.nodes if node.state is NodeState.DRAINED} | set(
-        slurm.lent if slurm else ()
-    )
-    to_stop = {step.replica for step in steps if isinstance(step, Stop)} | {
-        r.id for node, r in running if node in drained
-    }
-    kept = {r.model for _, r in running if r.id not in to_stop} | {
-        step.model for step in steps if isinstance(step, Start)
-    }
-    down = sorted(
-        served - kept - {model.name for model in desired.models if model.min_replicas < 1 <= model.max_replicas}
-    )
+    # It does answer for the nodes that it drains or lends, though their stops come only after `drain_grace`.
+    emptied = {node.name for node in desired.nodes if node.state is NodeState.DRAINED}
+    emptied.update(slurm.lent if slurm else ())
+    stopped = {step.replica for step in plan.steps if isinstance(step, Stop)}
+    stopped |= {replica.id for node, replica in running if node in emptied}
+    spared = {replica.model for _, replica in running if replica.id not in stopped}
+    spared |= {step.model for step in plan.steps if isinstance(step, Start)}
+    spared |= {model.name for model in desired.models if model.min_replicas < 1 <= model.max_replicas}
+    down = sorted(served - spared)
+    passed = {*cluster_state.approved, *([cluster_state.attempted.revision] if cluster_state.attempted else [])}
     if len(down) > 1 and 2 * len(down) > len(served) and revision(desired) not in passed:
         return f"it would leave {len(down)} of the {len(served)} served models with no replica ({some(down, 8)})"
     return None

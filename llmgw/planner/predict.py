@@ -8,8 +8,7 @@ from llmgw.model.desired import Desired
 from llmgw.model.plan import Forget, Plan
 from llmgw.model.snapshot import SeenNode, Snapshot, State
 from llmgw.model.steps.base import EFFECTS, Prediction
-from llmgw.planner.lending.lend_state import AS_IT_IS
-from llmgw.planner.state.plan_state import PlanState
+from llmgw.planner.fleet_state import read_fleet
 
 
 def predict(desired: Desired, snapshot: Snapshot, plan: Plan) -> Snapshot:
@@ -24,7 +23,7 @@ def predict(desired: Desired, snapshot: Snapshot, plan: Plan) -> Snapshot:
     if not any(seen.standby or not all(replica.live for replica in seen.replicas) for seen in predicted.nodes):
         return predicted
     # Apply ends by removing the records that its steps have made needless.
-    return _without_records(predicted, PlanState(desired, predicted, AS_IT_IS, {}).classifier.forget)
+    return _without_records(predicted, read_fleet(desired, predicted).replicas.forget)
 
 
 def without(desired: Desired, snapshot: Snapshot, names: Collection[str]) -> Snapshot:

@@ -11,11 +11,11 @@ from llmgw.planner.jobs.runs import RunState, run_states
 
 
 def current(desired: Desired, snapshot: Snapshot) -> list[RunState]:
-    return [run for run in run_states(desired, snapshot).values() if run.job] if desired.jobs else []
+    return [run for run in run_states(desired.jobs, snapshot).values() if run.job] if desired.jobs else []
 
 
 def job_data(run: RunState, snapshot: Snapshot, plan: Plan) -> dict[str, Any]:
-    entry, (state, message) = run.entry, run.standing
+    entry, (state, message) = run.entry, run.status
     if state is JobState.QUEUED and run.job:
         waits = (wait.reason for wait in plan.waiting if (wait.kind, wait.name) == ("job", entry.job))
         message = next(waits, "the controller or the next apply starts it")

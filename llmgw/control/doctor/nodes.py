@@ -112,7 +112,7 @@ def _inside(desired: Desired, session: NodeSession, seen: SeenNode) -> Iterator[
 
 
 def _gpus(desired: Desired, session: NodeSession, seen: SeenNode) -> Iterator[Finding]:
-    drivers, node = Drivers(desired), session.node
+    drivers, node = Drivers(desired.models), session.node
     gpus = [gpu for gpu in seen.gpus if not node.excludes(gpu.index, gpu.uuid)]
     unfit = sorted({reason for gpu in gpus for _, reason in drivers.unfit(node, seen, gpu)})
     if seen.driver_error:

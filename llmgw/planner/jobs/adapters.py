@@ -1,57 +1,39 @@
-"""Which adapters each model's replicas should have."""
+"""Which adapters each model should serve: those in the catalog, and those that jobs have made."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
 
-from llmgw.engines import ENGINES
-from llmgw.model.desired import Desired
-from llmgw.model.snapshot import SeenReplica, Snapshot
+from llmgw.model.desired import Model
 from llmgw.model.training import Adapter, Job, JobState
-from llmgw.planner.jobs.runs import RunState, passes
+from llmgw.planner.jobs.runs import RunState
+from llmgw.planner.state.adapters import AdapterSet
 
 
-@dataclass
-class Serving:
-    adapters: dict[str, Adapter] = field(default_factory=dict)  # those that a replica can be given now
-    # On no reachable node. A replica that has one keeps it, and a new one goes without.
-    unavailable: dict[str, Adapter] = field(default_factory=dict)
-    rank: int = 0  # the highest that is known, of adapters still in training too
-
-    def wanted_on(self, replica: SeenReplica) -> dict[str, Adapter]:
-        kept = {name: one for name, one in self.unavailable.items() if replica.adapters.get(name) == one.id}
-        return self.adapters | kept
-
-    def differs(self, replica: SeenReplica) -> bool:
-        return replica.adapters != {name: adapter.id for name, adapter in self.wanted_on(replica).items()}
-
-    def needs_restart(self, engine: str, replica: SeenReplica) -> bool:
-        if not ENGINES[engine].serves_adapters or not self.differs(replica):
-            return False
-        if not ENGINES[engine].hot_loads:
-            return True
-        ranks = (adapter.rank or replica.ranks.get(adapter.id, 1) for adapter in self.adapters.values())
-        return max(ranks, default=0) > replica.lora_rank
-
-
-def served_run(job: Job, runs: Mapping[str, RunState], snapshot: Snapshot) -> RunState | None:
-    """The job's own run once that is done and good. Until then the one served before, if it is for the same base."""
-    own, before = runs[job.run], runs.get(snapshot.cluster_state.served.get(job.name, ""))
-    if own.entry.state is JobState.DONE and passes(own):
+def served_run(job: Job, runs: Mapping[str, RunState], last_served: Mapping[str, str]) -> RunState | None:
+    """The job's own run once it is done and has passed its gate. Until then the last served, if of the same base."""
+    own, before = runs[job.run], runs.get(last_served.get(job.name, ""))
+    if own.entry.state is JobState.DONE and own.passes_gate:
         return own
     if before and before is not own and before.entry.model == job.model:
-        bases = ((base or "").partition("@")[0] for base in (before.entry.base, job.base))
-        return before if len(set(bases)) == 1 else None
+        return before if _without_revision(before.entry.base) == _without_revision(job.base) else None
     return None
 
 
-def servings(desired: Desired, snapshot: Snapshot, runs: Mapping[str, RunState]) -> dict[str, Serving]:
-    found = {model.name: Serving(dict(model.adapters), rank=1) for model in desired.models if model.adapters}
-    for job in desired.jobs:
+def _without_revision(source: str | None) -> str:
+    return (source or "").partition("@")[0]
+
+
+def adapter_sets(
+    models: Iterable[Model], jobs: Iterable[Job], runs: Mapping[str, RunState], last_served: Mapping[str, str]
+) -> dict[str, AdapterSet]:
+    """By model, for the models that have adapters or will have."""
+    found = {model.name: AdapterSet(dict(model.adapters), rank=1) for model in models if model.adapters}
+    for job in jobs:
         if job.serve and job.model:
-            serving = found.setdefault(job.model, Serving())
-            serving.rank = max(serving.rank, job.lora.rank if job.lora else 1)
-            if run := served_run(job, runs, snapshot):
-                at_hand = any(node.reachable for node in run.holders)
-                (serving.adapters if at_hand else serving.unavailable)[job.name] = Adapter(run.id, rank=run.entry.rank)
-                serving.rank = max(serving.rank, run.entry.rank or 1)
+            adapters = found.setdefault(job.model, AdapterSet())
+            adapters.rank = max(adapters.rank, job.lora.rank if job.lora else 1)
+            if run := served_run(job, runs, last_served):
+                reachable = any(node.reachable for node in run.holders)
+                group = adapters.available if reachable else adapters.unavailable
+                group[job.name] = Adapter(run.id, rank=run.entry.rank)
+                adapters.rank = max(adapters.rank, run.entry.rank or 1)
     return found

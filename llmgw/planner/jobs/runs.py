@@ -1,13 +1,22 @@
-"""What the record and the nodes together say of each run."""
+"""What the cluster state and the nodes together say of each run."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from llmgw.model.desired import Desired
 from llmgw.model.snapshot import SeenNode, Snapshot
 from llmgw.model.training import Job, JobState, Progress, Run, SeenTrainer, Stage
+from llmgw.planner.state.hosts import Allocation, Host, Spot
+from llmgw.planner.state.priority import normal
 
 Placed = tuple[SeenNode, SeenTrainer]
+TrainerAllocations = dict[tuple[str, str], Allocation]  # by node and trainer's id
+
+
+class Status(NamedTuple):
+    state: JobState
+    message: str = ""
 
 
 @dataclass(eq=False)
@@ -15,8 +24,8 @@ class RunState:
     id: str
     entry: Run
     job: Job | None = None  # None: the config does not ask for this run
-    own: list[Placed] = field(default_factory=list)  # those that speak for it, initializers too
-    strays: list[Placed] = field(default_factory=list)
+    current: list[Placed] = field(default_factory=list)  # the trainers and initializers of its entry's turn and nodes
+    strays: list[Placed] = field(default_factory=list)  # all others, which say nothing about its state
     holders: list[SeenNode] = field(default_factory=list)  # of its artifact
 
     @property
@@ -25,34 +34,43 @@ class RunState:
 
     @property
     def trainers(self) -> list[Placed]:
-        return sorted((pair for pair in self.own if pair[1].role == "trainer"), key=lambda pair: pair[1].rank)
+        return sorted((pair for pair in self.current if pair[1].role == "trainer"), key=lambda pair: pair[1].rank)
 
     @property
     def progress(self) -> Progress | None:
-        heard = next((trainer.training for _, trainer in self.trainers if not trainer.rank), None)
-        return heard if heard and not self.entry.state.ended else self.entry.progress
+        reported = next((trainer.training for _, trainer in self.trainers if not trainer.rank), None)
+        return reported if reported and not self.entry.state.ended else self.entry.progress
 
     @property
-    def standing(self) -> tuple[JobState, str]:
+    def status(self) -> Status:
         """By what its nodes say, which its entry may not have yet."""
         entry, stages = self.entry, [trainer.state for _, trainer in self.trainers]
-        if self.holders and entry.at is None and not (self.own or self.strays):
-            return JobState.DONE, ""
+        if self.holders and entry.at is None and not (self.current or self.strays):
+            return Status(JobState.DONE)
         if not self.active:
-            return entry.state, entry.message
-        if failed := [pair for pair in self.own if pair[1].state is Stage.FAILED]:
+            return Status(entry.state, entry.message)
+        if failed := [pair for pair in self.current if pair[1].state is Stage.FAILED]:
             node, trainer = min(failed, key=lambda pair: pair[1].since or 0)
             who = "" if trainer.role == "trainer" else f"the {trainer.role} initializer "
-            return JobState.FAILED, f"{who}on {node.name}: {trainer.message}"
+            return Status(JobState.FAILED, f"{who}on {node.name}: {trainer.message}")
         if stages == [Stage.DONE] * len(entry.nodes):
-            return JobState.DONE, ""
-        doing = (f"{trainer.message} on {node.name}" for node, trainer in self.own if trainer.state is Stage.STARTING)
+            return Status(JobState.DONE)
+        doing = (
+            f"{trainer.message} on {node.name}" for node, trainer in self.current if trainer.state is Stage.STARTING
+        )
         running = Stage.RUNNING in stages or Stage.DONE in stages
-        return (JobState.RUNNING, "") if running else (JobState.STARTING, next(doing, ""))
+        return Status(JobState.RUNNING) if running else Status(JobState.STARTING, next(doing, ""))
+
+    @property
+    def passes_gate(self) -> bool:
+        """Whether its held-out loss lets it be served. Without a gate, it does."""
+        loss = self.progress.held_out_loss if self.progress else None
+        limit = self.job.max_loss if self.job else None
+        return limit is None or (isinstance(loss, int | float) and loss <= limit)
 
 
-def run_states(desired: Desired, snapshot: Snapshot) -> dict[str, RunState]:
-    """By run. Where the record has lost one, its trainers and its artifact stand in."""
+def run_states(jobs: Iterable[Job], snapshot: Snapshot) -> dict[str, RunState]:
+    """By run. A run that the cluster state has lost is known by its trainers or its artifact."""
     found = {id: RunState(id, entry) for id, entry in snapshot.cluster_state.runs.items()}
     placed: dict[str, list[Placed]] = defaultdict(list)
     for node in snapshot.nodes:
@@ -65,19 +83,28 @@ def run_states(desired: Desired, snapshot: Snapshot) -> dict[str, RunState]:
         if (latest.attempt, latest.turn) > (run.entry.attempt, run.entry.turn) and not run.entry.state.ended:
             run.entry = entry
         for node, trainer in pairs:
-            own = trainer.turn == run.entry.turn and run.entry.nodes[trainer.rank :][:1] == (node.name,)
-            (run.own if own else run.strays).append((node, trainer))
-    for job in desired.jobs:
+            current = trainer.turn == run.entry.turn and run.entry.nodes[trainer.rank :][:1] == (node.name,)
+            (run.current if current else run.strays).append((node, trainer))
+    for job in jobs:
         found.setdefault(job.run, RunState(job.run, Run(job.name))).job = job
     for node in snapshot.nodes:
-        for item in node.artifacts:
-            if item in found:
-                found[item].holders.append(node)
+        for artifact in node.artifacts:
+            if artifact in found:
+                found[artifact].holders.append(node)
     return dict(sorted(found.items()))
 
 
-def passes(run: RunState) -> bool:
-    """Whether its gate, if it has one, lets it be served."""
-    loss = run.progress and run.progress.held_out_loss
-    limit = run.job.max_loss if run.job else None
-    return limit is None or (isinstance(loss, int | float) and loss <= limit)
+def job_allocation(job: str, limit_mib: int | None, spots: tuple[Spot, ...]) -> Allocation:
+    """Its priority is never compared: `preempt_runs` decides whether a job gives up its GPUs."""
+    return Allocation(f"the job {job}", normal(0), limit_mib, spots)
+
+
+def trainer_allocations(runs: Iterable[RunState], hosts: Iterable[Host]) -> TrainerAllocations:
+    host_named = {host.name: host for host in hosts}
+    found = {}
+    for run in runs:
+        for node, trainer in run.current + run.strays:
+            if trainer.live and (host := host_named.get(node.name)):
+                gpus = tuple(host.gpus[index] for index in trainer.gpus if index in host.gpus)
+                found[node.name, trainer.id] = job_allocation(trainer.job, trainer.share_mib, ((host, gpus),))
+    return found

@@ -1,89 +1,94 @@
-"""Lending by demand. Whether a change is worth making is found by planning with it."""
+"""Lending by demand. Whether a change to the pool is worth making is found by planning with it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 from llmgw.model.plan import Why
 from llmgw.model.slurm import Phase, Queue
-from llmgw.model.snapshot import Snapshot
+from llmgw.model.snapshot import SeenNode
 from llmgw.model.steps.replicas import Start, Stop
-from llmgw.model.text import count, some
-from llmgw.planner.lending.lend_state import Demand, LendState
-from llmgw.planner.state.plan_state import PlanState
+from llmgw.model.text import count
+from llmgw.planner.lending.lend_state import LendState, PoolChange
+from llmgw.planner.plan_state import PlanState
 
-Replan = Callable[[Demand], PlanState]
-_TRIALS = 3
+Replan = Callable[[PoolChange], PlanState]
+_TRIALS = 3  # how many nodes are tried for one offer
 
 
-def reconsider(plan_state: PlanState, snapshot: Snapshot, replan: Replan) -> PlanState:
-    """The draft, or one in which a node of the pool is taken back or offered. Models come first."""
-    pool = [
-        t
-        for t in plan_state.lending.lend_states
-        if t.host.name in plan_state.lending.slurm.pool and t.host.seen.reachable
-    ]
-    if withdrawn := _stranding(plan_state, pool) or (plan_state.unplaced and _needed(plan_state, pool, replan)):
-        return replan(Demand({}, withdrawn))
-    queues = (seen.slurm.queue for seen in snapshot.nodes if seen.reachable and seen.slurm and seen.slurm.queue)
+class _OfferRank(NamedTuple):
+    """The lowest is offered first."""
+
+    workloads: int
+    gets_a_replica: bool  # from this plan
+
+
+def adjust_pool(plan_state: PlanState, nodes: Iterable[SeenNode], replan: Replan) -> PlanState:
+    """The same plan, or one in which nodes of the pool are taken back or one is offered. Models come first."""
+    lending = plan_state.fleet.lending
+    names = set(lending.slurm.pool)
+    pool = [node for node in lending.nodes if node.host.name in names and node.host.seen.reachable]
+    if withdrawn := _would_strand(plan_state, pool) or _needed_back(plan_state, pool, replan):
+        return replan(PoolChange(withdraw=withdrawn))
+    queues = (seen.slurm.queue for seen in nodes if seen.reachable and seen.slurm and seen.slurm.queue)
     queue = max(queues, key=lambda queue: queue.starved, default=Queue())
-    # What has just been offered, and runs nothing yet, may be all that the jobs need.
-    coming = sum(
-        t.by_demand and not t.standing.busy and plan_state.now < plan_state.lending.stays_until(t) for t in pool
-    )
+    # The nodes that have just been offered, and run nothing yet, may be all that the jobs need.
+    coming = sum(node.by_demand and not node.in_slurm.busy and lending.now < lending.stays_until(node) for node in pool)
     if not queue.starved or coming >= max(queue.widest, 1):
         return plan_state
     reason = f"Slurm has {count(queue.starved, 'job')} pending for lack of nodes"
-    for lend_state in _spare(plan_state, pool)[:_TRIALS]:
-        trial = replan(Demand({lend_state.host.name: reason}, {}))
-        if _cost(trial) <= _cost(plan_state) and not _stranding(trial, trial.lending.lend_states):
+    for node in _spare(plan_state, pool)[:_TRIALS]:
+        trial = replan(PoolChange(offer={node.host.name: reason}))
+        if _harm(trial) <= _harm(plan_state) and not _would_strand(trial, trial.fleet.lending.nodes):
             return trial
     return plan_state
 
 
-def _stranding(plan_state: PlanState, pool: list[LendState]) -> dict[str, str]:
-    """No replica is stopped for the sake of pending jobs."""
-    stranded = {
-        host
-        for replica_set in plan_state.classifier.replica_sets
-        if replica_set.old
-        for host in plan_state.stranded(replica_set)
-    } | plan_state.evicted
+def _would_strand(plan_state: PlanState, nodes: list[LendState]) -> dict[str, str]:
+    """The offers to withdraw, since no replica is stopped for the sake of pending jobs."""
     return {
-        t.host.name: "its replicas no longer fit elsewhere"
-        for t in pool
-        if t.by_demand and t.host in stranded and not t.standing.busy
+        node.host.name: "its replicas no longer fit elsewhere"
+        for node in nodes
+        if node.by_demand and node.host in plan_state.stranded and not node.in_slurm.busy
     }
 
 
-def _needed(plan_state: PlanState, pool: list[LendState], replan: Replan) -> dict[str, str]:
-    """The nodes that are on their way back are counted on first, and then the idle ones."""
-    due = [t for t in pool if t.by_demand and t.phase is not Phase.UNKNOWN]
-    due = [t for t in due if plan_state.now >= plan_state.lending.stays_until(t)]
-    if not due:
+def _needed_back(plan_state: PlanState, pool: list[LendState], replan: Replan) -> dict[str, str]:
+    """The nodes that models need. Those already on their way back are counted on first, and then the idle nodes."""
+    lending = plan_state.fleet.lending
+    due = [
+        node
+        for node in pool
+        if node.by_demand and node.phase is not Phase.UNKNOWN and lending.now >= lending.stays_until(node)
+    ]
+    if not (plan_state.unplaced and due):
         return {}
-    back = frozenset(t.host.name for t in plan_state.lending.lend_states if t.phase is Phase.RECLAIMING)
-    short = len(replan(Demand({}, {}, back)).unplaced) if back else len(plan_state.unplaced)
-    for group in [t for t in due if not t.standing.busy], due:
-        names = {t.host.name for t in group}
-        if short and names and len((trial := replan(Demand({}, {}, back | names))).unplaced) < short:
-            reason = (
-                f"{some(sorted({request.model.name for request in plan_state.unplaced}))} no longer fits without it"
-            )
-            return {s.node: reason for s in trial.builder.steps if isinstance(s, Start) and s.node in names}
+    back = frozenset(node.host.name for node in lending.nodes if node.phase is Phase.RECLAIMING)
+    short = len((replan(PoolChange(as_if_back=back)) if back else plan_state).unplaced)
+    for group in [node for node in due if not node.in_slurm.busy], due:
+        names = {node.host.name for node in group}
+        if short and names and len((trial := replan(PoolChange(as_if_back=back | names))).unplaced) < short:
+            reason = f"{plan_state.unplaced_models} no longer fits without it"
+            return dict.fromkeys(names & _nodes_with_starts(trial), reason)
     return {}
 
 
 def _spare(plan_state: PlanState, pool: list[LendState]) -> list[LendState]:
-    """Those with the least on them first. One that trains is left alone."""
-    lending, starts = plan_state.lending, {step.node for step in plan_state.builder.steps if isinstance(step, Start)}
+    """The nodes that could be offered, the best first. A node that trains is left alone."""
+    lending, starts = plan_state.fleet.lending, _nodes_with_starts(plan_state)
     spare = [
-        t
-        for t in pool
-        if t.phase is Phase.LLMGW and t.standing.ours and not t.host.closed and plan_state.now >= lending.stays_until(t)
-        if (t.seen.containers or not lending.slurm.containers) and t.host.name not in plan_state.runs.busy
+        node
+        for node in pool
+        if node.phase is Phase.LLMGW and node.in_slurm.ours and lending.now >= lending.stays_until(node)
+        if not (node.host.closed or node.host.job or lending.lacks_containers(node))
     ]
-    return sorted(spare, key=lambda t: (t.host.seen.occupants, t.host.name in starts))
+    return sorted(spare, key=lambda node: _OfferRank(node.host.seen.occupants, node.host.name in starts))
 
 
-def _cost(plan_state: PlanState) -> int:
-    preempted = sum(isinstance(step, Stop) and bool(step.room_for) for step in plan_state.builder.steps)
-    return len(plan_state.unplaced) + preempted + sum(wait.code is Why.NO_FIT for wait in plan_state.builder.waiting)
+def _nodes_with_starts(plan_state: PlanState) -> set[str]:
+    return {step.node for step in plan_state.builder.steps if isinstance(step, Start)}
+
+
+def _harm(plan_state: PlanState) -> int:
+    """How many replicas are unplaced or stopped to make room, and how many models are short of room."""
+    displaced = sum(isinstance(step, Stop) and bool(step.room_for) for step in plan_state.builder.steps)
+    return len(plan_state.unplaced) + displaced + sum(wait.code is Why.NO_FIT for wait in plan_state.builder.waiting)

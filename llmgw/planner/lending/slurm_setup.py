@@ -1,56 +1,82 @@
-"""Tells each machine its part in llmgw's own Slurm, once."""
+"""Gives each machine its role in the Slurm that llmgw manages, and again whenever that role or its files change."""
+
+from collections.abc import Mapping
 
 from llmgw.model.digest import digest
 from llmgw.model.plan import Wait, Why
-from llmgw.model.slurm import SeenSlurm, Setup
+from llmgw.model.slurm import SeenSlurm, Setup, Slurm
 from llmgw.model.steps.slurm import SlurmConfigure
 from llmgw.model.text import clock, count, some
-from llmgw.planner.builder import Ids
+from llmgw.planner.builder import Ids, PlanBuilder
 from llmgw.planner.lending import slurm_files
-from llmgw.planner.lending.lend_state import JOINING_TAKES
-from llmgw.planner.state.capacity import Host
-from llmgw.planner.state.plan_state import PlanState
+from llmgw.planner.lending.lend_state import JOINING_TAKES, NOT_REPORTED
+from llmgw.planner.state.hosts import Host
 from llmgw.protocol.slurm import SlurmNodeState
 
 RETRY_AFTER = 60
-_NOT_REPORTED, _NO_SETUP = SeenSlurm(), Setup()
+_NO_SETUP = Setup()
 
 
 def _seen(host: Host) -> SeenSlurm:
-    return host.seen.slurm or _NOT_REPORTED
+    return host.seen.slurm or NOT_REPORTED
 
 
 def _setup(host: Host) -> Setup:
     return _seen(host).setup or _NO_SETUP
 
 
-class SlurmSetup:
-    def __init__(self, plan_state: PlanState) -> None:
-        self._plan_state, self._builder, self._slurm = plan_state, plan_state.builder, plan_state.lending.slurm
-        self._head = plan_state.capacity.host_named.get(self._slurm.controller or "")
-        hosts = plan_state.capacity.hosts if self._slurm.managed else []
-        self._machines = [host for host in hosts if host is self._head or host.name in self._slurm.nodes]
-        self._former = [host for host in hosts if host.name not in self._slurm.nodes and _setup(host).slurmd]
-        self._heads = [host for host in hosts if host is not self._head and _setup(host).controller]
+def containers_state(slurm: Slurm, host_named: Mapping[str, Host]) -> str:
+    """As the snapshot finds it."""
+    if not slurm.containers:
+        return "off"
+    head = host_named.get(slurm.controller or "")
+    return "on" if head and _setup(head).plugstack else "installing"
 
-    @property
-    def containers(self) -> str:
-        """As the snapshot finds them."""
-        return (
-            "off"
-            if not self._slurm.containers
-            else "on"
-            if self._head and _setup(self._head).plugstack
-            else "installing"
+
+def set_up_slurm(
+    slurm: Slurm,
+    cluster: str,
+    shared_path: str | None,
+    max_backoff: float,
+    host_named: Mapping[str, Host],
+    now: float,
+    builder: PlanBuilder,
+) -> None:
+    if slurm.managed:
+        _SlurmSetup(slurm, cluster, shared_path, min(RETRY_AFTER, max_backoff), host_named, now, builder).plan()
+
+
+class _SlurmSetup:
+    def __init__(
+        self,
+        slurm: Slurm,
+        cluster: str,
+        shared_path: str | None,
+        retry_after: float,
+        host_named: Mapping[str, Host],
+        now: float,
+        builder: PlanBuilder,
+    ) -> None:
+        self._slurm, self._cluster, self._shared_path, self._retry_after = slurm, cluster, shared_path, retry_after
+        self._host_named, self._now, self._builder = host_named, now, builder
+        self._head = host_named.get(slurm.controller or "")  # the machine that is to run slurmctld
+        hosts = host_named.values()
+        self._machines = [host for host in hosts if host is self._head or host.name in slurm.nodes]
+        self._former = [host for host in hosts if host.name not in slurm.nodes and _setup(host).slurmd]
+        self._former_heads = [host for host in hosts if host is not self._head and _setup(host).controller]
+        # The machine whose munge key the others get.
+        candidates = (self._head, *self._machines, *self._former_heads, *self._former)
+        self._key_source = next(
+            (host for host in candidates if host and host.seen.reachable and _setup(host).key), None
         )
 
     def plan(self) -> None:
         if self._head and self._machines:
-            if self._may_move(self._head) and self._has_key(self._head):
+            if self._may_move(self._head) and self._knows_key(self._head):
                 self._set_up(self._head)
             return
-        done = {host: self._retire(host) for host in self._former if host not in self._heads}
-        for head in self._heads:
+        done = {host: self._retire(host) for host in self._former if host not in self._former_heads}
+        for head in self._former_heads:
             if all(done.values()) and (head not in self._former or self._is_empty(head)):
                 self._configure(head, "Slurm is turned off", tuple(id for ids in done.values() for id in ids))
 
@@ -59,27 +85,27 @@ class SlurmSetup:
         retired = {host.name: self._retire(host) for host in self._former if host is not head}
         stopped = tuple(
             id
-            for old in self._heads
+            for old in self._former_heads
             if old.name not in retired and old.name not in self._slurm.nodes
             for id in self._configure(old, f"slurmctld moves to {head.name}")
         )
         slurmd = head.name in self._slurm.nodes or (head in self._former and not self._is_empty(head))
         leaving = {name for name, steps in retired.items() if steps} | ({head.name} if not slurmd else set())
-        texts = self._files(head, leaving)
+        files = self._files(head, leaving)
         after = (*stopped, *(id for ids in retired.values() for id in ids))
-        first = self._configure(head, "", after, slurmd=slurmd, texts=texts)
+        first = self._configure(head, None, after, slurmd=slurmd, files=files)
         up = head.seen.reachable and (first or (_setup(head).controller and _setup(head).digest))
         for host in self._machines if up else ():
             if host is not head:
-                self._configure(host, "", first, slurmd=True)
+                self._configure(host, None, first, slurmd=True)
         for host in self._machines:
             if host.seen.reachable and host.name in self._slurm.nodes and not _seen(host).hardware:
                 reason = "it enters slurm.conf once it has reported its hardware"
                 self._wait(host, Why.NO_HARDWARE, reason + ("" if up else f", and {head.name} runs slurmctld"))
 
     def _files(self, head: Host, leaving: set[str]) -> dict[str, str]:
-        """A node keeps its lines while it has jobs, or may have: Slurm kills those of a node that it loses."""
-        queue, hosts = _seen(head).queue, self._plan_state.capacity.host_named
+        """A node keeps its lines while it has jobs, or may have: Slurm kills the jobs of a node that leaves."""
+        queue, hosts = _seen(head).queue, self._host_named
         busy, listed = set(queue.busy if queue else ()), slurm_files.by_node(_setup(head).listed)
         nodes = {}
         for name, lines in listed.items():
@@ -97,26 +123,26 @@ class SlurmSetup:
             if not settled and (lines := slurm_files.node_lines(host.node, host.seen)):
                 nodes[host.name] = lines
         where = f"{_seen(head).hostname or head.name}({head.seen.address_of(head.node)})"
-        texts = slurm_files.controller_files(self._plan_state.desired.name, self._slurm, where, nodes)
+        files = slurm_files.controller_files(self._cluster, self._slurm, where, nodes)
         everywhere = all(_seen(host).containers for host in self._machines)
         if self._slurm.containers and (everywhere or _setup(head).plugstack):
-            texts["plugstack.conf"] = slurm_files.PLUGSTACK
-        return texts
+            files["plugstack.conf"] = slurm_files.PLUGSTACK
+        return files
 
     def _is_empty(self, host: Host) -> bool:
-        """Or will be, once this plan has drained it."""
+        """Whether no Slurm job runs there. This plan has drained it, if that is needed to keep it so."""
         seen = _seen(host)
-        standing = SlurmNodeState(seen.state, seen.reason, seen.jobs)
-        return host.seen.reachable and standing.known and not standing.busy
+        in_slurm = SlurmNodeState(seen.state, seen.reason, seen.jobs)
+        return host.seen.reachable and in_slurm.known and not in_slurm.busy
 
     def _retire(self, host: Host) -> Ids:
         reason = "it is no longer in slurm.nodes" if self._head else "Slurm is turned off"
         return self._configure(host, reason) if self._is_empty(host) else ()
 
     def _may_move(self, head: Host) -> bool:
-        hosts = self._plan_state.capacity.host_named
+        hosts = self._host_named
         known = {_setup(host).head for host in (*self._machines, *self._former) if _setup(host).slurmd}
-        for name in sorted({*filter(None, known), *(old.name for old in self._heads)} - {head.name}):
+        for name in sorted({*filter(None, known), *(old.name for old in self._former_heads)} - {head.name}):
             old = hosts.get(name)
             answers = old is not None and old.seen.reachable
             queue = _seen(old).queue if old and answers else None
@@ -131,50 +157,44 @@ class SlurmSetup:
                 return False
         return True
 
-    def _key_source(self) -> Host | None:
-        """The machine whose munge key the others get."""
-        candidates = (self._head, *self._machines, *self._heads, *self._former)
-        return next((host for host in candidates if host and host.seen.reachable and _setup(host).key), None)
-
-    def _has_key(self, head: Host) -> bool:
-        self._source = self._key_source()
+    def _knows_key(self, head: Host) -> bool:
         unreachable = [
             host.name for host in self._machines if not (host.seen.reachable and host.seen.slurm is not None)
         ]
-        if not self._source and unreachable:
+        if not self._key_source and unreachable:
             reason = f"Slurm is set up once {some(unreachable)} can say whether there is a munge key already"
             self._wait(head, Why.SLURM_KEY, reason)
-        return bool(self._source or not unreachable)
+        return bool(self._key_source or not unreachable)
 
     def _configure(
-        self, host: Host, reason: str, after: Ids = (), slurmd: bool = False, texts: dict[str, str] | None = None
+        self, host: Host, reason: str | None, after: Ids = (), slurmd: bool = False, files: dict[str, str] | None = None
     ) -> Ids:
-        """With neither slurmd nor files, the machine stops its daemons."""
-        head = self._head if slurmd or texts else None
-        source = head and self._source
+        """Only the head gets `files`. With neither those nor slurmd, the machine stops its daemons."""
+        head = self._head if slurmd or files else None
+        source = head and self._key_source
         containers = head and self._slurm.containers
         server = head and f"{head.seen.address_of(head.node)}:{slurm_files.PORT}"
-        part = digest([slurmd, server, texts, containers, containers and self._plan_state.desired.shared_path])
+        part = digest([slurmd, server, files, containers, containers and self._shared_path])
         had, failed = _setup(host), _seen(host).failed
         rekeyed = bool(source and had.key != _setup(source).key)
         if not host.seen.reachable or (had.digest == part and not rekeyed):
             return ()
         if failed and failed.digest == part:
-            again = failed.at + min(RETRY_AFTER, self._plan_state.desired.policy.max_backoff)
-            if self._plan_state.now < again:
+            again = failed.at + self._retry_after
+            if self._now < again:
                 why = f"setting up Slurm failed ({failed.message}); tried again at {clock(again)}"
                 self._builder.waiting.append(Wait("node", host.name, Why.BACKOFF, why, again))
                 return ()
         step = self._builder.add(
             SlurmConfigure,
-            (*after, *(self._builder.gates.get(host.name, ()) if not slurmd else ())),
+            (*after, *(self._builder.gates.get(host, ()) if not slurmd else ())),
             node=host.name,
-            reason=reason or _reason(had, bool(texts), slurmd, rekeyed),
-            controller=bool(texts),
+            reason=reason or _reason(had, bool(files), slurmd, rekeyed),
+            controller=bool(files),
             slurmd=slurmd,
             containers=bool(containers),
             conf_server=server,
-            files=texts or {},
+            files=files or {},
             head=head and head.name,
             key_from=source.name if source else head.name if head and host is not head else None,
             digest=part,
@@ -189,7 +209,7 @@ class SlurmSetup:
 
     def _wait(self, host: Host, code: Why, reason: str) -> None:
         began = _setup(host).at
-        until = began + JOINING_TAKES if began and self._plan_state.now < began + JOINING_TAKES else None
+        until = began + JOINING_TAKES if began and self._now < began + JOINING_TAKES else None
         self._builder.waiting.append(Wait("node", host.name, code, reason, until if code is Why.NO_HARDWARE else None))
 
 

@@ -1,109 +1,139 @@
-"""Makes room for a want by moving replicas that are themselves only planned so far. Nothing that runs is moved."""
+"""Makes room for a request by moving replicas that are only planned so far. Nothing that runs is moved."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from llmgw.planner.placement.layout import Layout
-from llmgw.planner.placement.options import Option, Shape
-from llmgw.planner.placement.search import Placement, PlacementRequest, placement
-from llmgw.planner.state.capacity import Gpu, GpuKind, Host
+from llmgw.planner.placement.options import Shape
+from llmgw.planner.placement.requests import Placement, PlacementRequest, placement
+from llmgw.planner.state.hosts import Gpu, GpuKind, Host
 
-DEPTH = 3  # the longest chain of moves
-BRANCHES = 3  # tried per kind of GPU at each link
+_DEPTH = 3  # the longest chain of moves
+_BRANCHES = 3  # how many ways are tried for each kind of GPU, at each link of a chain
+_EFFORT = 4000  # how many hosts one attempt may look at in all, which keeps a hopeless search short
 
-Clearing = tuple[Host, tuple[Gpu, ...], list[Placement]]
+
+class _Difficulty(NamedTuple):
+    """Of moving a planned replica. The lowest is moved first."""
+
+    stuck: bool  # it has no free room to go to
+    minus_kinds: int  # of GPU that it can use
+    size_mib: int
+
+
+class _GpuMove(NamedTuple):
+    """What must move off one GPU."""
+
+    stuck: int  # how many of those have no free room to go to
+    mib: int
+    gpu: Gpu
+    moved: list[Placement]
+
+
+class _MoveCost(NamedTuple):
+    """The lowest is tried first."""
+
+    stuck: int
+    failed_there: bool
+    mib: int
+    replicas: int
+
+
+class _HostMove(NamedTuple):
+    """What must move off a host's GPUs, the most difficult first."""
+
+    cost: _MoveCost
+    host: Host
+    gpus: tuple[Gpu, ...]
+    moved: list[Placement]
 
 
 class Backtracker:
-    def __init__(self, layout: Layout, effort: int) -> None:
-        """`effort` is how many hosts it may look at in all, which keeps a hopeless search short."""
-        self._layout, self._effort = layout, effort
-        self._ease: dict[Shape, tuple[bool, int, float]] = {}
+    def __init__(self, layout: Layout) -> None:
+        self._layout, self._effort = layout, _EFFORT
+        self._difficulties: dict[Shape, _Difficulty] = {}
 
     def make_room(self, request: PlacementRequest) -> bool:
-        for depth in range(1, DEPTH + 1):
-            self._ease.clear()
+        """Places the request by the shortest chain of moves that it finds, or changes nothing."""
+        for depth in range(1, _DEPTH + 1):
+            self._difficulties.clear()
             if self._chain(request, depth, frozenset()):
                 return True
         return False
 
-    def _chain(self, request: PlacementRequest, depth: int, busy: frozenset[Gpu]) -> bool:
+    def _chain(self, request: PlacementRequest, depth: int, fixed: frozenset[Gpu]) -> bool:
+        """`fixed` has the GPUs that earlier links of the chain have taken."""
         layout = self._layout
         for option in request.options:
-            shape = option[1]
-            for kind in layout.search.kinds(shape) if shape.nodes == 1 else ():
-                for host, gpus, moved in self._clearings(request, option, kind, depth, busy):
+            if option.shape.nodes > 1:
+                continue
+            for kind in layout.search.kinds(option.shape):
+                for _, host, gpus, moved in self._best_moves(request, option.shape, kind, depth, fixed):
                     mark = layout.capacity.mark()
                     for other in moved:
-                        layout.lift(other)
-                    layout.put(placement(request, option, ((host, gpus),)))
-                    if all(self._settle(other.request, depth - 1, busy.union(gpus)) for other in moved):
+                        layout.remove(other)
+                    layout.add(placement(request, option, ((host, gpus),)))
+                    if all(self._place_again(other.request, depth - 1, fixed.union(gpus)) for other in moved):
                         return True
                     layout.undo(mark)
         return False
 
-    def _settle(self, request: PlacementRequest, depth: int, busy: frozenset[Gpu]) -> bool:
-        return self._layout.place(request) or (depth > 0 and self._chain(request, depth, busy))
+    def _place_again(self, request: PlacementRequest, depth: int, fixed: frozenset[Gpu]) -> bool:
+        return self._layout.place(request) or (depth > 0 and self._chain(request, depth, fixed))
 
-    def _clearings(
-        self, request: PlacementRequest, option: Option, kind: GpuKind, depth: int, busy: frozenset[Gpu]
-    ) -> Iterator[Clearing]:
-        """The most promising ways to clear room on this kind, no two of which move the same shapes."""
-        shape = option[1]
-        found: dict[object, tuple[object, Clearing]] = {}
-        for host in kind.hosts:
-            if self._effort <= 0:
-                break
+    def _best_moves(
+        self, request: PlacementRequest, shape: Shape, kind: GpuKind, depth: int, fixed: frozenset[Gpu]
+    ) -> list[_HostMove]:
+        """The most promising ways to make room on this kind of GPU, no two of which move the same shapes."""
+        may_be_stuck = 1 if depth > 1 else 0  # a stuck replica needs a further link
+        found: dict[tuple[Shape, ...], _HostMove] = {}
+        for host in kind.hosts[: self._effort]:
             self._effort -= 1
-            cleared = [
-                c for gpu in host.by_kind[kind] if gpu not in busy and (c := self._clear(gpu, shape)) is not None
-            ]
-            cleared.sort(key=lambda item: item[0])
-            for choice in [[item] for item in cleared] if shape.width == 1 else [cleared[: shape.width]]:
-                moved = list(dict.fromkeys(other for _, _, others in choice for other in others))
-                stuck = sum(self._rank(other)[0] for other in moved)
-                if len(choice) == shape.width and moved and stuck < min(depth, 2):
-                    gpus = tuple(sorted((gpu for _, gpu, _ in choice), key=lambda gpu: gpu.order))
-                    key = tuple(other.shape for other in moved)
-                    cost = (
-                        stuck,
-                        host in request.replica_set.failures.hosts,
-                        sum(item[0][1] for item in choice),
-                        len(moved),
-                    )
-                    found.setdefault(key, (cost, (host, gpus, sorted(moved, key=self._rank, reverse=True))))
-        best = sorted(found.values(), key=lambda item: item[0])[:BRANCHES]  # type: ignore[arg-type,return-value]
-        return (clearing for _, clearing in best)
+            for choice in self._choices(host, kind, shape, fixed):
+                moved = list(dict.fromkeys(other for move in choice for other in move.moved))
+                stuck = sum(self._difficulty(other).stuck for other in moved)
+                shapes = tuple(other.shape for other in moved)
+                if moved and stuck <= may_be_stuck and shapes not in found:
+                    failed_there = host in request.replica_set.failures.hosts
+                    cost = _MoveCost(stuck, failed_there, sum(move.mib for move in choice), len(moved))
+                    gpus = tuple(sorted((move.gpu for move in choice), key=lambda gpu: gpu.order))
+                    found[shapes] = _HostMove(cost, host, gpus, sorted(moved, key=self._difficulty, reverse=True))
+        return sorted(found.values(), key=lambda move: move.cost)[:_BRANCHES]
 
-    def _clear(self, gpu: Gpu, shape: Shape) -> tuple[tuple[int, int], Gpu, list[Placement]] | None:
-        """What to move off a GPU, with how many of those have nowhere to go at once and their MiB."""
+    def _choices(self, host: Host, kind: GpuKind, shape: Shape, fixed: frozenset[Gpu]) -> Iterator[list[_GpuMove]]:
+        """For a shape of one GPU, each GPU. For a wider shape, only the GPUs that are the easiest to clear."""
+        moves = [move for gpu in host.by_kind[kind] if gpu not in fixed and (move := self._clear(gpu, shape))]
+        moves.sort(key=lambda move: (move.stuck, move.mib))
+        if shape.width == 1:
+            yield from ([move] for move in moves)
+        elif len(moves) >= shape.width:
+            yield moves[: shape.width]
+
+    def _clear(self, gpu: Gpu, shape: Shape) -> _GpuMove | None:
+        if not shape.limit_mib and not gpu.idle:
+            return None
         short = gpu.cost(shape.limit_mib) - gpu.free
-        if not shape.limit_mib and not gpu.clean:
-            return None
-        moved: list[Placement] = []
         movable = [
-            c for c in gpu.allocations if isinstance(c, Placement) and c.shape is not shape and self._layout.movable(c)
+            other
+            for other in gpu.allocations
+            if isinstance(other, Placement) and other.shape is not shape and self._layout.movable(other)
         ]
-        # One that is enough by itself, else the easiest until there is room.
-        enough = [other for other in movable if gpu.cost(other.limit_mib) >= short]
-        easy = [other for other in movable if not self._rank(other)[0]]
-        if short > 0 and enough and sum(gpu.cost(other.limit_mib) for other in easy) < short:
-            movable = enough
-        for other in sorted(movable, key=self._rank):
-            if short > 0:
+        # Move replicas that have somewhere to go. If those free too little, prefer one that is enough by itself.
+        easy_mib = sum(gpu.cost(other.limit_mib) for other in movable if not self._difficulty(other).stuck)
+        if easy_mib < short:
+            movable = [other for other in movable if gpu.cost(other.limit_mib) >= short] or movable
+        moved, freed = [], 0
+        for other in sorted(movable, key=self._difficulty):
+            if freed < short:
                 moved.append(other)
-                short -= gpu.cost(other.limit_mib)
-        if short > 0:
+                freed += gpu.cost(other.limit_mib)
+        if freed < short:
             return None
-        return (
-            (sum(self._rank(other)[0] for other in moved), sum(gpu.cost(other.limit_mib) for other in moved)),
-            gpu,
-            moved,
-        )
+        return _GpuMove(sum(self._difficulty(other).stuck for other in moved), freed, gpu, moved)
 
-    def _rank(self, other: Placement) -> tuple[bool, int, float]:
-        """How hard it is to move: whether it has nowhere to go as things stand, how choosy it is, and how large."""
-        shape = other.shape
-        if shape not in self._ease:
-            stuck = self._layout.search.find(other.request, self._layout.siblings(other.request.replica_set)) is None
-            self._ease[shape] = stuck, -len(shape.kinds), shape.width * (shape.limit_mib or 2**20)
-        return self._ease[shape]
+    def _difficulty(self, other: Placement) -> _Difficulty:
+        shape, layout = other.shape, self._layout
+        if shape not in self._difficulties:
+            stuck = layout.search.find(other.request, layout.siblings(other.request.replica_set)) is None
+            self._difficulties[shape] = _Difficulty(stuck, -len(shape.kinds), shape.width * shape.size_mib)
+        return self._difficulties[shape]

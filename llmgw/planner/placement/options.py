@@ -1,81 +1,77 @@
-"""Where a model could run, were the fleet empty."""
+"""Where each of a model's profiles could run, were the fleet empty."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from llmgw.model.desired import Model, Profile
-from llmgw.model.gpus import shortfall
-from llmgw.planner.state.capacity import Capacity, GpuKind, Host
-from llmgw.planner.state.drivers import Build, build
+from llmgw.planner.placement.feasibility import Requirements, feasible_kinds, matches, profile_requirements
+from llmgw.planner.state.capacity import Capacity
+from llmgw.planner.state.hosts import GpuKind, Host, Labels
 
-Labels = tuple[tuple[str, str], ...]
+_WHOLE_GPU_MIB = 2**20  # more than any GPU has, so that a whole GPU ranks as larger than any VRAM limit
 
 
-@dataclass(frozen=True, eq=False, slots=True)
 class Shape:
-    """All that placement needs to know of a profile. Profiles that ask for the same room share one shape."""
+    """All that placement needs to know of a profile. Profiles with the same requirements share one shape."""
 
-    width: int  # 0: the CPU
-    nodes: int
-    limit_mib: int | None
-    kinds: tuple[GpuKind, ...]
-    cpu_groups: tuple[Labels, ...] = ()
+    __slots__ = ("cpu_groups", "kinds", "limit_mib", "nodes", "size_mib", "width")
+
+    def __init__(self, requirements: Requirements, kinds: tuple[GpuKind, ...], cpu_groups: tuple[Labels, ...]) -> None:
+        self.width, self.nodes = requirements.width, requirements.nodes  # a width of 0: it runs on the CPU
+        self.limit_mib = requirements.limit_mib if kinds else None
+        self.size_mib = self.limit_mib or _WHOLE_GPU_MIB  # on each GPU, for ranking
+        self.kinds, self.cpu_groups = kinds, cpu_groups
 
     def footprint(self, kind: GpuKind) -> float:
         """In GPUs."""
-        return self.width * self.nodes * (self.limit_mib / kind.largest if self.limit_mib else 1)
+        return self.width * self.nodes * (self.limit_mib / kind.largest_mib if self.limit_mib else 1)
 
 
-Option = tuple[Profile, Shape]
+class Option(NamedTuple):
+    profile: Profile
+    shape: Shape
 
 
 class Options:
     def __init__(self, capacity: Capacity) -> None:
         self._capacity = capacity
-        self._shapes: dict[object, Shape | None] = {}
+        self._shapes: dict[Requirements, Shape | None] = {}
         self._holders: dict[str, list[Host]] = defaultdict(list)
         self._labelled: dict[tuple[str, str], list[GpuKind]] = defaultdict(list)
         for host in capacity.hosts:
-            for source in host.seen.weights if not host.closed else ():
-                self._holders[source].append(host)
-        self._troubled = {unfit for kind in capacity.kinds for unfit, _ in kind.unfit}
+            if not host.closed:
+                for source in host.seen.weights:
+                    self._holders[source].append(host)
+        self._unfit_builds = {build for kind in capacity.kinds for build in kind.unfit}
         for kind in capacity.kinds:
             for label in kind.labels:
                 self._labelled[label].append(kind)
 
     def of(self, model: Model) -> tuple[Option, ...]:
-        """The preferred first."""
+        """The preferred profile first."""
         selector = tuple(sorted(model.node_selector.items()))
-        shapes = ((profile, self._shape(profile, selector)) for profile in model.profiles)
-        return tuple((profile, shape) for profile, shape in shapes if shape)
+        return tuple(
+            [Option(profile, shape) for profile in model.profiles if (shape := self._shape(profile, selector))]
+        )
 
     def holders(self, source: str) -> list[Host]:
-        """The open hosts that have downloaded it."""
+        """The open hosts that have downloaded these weights."""
         return self._holders.get(source, [])
 
     def _shape(self, profile: Profile, selector: Labels) -> Shape | None:
         if profile.obstacle:
             return None
-        key = profile.need, selector, profile.gpus_per_node, profile.nodes, profile.share_mib, self._build(profile)
-        if key not in self._shapes:
-            self._shapes[key] = self._new_shape(profile, selector)
-        return self._shapes[key]
+        requirements = profile_requirements(profile, selector)
+        if requirements.build not in self._unfit_builds:  # an engine that every GPU can run makes no difference
+            requirements = requirements._replace(build=None)
+        if requirements not in self._shapes:
+            self._shapes[requirements] = self._new_shape(requirements)
+        return self._shapes[requirements]
 
-    def _build(self, profile: Profile) -> Build | None:
-        """It tells shapes apart only if some GPU cannot run it."""
-        return build(profile) if build(profile) in self._troubled else None
-
-    def _new_shape(self, profile: Profile, selector: Labels) -> Shape | None:
-        if not profile.need:
-            groups = tuple(labels for labels in self._capacity.cpu_queues if set(selector) <= set(labels))
-            return Shape(0, profile.nodes, None, (), groups) if groups else None
-        kinds = tuple(
-            kind
-            for kind in (self._labelled[selector[0]] if selector else self._capacity.kinds)
-            if kind.widest >= profile.gpus_per_node
-            and kind.largest >= (profile.share_mib or 1)
-            and set(selector) <= set(kind.labels)
-            and build(profile) not in dict(kind.unfit)
-            and not shortfall(profile.need, kind.gpu_class, kind.capability)
-        )
-        return Shape(profile.gpus_per_node, profile.nodes, profile.share_mib, kinds) if kinds else None
+    def _new_shape(self, requirements: Requirements) -> Shape | None:
+        if not requirements.need:
+            groups = tuple(labels for labels in self._capacity.cpu_queues if matches(requirements, labels))
+            return Shape(requirements, (), groups) if groups else None
+        selector = requirements.selector
+        kinds = feasible_kinds(requirements, self._labelled[selector[0]] if selector else self._capacity.kinds)
+        return Shape(requirements, kinds, ()) if kinds else None

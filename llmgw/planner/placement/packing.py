@@ -1,31 +1,53 @@
-"""Places a set of wants: as many as fit, the higher models first.
+"""Places a set of requests: as many as fit, the models of higher priority first.
 
-The first attempt indulges every preference. Only if something is left over, or was preempted, are tighter attempts
-made; the best one wins, and is then polished.
+The first attempt follows every preference. Tighter strategies are tried only if that leaves a request unplaced or
+preempts a replica. The attempt with the best score wins, and is then rebalanced.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
-from functools import partial
 from math import inf
+from typing import NamedTuple
 
 from llmgw.planner.placement.backtracking import Backtracker
 from llmgw.planner.placement.layout import Layout
 from llmgw.planner.placement.options import Options, Shape
-from llmgw.planner.placement.preemption import Orders, Preempter
+from llmgw.planner.placement.preemption import HostOrders, Preempter
 from llmgw.planner.placement.rebalancing import rebalance
-from llmgw.planner.placement.search import PlacementRequest, Search, Strategy, pressure
-from llmgw.planner.state.capacity import Allocation, Capacity
-from llmgw.planner.state.classification import Replica, ReplicaSet
+from llmgw.planner.placement.requests import PlacementRequest
+from llmgw.planner.placement.search import PREFERRED, Search, Strategy, pressure
+from llmgw.planner.state import priority
+from llmgw.planner.state.capacity import Capacity, Change
+from llmgw.planner.state.hosts import Allocation
+from llmgw.planner.state.replicas import Replica, ReplicaSet
 
-Successor = Callable[
-    [Replica, PlacementRequest], PlacementRequest | None
-]  # the want that follows from one being preempted by another
+Successor = Callable[[Replica], PlacementRequest | None]  # the request that replaces a preempted replica, if any
 
-_BACKTRACKED = 2  # how many of the best attempts are made again, with repairs
-_EFFORT = 4000
-_WHOLE = 2**40
+_BACKTRACKED = 2  # how many of the best attempts are made again with backtracking
+
+
+class _QueueRank(NamedTuple):
+    """Among models of one priority, the lowest is placed first."""
+
+    lacks_standby: bool  # a model that gave up its room for its own next version gets that room first
+    # Fixed counts come before autoscaled models, and of those the longest awaited comes first. Otherwise a model that
+    # has just been preempted would take its GPU back.
+    starved_since: float
+    # The rest puts the hardest to place first.
+    on_cpu: bool
+    after_wholes: bool
+    eligible_gpus: int
+    minus_width: int
+    minus_size_mib: int
+    name: str
+
+
+class _Score(NamedTuple):
+    """The highest attempt is the best."""
+
+    gained: list[int]  # replicas placed less replicas preempted, for each priority from the highest down
+    minus_preempted: int
+    newly_served: int  # models that had no replica
 
 
 class Packer:
@@ -36,37 +58,36 @@ class Packer:
         settled: Mapping[ReplicaSet, list[Allocation]],
         running: Mapping[Allocation, Replica],
     ) -> None:
+        """`settled` has the allocations that each model keeps, and `running` the replicas that may be preempted."""
         self._capacity, self._options, self._settled, self._running = capacity, options, settled, running
-        self._orders: Orders = {}
+        self._orders: HostOrders = {}
 
     def pack(self, requests: Sequence[PlacementRequest], successor: Successor) -> Layout:
-        """The result is booked on the board."""
-        weights, mark = pressure(requests), self._capacity.mark()
-        tried: list[tuple[Layout, list[tuple[Allocation, bool]]]] = []
+        """The result stays booked."""
+        demand, mark = pressure(requests), self._capacity.mark()
+        tried: dict[Layout, list[Change]] = {}
 
-        score = partial(
-            _score, {w.model.priority for w in requests} | {allocation.priority for allocation in self._running}
-        )
+        def best_first() -> list[Layout]:
+            priorities = {priority.normal(request.model.priority) for request in requests}
+            priorities |= {allocation.priority for allocation in self._running}
+            return sorted(tried, key=lambda layout: _score(layout, priorities), reverse=True)
 
         def attempts() -> Iterator[tuple[Strategy, bool]]:
             yield from ((strategy, False) for strategy in _strategies(requests))
-            ranked = sorted((layout for layout, _ in tried), key=score, reverse=True)
-            yield from ((layout.search.strategy, True) for layout in ranked[:_BACKTRACKED])
+            yield from ((layout.search.strategy, True) for layout in best_first()[:_BACKTRACKED])
 
         for strategy, backtracking in attempts():
-            layout = Layout(Search(self._capacity, self._options, strategy, weights), self._settled)
+            layout = Layout(Search(self._capacity, self._options, strategy, demand), self._settled)
             self._attempt(layout, requests, successor, backtracking)
-            complete = not layout.preempted and not any(
-                request.options and not request.held for request in layout.unplaced
-            )
-            if complete or not layout.placed:  # if nothing fits, then in no order
+            left_over = any(request.options and not request.reserve_only for request in layout.unplaced)
+            if not (left_over or layout.preempted) or not layout.placed:  # if nothing fits, no strategy will help
                 break
-            tried.append((layout, self._capacity.undo(mark)))
+            tried[layout] = self._capacity.undo(mark)
         else:
-            layout, changes = max(tried, key=lambda attempt: score(attempt[0]))
-            self._capacity.redo(changes)
-        if layout.search.strategy != Strategy():
-            layout.search = replace(layout.search, strategy=Strategy(), _ordered={})
+            layout = best_first()[0]
+            self._capacity.redo(tried[layout])
+        if layout.search.strategy != PREFERRED:
+            layout.search = Search(self._capacity, self._options, PREFERRED, demand)
             rebalance(layout)
         layout.unplaced = [request for request in layout.unplaced if not layout.place(request)]
         return layout
@@ -74,92 +95,80 @@ class Packer:
     def _attempt(
         self, layout: Layout, requests: Sequence[PlacementRequest], successor: Successor, backtracking: bool
     ) -> None:
-        tiers: dict[int, list[PlacementRequest]] = defaultdict(list)
+        by_priority: dict[int, list[PlacementRequest]] = defaultdict(list)
         for request in requests:
-            tiers[request.model.priority].append(request)
-        backtracker = Backtracker(layout, effort=_EFFORT)
+            by_priority[request.model.priority].append(request)
+        backtracker = Backtracker(layout)
         preempter = Preempter(layout, self._running, self._orders)
-        while tiers:
-            tier = _in_order(tiers.pop(max(tiers)), layout.search.strategy)
-            for held in (False, True):
-                left = [request for request in tier if request.held == held and not layout.place(request)]
-                unplaceable: set[tuple[Shape, ...]] = set()
+        while by_priority:
+            queue = _in_order(by_priority.pop(max(by_priority)), layout.search.strategy)
+            for reserve_only in (False, True):
+                left = [each for each in queue if each.reserve_only == reserve_only and not layout.place(each)]
+                hopeless: set[tuple[Shape, ...]] = set()
                 for request in left:
-                    shapes = tuple(shape for _, shape in request.options)
-                    if shapes not in unplaceable and (
-                        layout.place(request) or (backtracking and backtracker.make_room(request))
-                    ):
+                    shapes = tuple([option.shape for option in request.options])
+                    if shapes in hopeless:
+                        layout.unplaced.append(request)
+                    elif layout.place(request) or (backtracking and backtracker.make_room(request)):
                         continue
-                    victims = preempter.make_room(request) if shapes not in unplaceable else []
-                    for follower in filter(None, (successor(victim, request) for victim in victims)):
-                        tiers[follower.model.priority].append(follower)
-                    if not victims:
-                        unplaceable.add(shapes)
+                    elif victims := preempter.make_room(request):
+                        for replacement in filter(None, map(successor, victims)):
+                            by_priority[replacement.model.priority].append(replacement)
+                    else:
+                        hopeless.add(shapes)
                         layout.unplaced.append(request)
 
 
 def _strategies(requests: Sequence[PlacementRequest]) -> Iterator[Strategy]:
-    yield Strategy()
+    """Only those that could make a difference to these requests."""
+    yield PREFERRED
     yield Strategy(spread=False)
-    if len({bool(shape.limit_mib) for request in requests for _, shape in request.options}) > 1:
-        yield Strategy(spread=False, shares_on_large=True)
+    if len({bool(option.shape.limit_mib) for request in requests for option in request.options}) > 1:
+        yield Strategy(spread=False, limits_on_large=True)
         yield Strategy(spread=False, wholes_first=True)
     if any(len(request.options) > 1 for request in requests):
         yield Strategy(spread=False, smallest_profile=True)
-    if len({request.replica_set for request in requests}) > 1 and any(
-        request.replica_set.wanted > 1 for request in requests
-    ):
+    replica_sets = {request.replica_set for request in requests}
+    if len(replica_sets) > 1 and any(replica_set.wanted > 1 for replica_set in replica_sets):
         yield Strategy(spread=False, fair=True)
 
 
 def _in_order(requests: list[PlacementRequest], strategy: Strategy) -> list[PlacementRequest]:
-    """The hardest to place go first: those that the fewest GPUs can take, and of those the largest.
-
-    Before them all comes a model that gave up its room for its own next version. After them come those on demand, the
-    longest awaited first, or one that has just given way would take its GPU back.
-    """
-    keys = {}
+    by_model: dict[ReplicaSet, list[PlacementRequest]] = defaultdict(list)
     for request in requests:
-        if request.replica_set not in keys:
-            shapes = [shape for _, shape in request.options]
-            gpus = sum(kind.gpu_count for kind in {kind for shape in shapes for kind in shape.kinds})
-            width, limit_mib = min(
-                ((shape.width * shape.nodes, shape.limit_mib or _WHOLE) for shape in shapes), default=(0, 0)
-            )
-            keys[request.replica_set] = (
-                not request.replica_set.standby,
-                request.replica_set.scale_target.starved_since if request.replica_set.scale_target else -inf,
-                not width,
-                strategy.wholes_first and limit_mib < _WHOLE,
-                gpus,
-                -width,
-                -limit_mib,
-                request.model.name,
-            )
-    ordered = sorted(requests, key=lambda request: keys[request.replica_set])
-    firsts = {
-        request.replica_set: request
-        for request in reversed(ordered)
-        if strategy.fair and not (request.replica_set.kept or request.replica_set.old)
-    }
-    return (
-        sorted(
-            ordered,
-            key=lambda request: (not request.replica_set.standby, firsts.get(request.replica_set) is not request),
-        )
-        if firsts
-        else ordered
+        by_model[request.replica_set].append(request)
+    groups = sorted(by_model.values(), key=lambda group: _queue_rank(group[0], strategy))
+    ordered = [request for group in groups for request in group]
+    if strategy.fair:
+        firsts = {group[0] for replica_set, group in by_model.items() if not (replica_set.kept or replica_set.old)}
+        ordered.sort(key=lambda request: (not request.replica_set.standby, request not in firsts))
+    return ordered
+
+
+def _queue_rank(request: PlacementRequest, strategy: Strategy) -> _QueueRank:
+    replica_set, shapes = request.replica_set, [option.shape for option in request.options]
+    smallest = min(shapes, key=lambda shape: (shape.width * shape.nodes, shape.size_mib), default=None)
+    width = smallest.width * smallest.nodes if smallest else 0
+    return _QueueRank(
+        lacks_standby=not replica_set.standby,
+        starved_since=replica_set.scale_target.starved_since if replica_set.scale_target else -inf,
+        on_cpu=not width,
+        after_wholes=strategy.wholes_first and (not smallest or bool(smallest.limit_mib)),
+        eligible_gpus=sum([kind.gpu_count for kind in {kind for shape in shapes for kind in shape.kinds}]),
+        minus_width=-width,
+        minus_size_mib=-smallest.size_mib if smallest else 0,
+        name=replica_set.name,
     )
 
 
-def _score(priorities: set[float], layout: Layout) -> tuple[list[int], int, int]:
-    """More replicas running, by priority; then fewer disturbed; then more models served."""
-    running = Counter(dict.fromkeys(priorities, 0))
-    running.update(request.model.priority for request in layout.placed if not request.held)
-    running.subtract(replica.allocation.priority for replica in layout.preempted)
-    served = {
-        request.replica_set
-        for request in layout.placed
-        if not (request.held or request.replica_set.kept or request.replica_set.old)
-    }
-    return [running[priority] for priority in sorted(running, reverse=True)], -len(layout.preempted), len(served)
+def _score(layout: Layout, priorities: set[priority.Priority]) -> _Score:
+    started = [placement for request, placement in layout.placed.items() if not request.reserve_only]
+    gained = Counter(dict.fromkeys(priorities, 0))
+    gained.update(placement.priority for placement in started)
+    gained.subtract(replica.allocation.priority for replica in layout.preempted)
+    replica_sets = {placement.request.replica_set for placement in started}
+    return _Score(
+        gained=[gained[tier] for tier in sorted(gained, reverse=True)],
+        minus_preempted=-len(layout.preempted),
+        newly_served=sum(not (replica_set.kept or replica_set.old) for replica_set in replica_sets),
+    )

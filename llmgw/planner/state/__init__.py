@@ -1,1 +1,1 @@
-"""What the planner knows of the fleet: its capacity, and what should become of each replica."""
+"""The fleet as a plan finds it: its hosts and GPUs, what is booked on them, and each model's replicas."""

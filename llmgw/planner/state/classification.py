@@ -1,340 +1,272 @@
 """Sorts the replicas that exist by what should become of them."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from math import inf
+from typing import NamedTuple
 
-from llmgw.model.desired import Desired, Model, Node, Profile
-from llmgw.model.digest import definition_digest, digest, launch_digest
-from llmgw.model.gpus import shortfall
+from llmgw.model.desired import Model, Policy, Profile
 from llmgw.model.plan import Forget
-from llmgw.model.snapshot import SeenReplica, Snapshot, State
+from llmgw.model.snapshot import ClusterState, State
 from llmgw.model.text import span
-from llmgw.planner.jobs.adapters import Serving
-from llmgw.planner.state.autoscaling import IDLE, TURN, ScaleTarget, scale_target
-from llmgw.planner.state.capacity import Allocation, Capacity, Host
-from llmgw.planner.state.failures import NO_FAILURES, Failed, Failures, judge, was_steady
+from llmgw.planner.state import priority
+from llmgw.planner.state.adapters import NO_ADAPTERS, AdapterSet
+from llmgw.planner.state.autoscaling import TURN, scale_target
+from llmgw.planner.state.failures import Failed, judge, was_steady
+from llmgw.planner.state.hosts import Allocation, Host
+from llmgw.planner.state.replicas import LaunchDigests, Parts, Replica, ReplicaSet, meets
 
-Parts = list[tuple[Host, SeenReplica]]
-BEING_REPLACED = "another was started to take its place"
+
+class Classification(NamedTuple):
+    replica_sets: list[ReplicaSet]  # sorted by name, with the models that have left the catalog
+    allocations: list[Allocation]  # of every replica that holds GPUs
+    ids: set[str]  # of every replica that a node has a record of
+    forget: list[Forget]  # the records that are no longer needed
+    digests: LaunchDigests
 
 
-@dataclass(eq=False, slots=True)
-class Replica:
-    id: str
-    parts: Parts  # those that hold GPUs
-    allocation: Allocation
+class _KeepRank(NamedTuple):
+    """When a model has too many replicas, the lowest stay."""
+
+    unready: bool
+    profile: int  # its place among the model's profiles
+    crowding: int  # how many older ready replicas of the model its node has
+
+
+class _ReplaceRank(NamedTuple):
+    """Of a model's old replicas, the lowest is replaced first."""
+
     ready: bool
-    profile: Profile | None = None  # None: the config no longer asks for what it runs
-    why: str = ""  # why it must go
-
-    @property
-    def first(self) -> SeenReplica:
-        return self.parts[0][1]
-
-    @property
-    def hosts(self) -> list[Host]:
-        return [host for host, _ in self.parts]
-
-    @property
-    def leaving(self) -> bool:
-        return any(host.leaving for host, _ in self.parts)
+    may_stay_on_node: bool
+    id: str
 
 
-@dataclass(eq=False)
-class ReplicaSet:
-    """One model's replicas."""
-
-    name: str
-    model: Model | None  # None: it is not in the catalog
-    wanted: int = 0
-    kept: list[Replica] = field(default_factory=list)  # up to date and well placed
-    old: list[Replica] = field(default_factory=list)  # serving until they are replaced, the first to go first
-    unreachable: list[Replica] = field(default_factory=list)  # on a node that is unreachable but not yet lost
-    lost: list[Replica] = field(default_factory=list)
-    to_stop: list[Replica] = field(default_factory=list)  # to be stopped, whatever else happens
-    standby: list[Replica] = field(default_factory=list)
-    failures: Failures = NO_FAILURES
-    serving: Serving | None = None
-    scale_target: ScaleTarget | None = None
-
-    @property
-    def missing(self) -> int:
-        return max(0, self.wanted - len(self.kept) - len(self.unreachable) - len(self.old))
-
-    @property
-    def starting(self) -> list[Replica]:
-        return [replica for replica in self.kept + self.old if not replica.ready]
-
-    @property
-    def unreplaced(self) -> list[Replica]:
-        """The old replicas that no starting or silent one is about to stand in for."""
-        return self.old[max(0, len(self.kept) + len(self.unreachable) + len(self.old) - self.wanted) :]
-
-    @property
-    def spare(self) -> list[Replica]:
-        """Those that only demand asks for."""
-        return self.kept[self.model.min_replicas :] if self.model and self.scale_target else []
-
-    @cached_property
-    def definition(self) -> str:
-        assert self.model
-        own, adapters = definition_digest(self.model), self.serving and self.serving.adapters
-        return digest([own, adapters]) if adapters else own
+def classify(
+    models: Mapping[str, Model],
+    policy: Policy,
+    adapters: Mapping[str, AdapterSet],
+    hosts: Sequence[Host],
+    cluster_state: ClusterState,
+    now: float,
+) -> Classification:
+    found: dict[str, dict[str, Parts]] = defaultdict(lambda: defaultdict(list))
+    standby: dict[str, dict[str, Parts]] = defaultdict(lambda: defaultdict(list))
+    result = Classification([], [], set(), [], LaunchDigests(host.node for host in hosts))
+    for host in hosts:
+        for replicas, by_model in (host.seen.replicas, found), (host.seen.standby, standby):
+            for replica in replicas:
+                by_model[replica.model][replica.id].append((host, replica))
+                result.ids.add(replica.id)
+    classifier = _Classifier(policy, cluster_state, now, result)
+    for name in sorted({*models, *found, *standby}):
+        replica_set = ReplicaSet(name, models.get(name), adapters.get(name, NO_ADAPTERS))
+        classifier.fill(replica_set, found.get(name, {}), standby.get(name, {}))
+        result.replica_sets.append(replica_set)
+    _lower_priorities(result.replica_sets, now)
+    return result
 
 
-class Digests:
-    """Most nodes have the same settings, so a profile has few digests however large the fleet."""
+def _lower_priorities(replica_sets: Iterable[ReplicaSet], now: float) -> None:
+    """A replica above its model's `min` can be preempted once it is idle, or has had its turn while another waits."""
+    autoscaled = [(each, each.model, each.scale_target) for each in replica_sets if each.model and each.scale_target]
+    overdue = (
+        model.priority
+        for replica_set, model, target in autoscaled
+        if replica_set.missing == replica_set.wanted and target.starved_since + TURN <= now
+    )
+    highest_overdue = max(overdue, default=-inf)
+    for replica_set, model, target in autoscaled:
+        for replica in replica_set.above_min:
+            if not target.busy:
+                replica.allocation.priority = priority.idle(target.used_at)
+            elif highest_overdue >= model.priority and replica.ready and (replica.first.ready_at or 0) + TURN <= now:
+                replica.allocation.priority = priority.turn_over(model.priority)
 
-    def __init__(self, nodes: Iterable[Node]) -> None:
-        alike: dict[object, int] = {}
-        self._group = {
-            node.name: alike.setdefault(repr((node.env, node.engines, node.run_as, node.direct)), len(alike))
-            for node in nodes
-        }
-        self._known: dict[tuple[int, int], str] = {}
 
-    def of(self, profile: Profile, node: Node) -> str:
-        key = id(profile), self._group[node.name]
-        return self._known.get(key) or self._known.setdefault(key, launch_digest(profile, node))
+class _Classifier:
+    def __init__(self, policy: Policy, cluster_state: ClusterState, now: float, result: Classification) -> None:
+        self._policy, self._cluster_state, self._now, self._result = policy, cluster_state, now, result
 
-
-class Classifier:
-    """Books every replica that holds GPUs on the board."""
-
-    def __init__(
-        self, desired: Desired, snapshot: Snapshot, capacity: Capacity, servings: Mapping[str, Serving]
-    ) -> None:
-        self._servings = servings
-        self.digests = Digests(desired.nodes)
-        self.forget: list[Forget] = []
-        self.ids: set[str] = set()
-        self._desired, self._snapshot, self._capacity, self._now = desired, snapshot, capacity, snapshot.taken_at
-        found: dict[str, dict[str, Parts]] = defaultdict(lambda: defaultdict(list))
-        standby: dict[str, dict[str, Parts]] = defaultdict(lambda: defaultdict(list))
-        for host in capacity.hosts:
-            for replicas, by_model in (host.seen.replicas, found), (host.seen.standby, standby):
-                for replica in replicas:
-                    by_model[replica.model][replica.id].append((host, replica))
-                    self.ids.add(replica.id)
-        names = sorted({*desired.model_named, *found, *standby})
-        self.replica_sets = [self._replica_set(name, found.get(name, {}), standby.get(name, {})) for name in names]
-        self._give_way([replica_set for replica_set in self.replica_sets if replica_set.scale_target])
-
-    def _give_way(self, replica_sets: list[ReplicaSet]) -> None:
-        """Lowers the priority of replicas above their model's `min`, so that they can be preempted."""
-        due = (
-            replica_set.model.priority
-            for replica_set in replica_sets
-            if replica_set.model
-            and replica_set.scale_target
-            and replica_set.missing == replica_set.wanted
-            and replica_set.scale_target.starved_since + TURN <= self._now
-        )
-        awaited = max(due, default=-inf)
-        for replica_set in replica_sets:
-            assert replica_set.model and replica_set.scale_target
-            for replica in replica_set.spare:
-                if not replica_set.scale_target.busy:
-                    replica.allocation.priority = IDLE + replica_set.scale_target.used_at
-                elif (
-                    awaited >= replica_set.model.priority
-                    and replica.ready
-                    and (replica.first.ready_at or 0) + TURN <= self._now
-                ):
-                    replica.allocation.priority -= 0.5
-
-    def _replica_set(self, name: str, found: dict[str, Parts], standby: dict[str, Parts]) -> ReplicaSet:
-        replica_set = ReplicaSet(name, self._desired.model_named.get(name), serving=self._servings.get(name))
+    def fill(self, replica_set: ReplicaSet, found: dict[str, Parts], standby: dict[str, Parts]) -> None:
         failed: list[Failed] = []
-        for id in sorted(found):
-            live = [part for part in found[id] if part[1].live]
-            if len(live) < len(found[id]):
-                failed += [part for part in found[id] if part[1].state is State.FAILED]
+        for id, parts in sorted(found.items()):
+            live = [(host, part) for host, part in parts if part.live]
+            if len(live) < len(parts):
+                failed += [(host, part) for host, part in parts if part.state is State.FAILED]
             if live:
                 replica = self._replica(replica_set, id, live)
-                self._capacity.book(replica.allocation)
-                self._sort(replica_set, replica, whole=len(live) == len(found[id]) >= replica.first.parts)
-        if replica_set.model:
+                self._result.allocations.append(replica.allocation)
+                self._sort(replica_set, replica, complete=len(live) == len(parts) >= replica.first.parts)
+        if model := replica_set.model:
             present = max(len(replica_set.kept) + len(replica_set.unreachable), len(replica_set.old))
-            replica_set.wanted = min(max(present, replica_set.model.min_replicas), replica_set.model.max_replicas)
-            if demands := self._snapshot.cluster_state.demand.get(name):
-                replica_set.scale_target = scale_target(replica_set.model, demands, self._now)
-                replica_set.wanted = (
-                    replica_set.scale_target.wanted(replica_set.model, present)
-                    if replica_set.scale_target
-                    else replica_set.wanted
-                )
+            demands = self._cluster_state.demand.get(model.name)
+            replica_set.scale_target = target = scale_target(model, demands, self._now) if demands else None
+            asked = target.wanted(present) if target else present
+            replica_set.wanted = min(max(asked, model.min_replicas), model.max_replicas)
         if failed:
             self._judge_failures(replica_set, failed)
-        self._trim(replica_set)
+        if len(replica_set.kept) > replica_set.wanted:
+            _mark_superseded(replica_set)
+        if len(replica_set.kept) > replica_set.wanted:
+            _scale_down(replica_set)
+        if replica_set.old:
+            _trim_old(replica_set)
         if standby:
             self._sort_standby(replica_set, standby, failed)
-        return replica_set
 
     def _replica(self, replica_set: ReplicaSet, id: str, parts: Parts) -> Replica:
         if len(parts) > 1:
             parts.sort(key=lambda part: part[1].rank)
-        first = parts[0][1]
-        profile = self._profile(replica_set.model, parts) if replica_set.model else None
-        named = replica_set.model.profile(first.profile) if replica_set.model and first.digest is None else None
+        model, first = replica_set.model, parts[0][1]
+        named = model.profile(first.profile) if model and first.digest is None else None
         limit_mib = first.share_mib or (named.share_mib if named else None)
-        spots = tuple((host, tuple([host.gpus[i] for i in part.gpus if i in host.gpus])) for host, part in parts)
-        allocation = Allocation(
-            replica_set.name, replica_set.model.priority if replica_set.model else 0, limit_mib, spots
-        )
-        return Replica(id, parts, allocation, all(part.state is State.READY for _, part in parts), profile)
+        spots = tuple([(host, tuple([host.gpus[i] for i in part.gpus if i in host.gpus])) for host, part in parts])
+        allocation = Allocation(replica_set.name, priority.normal(replica_set.priority), limit_mib, spots)
+        ready = all(part.state is State.READY for _, part in parts)
+        return Replica(id, parts, allocation, ready, self._profile(model, parts) if model else None)
 
     def _profile(self, model: Model, parts: Parts) -> Profile | None:
-        """The profile that would start it just as it runs, on the GPUs that it has, whatever it is called by now."""
-        return next(
-            (profile for profile in model.profiles if self._runs(model, profile, parts) and meets(profile, parts)), None
-        )
+        """The profile that would start the replica just as it runs, on the GPUs that it has, whatever its name."""
+        for profile in model.profiles:
+            if self._runs(model, profile, parts) and meets(profile, parts):
+                return profile
+        return None
 
     def _runs(self, model: Model, profile: Profile, parts: Parts) -> bool:
         for host, part in parts:
             if part.digest is None:
                 if profile is not (model.profile(part.profile) if part.profile else model.profiles[0]):
                     return False
-            elif part.digest != self.digests.of(profile, host.node):
+            elif part.digest != self._result.digests.of(profile, host.node):
                 return False
         return True
 
-    def _sort(self, replica_set: ReplicaSet, replica: Replica, whole: bool) -> None:
+    def _sort(self, replica_set: ReplicaSet, replica: Replica, complete: bool) -> None:
         lost_at = [host.lost_at for host, _ in replica.parts if host.lost_at is not None]
-        replica.why = _why_stop(replica_set, replica, whole)
-        if lost_at and not replica.why:
-            (replica_set.unreachable if min(lost_at) > self._now else replica_set.lost).append(replica)
-            if min(lost_at) > self._now:
-                return
+        if why := _why_stop(replica_set, replica, complete):
+            replica.why = why
+            replica_set.to_stop.append(replica)
+        elif lost_at and min(lost_at) > self._now:
+            replica_set.unreachable.append(replica)
+        elif lost_at:
             replica.why = "another of its nodes is lost"
-        if not replica.why:
-            assert replica_set.model
-            replica.why = _staleness(replica_set.model, replica) or _lacks_adapters(replica_set, replica)
-            if not replica.why or replica.ready or replica.first.restored:
-                (replica_set.old if replica.why else replica_set.kept).append(replica)
-                return
-            replica.why += ", and it was not ready yet"
-        replica_set.to_stop.append(replica)
-
-    def _trim(self, replica_set: ReplicaSet) -> None:
-        """Decides which copies stay when there are too many: the same ones, whoever asks and whenever."""
-        if len(replica_set.kept) > replica_set.wanted:
-            # An id comes back once its replica is gone, so only an older replica can be the one that is meant.
-            began = {replica.id: replica.first.started_at or 0 for replica in replica_set.kept}
-            named = ((replica.first.replaces or "", began[replica.id]) for replica in replica_set.kept)
-            replaced = {id for id, successor_began in named if began.get(id, 0) <= successor_began}
-            for replica in [replica for replica in replica_set.kept if replica.ready and replica.id in replaced][
-                : len(replica_set.kept) - replica_set.wanted
-            ]:
-                replica.why = BEING_REPLACED
-                replica_set.kept.remove(replica)
-                replica_set.old.append(replica)
-        if len(replica_set.kept) > replica_set.wanted:
-            assert replica_set.model
-            profiles = replica_set.model.profiles
-            replica_set.kept.sort(
-                key=lambda replica: (replica.first.started_at or replica.first.since or 0, replica.id)
-            )
-            on_host: dict[Host, int] = defaultdict(int)
-            ranks = {}
-            for replica in replica_set.kept:
-                ranks[replica] = not replica.ready, profiles.index(replica.profile), on_host[replica.hosts[0]]
-                on_host[replica.hosts[0]] += replica.ready
-            replica_set.kept.sort(key=ranks.__getitem__)
-            for replica in replica_set.kept[replica_set.wanted :]:
-                wanted = replica_set.wanted
-                replica.why = f"{len(replica_set.kept)} run, and {wanted} {'is' if wanted == 1 else 'are'} wanted"
-                if replica_set.scale_target and replica_set.wanted < replica_set.model.max_replicas:
-                    replica.why += f" by the requests of the last {span(replica_set.model.idle_after)}"
-            replica_set.to_stop += replica_set.kept[replica_set.wanted :]
-            del replica_set.kept[replica_set.wanted :]
-        if replica_set.old:
-            replica_set.old.sort(key=lambda replica: (replica.ready, not replica.leaving, replica.id))
-            spare = max(
-                0, len(replica_set.old) + sum(replica.ready for replica in replica_set.kept) - replica_set.wanted
-            )
-            for replica in replica_set.old[:spare]:
-                replica.why += ", and enough others are ready"
-            replica_set.to_stop += replica_set.old[:spare]
-            del replica_set.old[:spare]
+            replica_set.lost.append(replica)
+            replica_set.to_stop.append(replica)
+        elif not (why := _why_replace(replica_set, replica)):
+            replica_set.kept.append(replica)
+        elif replica.ready or replica.first.restored:
+            replica.why = why
+            replica_set.old.append(replica)
+        else:
+            replica.why = f"{why}, and it was not ready yet"
+            replica_set.to_stop.append(replica)
 
     def _judge_failures(self, replica_set: ReplicaSet, failed: list[Failed]) -> None:
-        model = replica_set.model
-        failed.sort(key=lambda part: (part[1].since or 0, part[1].id, part[0].order))
-        ours = [part for part in failed if model and any(self._runs(model, p, [part]) for p in model.profiles)]
-        came_up = [replica.first for replica in replica_set.kept if replica.ready] + [
-            r for _, r in ours if r.ready_at is not None
-        ]
-        latest = max((r.started_at or r.ready_at or r.since or 0 for r in came_up), default=None)
-        open_ = [
-            part for part in ours if model and model.max_replicas and (latest is None or latest <= (part[1].since or 0))
-        ]
-        if open_:
-            retry = self._snapshot.cluster_state.retries.get(replica_set.name)
-            replica_set.failures = judge(
-                open_, replica_set.definition, retry.at if retry else None, self._desired.policy, self._now
-            )
+        failed.sort(key=lambda failure: (failure[1].since or 0, failure[1].id, failure[0].order))
+        unresolved = self._unresolved(replica_set, failed)
+        if unresolved:
+            retry = self._cluster_state.retries.get(replica_set.name)
+            retried_at = retry.at if retry else None
+            replica_set.failures = judge(unresolved, replica_set.definition, retried_at, self._policy, self._now)
         # A later failure in the same place carries the count on, so that a parked model's records do not pile up.
-        needed = {(host, r.gpus, r.attempt is None and r.id): r for host, r in open_}
-        keep = {(host, r.id) for (host, _, _), r in needed.items()}
-        self._drop(part for part in failed if (part[0], part[1].id) not in keep)
+        latest = {(host, part.gpus, part.attempt is None and part.id): (host, part.id) for host, part in unresolved}
+        needed = set(latest.values())
+        self._forget((host, part) for host, part in failed if (host, part.id) not in needed)
+
+    def _unresolved(self, replica_set: ReplicaSet, failed: list[Failed]) -> list[Failed]:
+        """The failures of the model's present version after which no replica has started and come up."""
+        model = replica_set.model
+        if not model or not model.max_replicas:
+            return []
+        current = [part for part in failed if any(self._runs(model, profile, [part]) for profile in model.profiles)]
+        came_up = [replica.first for replica in replica_set.kept if replica.ready]
+        came_up += [part for _, part in current if part.ready_at is not None]
+        latest = max((part.started_at or part.ready_at or part.since or 0 for part in came_up), default=-inf)
+        return [(host, part) for host, part in current if latest <= (part.since or 0)]
 
     def _sort_standby(self, replica_set: ReplicaSet, standby: dict[str, Parts], failed: list[Failed]) -> None:
-        """It is kept until the version that took its place has served for a minute."""
+        """A standby replica is kept until the version that took its place has served steadily."""
         steady = sum(replica.ready and was_steady(replica.first, self._now) for replica in replica_set.kept)
-        steady += len({r.id for _, r in failed if was_steady(r, r.since or self._now)})
+        steady += len({part.id for _, part in failed if was_steady(part, part.since or self._now)})
         for id, parts in sorted(standby.items()):
             if steady + len(replica_set.old) >= replica_set.wanted or len(parts) < parts[0][1].parts:
-                self._drop(parts)
+                self._forget(parts)
             else:
                 replica_set.standby.append(self._replica(replica_set, id, parts))
 
-    def _drop(self, parts: Iterable[Failed]) -> None:
-        self.forget += [Forget(host.name, replica.id) for host, replica in parts if host.seen.reachable]
+    def _forget(self, parts: Iterable[Failed]) -> None:
+        self._result.forget.extend(Forget(host.name, part.id) for host, part in parts if host.seen.reachable)
 
 
-def meets(profile: Profile, parts: Parts) -> bool:
-    """Whether the GPUs meet the profile's need. One that errs or is gone is given the benefit of the doubt."""
-    for host, part in parts:
-        if bool(part.gpus) != bool(profile.need):
-            return False
-        for index in part.gpus:
-            gpu = host.gpus.get(index)
-            if (
-                profile.need
-                and gpu
-                and not gpu.seen.error
-                and shortfall(profile.need, gpu.kind.gpu_class, gpu.kind.capability)
-            ):
-                return False
-    return True
+def _mark_superseded(replica_set: ReplicaSet) -> None:
+    """Moves to `old` the surplus replicas that another was started to replace."""
+    kept = replica_set.kept
+    # An id is used again once its replica is gone, so `replaces` can only mean a replica that is older.
+    began = {replica.id: replica.first.started_at or 0 for replica in kept}
+    replaced = {new.first.replaces for new in kept if began.get(new.first.replaces or "", 0) <= began[new.id]}
+    superseded = [replica for replica in kept if replica.ready and replica.id in replaced]
+    for replica in superseded[: len(kept) - replica_set.wanted]:
+        replica.superseded, replica.why = True, "another was started to take its place"
+        kept.remove(replica)
+        replica_set.old.append(replica)
 
 
-def _why_stop(replica_set: ReplicaSet, replica: Replica, whole: bool) -> str:
-    if any(part.state is State.DRAINING for _, part in replica.parts):
-        return "its stop has begun"
+def _scale_down(replica_set: ReplicaSet) -> None:
+    """Stops the surplus replicas. Every controller chooses the same ones, whenever it plans."""
+    model, kept, wanted = replica_set.model, replica_set.kept, replica_set.wanted
+    assert model
+    kept.sort(key=lambda replica: (replica.first.started_at or replica.first.since or 0, replica.id))
+    ready_on: Counter[Host] = Counter()
+    ranks = {}
+    for replica in kept:
+        host = replica.allocation.first_host
+        ranks[replica] = _KeepRank(not replica.ready, model.profiles.index(replica.profile), ready_on[host])
+        ready_on[host] += replica.ready
+    kept.sort(key=ranks.__getitem__)
+    why = f"{len(kept)} run, and {wanted} {'is' if wanted == 1 else 'are'} wanted"
+    if replica_set.scale_target and wanted < model.max_replicas:
+        why += f" by the requests of the last {span(model.idle_after)}"
+    for replica in kept[wanted:]:
+        replica.why = why
+    replica_set.to_stop += kept[wanted:]
+    del kept[wanted:]
+
+
+def _trim_old(replica_set: ReplicaSet) -> None:
+    """Stops the old replicas whose replacements are ready."""
+    old = replica_set.old
+    old.sort(key=lambda replica: _ReplaceRank(replica.ready, not replica.leaving, replica.id))
+    surplus = max(0, len(old) + sum(replica.ready for replica in replica_set.kept) - replica_set.wanted)
+    for replica in old[:surplus]:
+        replica.why += ", and enough others are ready"
+    replica_set.to_stop += old[:surplus]
+    del old[:surplus]
+
+
+def _why_stop(replica_set: ReplicaSet, replica: Replica, complete: bool) -> str | None:
+    """Why the replica is stopped without waiting for a replacement."""
+    for _, part in replica.parts:
+        if part.state is State.DRAINING:
+            return "its stop has begun"
     if not replica_set.model:
         return f"{replica_set.name} is no longer in the catalog"
-    return "" if whole else "another of its parts has failed or is gone"
+    return None if complete else "another of its parts has failed or is gone"
 
 
-def _lacks_adapters(replica_set: ReplicaSet, replica: Replica) -> str:
-    assert replica.profile
-    concerned = replica_set.serving or replica.first.adapters
-    stale = concerned and (replica_set.serving or Serving()).needs_restart(replica.profile.engine, replica.first)
-    return "its adapters changed" if stale else ""
-
-
-def _staleness(model: Model, replica: Replica) -> str:
+def _why_replace(replica_set: ReplicaSet, replica: Replica) -> str | None:
+    assert replica_set.model
+    selector, adapters = replica_set.model.node_selector, replica_set.adapters
     for host, gpus in replica.allocation.spots:
         if host.leaving:
             return host.leaving
-        if model.node_selector and not host.node.matches(model.node_selector):
+        if selector and not host.node.matches(selector):
             return f"{host.name} no longer matches its node_selector"
         for gpu in gpus:
             if not gpu.usable and not gpu.seen.error:
                 return f"GPU {gpu.seen.index} of {host.name} is excluded"
-    return "" if replica.profile else "its launch settings or pins changed"
+    if not replica.profile:
+        return "its launch settings or pins changed"
+    has_adapters = adapters.available or replica.first.adapters
+    if has_adapters and adapters.needs_restart(replica.profile.engine, replica.first):
+        return "its adapters changed"
+    return None

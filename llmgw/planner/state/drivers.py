@@ -1,11 +1,13 @@
 """Which of the catalog's profiles a GPU or its driver is too old for. An engine given by `command` is not judged."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from llmgw.engines import ENGINES
-from llmgw.model.desired import Desired, Node, Profile
+from llmgw.model.desired import Model, Node, Profile
 from llmgw.model.gpus import gpu_class_of, shortfall
 from llmgw.model.snapshot import SeenGpu, SeenNode
+from llmgw.protocol.admission import Vram
 
 Build = tuple[str, str | None, tuple[float, str] | None]  # an engine, a profile's version, and its oldest GPU
 
@@ -26,8 +28,8 @@ def build(profile: Profile) -> Build:
 
 
 class Drivers:
-    def __init__(self, desired: Desired) -> None:
-        self._profiles = {build(p): p for model in desired.models for p in model.profiles if p.need}
+    def __init__(self, models: Iterable[Model]) -> None:
+        self._profiles = {build(p): p for model in models for p in model.profiles if p.need}
         self._known: dict[object, Unfit] = {}
 
     def unfit(self, node: Node, seen: SeenNode, gpu: SeenGpu) -> Unfit:
@@ -75,5 +77,5 @@ def usable_gpus(profile: Profile, node: Node, seen: SeenNode) -> list[SeenGpu]:
         for gpu in seen.gpus
         if not (gpu.error or node.excludes(gpu.index, gpu.uuid) or too_old(profile, node, seen.cuda, gpu))
         and not shortfall(profile.need, gpu_class_of(gpu.name, gpu.memory_mib), gpu.compute_capability)
-        and gpu.memory_mib - node.reserve_mib >= (profile.share_mib or 1)
+        and Vram(gpu.memory_mib, 0, node.reserve_mib).fits(profile.share_mib)
     ]

@@ -1,11 +1,11 @@
 """What a model's failed replicas mean for its next try. The nodes hold these records, so no controller needs to."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from llmgw.model.desired import Policy
 from llmgw.model.snapshot import Cause, SeenReplica
-from llmgw.planner.state.capacity import Gpu, Host
+from llmgw.planner.state.hosts import Gpu, Host
 
 FIRST_BACKOFF = 10
 PARKED_RETRY = 3600
@@ -14,8 +14,7 @@ STEADY_AFTER = 60  # an engine that dies sooner after being ready has not really
 Failed = tuple[Host, SeenReplica]
 
 
-@dataclass(frozen=True)
-class Failures:
+class Failures(NamedTuple):
     last: Failed | None = None
     in_a_row: int = 0
     crashes: int = 0  # how many of those were the engine's
@@ -23,8 +22,14 @@ class Failures:
     parked: bool = False
     unproven: bool = False  # a replica failed before it had come up
     halts_rollout: bool = False  # and that was the engine's fault
-    hosts: frozenset[Host] = frozenset()
+    hosts: frozenset[Host] = frozenset()  # where it failed
     gpus: frozenset[Gpu] = frozenset()
+
+    @property
+    def summary(self) -> str:
+        assert self.last
+        host, replica = self.last
+        return f"{replica.id} failed on {host.name} ({replica.message or 'no message'})"
 
 
 NO_FAILURES = Failures()
@@ -35,7 +40,7 @@ def was_steady(replica: SeenReplica, until: float) -> bool:
 
 
 def judge(failed: Sequence[Failed], definition: str, retried_at: float | None, policy: Policy, now: float) -> Failures:
-    """`failed` holds the failures of the model's present version that no later replica has made good, oldest first."""
+    """`failed` holds the failures of the model's present version after which no replica has come up, oldest first."""
     blamed = [(host, replica) for host, replica in failed if replica.cause is not Cause.NODE]
     counted = [replica for _, replica in blamed if retried_at is None or _when(replica, now) > retried_at]
     in_a_row = crashes = 0
@@ -66,5 +71,5 @@ def judge(failed: Sequence[Failed], definition: str, retried_at: float | None, p
 
 
 def _when(replica: SeenReplica, now: float) -> float:
-    """A failure of unknown time is long past, or its backoff would never end."""
+    """A failure of unknown time counts as long past. Otherwise its backoff would never end."""
     return replica.since if replica.since is not None else now - PARKED_RETRY
