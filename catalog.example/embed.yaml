@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=../schemas/model.schema.json
-# Embeddings: on a sliver of a GPU if one is free, else on a CPU.
+# Embeddings: on a small part of a GPU if there is room, and otherwise on a CPU.
 name: embed
 source: hf://sentence-transformers/all-MiniLM-L6-v2
 replicas: 2

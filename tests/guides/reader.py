@@ -14,6 +14,7 @@ import re
 import shlex
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import yaml
@@ -97,7 +98,7 @@ class Reader:
 
     def start_controller(self, **options):
         """From now on, the reader waits after each push until the controller has applied it."""
-        self.controller = self.fleet.loop(**options)
+        self.controller = self.fleet.loop("--interval", "0.5", **options)
         self.wait_until_applied()
 
     def wait_until_applied(self):
@@ -150,7 +151,14 @@ class Reader:
         return process.returncode, printed
 
     def until(self, script, text=""):
-        eventually(lambda: (done := self.run(script))[0] == 0 and text in done[1], 60)
+        """Repeats the script until it succeeds and prints the text."""
+
+        def done():
+            time.sleep(0.1)  # a shell for every try would take the CPU from what it waits for
+            code, printed = self.run(script)
+            return code == 0 and text in printed
+
+        eventually(done, 60)
 
     def _sh(self, script):
         kept = self.fleet.root / "environment"

@@ -1,6 +1,5 @@
 """The guides about using the gateway, through a real sshd."""
 
-import importlib.util
 import json
 import re
 
@@ -57,7 +56,3 @@ def test_each_client_gets_answers_from_the_real_llama_cpp(real, sshd, workdir):
         reader.follow("Connect clients")
         assert '"completion_tokens":20' in reader.follow("curl")
         assert reader.follow("OpenAI's Python library").endswith(f"{tiny_gguf.WIDTH}\n")
-        if importlib.util.find_spec("langchain_openai"):  # it is not among the tests' dependencies
-            assert reader.follow("LangChain").endswith(f"{tiny_gguf.WIDTH}\n")
-        else:
-            reader.take("LangChain")

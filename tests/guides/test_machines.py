@@ -64,7 +64,8 @@ def test_a_standby_takes_over_and_no_replica_restarts(lab):
     with Reader("standby.md", lab.host("gpu1")) as reader:
         command = reader.take("Start a second controller")[1]
         active = reader.start(command=command)
-        before = eventually(lambda: lab.replicas("ready"))
+        reader.until("curl -s http://127.0.0.1:9180/metrics", "llmgw_in_sync 1")
+        before = lab.replicas("ready")
 
         reader.inside = lab.desk("second")
         reader.start(command=command, LLMGW_STATE_DIR=str(lab.root / "second"))
@@ -75,7 +76,7 @@ def test_a_standby_takes_over_and_no_replica_restarts(lab):
         active.terminate()
         reader.until(HEALTH, "active")
         reader.follow("Test the failover")
-        assert lab.replicas() == before
+        assert before and lab.replicas() == before
 
 
 def test_a_new_controller_takes_over_the_replicas_and_the_drains_of_a_lost_one(lab):
