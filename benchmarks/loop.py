@@ -146,8 +146,9 @@ def memory(root, passes=10_000):
         _many(live, sshd, 200).push()
         poller = ConfigPoller(Origin(live.source), root / "cache", 30)
         poller.start()
-        monitor, fleet = Monitor(None), Fleet(load(live.folder), watch=True)
-        loop = Controller(poller, fleet, monitor)
+        desired = load(live.folder)
+        monitor, fleet = Monitor(None), Fleet(desired, watch=True)
+        loop = Controller(poller, fleet, desired, monitor)
         eventually(lambda: loop.turn() or (monitor.snapshot and monitor.snapshot.cluster_state.applied), 300)
         with patch("llmgw.control.loop.controller.PLAN_AT_LEAST_EVERY", 0):
             loop.due_at = 0

@@ -9,27 +9,28 @@ from llmgw.control.apply import require_a_node
 from llmgw.control.fleet.connections import Fleet
 from llmgw.control.fleet.observe import Observer
 from llmgw.control.fleet.state import ReplicatedState
-from llmgw.model.desired import Desired
+from llmgw.model.desired import Cluster, Desired
 from llmgw.model.snapshot import Snapshot
 
 
 @contextmanager
-def connected(desired: Desired) -> Iterator[Fleet]:
-    with Fleet(desired) as fleet:
+def connected(cluster: Cluster) -> Iterator[Fleet]:
+    with Fleet(cluster) as fleet:
         fleet.connect()
         yield fleet
 
 
-def observe(desired: Desired) -> Snapshot:
-    with connected(desired) as fleet:
+def observe(cluster: Cluster) -> Snapshot:
+    with connected(cluster) as fleet:
         return Observer(fleet).snapshot()
 
 
 @contextmanager
-def requesting(args: Namespace, *, catalog: bool = False) -> Iterator[tuple[Fleet, ReplicatedState]]:
+def requesting(args: Namespace, *, catalog: bool = False) -> Iterator[tuple[Desired, Fleet, ReplicatedState]]:
     """For leaving a request in the cluster state, which must work with git down or its newest commit broken."""
-    with connected(options.read_config_anyhow(args, catalog=catalog)) as fleet:
+    desired = options.read_config_anyhow(args, catalog=catalog)
+    with connected(desired) as fleet:
         require_a_node(fleet)
         cluster_state = ReplicatedState(fleet)
         cluster_state.read()
-        yield fleet, cluster_state
+        yield desired, fleet, cluster_state

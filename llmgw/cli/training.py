@@ -3,6 +3,7 @@
 import sys
 import time
 from argparse import Namespace
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -23,7 +24,7 @@ from llmgw.model.plan import Plan
 from llmgw.model.snapshot import Snapshot
 from llmgw.model.steps.jobs import Cancel
 from llmgw.model.text import count, no_job
-from llmgw.model.training import JobState, Run
+from llmgw.model.training import Job, JobState, Run
 from llmgw.planner.jobs.runs import RunState, run_states
 from llmgw.planner.plan import plan as make_plan
 from llmgw.store.paths import artifacts
@@ -58,11 +59,11 @@ def run(args: Namespace) -> None:
             data = job_data(run_state, snapshot, make_plan(desired, snapshot))
             return _report(args, data, job_lines(run_state, data))
         if args.verb == "logs":
-            return _logs(observer, run_state, args)
+            return _logs(desired.jobs, observer, run_state, args)
         if args.verb == "download":
             _fetch(fleet, run_state, store)
             return _save(store, run_state.id, args)
-        said = (_cancel if args.verb == "cancel" else _retry)(observer, run_state)
+        said = _cancel(desired, observer, run_state) if args.verb == "cancel" else _retry(observer, run_state)
         return _report(args, {"run": run_state.id, "message": said}, [[said]])
 
 
@@ -73,14 +74,14 @@ def _report(args: Namespace, data: dict[str, object], lines: list[Line]) -> None
         show(lines)
 
 
-def _logs(observer: Observer, run_state: RunState, args: Namespace) -> None:
+def _logs(jobs: Sequence[Job], observer: Observer, run_state: RunState, args: Namespace) -> None:
     fleet = observer.fleet
     if args.follow and run_state.job and not run_state.current and not run_state.entry.state.ended:
         note(f"Waiting for {args.job} to start")
         while len(run_state.trainers) < max(len(run_state.entry.nodes), 1) and not run_state.entry.state.ended:
             time.sleep(1)
             fleet.refresh()
-            run_state = run_states(fleet.desired.jobs, observer.snapshot(store_last_seen=False))[run_state.id]
+            run_state = run_states(jobs, observer.snapshot(store_last_seen=False))[run_state.id]
     sources = [
         (fleet.sessions[node.name], trainer.id)
         for node, trainer in run_state.current or run_state.strays
@@ -91,7 +92,7 @@ def _logs(observer: Observer, run_state: RunState, args: Namespace) -> None:
     logs.print_logs(sources, args)
 
 
-def _cancel(observer: Observer, run_state: RunState) -> str:
+def _cancel(desired: Desired, observer: Observer, run_state: RunState) -> str:
     """Whoever holds the fleet stops its trainers. With nobody there, this does, and nothing else."""
     state, fleet = run_state.status.state, observer.fleet
     outcome = replace(run_state.entry, state=JobState.CANCELLED, at=time.time(), progress=run_state.progress)
@@ -106,9 +107,7 @@ def _cancel(observer: Observer, run_state: RunState) -> str:
 
     if run_state.active and not holder_of(fleet):
         with suppress(Held):
-            Apply(
-                fleet.desired, Console(fleet.desired, ask=False, as_json=True), "train cancel", planner, whole=False
-            ).run()
+            Apply(desired, Console(desired, ask=False, as_json=True), "train cancel", planner, whole=False).run()
     return f"{run_state.entry.job} is cancelled."
 
 

@@ -1,7 +1,7 @@
 """Reads a whole config, and reports everything that is wrong with it at once."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from llmgw.config.lock import read_lock
 from llmgw.config.problems import ConfigError, Problem
 from llmgw.config.training import read_jobs
 from llmgw.config.tree import Document, documents
-from llmgw.model.desired import Commit, Desired
+from llmgw.model.desired import Commit, Desired, Model
 from llmgw.model.lock import LOCK_FILE, Lock
 from llmgw.model.source import hub_source, pinned
 from llmgw.model.text import did_you_mean, some
@@ -50,7 +50,7 @@ def load(
             problems[others:] = [problem for problem in problems[others:] if not problem.dangling]
     if problems:
         raise ConfigError(problems)
-    return replace(desired, warnings=(*_unpinned(desired, pins), *_conflicts(desired))) if pins else desired
+    return replace(desired, warnings=(*_unpinned(desired, pins), *_conflicts(desired.models))) if pins else desired
 
 
 def _unpinned(desired: Desired, lock: Lock) -> tuple[str, ...]:
@@ -59,9 +59,9 @@ def _unpinned(desired: Desired, lock: Lock) -> tuple[str, ...]:
     return (f"{LOCK_FILE} does not pin {some(loose)}; run `llmgw lock`",) if loose else ()
 
 
-def _conflicts(desired: Desired) -> Iterator[str]:
+def _conflicts(models: Sequence[Model]) -> Iterator[str]:
     """They are no errors, so that a mistake in one profile does not hold up the rest of the fleet."""
-    for model in desired.models:
+    for model in models:
         for profile in model.profiles:
             for conflict in profile.conflicts:
                 verdict = "cannot start" if conflict.fatal else "may not work"

@@ -10,7 +10,7 @@ from llmgw.control.fleet.connections import Fleet
 from llmgw.control.fleet.session import NodeSession
 from llmgw.engines import api_of
 from llmgw.engines.api import addressed
-from llmgw.model.desired import Desired, Model
+from llmgw.model.desired import Model
 from llmgw.model.errors import LlmgwError
 from llmgw.model.text import did_you_mean, some
 from llmgw.protocol.agent import Agent
@@ -19,10 +19,10 @@ from llmgw.protocol.launch import EngineApi
 ANSWER_TIMEOUT = 600.0
 
 
-def find_model(desired: Desired, name: str) -> Model:
-    names = {alias: model for model in desired.models for alias in (model.name, *model.aliases)}
+def find_model(models: Mapping[str, Model], name: str) -> Model:
+    names = {alias: model for model in models.values() for alias in (model.name, *model.aliases)}
     if name not in names:
-        hint = did_you_mean(name, names) or f"it has {some(list(desired.model_named), 8) or 'none'}"
+        hint = did_you_mean(name, names) or f"it has {some(list(models), 8) or 'none'}"
         raise LlmgwError(f'the catalog has no model named "{name}"; {hint}')
     return names[name]
 

@@ -75,7 +75,7 @@ def trainer(desired: Desired, snapshot: Snapshot, step: Train, nodes: tuple[str,
         "output": None if step.rank else job.run,
         "checkpoint": None if step.rank else f"{job.run}.checkpoint{step.turn}",
         "shared": None,
-        "about": _about(desired, job),
+        "about": _about(desired.sha, job),
     }
 
 
@@ -184,12 +184,12 @@ def _built_in(job: Job, python: Arg) -> list[Arg]:
     return [python, *launcher, [script, "/train.py"], json.dumps(settings)]
 
 
-def _about(desired: Desired, job: Job) -> dict[str, object]:
+def _about(commit: str | None, job: Job) -> dict[str, object]:
     settings = asdict(job.lora) if job.lora else {key: getattr(job, key) for key in ("command", "args", "packages")}
     return {
         "format": 1,
         **{key: getattr(job, key) for key in ("run", "runtime", "model", "base", "data_digest", "num_nodes")},
         "job": job.name,
-        "commit": desired.sha,
+        "commit": commit,
         "settings": settings,
     }

@@ -1,6 +1,6 @@
 """What a profile's launch would be, in words: for `llmgw render`. Nothing is downloaded, installed or started."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -47,7 +47,7 @@ def previews(desired: Desired, snapshot: Snapshot, model: Model) -> Iterator[Pre
         engine = ENGINES[profile.engine]
         adapters: dict[str, Any] = {"adapters": serving.available} if serving and engine.serves_adapters else {}
         adapters |= {"lora_rank": serving.rank} if serving and engine.hot_loads else {}
-        for rank, (seen, gpus, notes) in enumerate(_places(desired, planned, model, profile)):
+        for rank, (seen, gpus, notes) in enumerate(_places(desired.nodes, planned, model, profile)):
             indexes = tuple(gpu.index for gpu in gpus)
             about: dict[str, Any] = {"model": model.name, "profile": profile.name, "rank": rank, "parts": profile.nodes}
             step = Start(id=1, node=seen.name, reason="", replica="", gpus=indexes, source=None, **about, **adapters)
@@ -57,9 +57,9 @@ def previews(desired: Desired, snapshot: Snapshot, model: Model) -> Iterator[Pre
             yield _Describer(preview, seen).describe(launch)
 
 
-def _places(desired: Desired, snapshot: Snapshot, model: Model, profile: Profile) -> list[_Place]:
+def _places(declared: Sequence[Node], snapshot: Snapshot, model: Model, profile: Profile) -> list[_Place]:
     """For each part: where it runs, or else where it could if the fleet were empty, or else on made-up GPUs."""
-    nodes = [node for node in desired.nodes if node.matches(model.node_selector)] or desired.nodes
+    nodes = [node for node in declared if node.matches(model.node_selector)] or declared
     known = [(node, snapshot.node_named.get(node.name) or SeenNode(node.name, reachable=False)) for node in nodes]
     known.sort(key=lambda pair: (not pair[1].reachable, pair[0].state is not NodeState.READY))
     width = profile.gpus_per_node if profile.need else 0

@@ -78,7 +78,7 @@ class FleetWatcher:
         while not self._holds.empty():
             holder, ids = self._holds.get()
             holder.submit(Agent.hold, ids=ids, sequence=time.monotonic_ns())
-        if self._reach is not fleet.desired:
+        if self._reach is not fleet.cluster:
             fleet.configure(self._reach)
         fleet.redial()
         fleet.heartbeat()

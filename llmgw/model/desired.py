@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 from llmgw.model.gateway import Gateway
 from llmgw.model.lock import Pin
@@ -211,8 +211,23 @@ class Commit:
     dirty: bool = False  # the folder differs from the commit
 
 
+class Cluster(Protocol):
+    """The part of the config that is needed to reach the nodes and hold the lease."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def nodes(self) -> tuple[Node, ...]: ...
+    @property
+    def policy(self) -> Policy: ...
+    @property
+    def slurm(self) -> Slurm | None: ...
+
+
 @dataclass(frozen=True)
 class Desired:
+    """The whole config, as one commit has it. Give a function only the part that it needs."""
+
     name: str
     nodes: tuple[Node, ...]  # sorted by name, as are the models
     models: tuple[Model, ...] = ()

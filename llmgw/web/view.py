@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from llmgw.model.codec import encode
-from llmgw.model.desired import Desired, Node
+from llmgw.model.desired import Desired, Model, Node
 from llmgw.model.gpus import gpu_class_of
 from llmgw.model.plan import Plan, Wait
 from llmgw.model.slurm import Loan, Phase
@@ -34,7 +34,7 @@ def fleet_view(desired: Desired, snapshot: Snapshot, plan: Plan, tails: Tails | 
         "steps": [step_data(encode(step)) for step in plan.steps[:MOST_STEPS]],
         "step_count": len(plan.steps),
         "warnings": list(plan.warnings),
-        "models": _models(desired, snapshot, waits, tails or {}),
+        "models": _models(desired.model_named, snapshot, waits, tails or {}),
         "nodes": [
             _node(
                 seen,
@@ -57,15 +57,15 @@ def step_data(step: Data) -> Data:
 
 
 def _models(
-    desired: Desired, snapshot: Snapshot, waits: Mapping[tuple[str, str], list[Wait]], tails: Tails
+    catalog: Mapping[str, Model], snapshot: Snapshot, waits: Mapping[tuple[str, str], list[Wait]], tails: Tails
 ) -> list[Data]:
     replicas: dict[str, list[Data]] = defaultdict(list)
     for node in snapshot.nodes:
         for replica in node.replicas:
             replicas[replica.model].append(_replica(node, replica, tails))
     ready, models = ready_counts(snapshot), []
-    for name in sorted({*desired.model_named, *replicas}):
-        model, own = desired.model_named.get(name), waits.get(("model", name), [])
+    for name in sorted({*catalog, *replicas}):
+        model, own = catalog.get(name), waits.get(("model", name), [])
         least, most = (model.min_replicas, model.max_replicas) if model else (0, 0)
         if not model:
             health = "removed"

@@ -72,9 +72,8 @@ class Controller:
             if session.link:
                 session.link.close()
         self.poller = ConfigPoller(self)
-        self.loop = RealController(
-            self.poller, Fleet(self.store["good"] or self.world.commits[0], watch=True, dialer=Dialer(self)), self
-        )
+        first = self.store["good"] or self.world.commits[0]
+        self.loop = RealController(self.poller, Fleet(first, watch=True, dialer=Dialer(self)), first, self)
         self.loop.lease.holder = {"id": f"{self.world.rng.random()}", "name": self.name}
         self.is_, self.desired, self.plan, self.steps, self.frozen = None, None, None, {}, False
         self.ended_runs = set()

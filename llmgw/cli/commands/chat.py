@@ -25,7 +25,7 @@ def configure(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     desired = options.read_config_anyhow(args)
     name, _, adapter = args.model.partition(":")
-    model = find_model(desired, name)
+    model = find_model(desired.model_named, name)
     if not any(CHAT in ENGINES[profile.engine].api["routes"] for profile in model.profiles):
         raise LlmgwError(f"{model.name} runs on {model.profiles[0].engine}, which does not chat")
     request = {

@@ -70,8 +70,8 @@ def _new(args: Namespace) -> None:
 def _revoke(args: Namespace) -> None:
     from llmgw.cli import live
 
-    with live.requesting(args) as (fleet, cluster_state):
-        known = {key.name: key.hash for key in fleet.desired.gateway.keys or ()}
+    with live.requesting(args) as (desired, _, cluster_state):
+        known = {key.name: key.hash for key in desired.gateway.keys or ()}
         hash = args.name if is_key_hash(args.name) else known.get(args.name)
         if not hash:
             hint = did_you_mean(args.name, known) or "give its hash instead"

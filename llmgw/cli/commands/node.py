@@ -31,7 +31,7 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     name = args.node
-    with live.requesting(args) as (fleet, cluster_state):
+    with live.requesting(args) as (_, fleet, cluster_state):
         if args.verb == "forget":
             if name in fleet.sessions or not cluster_state.get(f"node/{name}"):
                 raise LlmgwError(f"{name} is not a node that has left cluster.yaml")

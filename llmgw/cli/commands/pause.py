@@ -14,9 +14,9 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    with live.requesting(args) as (fleet, cluster_state):
+    with live.requesting(args) as (_, fleet, cluster_state):
         cluster_state.request("pause", args.reason)
-        deadline = time.monotonic() + fleet.desired.policy.lease_timeout
+        deadline = time.monotonic() + fleet.cluster.policy.lease_timeout
         while controller_holds(fleet) and time.monotonic() < deadline:
             time.sleep(0.1)
             fleet.refresh()

@@ -89,7 +89,7 @@ class _Service:
             self._monitor.cluster = first.name
             fleet = Fleet(first, watch=True)
             self._poller.on_change = fleet.changed.set
-            loop = Controller(self._poller, fleet, self._monitor, allow_mass_stop=self._allow_mass_stop)
+            loop = Controller(self._poller, fleet, first, self._monitor, allow_mass_stop=self._allow_mass_stop)
             while not self._stopping:
                 fleet.changed.clear()
                 try:

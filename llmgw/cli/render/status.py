@@ -1,6 +1,7 @@
 """The fleet as it is."""
 
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +9,7 @@ from llmgw.cli.render.jobs import job_rows
 from llmgw.cli.render.output import Line, Span, columns
 from llmgw.cli.render.plan import summary, title, waiting_lines
 from llmgw.model.codec import encode
-from llmgw.model.desired import Desired, Model, NodeState
+from llmgw.model.desired import Desired, Model, Node, NodeState
 from llmgw.model.gpus import gpu_class_of
 from llmgw.model.plan import Plan, Why
 from llmgw.model.slurm import Phase, SeenSlurm
@@ -20,8 +21,8 @@ _STYLES = {State.READY: "green", State.STARTING: "yellow", State.DRAINING: "yell
 Placed = list[tuple[SeenNode, SeenReplica]]
 
 
-def _by_model(desired: Desired, snapshot: Snapshot) -> dict[str, Placed]:
-    found: dict[str, Placed] = defaultdict(list, {model.name: [] for model in desired.models})
+def _by_model(models: Sequence[Model], snapshot: Snapshot) -> dict[str, Placed]:
+    found: dict[str, Placed] = defaultdict(list, {model.name: [] for model in models})
     for node in snapshot.nodes:
         for replica in node.replicas:
             found[replica.model].append((node, replica))
@@ -30,7 +31,7 @@ def _by_model(desired: Desired, snapshot: Snapshot) -> dict[str, Placed]:
 
 def status_data(desired: Desired, snapshot: Snapshot, plan: Plan, holder: str | None) -> dict[str, Any]:
     models, ready, cluster_state = [], ready_counts(snapshot), encode(snapshot.cluster_state)
-    for name, placed in _by_model(desired, snapshot).items():
+    for name, placed in _by_model(desired.models, snapshot).items():
         model = desired.model_named.get(name)
         replicas = [{"node": node.name, **encode(replica)} for node, replica in placed]
         models.append(
@@ -61,11 +62,13 @@ def status_lines(desired: Desired, snapshot: Snapshot, plan: Plan, holder: str |
         lines.append([f"The lease is with {holder}"])
     ready = ready_counts(snapshot)
     nodes = [
-        row for node in snapshot.nodes for row in _node_rows(desired, node, node.name in snapshot.cluster_state.drains)
+        row
+        for node in snapshot.nodes
+        for row in _node_rows(desired.node_named, node, node.name in snapshot.cluster_state.drains)
     ]
     models = [
         row
-        for name, placed in _by_model(desired, snapshot).items()
+        for name, placed in _by_model(desired.models, snapshot).items()
         for row in _model_rows(name, desired.model_named.get(name), placed, ready[name], snapshot.taken_at)
     ]
     others = tuple(wait for wait in plan.waiting if wait.kind != "job" or wait.code is Why.GATED)  # jobs have rows
@@ -116,8 +119,8 @@ def _revisions(snapshot: Snapshot) -> list[Line]:
     return [*columns(rows), *said]
 
 
-def _node_rows(desired: Desired, seen: SeenNode, drained: bool) -> list[list[Span]]:
-    node = desired.node_named.get(seen.name)
+def _node_rows(declared: Mapping[str, Node], seen: SeenNode, drained: bool) -> list[list[Span]]:
+    node = declared.get(seen.name)
     node = replace(node, state=NodeState.DRAINED) if node and drained else node
     state: Span = (
         ("removed", "red") if not node else (node.state.value, "green" if node.state is NodeState.READY else "yellow")

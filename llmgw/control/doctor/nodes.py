@@ -107,7 +107,7 @@ def _inside(desired: Desired, session: NodeSession, seen: SeenNode) -> Iterator[
     request = _examination(desired, session, seen)
     [facts] = link.submit(Agent.examine, request=request).chunks()
     yield Finding("python", Level.OK, facts["python"])
-    yield from _machine(desired, request, facts)
+    yield from _machine(desired.shared_path, request, facts)
     yield from _weights(request, facts)
 
 
@@ -180,7 +180,7 @@ def _uses_cgroups(slurm: Slurm) -> bool:
     return any("cgroup" in own.get(key, "cgroup") for key in ("proctracktype", "taskplugin"))
 
 
-def _machine(desired: Desired, request: Examination, facts: Findings) -> Iterator[Finding]:
+def _machine(shared_path: str | None, request: Examination, facts: Findings) -> Iterator[Finding]:
     user, (folder, free) = facts["user"], min(facts["free_bytes"].items(), key=lambda item: item[1])
     said, fix = f"{folder} has {free / 1e9:.1f} GB free", "free some, or point workdir or weights.path at a larger disk"
     yield _judge("disk", free < LOW_DISK, said, said, fix, Level.PROBLEM if free < NO_DISK else Level.WARNING)
@@ -216,7 +216,7 @@ def _machine(desired: Desired, request: Examination, facts: Findings) -> Iterato
         yield _judge(
             "engines", facts["missing"], "their commands are there", f"{some(facts['missing'])} cannot be run", fix
         )
-    if path := desired.shared_path:
+    if path := shared_path:
         yield _judge(
             "shared_path",
             not facts["shared"],

@@ -1,6 +1,6 @@
 """`llmgw doctor --engines`: which engines a node would run, and what a trial of each finds."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from llmgw.control import launch as launches
@@ -11,7 +11,7 @@ from llmgw.control.secrets import reveal_all
 from llmgw.engines import ENGINES
 from llmgw.engines.base import Placed
 from llmgw.engines.trial import TINY_MODEL, TRIAL_MIB
-from llmgw.model.desired import Desired, Node
+from llmgw.model.desired import Desired, Model, Node, Policy
 from llmgw.model.digest import digest
 from llmgw.model.gpus import gpu_class_of
 from llmgw.model.snapshot import SeenGpu, SeenNode
@@ -44,27 +44,27 @@ _FAILED = {
 
 
 def prove(desired: Desired, session: NodeSession, seen: SeenNode, tell: Callable[[str], None]) -> Iterator[Finding]:
-    trials = _trials(desired, session.node, seen)
+    trials = _trials(desired.models, desired.policy, session.node, seen)
     if not trials:
         yield Finding("engines", Level.OK, "no model of the catalog can run here, so no engine was tried")
     for placed in trials:
         engine, title = ENGINES[placed.profile.engine], _title(placed)
         if placed.gpus or engine.installs_for_cpu or placed.settings.command:
-            findings = _run(desired, session, seen, placed, tell)
+            findings = _run(desired.root, session, seen, placed, tell)
         else:
             fix = f'add "gpu: {{}}" to its profile, or set engines.{engine.name}.command'
             findings = iter([Finding("", Level.PROBLEM, "the build that llmgw installs needs a GPU", fix)])
         yield from (replace(found, check=engine.name, message=f"{title}: {found.message}") for found in findings)
 
 
-def _trials(desired: Desired, node: Node, seen: SeenNode) -> list[Placed]:
+def _trials(models: Sequence[Model], policy: Policy, node: Node, seen: SeenNode) -> list[Placed]:
     """One for each copy of an engine and each class of GPU that it would run on, on the GPU with the most room."""
     found: dict[object, Placed] = {}
-    for profile in (p for model in desired.models if node.matches(model.node_selector) for p in model.profiles):
+    for profile in (p for model in models if node.matches(model.node_selector) for p in model.profiles):
         usable = sorted(usable_gpus(profile, node, seen), key=lambda gpu: -_free_mib(node, seen, gpu))
         for gpus in [(gpu,) for gpu in usable] if profile.need else [()]:
             tiny = replace(ENGINES[profile.engine].trial_profile(profile), start_timeout=profile.start_timeout)
-            placed = Placed(MODEL, tiny, node, gpus, policy=desired.policy, cuda=seen.cuda, arch=seen.arch)
+            placed = Placed(MODEL, tiny, node, gpus, policy=policy, cuda=seen.cuda, arch=seen.arch)
             found.setdefault(_identity(placed), placed)
     return list(found.values())
 
@@ -96,11 +96,11 @@ def _free_mib(node: Node, seen: SeenNode, gpu: SeenGpu) -> int:
 
 
 def _run(
-    desired: Desired, session: NodeSession, seen: SeenNode, placed: Placed, tell: Callable[[str], None]
+    config_root: str, session: NodeSession, seen: SeenNode, placed: Placed, tell: Callable[[str], None]
 ) -> Iterator[Finding]:
     has_room = all(_free_mib(session.node, seen, gpu) >= TRIAL_MIB for gpu in placed.gpus)
     launch = _launch(placed, has_room)
-    secrets = reveal_all(launches.secrets_of(launch), desired.root)
+    secrets = reveal_all(launches.secrets_of(launch), config_root)
     try:
         for chunk in session.require_link().submit(Agent.trial, launch=launch, secrets=secrets).chunks():
             if "doing" in chunk:

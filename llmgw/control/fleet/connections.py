@@ -9,8 +9,9 @@ from dataclasses import replace
 from typing import Self
 
 from llmgw.control.fleet.session import NodeSession
-from llmgw.model.desired import Desired, Node
+from llmgw.model.desired import Cluster, Node
 from llmgw.model.errors import LlmgwError
+from llmgw.model.slurm import Slurm
 from llmgw.protocol.agent import Agent
 from llmgw.protocol.errors import ErrorKind
 from llmgw.protocol.slurm import SlurmInterest
@@ -24,9 +25,9 @@ _DIALS_AT_A_TIME = 50  # each may wait a moment for its turn, and the heartbeat 
 
 
 class Fleet:
-    def __init__(self, desired: Desired, *, watch: bool = False, dialer: Dialer | None = None) -> None:
+    def __init__(self, cluster: Cluster, *, watch: bool = False, dialer: Dialer | None = None) -> None:
         """With `watch`, agents push their changes. As a context manager it also keeps its own heartbeat."""
-        self.desired = desired
+        self.cluster = cluster
         self.dialer = dialer or Dialer()
         self.changed = threading.Event()
         self.sessions: dict[str, NodeSession] = {}
@@ -35,7 +36,7 @@ class Fleet:
         self._closed = threading.Event()
         self._attaching = threading.Lock()
         self._pinged_at = time.monotonic()
-        self.configure(desired)
+        self.configure(cluster)
         with suppress(ValueError, OSError):  # a thousand nodes need more than the usual 1024 descriptors
             hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
             resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
@@ -63,19 +64,19 @@ class Fleet:
         """Rises with every change that could alter a plan."""
         return sum(session.changes for session in list(self.sessions.values()))
 
-    def configure(self, desired: Desired) -> None:
+    def configure(self, cluster: Cluster) -> None:
         """Follows a new list of nodes. A link is kept unless the way to its node has changed."""
-        self.desired, changed = desired, []
+        self.cluster, changed, declared = cluster, [], {node.name: node for node in cluster.nodes}
         for name, session in list(self.sessions.items()):
-            node = desired.node_named.get(name)
+            node = declared.get(name)
             if node and _connection_settings(node) == _connection_settings(session.node):
                 session.node = node
             elif (link := self.sessions.pop(name).link) is not None:
                 link.close("its settings changed")
-        for node in desired.nodes:
+        for node in cluster.nodes:
             if node.name not in self.sessions:
                 self.sessions[node.name] = NodeSession(node, self.changed.set)
-            session, slurm = self.sessions[node.name], _slurm_watch(desired, node.name)
+            session, slurm = self.sessions[node.name], _slurm_watch(cluster.slurm, node.name)
             changed += [session] if slurm != session.slurm else []
             session.slurm = slurm
         self.refresh(changed)
@@ -121,7 +122,7 @@ class Fleet:
         return self.dialer.in_background(dial)
 
     def _dial(self, session: NodeSession) -> None:
-        link, asked = self.dialer.dial(self.desired.name, session.node), session.slurm
+        link, asked = self.dialer.dial(self.cluster.name, session.node), session.slurm
         try:
             report = session.ask_for_report(link).result()
             with self._attaching:
@@ -160,7 +161,7 @@ class Fleet:
 
     def heartbeat(self) -> None:
         """Never waits. It drops the links whose last ping is overdue, and pings again when that is due."""
-        due = time.monotonic() >= self._pinged_at + self.desired.policy.lease_timeout / PINGS_PER_LEASE
+        due = time.monotonic() >= self._pinged_at + self.cluster.policy.lease_timeout / PINGS_PER_LEASE
         if due:
             self._pinged_at = time.monotonic()
         for session in self.reachable():
@@ -173,9 +174,8 @@ class Fleet:
                 session.ping = session.link.submit(Agent.ping, renew=session.link in self.leased)
 
 
-def _slurm_watch(desired: Desired, node: str) -> SlurmInterest:
+def _slurm_watch(slurm: Slurm | None, node: str) -> SlurmInterest:
     """What its agent is to look at in Slurm. The queue is watched by the controller, or else by two of the pool."""
-    slurm = desired.slurm
     if not slurm or (node not in slurm.nodes and node != slurm.controller):
         return {}
     queue_watchers = (slurm.controller,) if slurm.controller else slurm.pool[:2]

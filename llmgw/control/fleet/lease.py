@@ -68,7 +68,7 @@ class Lease:
         if sessions and not self.epoch:
             self.epoch = 1 + max(session.report["lease"]["epoch"] for session in sessions)
             self.taken_at = time.monotonic()
-        ttl = fleet.desired.policy.lease_timeout
+        ttl = fleet.cluster.policy.lease_timeout
         # One node first: of two controllers that start together, one then gets all instead of each getting half.
         for batch in sessions[:1], sessions[1:]:
             answers = fleet.ask(batch, Agent.take_lease, epoch=self.epoch, holder=self.holder, ttl=ttl, outrank=outrank)

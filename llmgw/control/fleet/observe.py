@@ -28,7 +28,7 @@ class Observer:
         now = round(time.time(), 3)
         sessions = dict(self.fleet.sessions)
         names = {*sessions, *(key[5:] for key in self.cluster_state.entries if key.startswith("node/"))}
-        known = {node_key(self.fleet.desired.name, name) for name in names}
+        known = {node_key(self.fleet.cluster.name, name) for name in names}
         seen = {name: seen_node(session, now, known) for name, session in sessions.items() if session.reachable}
         for node in seen.values():
             self._store_last_seen(node)
@@ -41,7 +41,7 @@ class Observer:
             self.cluster_state.write()
         nodes = sorted([*seen.values(), *missed, *self._removed_nodes(seen)], key=lambda node: node.name)
         return Snapshot(
-            cluster=self.fleet.desired.name, taken_at=now, nodes=tuple(nodes), cluster_state=self.cluster_state.view()
+            cluster=self.fleet.cluster.name, taken_at=now, nodes=tuple(nodes), cluster_state=self.cluster_state.view()
         )
 
     def _store_last_seen(self, node: SeenNode) -> None:

@@ -112,7 +112,7 @@ class ReplicatedState:
         for key, demand in self.under("demand"):
             single["demand"].setdefault(key.partition("/")[0], []).append(demand)
         single["partial"] = not any(
-            session.reachable for session in self._ranked()[: self._fleet.desired.policy.keepers]
+            session.reachable for session in self._ranked()[: self._fleet.cluster.policy.keepers]
         )
         return decode(ClusterState, single | {field: dict(self.under(prefix)) for field, prefix in prefixes.items()})
 
@@ -131,7 +131,7 @@ class ReplicatedState:
     def write(self) -> int:
         """Returns how many nodes have all of it now. Another node stands in for a keeper that is unreachable."""
         ranked = self._ranked()
-        number = self._fleet.desired.policy.keepers
+        number = self._fleet.cluster.policy.keepers
         keepers = [session for session in ranked if session.reachable][:number]
         news = {session: newer(self.entries, self._copies.get(session, (None, {}))[1]) for session in keepers}
         stored = {session for session in keepers if not news[session]}

@@ -44,13 +44,15 @@ class Events(Protocol):
 
 
 class Controller:
-    def __init__(self, poller: ConfigPoller, fleet: Fleet, events: Events, *, allow_mass_stop: bool = False) -> None:
+    def __init__(
+        self, poller: ConfigPoller, fleet: Fleet, first: Desired, events: Events, *, allow_mass_stop: bool = False
+    ) -> None:
         self.poller, self.fleet, self.observer = poller, fleet, Observer(fleet)
         self.lease = Lease(fleet, "run")
         self.work = Work(self.observer, events.began, events.ended)
         self.due_at = 0.0  # when to plan again if nothing happens, by the monotonic clock
         self._events, self._allow_mass_stop = events, allow_mass_stop
-        self._config = fleet.desired  # what it last went by
+        self._config = first  # the last that it followed
         self._remembered: str | None = None
         self._recorded: tuple[str | None, float] = None, 0.0  # the fleet's revision, and when that was learnt
         self._blocked: tuple[object, str] | None = None

@@ -7,6 +7,7 @@ import threading
 import time
 import urllib.request
 from collections import Counter as Count
+from collections.abc import Sequence
 from contextlib import suppress
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector
@@ -16,7 +17,7 @@ from llmgw.control.loop.poller import Tip
 from llmgw.control.loop.target import Target
 from llmgw.control.task import Outcome, Result
 from llmgw.model.codec import encode
-from llmgw.model.desired import Desired
+from llmgw.model.desired import Desired, Model, Node
 from llmgw.model.digest import revision
 from llmgw.model.plan import Plan, Why
 from llmgw.model.snapshot import Snapshot, ready_counts
@@ -180,21 +181,23 @@ class Monitor:
         if snapshot.cluster_state.applied and snapshot.cluster_state.applied.revision == revision(desired):
             conditions["applied", revision(desired)] = f"applied {revision(desired)}"
         self._stand("fleet", conditions)
-        self._measure(desired, snapshot, plan, ready)
+        self._measure(desired.models, desired.nodes, snapshot, plan, ready)
 
-    def _measure(self, desired: Desired, snapshot: Snapshot, plan: Plan, ready: Count[str]) -> None:
+    def _measure(
+        self, models: Sequence[Model], nodes: Sequence[Node], snapshot: Snapshot, plan: Plan, ready: Count[str]
+    ) -> None:
         self._plans.inc()
         self._planned_at.set(snapshot.taken_at)
         self._in_sync.set(plan.in_sync)
         for gauge in self._wanted, self._ready, self._waiting:
             gauge.clear()
-        for model in desired.models:
+        for model in models:
             self._wanted.labels(model.name).set(model.min_replicas)
             self._ready.labels(model.name).set(ready[model.name])
         for wait in plan.waiting:
             self._waiting.labels(wait.kind, wait.code).inc()
-        silent = sum(not snapshot.node_named[node.name].reachable for node in desired.nodes)
-        self._nodes.labels("reachable").set(len(desired.nodes) - silent)
+        silent = sum(not snapshot.node_named[node.name].reachable for node in nodes)
+        self._nodes.labels("reachable").set(len(nodes) - silent)
         self._nodes.labels("unreachable").set(silent)
 
     def began(self, step: Step) -> None:

@@ -88,19 +88,23 @@ def started(job: Job, before: Run | None, parts: Sequence[Train], commit: str | 
 
 
 @predicts(Train)
-def _train(fleet: Prediction, step: Train) -> None:
-    parts = [part for part in fleet.steps if isinstance(part, Train) and part.run == step.run]
+def _train(prediction: Prediction, step: Train) -> None:
+    parts = [part for part in prediction.steps if isinstance(part, Train) and part.run == step.run]
     if not step.rank:
-        before = fleet.cluster_state.runs.get(step.run)
-        _set_run(fleet, step.run, started(fleet.desired.job_named[step.job], before, parts, fleet.commit, fleet.now))
+        before = prediction.cluster_state.runs.get(step.run)
+        _set_run(
+            prediction,
+            step.run,
+            started(prediction.desired.job_named[step.job], before, parts, prediction.commit, prediction.now),
+        )
     own = {key: getattr(step, key) for key in ("job", "run", "attempt", "turn", "rank", "gpus", "share_mib")}
-    trainers = {trainer.id: trainer for trainer in fleet.nodes[step.node].trainers}
-    trainers[step.trainer] = SeenTrainer(step.trainer, nodes=tuple(p.node for p in parts), since=fleet.now, **own)
-    fleet.change(step.node, trainers=tuple(trainers.values()))
+    trainers = {trainer.id: trainer for trainer in prediction.nodes[step.node].trainers}
+    trainers[step.trainer] = SeenTrainer(step.trainer, nodes=tuple(p.node for p in parts), since=prediction.now, **own)
+    prediction.change(step.node, trainers=tuple(trainers.values()))
 
 
-def _set_run(fleet: Prediction, id: str, run: Run) -> None:
-    fleet.cluster_state = replace(fleet.cluster_state, runs={**fleet.cluster_state.runs, id: run})
+def _set_run(prediction: Prediction, id: str, run: Run) -> None:
+    prediction.cluster_state = replace(prediction.cluster_state, runs={**prediction.cluster_state.runs, id: run})
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -124,13 +128,13 @@ class Release(TrainerStep):
     run: str
 
 
-def _begin_training(fleet: Prediction, step: Initialize | Release) -> None:
+def _begin_training(prediction: Prediction, step: Initialize | Release) -> None:
     def waits(trainer: SeenTrainer) -> bool:
         return trainer.run == step.run and trainer.state in (Stage.STARTING, Stage.WAITING)
 
-    for seen in [seen for seen in fleet.nodes.values() if any(map(waits, seen.trainers))]:
+    for seen in [seen for seen in prediction.nodes.values() if any(map(waits, seen.trainers))]:
         trainers = (replace(trainer, state=Stage.RUNNING) if waits(trainer) else trainer for trainer in seen.trainers)
-        fleet.change(seen.name, trainers=tuple(trainers))
+        prediction.change(seen.name, trainers=tuple(trainers))
 
 
 predicts(Initialize)(_begin_training)
@@ -154,12 +158,12 @@ class Cancel(TrainerStep):
 
 
 @predicts(Cancel)
-def _cancel(fleet: Prediction, step: Cancel) -> None:
+def _cancel(prediction: Prediction, step: Cancel) -> None:
     trainers = (
-        replace(trainer, state=Stage.STOPPED, since=fleet.now) if trainer.id == step.trainer else trainer
-        for trainer in fleet.nodes[step.node].trainers
+        replace(trainer, state=Stage.STOPPED, since=prediction.now) if trainer.id == step.trainer else trainer
+        for trainer in prediction.nodes[step.node].trainers
     )
-    fleet.change(step.node, trainers=tuple(trainers))
+    prediction.change(step.node, trainers=tuple(trainers))
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -177,8 +181,8 @@ class Conclude(RunStep):
 
 
 @predicts(Conclude)
-def _conclude(fleet: Prediction, step: Conclude) -> None:
-    _set_run(fleet, step.run, step.outcome)
+def _conclude(prediction: Prediction, step: Conclude) -> None:
+    _set_run(prediction, step.run, step.outcome)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -191,10 +195,10 @@ class Collect(RunStep):
 
 
 @predicts(Collect)
-def _collect(fleet: Prediction, step: Collect) -> None:
-    state = fleet.cluster_state
-    fleet.cluster_state = replace(state, collected=tuple(sorted({*state.collected, step.run})))
-    fleet.change(step.node, artifacts=tuple(sorted({*fleet.nodes[step.node].artifacts, step.run})))
+def _collect(prediction: Prediction, step: Collect) -> None:
+    state = prediction.cluster_state
+    prediction.cluster_state = replace(state, collected=tuple(sorted({*state.collected, step.run})))
+    prediction.change(step.node, artifacts=tuple(sorted({*prediction.nodes[step.node].artifacts, step.run})))
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -207,5 +211,7 @@ class Promote(RunStep):
 
 
 @predicts(Promote)
-def _promote(fleet: Prediction, step: Promote) -> None:
-    fleet.cluster_state = replace(fleet.cluster_state, served={**fleet.cluster_state.served, step.job: step.run})
+def _promote(prediction: Prediction, step: Promote) -> None:
+    prediction.cluster_state = replace(
+        prediction.cluster_state, served={**prediction.cluster_state.served, step.job: step.run}
+    )

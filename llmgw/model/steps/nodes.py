@@ -16,8 +16,8 @@ class Drain(Step):
 
 
 @predicts(Drain)
-def _drain(fleet: Prediction, step: Drain) -> None:
-    fleet.change(step.node, draining_since=fleet.now)
+def _drain(prediction: Prediction, step: Drain) -> None:
+    prediction.change(step.node, draining_since=prediction.now)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -28,5 +28,5 @@ class Undrain(Step):
 
 
 @predicts(Undrain)
-def _undrain(fleet: Prediction, step: Undrain) -> None:
-    fleet.change(step.node, draining_since=None)
+def _undrain(prediction: Prediction, step: Undrain) -> None:
+    prediction.change(step.node, draining_since=None)

@@ -65,11 +65,11 @@ class Start(ReplicaStep):
 
 
 @predicts(Start)
-def _start(fleet: Prediction, step: Start) -> None:
-    seen = fleet.nodes[step.node]
-    replicas = {replica.id: replica for replica in seen.replicas} | {step.replica: _started(step, fleet.now)}
+def _start(prediction: Prediction, step: Start) -> None:
+    seen = prediction.nodes[step.node]
+    replicas = {replica.id: replica for replica in seen.replicas} | {step.replica: _started(step, prediction.now)}
     downloaded = {step.source} if step.source and hub_source(step.source) else set()
-    fleet.change(
+    prediction.change(
         step.node,
         replicas=tuple(replicas.values()),
         standby=tuple(replica for replica in seen.standby if replica.id != step.replica),
@@ -99,14 +99,14 @@ class Stop(ReplicaStep):
 
 
 @predicts(Stop)
-def _stop(fleet: Prediction, step: Stop) -> None:
-    seen = fleet.nodes[step.node]
+def _stop(prediction: Prediction, step: Stop) -> None:
+    seen = prediction.nodes[step.node]
     standby = {replica.id: replica for replica in seen.standby}
     for replica in seen.replicas:
         if replica.id == step.replica and step.standby:
-            standby[replica.id] = replace(replica, state=State.STOPPED, since=fleet.now, pid=None, port=None)
+            standby[replica.id] = replace(replica, state=State.STOPPED, since=prediction.now, pid=None, port=None)
     left = tuple(replica for replica in seen.replicas if replica.id != step.replica)
-    fleet.change(step.node, replicas=left, standby=tuple(standby.values()))
+    prediction.change(step.node, replicas=left, standby=tuple(standby.values()))
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -119,7 +119,7 @@ class Await(ReplicaStep):
 
 
 @predicts(Await)
-def _await(fleet: Prediction, step: Await) -> None:
+def _await(prediction: Prediction, step: Await) -> None:
     """Nothing more: a prediction takes every starting replica to come up, awaited or not."""
 
 
@@ -134,12 +134,12 @@ class Load(ReplicaStep):
 
 
 @predicts(Load)
-def _load(fleet: Prediction, step: Load) -> None:
+def _load(prediction: Prediction, step: Load) -> None:
     replicas = (
         replace(replica, adapters=_ids(step), refused=None) if replica.id == step.replica else replica
-        for replica in fleet.nodes[step.node].replicas
+        for replica in prediction.nodes[step.node].replicas
     )
-    fleet.change(step.node, replicas=tuple(replicas))
+    prediction.change(step.node, replicas=tuple(replicas))
 
 
 def _started(step: Start, now: float) -> SeenReplica:

@@ -13,8 +13,8 @@ from llmgw.model.text import clock
 from llmgw.protocol.slurm import DRAIN_REASON, SlurmNodeState
 
 
-def _slurm_of(fleet: Prediction, step: Step) -> SeenSlurm:
-    return fleet.nodes[step.node].slurm or SeenSlurm()
+def _slurm_of(prediction: Prediction, step: Step) -> SeenSlurm:
+    return prediction.nodes[step.node].slurm or SeenSlurm()
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -40,8 +40,8 @@ class SlurmConfigure(Step):
 
 
 @predicts(SlurmConfigure)
-def _configure(fleet: Prediction, step: SlurmConfigure) -> None:
-    seen = _slurm_of(fleet, step)
+def _configure(prediction: Prediction, step: SlurmConfigure) -> None:
+    seen = _slurm_of(prediction, step)
     lines = (line for text in step.files.values() for line in text.splitlines())
     setup = Setup(
         digest=step.digest,
@@ -51,12 +51,12 @@ def _configure(fleet: Prediction, step: SlurmConfigure) -> None:
         plugstack="plugstack.conf" in step.files,
         key=(seen.setup and seen.setup.key) or "predicted",
         listed=tuple(line for line in lines if line.startswith("NodeName=")),
-        at=fleet.now,
+        at=prediction.now,
     )
-    wanted = fleet.desired.slurm and fleet.desired.slurm.containers
+    wanted = prediction.desired.slurm and prediction.desired.slurm.containers
     containers = f"pyxis {wanted.pyxis.version}, enroot {wanted.enroot.version}" if wanted else seen.containers
     seen = replace(seen, setup=setup, failed=None, containers=containers)
-    fleet.change(step.node, slurm=seen if step.slurmd else replace(seen, state=None, reason=None, jobs=0))
+    prediction.change(step.node, slurm=seen if step.slurmd else replace(seen, state=None, reason=None, jobs=0))
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -75,13 +75,13 @@ class Lend(Step):
 
 
 @predicts(Lend)
-def _lend(fleet: Prediction, step: Lend) -> None:
-    seen = _slurm_of(fleet, step)
+def _lend(prediction: Prediction, step: Lend) -> None:
+    seen = _slurm_of(prediction, step)
     state = SlurmNodeState(seen.state, seen.reason, seen.jobs)
     if state.ours or state.absent:
         seen = replace(seen, state="MIXED" if state.busy else "IDLE", reason=None)
     seen = replace(seen, drained=False, reclaimed_at=None, requeued_at=None, reserved_from=step.reserve_from)
-    fleet.change(step.node, slurm=seen)
+    prediction.change(step.node, slurm=seen)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -95,13 +95,13 @@ class Reclaim(Step):
 
 
 @predicts(Reclaim)
-def _reclaim(fleet: Prediction, step: Reclaim) -> None:
-    seen = _slurm_of(fleet, step)
+def _reclaim(prediction: Prediction, step: Reclaim) -> None:
+    seen = _slurm_of(prediction, step)
     if SlurmNodeState(seen.state, seen.reason, seen.jobs).takes_jobs:
         seen = replace(seen, state=f"{seen.state}+DRAIN", reason=DRAIN_REASON, drained=True)
     if step.withdraw:
-        seen = replace(seen, offered_at=None, reclaimed_at=fleet.now)
-    fleet.change(step.node, slurm=replace(seen, reserved_from=None))
+        seen = replace(seen, offered_at=None, reclaimed_at=prediction.now)
+    prediction.change(step.node, slurm=replace(seen, reserved_from=None))
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -114,8 +114,8 @@ class Offer(Step):
 
 
 @predicts(Offer)
-def _offer(fleet: Prediction, step: Offer) -> None:
-    fleet.change(step.node, slurm=replace(_slurm_of(fleet, step), offered_at=fleet.now))
+def _offer(prediction: Prediction, step: Offer) -> None:
+    prediction.change(step.node, slurm=replace(_slurm_of(prediction, step), offered_at=prediction.now))
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -128,6 +128,6 @@ class Requeue(Step):
 
 
 @predicts(Requeue)
-def _requeue(fleet: Prediction, step: Requeue) -> None:
-    seen = replace(_slurm_of(fleet, step), state="IDLE+DRAIN", jobs=0, jobs_end=None, requeued_at=fleet.now)
-    fleet.change(step.node, slurm=seen)
+def _requeue(prediction: Prediction, step: Requeue) -> None:
+    seen = replace(_slurm_of(prediction, step), state="IDLE+DRAIN", jobs=0, jobs_end=None, requeued_at=prediction.now)
+    prediction.change(step.node, slurm=seen)
