@@ -10,15 +10,15 @@ from llmgw.model.snapshot import Snapshot
 from llmgw.model.steps.base import Step
 from llmgw.model.steps.jobs import Collect, Conclude, Promote
 from llmgw.model.steps.slurm import Lend, SlurmConfigure
+from llmgw.planner.job_preemption import preempt_runs
 from llmgw.planner.jobs.ending import spent_records
 from llmgw.planner.jobs.following import follow_runs
-from llmgw.planner.jobs.preemption import preempt_runs
 from llmgw.planner.jobs.starting import start_runs
-from llmgw.planner.lending.demand import adjust_pool
 from llmgw.planner.lending.handover import lend_nodes
 from llmgw.planner.lending.slurm_setup import containers_state, set_up_slurm
 from llmgw.planner.node_reports import report_nodes
 from llmgw.planner.plan_state import plan_serving
+from llmgw.planner.pool_demand import adjust_pool
 from llmgw.planner.rollout.adapters import load_adapters
 from llmgw.protocol.slurm import OWN_REASON
 
