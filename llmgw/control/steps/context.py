@@ -1,5 +1,6 @@
 """The table of step handlers, and what a handler works with."""
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -29,6 +30,7 @@ class PlanContext:
         self.observer, self.desired, self.snapshot, self.tell = observer, desired, snapshot, tell
         self.steps: Mapping[int, Step] = {step.id: step for step in steps}
         self.sessions = dict(observer.fleet.sessions)  # as they are now: a commit may take one out of the fleet
+        self.came_up: dict[str, set[str]] = defaultdict(set)  # by model, the replicas that became ready in this plan
         self.groups: dict[Hashable, list[Step]] = {}
         for step in steps:
             self.groups.setdefault(step.group, []).append(step)

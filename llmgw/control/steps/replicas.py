@@ -5,9 +5,10 @@ from contextlib import suppress
 
 from llmgw.control import launch as launches
 from llmgw.control.secrets import MissingSecret, reveal_all
-from llmgw.control.steps.context import StepContext, Waiting, handles
+from llmgw.control.steps.context import PlanContext, StepContext, Waiting, handles
 from llmgw.engines import ENGINES
 from llmgw.model.errors import LlmgwError
+from llmgw.model.snapshot import State
 from llmgw.model.steps.base import Step
 from llmgw.model.steps.replicas import Await, Load, Start, Stop
 from llmgw.protocol.agent import Agent
@@ -61,7 +62,9 @@ def await_(context: StepContext, step: Await) -> Waiting:
     yield from _until_ready(context, [(step, step.node)], step.replica, nodes)
 
 
-def _until_ready(context: StepContext, parts: Sequence[tuple[Step, str]], id: str, nodes: Sequence[str]) -> Waiting:
+def _until_ready(
+    context: StepContext, parts: Sequence[tuple[Start | Await, str]], id: str, nodes: Sequence[str]
+) -> Waiting:
     """Lets the replica's parts on all its `nodes` begin, once none of them is still downloading."""
     for _ in follow(context, parts, id, until="ready"):
         views = {node: context.sessions[node].replica(id) for node in nodes if node in context.sessions}
@@ -69,6 +72,7 @@ def _until_ready(context: StepContext, parts: Sequence[tuple[Step, str]], id: st
             for node in [node for node, view in views.items() if view and view["gated"]]:
                 yield from context.change(node, Agent.release, id=id)
         yield
+    context.plan_context.came_up[parts[0][0].model].add(id)
 
 
 def _send(
@@ -100,15 +104,42 @@ def stop(context: StepContext, step: Stop) -> Waiting:
             yield from _bring_adapters(context, part)
             yield from _send(context, part, prepare_only=True, head={})
         yield from follow(context, [(step, part.node) for part in parts], step.room_for, until="gone")
-    for earlier in (context.plan_context.steps[id] for id in step.after):
-        if isinstance(earlier, Start | Await) and earlier.model == step.model:
-            session = context.sessions[earlier.node]
-            if not session.reachable or session.replica_state(earlier.replica) != "ready":
-                raise LlmgwError(f"it goes on serving, since {earlier.replica} is no longer known to be ready")
+    if replacements := _replacements(context.plan_context, step):
+        _require_enough_ready(context, step, replacements)
     grace = context.desired.policy.request_grace
     yield from context.change(step.node, Agent.stop, id=step.replica, grace=grace, standby=step.standby)
     context.committed = True
     yield from follow(context, [(step, step.node)], step.replica, until="gone")
+
+
+def _replacements(plan_context: PlanContext, stop: Stop) -> list[str]:
+    earlier = (plan_context.steps[id] for id in stop.after)
+    return [step.replica for step in earlier if isinstance(step, Start | Await) and step.model == stop.model]
+
+
+def _require_enough_ready(context: StepContext, step: Stop, replacements: Sequence[str]) -> None:
+    """A replacement can take an hour to start. By then it, or another replica that the plan counted on, may be down."""
+    parts: dict[str, list[bool]] = {}
+    for session in context.sessions.values():
+        for view in session.report["replicas"]:
+            if view["model"] == step.model:
+                parts.setdefault(view["id"], []).append(session.reachable and view["state"] == "ready")
+    ready = {id for id, readiness in parts.items() if all(readiness)}
+    for id in replacements:
+        if id not in ready:
+            raise LlmgwError(f"it goes on serving, since {id} is no longer known to be ready")
+
+    counted_on = {
+        replica.id
+        for node in context.snapshot.nodes
+        for replica in node.replicas
+        if node.reachable and replica.model == step.model and replica.state is State.READY
+    }
+    counted_on |= context.plan_context.came_up[step.model]
+    counted_on -= {other.replica for other in context.plan_context.steps.values() if isinstance(other, Stop)}
+    down, model = counted_on - ready, context.desired.model_named[step.model]
+    if down and step.replica in ready and len(ready) <= model.min_replicas:
+        raise LlmgwError(f"it goes on serving, since {min(down)} is no longer known to be ready")
 
 
 def follow(context: StepContext, parts: Sequence[tuple[Step, str]], id: str, until: str) -> Waiting:
