@@ -1,7 +1,7 @@
 """The lease: which controller may change this node.
 
-It lasts while its agent lives and its heartbeat is fresh, so it never needs breaking. The epoch only rises. Every
-function here is called under the node's lock.
+A lease lasts only while the agent that took it lives and its heartbeat is fresh, so nobody ever has to break one. The
+epoch only rises. Every function here is called under the node's lock.
 """
 
 from __future__ import annotations

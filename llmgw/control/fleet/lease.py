@@ -1,4 +1,4 @@
-"""The controller's side of the lease: one writer, fenced by an epoch."""
+"""Leader election: the controller's side of the lease, which allows one writer and fences the others by an epoch."""
 
 import getpass
 import os
@@ -52,15 +52,15 @@ class Lease:
 
     @property
     def intact(self) -> bool:
-        """Whether every node on which it was taken still says so."""
+        """False once leadership is lost: a node that was leased now reports another holder, or none."""
         leased = (session for session in self._fleet.reachable() if session.link in self._fleet.leased)
         return all(session.report["lease"] == {"epoch": self.epoch, "holder": self.holder} for session in leased)
 
     def take(self) -> None:
-        """On every reachable node that does not have it yet. Raises Held, having let go of all.
+        """Takes the lease on every reachable node that lacks it. If one refuses, releases all and raises Held.
 
-        A controller that holds nothing never takes a live lease. One that holds a part of the fleet meets the holder
-        of the rest as a partition heals, and then the higher epoch wins.
+        A controller that holds no node never takes a live lease. When a partition heals, two controllers each hold a
+        part of the fleet, and the one with the higher epoch wins.
         """
         fleet, outrank = self._fleet, bool(self.epoch)
         fleet.leased = {link for link in fleet.leased if not link.closed}

@@ -1,22 +1,23 @@
-"""The cluster state: what must outlive any one node, copied to a few keepers.
+"""The cluster state: what must outlive any one node. It is copied to `policy.keepers` nodes, the state nodes.
 
-| key                      | value                                         | the entry that wins                |
-|--------------------------|-----------------------------------------------|------------------------------------|
-| `node/<name>`            | what was last seen of the node                | the later sighting                 |
-| `silence/<name>`         | when it was first missed, after that sighting | the later sighting, then the first |
-| `refused/<node>/<id>`    | a start that the node would not take          | the later                          |
-| `attempted`, `applied`   | a revision, and who went by it                | the later fetched                  |
-| `fetched`                | the controller's newest, and what is wrong with it  | the later                          |
-| `pause`, `drain/<node>`, | an operator's request; null once withdrawn    | the later                          |
-| `retry/<model>`,         |                                               |                                    |
-| `approved/<revision>`,   |                                               |                                    |
-| `revoked/<key's hash>`   |                                               |                                    |
-| `demand/<model>/<who>`   | one gateway's demand                          | the later                          |
-| `run/<run>`              | a job's state, nodes and result               | the later attempt, then the first  |
-|                          |                                               | ending, then the later turn        |
-| `served/<job>`,          | the run whose adapter is served; that a store | the later                          |
-| `collected/<run>`        | has had the artifact                          |                                    |
-| `plan/<id>`              | when a saved plan was applied                 | the later                          |
+| key                    | value                                             | the entry that wins                    |
+|------------------------|---------------------------------------------------|----------------------------------------|
+| `node/<name>`          | what was last seen of the node                    | the later seen                         |
+| `silence/<name>`       | when it was first unreachable after that          | the later seen, then the first missed  |
+| `refused/<node>/<id>`  | a start that the node refused                     | the later                              |
+| `attempted`, `applied` | a target revision, and who reconciled it          | the later fetched                      |
+| `fetched`              | the newest revision, and why it is not the target | the later                              |
+| `pause`,               | an operator's request; null once withdrawn        | the later                              |
+| `drain/<node>`,        |                                                   |                                        |
+| `retry/<model>`,       |                                                   |                                        |
+| `approved/<revision>`, |                                                   |                                        |
+| `revoked/<key's hash>` |                                                   |                                        |
+| `demand/<model>/<who>` | one gateway's demand                              | the later                              |
+| `run/<run>`            | a job's state, nodes and result                   | the later attempt, then the first      |
+|                        |                                                   | ending, then the later turn            |
+| `served/<job>`         | the run whose adapter is served                   | the later                              |
+| `collected/<run>`      | that a controller has downloaded the artifact     | the later                              |
+| `plan/<id>`            | when a saved plan was applied                     | the later                              |
 
 Keys that this release does not know are kept and passed on.
 """
@@ -68,9 +69,9 @@ class ReplicatedState:
         self.entries |= newer({key: entry}, self.entries)
 
     def note(self, key: str, desired: Desired, newest_at: float | None = None) -> None:
-        """As `attempted` or `applied`. It ranks by when the revision was last known to be the newest; by default now.
+        """Records the revision as `attempted` or `applied`, ranked by when it was last known to be the newest.
 
-        So a controller that takes up an old fetch on its side of a partition does not outrank the other side's.
+        That keeps a controller with an old fetch, on its side of a partition, from outranking the other side's.
         """
         name, now = revision(desired), round(time.time(), 3)
         if (self.get(key) or {}).get("revision") != name:
@@ -84,7 +85,7 @@ class ReplicatedState:
             self.put("fetched", value, lasting=True)
 
     def note_run(self, id: str, run: Run) -> bool:
-        """Says whether the entry stands."""
+        """Returns False if the run has an entry that outranks this one, such as an earlier ending."""
         begun = run.state is not JobState.QUEUED
         rank = [run.attempt, 1, -time.time()] if run.state.ended else [run.attempt, 0, run.turn, begun, -time.time()]
         self.put(f"run/{id}", encode(run), rank, lasting=True)
@@ -101,7 +102,7 @@ class ReplicatedState:
         self._write_or_raise()
 
     def withdraw(self, key: str) -> None:
-        """Lasting, or a keeper that was away for long would bring the request back."""
+        """The withdrawal never expires, or a state node that was away for long would bring the request back."""
         self.put_lasting(key, None)
 
     def view(self) -> ClusterState:
@@ -112,15 +113,21 @@ class ReplicatedState:
         for key, demand in self.under("demand"):
             single["demand"].setdefault(key.partition("/")[0], []).append(demand)
         single["partial"] = not any(
-            session.reachable for session in self._ranked()[: self._fleet.cluster.policy.keepers]
+            session.reachable for session in self._in_storage_order()[: self._fleet.cluster.policy.keepers]
         )
         return decode(ClusterState, single | {field: dict(self.under(prefix)) for field, prefix in prefixes.items()})
 
     def read(self) -> None:
-        """From every node that has a copy, keeper or not: the keepers change with the list of nodes."""
+        """Reads every node that has a copy, since the state nodes change with the list of nodes."""
         reachable = self._fleet.reachable()
-        self._copies = {m: self._copies[m] for m in reachable if m.report["state_stamp"] and m in self._copies}
-        changed = [m for m in reachable if m.report["state_stamp"] != self._copies.get(m, (None,))[0]]
+        self._copies = {
+            session: self._copies[session]
+            for session in reachable
+            if session.report["state_stamp"] and session in self._copies
+        }
+        changed = [
+            session for session in reachable if session.report["state_stamp"] != self._copies.get(session, (None,))[0]
+        ]
         for session, copy in self._fleet.ask(changed, Agent.read_state):
             if isinstance(copy, Exception):
                 raise LlmgwError(f"{session.name}: {copy}")
@@ -129,16 +136,16 @@ class ReplicatedState:
         self.entries = unexpired(self.entries, time.time())
 
     def write(self) -> int:
-        """Returns how many nodes have all of it now. Another node stands in for a keeper that is unreachable."""
-        ranked = self._ranked()
+        """Returns how many nodes now have every entry. The next node stands in for an unreachable state node."""
+        ordered = self._in_storage_order()
         number = self._fleet.cluster.policy.keepers
-        keepers = [session for session in ranked if session.reachable][:number]
-        news = {session: newer(self.entries, self._copies.get(session, (None, {}))[1]) for session in keepers}
-        stored = {session for session in keepers if not news[session]}
+        targets = [session for session in ordered if session.reachable][:number]
+        news = {session: newer(self.entries, self._copies.get(session, (None, {}))[1]) for session in targets}
+        stored = {session for session in targets if not news[session]}
         calls = [
-            (m, m.link.submit(Agent.merge_state, entries=news[m], now=time.time()))
-            for m in keepers
-            if news[m] and m.link
+            (session, session.link.submit(Agent.merge_state, entries=news[session], now=time.time()))
+            for session in targets
+            if news[session] and session.link
         ]
         for session, stamps in answers(calls):
             if not isinstance(stamps, Exception):
@@ -146,12 +153,13 @@ class ReplicatedState:
                 in_step = stamps["before"] == self._copies.get(session, (None,))[0]
                 self._copies[session] = stamps["after"] if in_step else "", dict(self.entries)
                 session.wrote_state(stamps["after"])
-        if stored == set(ranked[:number]):
+        if stored == set(ordered[:number]):
             for session in [session for session in self._copies if session not in stored and session.reachable]:
                 list(self._fleet.ask([session], Agent.discard_state, stamp=self._copies.pop(session)[0]))
         return len(stored)
 
-    def _ranked(self) -> list[NodeSession]:
+    def _in_storage_order(self) -> list[NodeSession]:
+        """By the hash of their names, so that every controller picks the same state nodes."""
         return sorted(self._fleet.sessions.values(), key=lambda session: hashlib.sha256(session.name.encode()).digest())
 
     def _write_or_raise(self) -> None:

@@ -1,0 +1,227 @@
+"""The cluster state, as controllers and commands read it from the nodes and write it to them."""
+
+from dataclasses import replace
+
+import pytest
+
+from llmgw.control.fleet.state import ReplicatedState
+from llmgw.model.desired import Commit
+from llmgw.model.errors import LlmgwError
+from llmgw.model.snapshot import Fetched
+from llmgw.model.training import JobState, Run
+from llmgw.protocol.errors import Refusal
+from tests.simulation.agents import Link
+from tests.support.memory_fleet import MemoryFleet
+
+DAY = 86400
+# By the SHA-256 of their names, the nodes come in the order d, c, b, e, a. The first three store the state.
+STORES = "bcd"
+
+
+@pytest.fixture
+def world(site, monkeypatch):
+    return MemoryFleet(site, "abcde", monkeypatch)
+
+
+def state_of(world, cut_off=""):
+    state = ReplicatedState(world.connect(cut_off))
+    state.read()
+    return state
+
+
+def reread(state):
+    state._fleet.refresh()
+    state.read()
+    return state
+
+
+def copies(world):
+    return "".join(name for name, node in world.nodes.items() if node.entries)
+
+
+def counting(monkeypatch, op):
+    """The names of the nodes that get this request from now on."""
+    asked, real = [], getattr(Link, op)
+    monkeypatch.setattr(Link, op, lambda link, **args: (asked.append(link.node.name), real(link, **args))[1])
+    return asked
+
+
+def refuse(monkeypatch, op, nodes):
+    real = getattr(Link, op)
+
+    def answer(link, **args):
+        if link.node.name in nodes:
+            raise Refusal("the disk has failed")
+        return real(link, **args)
+
+    monkeypatch.setattr(Link, op, answer)
+
+
+def test_the_same_three_nodes_store_it_for_everyone(world):
+    state = state_of(world)
+    state.put("k", 1)
+    assert state.write() == 3 and copies(world) == STORES and state_of(world).get("k") == 1
+
+
+def test_another_node_stands_in_and_drops_its_copy_once_the_usual_three_have_it(world):
+    state = state_of(world, cut_off="c")
+    state.put("k", 1)
+    assert state.write() == 3 and copies(world) == "bde"
+    assert state_of(world, cut_off="d").write() == 3 and copies(world) == "bcde"
+    assert state_of(world).write() == 3 and copies(world) == STORES
+
+
+def test_a_stand_in_keeps_its_copy_while_one_of_the_usual_three_cannot_store_it(world, monkeypatch):
+    state_of(world, cut_off="c").request("pause")
+    refuse(monkeypatch, "op_merge_state", "c")
+    assert state_of(world).write() == 2 and copies(world) == "bde"
+
+
+def test_a_stand_in_keeps_a_copy_that_has_changed_since_it_was_read(world):
+    state_of(world, cut_off="c").request("pause")
+    state = state_of(world)
+    state_of(world, cut_off="abcd").request("drain/a")
+    state.write()
+    assert "a" in state_of(world).view().drains
+
+
+def test_nothing_is_sent_or_read_again_while_nothing_changes(world, monkeypatch):
+    state = state_of(world)
+    for key in "pause", "drain/a":
+        state.request(key)
+    other = state_of(world)
+    read, written = counting(monkeypatch, "op_read_state"), counting(monkeypatch, "op_merge_state")
+    assert reread(state).write() == reread(other).write() == 3 and not read and not written
+
+
+def test_what_another_wrote_between_a_read_and_a_write_is_not_missed(world):
+    state = state_of(world)
+    state_of(world).request("pause")
+    state.request("drain/a")
+    assert reread(state).view().pause
+
+
+def test_a_node_that_lost_its_copy_gets_all_of_it_again(world):
+    state = state_of(world)
+    state.request("pause")
+    world.nodes["b"].entries, world.nodes["b"].stamp = {}, None
+    assert reread(state).write() == 3 and copies(world) == STORES
+
+
+def test_a_request_that_no_node_stored_is_an_error(world, monkeypatch):
+    refuse(monkeypatch, "op_merge_state", STORES)
+    state = state_of(world)
+    for write in lambda: state.request("pause"), lambda: state.withdraw("pause"), lambda: state.note_run("r", Run("j")):
+        with pytest.raises(LlmgwError, match="no node could store it"):
+            write()
+
+
+def test_the_view_is_partial_only_when_none_of_the_usual_three_answers(world):
+    assert state_of(world, cut_off=STORES).view().partial
+    assert not any(state_of(world, cut_off=set("abcde") - {name}).view().partial for name in STORES)
+
+
+def test_a_later_write_wins_even_from_a_clock_that_is_behind(world):
+    state_of(world).request("pause")
+    world.now -= 3600
+    state_of(world).withdraw("pause")
+    assert state_of(world).view().pause is None
+    state_of(world).request("pause")
+    assert state_of(world).view().pause
+
+
+def test_of_two_writes_that_did_not_see_each_other_the_later_wins(world):
+    early, late = state_of(world), state_of(world)
+    early.put_lasting("k", "z")
+    world.now += 0.002
+    late.put_lasting("k", "a")
+    assert state_of(world).get("k") == "a" and late.rank_of("k") == world.now and late.rank_of("other") == 0
+
+
+def test_entries_expire_after_thirty_days_except_those_that_must_last(world):
+    state = state_of(world)
+    for key in "pause", "drain/a", "revoked/k", "retry/m", "approved/c1":
+        state.request(key)
+    state.put("brief", 1)
+    state.note("applied", world.desired)
+    state.note_fetched(Fetched("c1"))
+    state.note_run("r", Run("j"))
+    state.withdraw("drain/b")
+    lasting = {"pause", "drain/a", "drain/b", "revoked/k", "applied", "fetched", "run/r"}
+    world.now += 30 * DAY
+    assert set(state_of(world).entries) == lasting | {"retry/m", "approved/c1", "brief"}
+    world.now += 1
+    assert set(state_of(world).entries) == lasting
+
+
+def at_commit(world, sha, subject=""):
+    return replace(world.desired, commit=Commit(sha, subject))
+
+
+def test_a_revision_ranks_by_when_it_was_fetched_and_not_by_when_it_was_noted(world):
+    fresh, stale = state_of(world), state_of(world)
+    fresh.note("attempted", at_commit(world, "new"))
+    fetched_at, world.now = world.now - 1, world.now + 60
+    stale.note("attempted", at_commit(world, "old"), newest_at=fetched_at)
+    assert fresh.write() and stale.write() and state_of(world).view().attempted.revision == "new"
+
+
+def test_a_revision_replaces_the_one_that_was_read_and_is_noted_only_once(world):
+    state, began = state_of(world), world.now
+    for sha in "c3", "c2", "c1":
+        state.note("applied", at_commit(world, sha, "x" * 201), newest_at=0)
+    world.now += 60
+    state.note("applied", at_commit(world, "c1"))
+    applied = state.view().applied
+    assert (applied.revision, applied.at, applied.subject) == ("c1", began, "x" * 200)
+
+
+def test_long_texts_are_cut_and_an_unchanged_fetch_is_not_written_again(world):
+    state = state_of(world)
+    state.request("pause", "x" * 501)
+    for error in "b", "c", "a" * 2001:
+        state.note_fetched(Fetched("c1", error))
+    state.note_fetched(Fetched("c1", "a" * 2001))
+    rank, world.now = state.rank_of("fetched"), world.now + 60
+    state.note_fetched(Fetched("c1", "a" * 2002))
+    view = state.view()
+    assert (view.pause.reason, view.fetched.error, state.rank_of("fetched")) == ("x" * 500, "a" * 2000, rank)
+
+
+QUEUED, RUNNING, DONE = Run("j"), Run("j", JobState.RUNNING), Run("j", JobState.DONE)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "stands"),
+    [
+        (QUEUED, RUNNING, True),
+        (RUNNING, QUEUED, False),
+        (RUNNING, replace(RUNNING, nodes=("b",)), False),
+        (RUNNING, replace(QUEUED, turn=2), True),
+        (replace(RUNNING, turn=9), DONE, True),
+        (DONE, replace(RUNNING, turn=9), False),
+        (DONE, Run("j", JobState.CANCELLED), False),
+        (DONE, replace(QUEUED, attempt=2), True),
+        (replace(QUEUED, attempt=2), DONE, False),
+    ],
+)
+def test_a_run_goes_by_the_later_attempt_then_the_first_ending_then_the_later_turn(world, first, second, stands):
+    assert state_of(world).note_run("r", first)
+    world.now += 1
+    assert state_of(world).note_run("r", second) == stands
+    assert state_of(world).view().runs == {"r": second if stands else first}
+
+
+def test_the_view_groups_entries_by_prefix_and_keeps_slashes_in_names(world):
+    state = state_of(world)
+    for key in "retry/org/m", "drain/a", "drain/b", "drains/c", "approved/c1":
+        state.request(key, reason=key)
+    state.withdraw("drain/b")
+    for key, value in ("served/j", "r1"), ("collected/r2", 1), ("collected/r1", 1):
+        state.put(key, value)
+    for key in "m/one", "m/two", "n/one":
+        state.put(f"demand/{key}", {"at": "2026-06-01T12:00:00Z"})
+    view = state.view()
+    assert ([*view.retries], [*view.drains], [*view.approved]) == (["org/m"], ["a"], ["c1"])
+    assert (view.served, view.collected) == ({"j": "r1"}, ("r1", "r2"))
+    assert {model: len(demands) for model, demands in view.demand.items()} == {"m": 2, "n": 1}

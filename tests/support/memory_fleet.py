@@ -1,0 +1,34 @@
+"""The simulation's nodes without its randomness: the test moves the clock, and cuts the network."""
+
+from itertools import count
+from types import SimpleNamespace
+
+from llmgw.control.fleet.connections import Fleet
+from tests.simulation.agents import Dialer, Node
+from tests.support.offline import NOON
+
+
+class MemoryFleet:
+    has_slurm, loss = False, 0
+
+    def __init__(self, site, names, monkeypatch):
+        for name in names:
+            site.node(name)
+        self.desired, self.now, self.stamps = site.desired(), NOON, count(1)
+        self.nodes = {seen.name: Node(self, seen) for seen in site.snapshot.nodes}
+        for clock in "time.time", "time.monotonic", "llmgw.agent.lease._now":
+            monkeypatch.setattr(clock, lambda: self.now)
+
+    def connected(self, controller, node):
+        return node.name not in controller.cut_off
+
+    def chance(self, odds):
+        return False
+
+    def connect(self, cut_off=""):
+        """A new controller's connections. A test may edit their `cut_off` later."""
+        controller = SimpleNamespace(world=self, cut_off=set(cut_off))
+        fleet = Fleet(self.desired, dialer=Dialer(controller))
+        fleet.cut_off = controller.cut_off
+        fleet.connect()
+        return fleet
