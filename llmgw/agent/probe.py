@@ -31,7 +31,7 @@ def request(
         yield connection.getresponse()
 
 
-def complaint(port: int, path: str, timeout: float) -> str | None:
+def health_problem(port: int, path: str, timeout: float) -> str | None:
     """What is wrong with the engine's health, or None."""
     try:
         with request(port, path, timeout) as response:

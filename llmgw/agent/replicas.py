@@ -124,7 +124,10 @@ def _booked(launches: Iterable[StoredLaunch]) -> dict[str, int | None]:
 
 
 def start(home: Home, node: str, launch: AnyLaunch, secrets: Secrets) -> None:
-    """Asking again for a replica that runs changes nothing."""
+    """Starts a replica or a trainer, unless it is running already.
+
+    Raises Refusal if it does not fit in VRAM, as `admit` decides.
+    """
     from llmgw.agent.account import Account
 
     folder = Folder(home, launch["replica"]["id"])

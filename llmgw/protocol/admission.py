@@ -1,7 +1,8 @@
-"""The admission rule: whether a node has room for a launch.
+"""The admission rule: whether a replica or a job fits in the free VRAM of its GPUs.
 
-The planner, the agent and the simulation all use this one rule. If they judged differently, the planner would order
-the same start again and again while the agent kept refusing it.
+The agent calls `admit` before every start (agent/replicas.py), and refuses a launch that does not fit. The planner and
+the simulation use the same rule. If they judged differently, the planner would ask for the same start again and again
+while the agent kept refusing it.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ class Vram:
 
     def __init__(self, memory_mib: int, foreign_mib: int, reserve_mib: int) -> None:
         self.usable_mib = self.free = memory_mib - foreign_mib - reserve_mib
-        self.idle = foreign_mib <= IDLE_GPU_MIB and self.usable_mib > 0  # whether it can be taken whole once unbooked
+        self.idle = foreign_mib <= IDLE_GPU_MIB and self.usable_mib > 0  # whether one booking may take all of it
         self.bookings = 0
 
     @property
@@ -49,7 +50,10 @@ class Vram:
 
 
 def admit(launch: AnyLaunch, running: Collection[AnyLaunch], read_gpus: Callable[[], GpuSurvey]) -> None:
-    """Raises unless the launch may start beside those that are running. The GPUs are read only if it needs one."""
+    """Raises Refusal if the launch does not fit in VRAM, a GPU is faulty, or another job trains on the node.
+
+    The GPUs are read only if the launch needs one.
+    """
     run = launch["replica"].get("run")
     if run and any(other["replica"].get("run", run) != run for other in running):
         raise Refusal("another job trains on this node", ErrorKind.MOVED)
@@ -67,19 +71,19 @@ def admit(launch: AnyLaunch, running: Collection[AnyLaunch], read_gpus: Callable
         for limit in booked:
             vram.book(limit)
         if not vram.fits(_limit(launch)):
-            raise Refusal(f"GPU {gpu['index']} {_lack_of_room(gpu, vram, booked, _limit(launch))}")
+            raise Refusal(f"GPU {gpu['index']} {_why_it_does_not_fit(gpu, vram, booked, _limit(launch))}")
 
 
 def _limit(launch: AnyLaunch) -> int | None:
     return launch["replica"].get("share_mib")
 
 
-def _lack_of_room(gpu: GpuView, vram: Vram, booked: Collection[int | None], limit: int | None) -> str:
-    foreign = f"{gpu['foreign_mib']} MiB are used by {', '.join(gpu['foreign_processes']) or 'other processes'}"
+def _why_it_does_not_fit(gpu: GpuView, vram: Vram, booked: Collection[int | None], limit: int | None) -> str:
+    others = f"{gpu['foreign_mib']} MiB are used by {', '.join(gpu['foreign_processes']) or 'other processes'}"
     if booked and not (limit and all(booked)):
         return "is no longer free: a replica or a job is on it"
     if not limit:
-        return f"is no longer free: {foreign}"
+        return f"is no longer free: {others}"
     return f"has {max(vram.free, 0)} MiB free now, and {limit} are needed" + (
-        f"; {foreign}" if gpu["foreign_mib"] else ""
+        f"; {others}" if gpu["foreign_mib"] else ""
     )

@@ -1,6 +1,9 @@
-"""The supervisor: a detached process that sees one replica, trainer or trial from its downloads to its end.
+"""The supervisor: a detached process that runs one replica, trainer or trial from its downloads to its end.
 
-It never restarts an engine. It records the failure, and the next plan decides what to do. An engine outlives even its
-supervisor, because it holds both ends of the pipe that it prints to. The next agent to look then starts a new
-supervisor, which adopts the engine.
+A supervisor never restarts an engine. When the engine crashes or hangs, the supervisor records the failure in
+status.json (replica.py). The controller's next plan starts a new replica after a backoff, which
+planner/state/failures.py works out from those records.
+
+An engine survives the exit_message of its supervisor, because the engine holds both ends of the pipe that it prints to. The
+next agent that lists the replicas then starts a new supervisor, which adopts the engine.
 """

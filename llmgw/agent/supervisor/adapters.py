@@ -29,18 +29,18 @@ def rank_of(folder: Path) -> int:
 
 class Loader:
     def __init__(
-        self, port: int, auth: dict[str, str], scratch: Path, status: Status, note: Callable[..., None]
+        self, port: int, auth: dict[str, str], scratch: Path, status: Status, update_status: Callable[..., None]
     ) -> None:
         """With no port it is a further part of a replica, which only needs the files."""
-        self._port, self._auth, self._scratch, self._note = port, auth, scratch, note
+        self._port, self._auth, self._scratch, self._update_status = port, auth, scratch, update_status
         self._loaded = dict(status.get("loaded", {}))
         self._ranks = dict(status.get("ranks", {}))
         self._limit = status.get("lora_rank", 0)
 
-    def follow(self, request: LoadRequest, fetch: Callable[[str], object], pause: Callable[[float], object]) -> None:
+    def sync(self, request: LoadRequest, fetch: Callable[[str], object], pause: Callable[[float], object]) -> None:
         """One that cannot be loaded leaves its earlier version, and the engine, serving."""
         wanted, refused = request["adapters"], None
-        spent = [self._loaded.pop(name) for name in list(self._loaded) if name not in wanted]
+        to_unload = [self._loaded.pop(name) for name in list(self._loaded) if name not in wanted]
         for name, adapter in wanted.items():
             if name in self._loaded and self._loaded[name]["id"] == adapter["id"]:
                 continue
@@ -49,22 +49,24 @@ class Loader:
                 self._ranks[adapter["id"]] = rank_of(self._scratch / adapter["id"])
                 if self._ranks[adapter["id"]] <= self._limit:  # else the next plan starts a replica that takes it
                     self._call(adapter["load"], "already been loaded")
-                    spent += [self._loaded[name]] if name in self._loaded else []
+                    to_unload += [self._loaded[name]] if name in self._loaded else []
                     self._loaded[name] = {"id": adapter["id"], "unload": adapter["unload"]}
             except Refusal as refusal:
                 if refusal.kind is ErrorKind.NODE:
                     raise
                 refused = {"digest": adapter["id"], "at": time.time(), "message": f"the adapter {name}: {refusal}"}
         ids = {name: adapter["id"] for name, adapter in self._loaded.items()}
-        self._note(adapters=ids, loaded=self._loaded, ranks=self._ranks, refused=refused, followed=request["number"])
+        self._update_status(
+            adapters=ids, loaded=self._loaded, ranks=self._ranks, refused=refused, followed=request["number"]
+        )
         ends = time.monotonic() + ROUTES_LAG
-        while spent and time.monotonic() < ends:
+        while to_unload and time.monotonic() < ends:
             pause(ROUTES_LAG)
-        for old in spent:
+        for old in to_unload:
             try:
                 self._call(old["unload"], "cannot be found")
             except Refusal as refusal:
-                self._note(message=str(refusal))
+                self._update_status(message=str(refusal))
 
     def _call(self, request: Sequence[Any], harmless: str) -> None:
         path, body = request
@@ -73,8 +75,8 @@ class Loader:
         try:
             sent = json.dumps(body).encode(), {"Content-Type": "application/json", **self._auth}
             with probe.request(self._port, path, LOAD_TIMEOUT, "POST", *sent) as response:
-                said = response.read(2000).decode(errors="replace")
+                body_text = response.read(2000).decode(errors="replace")
         except (OSError, HTTPException) as error:
             raise Refusal(f"{path} does not answer ({error})") from None
-        if response.status != 200 and harmless not in said:
+        if response.status != 200 and harmless not in body_text:
             raise Refusal(f"{path} answers {response.status}: {said[:400]}")

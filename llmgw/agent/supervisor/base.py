@@ -90,7 +90,7 @@ class Supervisor(ABC, Generic[L]):
 
     def run(self) -> None:
         try:
-            self._live()
+            self._supervise()
             self._end("stopped")
         except Stop:
             self._stop()
@@ -101,11 +101,11 @@ class Supervisor(ABC, Generic[L]):
             self._fail(f"its supervisor failed: {error}", ErrorKind.BUG)
 
     @abstractmethod
-    def _live(self) -> None:
+    def _supervise(self) -> None:
         """Runs until the work is done. If `self.engine` is set already, an earlier supervisor started it."""
 
     @abstractmethod
-    def _let_work_end(self, engine: procs.Process, grace: float) -> None:
+    def _drain(self, engine: procs.Process, grace: float) -> None:
         """Gives the process up to `grace` seconds to finish what it is doing, before it is stopped."""
 
     def _prepare(self, *only: str) -> PreparedCommand:
@@ -126,20 +126,20 @@ class Supervisor(ABC, Generic[L]):
                         raise Refusal(**message["failure"])
                     if "command" in message:
                         return message["command"]
-                    self._note(message=message["message"], progress=message["progress"])
+                    self._update_status(message=message["message"], progress=message["progress"])
 
-    def _wait_for_turn(self, turns: ExitStack) -> None:
+    def _lock_gpus(self, gpu_locks: ExitStack) -> None:
         """An engine sizes itself by the memory that is free, so two must not load onto one GPU at once."""
         for uuid in sorted(self.launch["cards"]):
-            while not (turn := claims.take(f"card:{uuid}")):
-                self._note(message="waiting for another engine to finish loading onto its GPU", progress=None)
+            while not (lock := claims.take(f"card:{uuid}")):
+                self._update_status(message="waiting for another engine to finish loading onto its GPU", progress=None)
                 self._pause(0.2)
-            turns.enter_context(turn)
+            gpu_locks.enter_context(lock)
 
     def _start_engine(self, command: PreparedCommand, within: str = "") -> None:
         child = self._spawn_as_engine(command, within)
         self.engine = procs.find(child.pid) or procs.Process(child.pid, 0, "")
-        self._note(engine=self.engine, message="loading", progress=None)
+        self._update_status(engine=self.engine, message="loading", progress=None)
 
     def _spawn_as_engine(self, command: PreparedCommand, within: str = "") -> subprocess.Popen[bytes]:
         account = Account(self.launch["run_as"], self.folder.home.workdir)
@@ -185,7 +185,7 @@ class Supervisor(ABC, Generic[L]):
     def _stop(self) -> None:
         working = self.status["state"] in ("ready", "running")
         if self.engine and working and (request := self.folder.stop_request()):
-            self._let_work_end(self.engine, request["grace"])
+            self._drain(self.engine, request["grace"])
         members = self.folder.processes()
         before = hardware.used_mib(self.launch["cards"]) if self.launch["cards"] and self.engine else 0
         if self.engine:
@@ -194,7 +194,7 @@ class Supervisor(ABC, Generic[L]):
             while self.engine.alive() and time.monotonic() < deadline:
                 self._sleep(0.1)
         while stuck := procs.kill_all(lambda: self.folder.processes() | _alive(members), patience=5):
-            self._note(message=f"waiting for pid {min(stuck).pid}, which SIGKILL has not ended")
+            self._update_status(message=f"waiting for pid {min(stuck).pid}, which SIGKILL has not ended")
         if before and working:
             self._await_memory(before)
         self._end("stopped")
@@ -203,7 +203,7 @@ class Supervisor(ABC, Generic[L]):
         """The driver frees memory a moment after the process ends. What stays longer shows as foreign."""
         deadline = time.monotonic() + MEMORY_TIMEOUT
         while hardware.used_mib(self.launch["cards"]) >= before and time.monotonic() < deadline:
-            self._note(message="waiting for its memory to return")
+            self._update_status(message="waiting for its memory to return")
             self._sleep(0.2)
 
     def _fail(self, message: str, kind: ErrorKind) -> None:
@@ -218,9 +218,9 @@ class Supervisor(ABC, Generic[L]):
         self.log.flush()
         for claim in self.claims:
             os.close(claim)
-        self._note(**ended(self.status, state, message))
+        self._update_status(**ended(self.status, state, message))
 
-    def _note(self, **changes: Unpack[Status]) -> None:
+    def _update_status(self, **changes: Unpack[Status]) -> None:
         """A disk that is full must not cost a serving engine, so a write that fails is left to the next."""
         status: Status = {**self.status, **changes}
         if status != self.status or self.unsaved:
@@ -234,7 +234,7 @@ def _alive(members: set[procs.Process]) -> set[procs.Process]:
     return {member for member in members if member.alive()}
 
 
-def death(code: int | None, what: str) -> str:
+def exit_message(code: int | None, what: str) -> str:
     if code is None:
         return f"{what} exited"
     if code >= 0:

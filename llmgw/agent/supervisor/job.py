@@ -14,7 +14,7 @@ from typing import cast
 from llmgw.agent import hardware, procs
 from llmgw.agent.artifacts import ArtifactStore
 from llmgw.agent.records import Json
-from llmgw.agent.supervisor.base import Supervisor, death
+from llmgw.agent.supervisor.base import Supervisor, exit_message
 from llmgw.protocol.errors import ErrorKind, Refusal
 from llmgw.protocol.launch import StoredJob
 from llmgw.protocol.report import ProcessState, TrainingProgress
@@ -32,20 +32,20 @@ class JobSupervisor(Supervisor[StoredJob]):
     _finished = False
     _keep_scratch = False  # it holds the only copy of the job's result
 
-    def _live(self) -> None:
+    def _supervise(self) -> None:
         if not self.engine:
             command = self._prepare()
-            self._note(facts=command["facts"])
+            self._update_status(facts=command["facts"])
             if not command["argv"]:  # a built-in initializer, whose work was its preparation
                 self._keep(Path(command["facts"]["output"]), follow=True)
                 return
             while self.launch["forms"] and not self.folder.is_released():
-                self._note(state="waiting", message="", progress=None)
+                self._update_status(state="waiting", message="", progress=None)
                 self._pause(1)
-            with ExitStack() as turns:
-                self._wait_for_turn(turns)
+            with ExitStack() as gpu_locks:
+                self._lock_gpus(gpu_locks)
                 self._start_engine(command, "work")
-                self._note(state="running", since=time.time(), message="")
+                self._update_status(state="running", since=time.time(), message="")
                 self._watch_until(time.monotonic() + LONGEST_TURN, first_step=True)
         self._watch_until(math.inf)
         assert self.engine
@@ -53,7 +53,7 @@ class JobSupervisor(Supervisor[StoredJob]):
         code = self.exits.get(self.engine.pid, 0 if self._finished else None)
         if code != 0:
             raise Refusal(
-                self._error or death(code, self.what), ErrorKind.NODE if self.terminated else ErrorKind.ENGINE
+                self._error or exit_message(code, self.what), ErrorKind.NODE if self.terminated else ErrorKind.ENGINE
             )
         procs.kill_all(self.folder.processes, patience=10)
         self._keep(self.folder.scratch / "output")
@@ -101,7 +101,7 @@ class JobSupervisor(Supervisor[StoredJob]):
                 with suppress(ValueError, AttributeError, RecursionError):
                     self._take(json.loads(line), training)
         if training:
-            self._note(training=cast(TrainingProgress, training))
+            self._update_status(training=cast(TrainingProgress, training))
 
     def _take(self, said: Json, training: Json) -> None:
         self._error, self._finished = str(said.get("error") or self._error or "")[:1000], said.get("done") is True
@@ -119,7 +119,7 @@ class JobSupervisor(Supervisor[StoredJob]):
         item, artifacts = self.launch["output"], ArtifactStore(self.folder.home.artifacts)
         if not item:
             return
-        self._note(message="putting away what it made")
+        self._update_status(message="putting away what it made")
         extra = {}
         if about := self.launch["about"]:
             figures = {key: value for key, value in self.status.get("training", {}).items() if key != "curve"}
@@ -134,7 +134,7 @@ class JobSupervisor(Supervisor[StoredJob]):
             self._keep_scratch = True
             raise Refusal(f"what it made cannot be kept: {error}", ErrorKind.NODE) from None
 
-    def _let_work_end(self, engine: procs.Process, grace: float) -> None:
+    def _drain(self, engine: procs.Process, grace: float) -> None:
         """The built-in trainer is told by a file, since torchrun would give it only 30 s after a signal."""
         if self.launch["stops_by_file"]:
             (self.folder.scratch / "stop").touch()
@@ -142,7 +142,7 @@ class JobSupervisor(Supervisor[StoredJob]):
             engine.signal(signal.SIGTERM)
         deadline = time.monotonic() + grace
         while engine.alive() and time.monotonic() < deadline:
-            self._note(message="writing its checkpoint")
+            self._update_status(message="writing its checkpoint")
             self._sleep(0.1)
         self._read_progress()
 

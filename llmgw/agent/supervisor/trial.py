@@ -11,7 +11,7 @@ from http.client import HTTPException
 from llmgw.agent import hardware, logs, probe, procs
 from llmgw.agent.folder import Folder
 from llmgw.agent.messages import PreparedCommand
-from llmgw.agent.supervisor.base import death
+from llmgw.agent.supervisor.base import exit_message
 from llmgw.agent.supervisor.replica import ReplicaSupervisor
 from llmgw.protocol.doctor import StageFailed, StagePassed
 from llmgw.protocol.errors import ErrorKind, Refusal
@@ -30,7 +30,7 @@ def lines_of_stage(folder: Folder) -> list[str]:
 class TrialSupervisor(ReplicaSupervisor):
     """A check that fails does not keep the others from running. Any other failure ends the trial."""
 
-    def _live(self) -> None:
+    def _supervise(self) -> None:
         if self.engine:
             raise Refusal("the trial lost its supervisor", ErrorKind.NODE)
         trial = self.launch["trial"]
@@ -42,8 +42,8 @@ class TrialSupervisor(ReplicaSupervisor):
         self._begin("model")
         command = self._prepare()
         self._begin("start")
-        with ExitStack() as turns:
-            self._wait_for_turn(turns)
+        with ExitStack() as gpu_locks:
+            self._lock_gpus(gpu_locks)
             self._start_engine(command)
             self._await_ready()
         self._begin("answer")
@@ -55,15 +55,15 @@ class TrialSupervisor(ReplicaSupervisor):
 
     def _begin(self, stage: str) -> None:
         os.write(self.pipe, f"{_MARK}{stage}\n".encode())
-        self._note(stage=stage)
+        self._update_status(stage=stage)
 
     def _record(self, stage: str, result: StageFailed | StagePassed) -> None:
-        self._note(stages={**self.status.get("stages", {}), stage: result})
+        self._update_status(stages={**self.status.get("stages", {}), stage: result})
 
     def _check(self, name: str, command: PreparedCommand) -> bool:
         self._begin(name)
         child = self._spawn_as_engine(command)
-        self._note(message=f"checking: {name}", progress=None)
+        self._update_status(message=f"checking: {name}", progress=None)
         limit = self.launch["start_timeout"]
         deadline = time.monotonic() + limit
         while child.pid not in self.exits and time.monotonic() < deadline:
@@ -74,7 +74,7 @@ class TrialSupervisor(ReplicaSupervisor):
         if code == 0:
             self._record(name, {"held": {}})
         else:
-            error = f"the check was not done after {limit:.0f}s" if code is None else death(code, "the check")
+            error = f"the check was not done after {limit:.0f}s" if code is None else exit_message(code, "the check")
             self._record(name, {"error": error, "kind": ErrorKind.ENGINE, "lines": lines_of_stage(self.folder)})
         return code == 0
 

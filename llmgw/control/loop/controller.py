@@ -1,4 +1,11 @@
-"""One controller's turn after turn. It has no thread and does not sleep: its caller does."""
+"""The controller: leader election, and one round of reconciling per call of `turn`.
+
+The leader is the controller that holds the lease (control/fleet/lease.py). Its role is `active`. It has lost leadership
+when a node no longer reports its lease, and then steps down at the start of the next turn. `_elect` decides whether a
+controller may lead.
+
+There is no thread and no sleep here. The caller repeats `turn`.
+"""
 
 import time
 from dataclasses import replace
@@ -65,14 +72,14 @@ class Controller:
         self._configure()
         self.fleet.redial()
         self.fleet.heartbeat()
-        if self.lease.epoch and not self.lease.intact:
+        if self._has_lost_leadership():
             self._step_down("the lease was lost")
         moved = self.work.advance()
         sessions = self.fleet.sessions.values()
         known = self.fleet.changes, len(sessions), self._tip
         if (moved or known != self._known or time.monotonic() >= self.due_at) and all(m.tried for m in sessions):
             self._known, self.due_at = known, time.monotonic() + PLAN_AT_LEAST_EVERY
-            role, why = self._take_role()
+            role, why = self._elect()
             self._events.role(role, why)
             if role is Role.ACTIVE:
                 self._reconcile()
@@ -100,7 +107,12 @@ class Controller:
             self.fleet.configure(replace(self._config, nodes=tuple(nodes[name] for name in sorted(nodes))))
             self.due_at = 0
 
-    def _take_role(self) -> tuple[Role, str]:
+    def _has_lost_leadership(self) -> bool:
+        """Whether a lease that this controller took has expired, or has gone to another controller, on any node."""
+        return bool(self.lease.epoch) and not self.lease.intact
+
+    def _elect(self) -> tuple[Role, str]:
+        """Takes the lease if this controller may lead. Returns its role, and the reason for that role."""
         if trouble := self.fleet.rivals() or ("" if self.fleet.reachable() else "no node is reachable"):
             return Role.BLOCKED, trouble
         self.observer.cluster_state.read()
