@@ -1,4 +1,4 @@
-"""The routes."""
+"""The gateway's HTTP routes: the OpenAI API, the health check and the operators' pages."""
 
 import base64
 import logging
@@ -26,7 +26,7 @@ from llmgw.model.text import did_you_mean
 from llmgw.protocol.launch import EngineApi
 
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
-_CONVERSATIONS = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
+_AFFINITY_PATHS = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
 _fields, _text = msgspec.json.Decoder(Fields).decode, msgspec.json.Decoder(str).decode
 
 log = logging.getLogger("llmgw")
@@ -40,12 +40,12 @@ class Api:
         self._router, self._auth = router, auth
         self._names: dict[str, str] = {}
         self._adapters: dict[str, set[str]] = {}
-        self._apis: dict[str, list[EngineApi]] = {}  # by model, those of its profiles
+        self._apis: dict[str, list[EngineApi]] = {}  # by model, the API of each profile
         self._paths = {path for engine in ENGINES.values() for path in paths(engine.api)}
-        self._began = int(time.time())
+        self._started_at = int(time.time())
 
     def configure(self, configs: Iterable[Desired]) -> None:
-        """The later config wins. An earlier one is there for the models that still run by it."""
+        """Later configs take precedence. Earlier ones supply the models that only they define."""
         self._names, self._adapters, self._apis = {}, {}, {}
         for desired in configs:
             for model in desired.models:
@@ -61,18 +61,18 @@ class Api:
         try:
             if path in self._paths or path in self._router.paths:
                 counters = self.metrics.of("", "")
-                key = self._auth.admit(_token(request))
+                key = self._auth.authenticate(_token(request))
                 counters = self.metrics.of("", key.name)
-                _require(request, "POST")
-                self._auth.charge(key)
+                _require_method(request, "POST")
+                self._auth.enforce_rate_limit(key)
                 body = await self._body(request)
                 fields, pool, adapter = self._parse(body, key)
                 counters = self.metrics.of(f"{pool.model}:{adapter}" if adapter else pool.model, key.name)
                 return await self._serve(request, body, fields, pool, adapter, counters)
-            return await self._other(request)
+            return await self._handle_get(request)
         except ApiError as error:
             failure = error
-        except Exception as error:  # its words may quote a prompt
+        except Exception as error:  # its message may quote a prompt, so only its type is logged
             log.error("a request to %s failed with %s", path, type(error).__name__)
             failure = ApiError(500, "internal_error", "the gateway failed")
         finally:
@@ -96,20 +96,20 @@ class Api:
                 raise ApiError(400, "invalid_request", "the body cannot be read") from None
             if size <= limit:
                 return b"".join(parts)
-        raise ApiError(413, "request_too_large", f"the body is past the limit of {limit // 2**20} MiB")
+        raise ApiError(413, "request_too_large", f"the body exceeds the limit of {limit // 2**20} MiB")
 
     def _parse(self, body: bytes, key: Key) -> tuple[Fields, ModelPool, str | None]:
         try:
             fields = _fields(body)
-            asked = _text(fields["model"])
+            requested = _text(fields["model"])
         except (msgspec.MsgspecError, KeyError, RecursionError, UnicodeError) as error:
             cause = f" ({error})" if isinstance(error, msgspec.DecodeError) else ""
             raise ApiError(400, "invalid_request", f'the body must be a JSON object with a "model"{cause}') from None
-        model, adapter = self._find(asked, key)
+        model, adapter = self._resolve_model(requested, key)
         return fields, self._router.pool(model), adapter
 
-    def _find(self, asked: str, key: Key) -> tuple[str, str | None]:
-        name, _, adapter = asked.partition(":")
+    def _resolve_model(self, requested: str, key: Key) -> tuple[str, str | None]:
+        name, _, adapter = requested.partition(":")
         pool = self._router.pools.get(self._names.get(name, name))
         model = self._names.get(name) or (name if pool and pool.routes else None)
         routes = pool.routes if pool and adapter else ()
@@ -117,10 +117,10 @@ class Api:
             not adapter or adapter in self._adapters.get(model or "", ()) or any(adapter in r.adapters for r in routes)
         )
         if not model or not known:
-            hint = did_you_mean(asked, self._listed(key)) or "see /v1/models"
-            raise ApiError(404, "model_not_found", f'there is no model named "{asked[:100]}"; {hint}')
+            hint = did_you_mean(requested, self._model_names(key)) or "see /v1/models"
+            raise ApiError(404, "model_not_found", f'there is no model named "{requested[:100]}"; {hint}')
         if not allows(key, model, adapter):
-            raise ApiError(403, "model_not_allowed", f"the API key {key.name} may not use {asked}")
+            raise ApiError(403, "model_not_allowed", f"the API key {key.name} may not use {requested}")
         return model, adapter or None
 
     async def _serve(
@@ -138,22 +138,22 @@ class Api:
         try:
             if path in api["workflows"]:
                 return await images.generate(router, pool, body, api["workflows"][path], counters)
-            by_conversation = router.settings.affinity and path in _CONVERSATIONS
+            by_conversation = router.settings.affinity and path in _AFFINITY_PATHS
             return await Relay(router, request, pool, adapter, counters).run(fields, len(body), by_conversation)
         finally:
             pool.usage.end()
 
     def _api_for(self, pool: ModelPool, path: str) -> EngineApi:
-        """That of the model's running replicas, or else of its config. Raises if it does not have the path."""
+        """The API of the model's running replicas, or else of its profiles. Raises if that API lacks the path."""
         apis = [pool.routes[0].api] if pool.routes else self._apis.get(pool.model, [OPENAI])
         for api in apis:
             if path in api["routes"] or path in api["workflows"]:
                 return api
         where = f"{apis[0]['routes'][0]} and the like" if apis[0]["routes"] else " and ".join(apis[0]["workflows"])
-        raise ApiError(400, "not_supported", f"{pool.model} is asked at {where}")
+        raise ApiError(400, "not_supported", f"{pool.model} is served at {where}")
 
-    def _listed(self, key: Key) -> list[str]:
-        """Adapters are listed once they answer, or while their model sleeps."""
+    def _model_names(self, key: Key) -> list[str]:
+        """An adapter is listed once a replica serves it. For a model with no replica, all its adapters are listed."""
         pools = self._router.pools
         names = {name: name for name, pool in pools.items() if pool.routes} | self._names
         listed = [name for name, model in names.items() if allows(key, model, None)]
@@ -165,29 +165,29 @@ class Api:
             listed += [f"{model}:{adapter}" for adapter in adapters if allows(key, model, adapter)]
         return sorted(listed)
 
-    async def _other(self, request: web.BaseRequest) -> web.StreamResponse:
+    async def _handle_get(self, request: web.BaseRequest) -> web.StreamResponse:
         path = request.path
         if path != "/healthz" and path not in self.pages and not f"{path}/".startswith("/v1/models/"):
             raise ApiError(404, "unknown_url", f"there is no route {path[:100]}")
-        _require(request, "GET")
+        _require_method(request, "GET")
         if path == "/healthz":
             return web.json_response({"healthy": True})
         if path in self.pages:
-            return await self._for_operators(request)
-        key = self._auth.admit(_token(request))
-        entry = {"object": "model", "created": self._began, "owned_by": "llmgw"}
-        if asked := path[len("/v1/models/") :]:
-            self._find(asked, key)
-            return web.json_response({"id": asked, **entry})
-        return web.json_response({"object": "list", "data": [{"id": name, **entry} for name in self._listed(key)]})
+            return await self._operator_page(request)
+        key = self._auth.authenticate(_token(request))
+        entry = {"object": "model", "created": self._started_at, "owned_by": "llmgw"}
+        if requested := path[len("/v1/models/") :]:
+            self._resolve_model(requested, key)
+            return web.json_response({"id": requested, **entry})
+        return web.json_response({"object": "list", "data": [{"id": name, **entry} for name in self._model_names(key)]})
 
-    async def _for_operators(self, request: web.BaseRequest) -> web.StreamResponse:
+    async def _operator_page(self, request: web.BaseRequest) -> web.StreamResponse:
         """Only a client on this machine needs no API key, and not if it comes through a proxy or a rebound DNS name."""
         host = request.host.rpartition(":")[0].strip("[]") or request.host
         proxied = "X-Forwarded-For" in request.headers or "Forwarded" in request.headers
         if not (self.on_loopback and is_loopback(host) and not proxied):
             try:
-                if self._auth.open or not self._auth.admit(_token(request)).operator:
+                if self._auth.open or not self._auth.authenticate(_token(request)).operator:
                     raise ApiError(
                         401, "invalid_api_key", 'this needs an API key with "operator: true", as the password'
                     )
@@ -201,16 +201,15 @@ class Api:
         return web.Response(body=generate_latest(self.metrics.registry), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
 
-def _require(request: web.BaseRequest, method: str) -> None:
+def _require_method(request: web.BaseRequest, method: str) -> None:
     if request.method != method:
         raise ApiError(405, "method_not_allowed", f"{request.path[:100]} takes {method}")
 
 
 def _token(request: web.BaseRequest) -> str:
     scheme, _, token = request.headers.get("Authorization", "").partition(" ")
-    if (
-        scheme.lower() == "basic" and request.method == "GET"
-    ):  # as a browser sends it, also where another site tells it to
+    # Basic is for browsers. It counts only for GET, since a browser also sends it when another site forges a request.
+    if scheme.lower() == "basic" and request.method == "GET":
         with suppress(ValueError):
             return base64.b64decode(token).decode().partition(":")[2]
     return token.strip() if scheme.lower() == "bearer" else ""

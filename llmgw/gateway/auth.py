@@ -1,4 +1,4 @@
-"""Who may come in, and how often."""
+"""API keys: authentication (401), the models that a key may use (403), and rate limiting (429)."""
 
 import time
 from collections.abc import Collection
@@ -11,9 +11,9 @@ ANONYMOUS = Key("", "", operator=True)
 
 
 @dataclass
-class _Bucket:
+class _TokenBucket:
     tokens: float
-    at: float
+    refilled_at: float
 
 
 class Auth:
@@ -21,15 +21,16 @@ class Auth:
         self.open = False
         self.revoked: Collection[str] = ()
         self._keys: dict[str, Key] = {}
-        self._buckets: dict[str, _Bucket] = {}
+        self._buckets: dict[str, _TokenBucket] = {}
 
     def configure(self, keys: tuple[Key, ...] | None, on_loopback: bool) -> None:
-        """Keys that a commit takes away leave a gateway on the network shut, never open."""
+        """Without `keys`, only a gateway on loopback is open to everyone. On the network it rejects every request."""
         self.open = keys is None and on_loopback
         self._keys = {key.hash: key for key in keys or ()}
         self._buckets = {hash: bucket for hash, bucket in self._buckets.items() if hash in self._keys}
 
-    def admit(self, token: str) -> Key:
+    def authenticate(self, token: str) -> Key:
+        """Rejects an API key that is missing, unknown, revoked or expired."""
         if self.open:
             return ANONYMOUS
         key = self._keys.get(key_hash(token))
@@ -46,14 +47,14 @@ class Auth:
             raise ApiError(401, "invalid_api_key", "this API key has expired")
         return key
 
-    def charge(self, key: Key) -> None:
-        """A minute's allowance may be spent at once, and comes back evenly."""
+    def enforce_rate_limit(self, key: Key) -> None:
+        """A token bucket for each API key. It holds one minute's requests, and refills at a steady rate."""
         rate = key.requests_per_minute
         if not rate:
             return
         now = time.monotonic()
-        bucket = self._buckets.get(key.hash) or self._buckets.setdefault(key.hash, _Bucket(rate, now))
-        bucket.tokens, bucket.at = min(rate, bucket.tokens + (now - bucket.at) * rate / 60), now
+        bucket = self._buckets.get(key.hash) or self._buckets.setdefault(key.hash, _TokenBucket(rate, now))
+        bucket.tokens, bucket.refilled_at = min(rate, bucket.tokens + (now - bucket.refilled_at) * rate / 60), now
         if bucket.tokens < 1:
             message = f"the API key {key.name} may make {rate} requests a minute"
             raise ApiError(429, "rate_limit_exceeded", message, (1 - bucket.tokens) * 60 / rate)
@@ -61,5 +62,5 @@ class Auth:
 
 
 def allows(key: Key, model: str, adapter: str | None) -> bool:
-    """A model's name stands for its adapters too."""
+    """An API key that may use a model may also use its adapters."""
     return key.models is None or model in key.models or (bool(adapter) and f"{model}:{adapter}" in key.models)

@@ -10,8 +10,8 @@ class Counters:
     def __init__(self) -> None:
         self.requests = self.queued = self.prompt_tokens = self.completion_tokens = self.cached_tokens = 0
         self.errors: Counter[str] = Counter()
-        self.firsts, self.first_sum = [0] * (len(FIRST_TOKEN_BUCKETS) + 1), 0.0
+        self.first_token_counts, self.first_token_sum = [0] * (len(FIRST_TOKEN_BUCKETS) + 1), 0.0
 
     def first_token(self, seconds: float) -> None:
-        self.firsts[bisect_left(FIRST_TOKEN_BUCKETS, seconds)] += 1
-        self.first_sum += seconds
+        self.first_token_counts[bisect_left(FIRST_TOKEN_BUCKETS, seconds)] += 1
+        self.first_token_sum += seconds

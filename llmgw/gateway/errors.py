@@ -1,4 +1,4 @@
-"""Answers in OpenAI's shape."""
+"""Error responses in OpenAI's format."""
 
 import json
 from typing import Any

@@ -1,4 +1,4 @@
-"""Serves the fleet page. However many look, the fleet is planned for them once in a while, and for nobody else."""
+"""Serves the fleet page. Its data is planned only on request, and cached for all viewers."""
 
 import asyncio
 import gzip
@@ -25,20 +25,21 @@ class FleetPage:
     async def data(self, request: web.BaseRequest) -> web.StreamResponse:
         latest = self._latest
         if not latest or (latest.done() and (latest.exception() or monotonic() > latest.result()[2])):
-            latest = self._latest = asyncio.ensure_future(asyncio.to_thread(self._make))
-        plain, packed, _ = await asyncio.shield(latest)
+            latest = self._latest = asyncio.ensure_future(asyncio.to_thread(self._build))
+        plain, gzipped, _ = await asyncio.shield(latest)
         if "gzip" in request.headers.get("Accept-Encoding", ""):
             return web.Response(
-                body=packed, content_type="application/json", headers=_HEADERS | {"Content-Encoding": "gzip"}
+                body=gzipped, content_type="application/json", headers=_HEADERS | {"Content-Encoding": "gzip"}
             )
         return web.Response(body=plain, content_type="application/json", headers=_HEADERS)
 
-    def _make(self) -> tuple[bytes, bytes, float]:
-        """With when it goes stale: later for a fleet that takes long, so that it costs at most a quarter of a core."""
+    def _build(self) -> tuple[bytes, bytes, float]:
+        """The JSON, its gzip, and when they expire.
+
+        A slow plan is cached longer, to use at most a quarter of a core.
+        """
         watcher, began = self._watcher, monotonic()
         views = (view for session in watcher.fleet.reachable() for view in session.report["replicas"])
         tails = {view["id"]: view["tail"] for view in views if view["tail"]}
-        plain = watcher.plan_worker.ask(
-            live_data, watcher.followed, watcher.snapshot(), holder_of(watcher.fleet), tails
-        )
+        plain = watcher.plan_worker.call(live_data, watcher.target, watcher.snapshot(), holder_of(watcher.fleet), tails)
         return plain, gzip.compress(plain, 3), monotonic() + max(FRESH_FOR, 3 * (monotonic() - began))

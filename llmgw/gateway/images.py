@@ -15,7 +15,7 @@ from llmgw.control.workflows import run_workflow
 from llmgw.engines.workflows import Unsuited, WorkflowRequest
 from llmgw.gateway.counters import Counters
 from llmgw.gateway.errors import ApiError
-from llmgw.gateway.routing import AVOIDED_FOR, Exhausted, ModelPool, Route, Router
+from llmgw.gateway.routing import AVOIDED_FOR, AllReplicasFailed, ModelPool, Route, Router
 from llmgw.model.errors import LlmgwError
 from llmgw.transport.link import Refused
 from llmgw.transport.pipe import Unreachable
@@ -34,22 +34,24 @@ class ImageRequest(msgspec.Struct):
 
 async def generate(router: Router, pool: ModelPool, body: bytes, output: str, counters: Counters) -> web.Response:
     try:
-        asked = msgspec.json.decode(body, type=ImageRequest)
-        image = ("input.png", base64.b64decode(asked.image.rpartition(",")[2], validate=True)) if asked.image else None
+        request = msgspec.json.decode(body, type=ImageRequest)
+        image = (
+            ("input.png", base64.b64decode(request.image.rpartition(",")[2], validate=True)) if request.image else None
+        )
     except (msgspec.MsgspecError, ValueError) as error:
         raise ApiError(400, "invalid_request", f"{error}; an image is base64, and so is the answer") from None
-    seeds = [None if asked.seed is None else asked.seed + number for number in range(asked.n or 1)]
-    orders = [WorkflowRequest(asked.prompt, image, seed, output) for seed in seeds]
+    seeds = [None if request.seed is None else request.seed + number for number in range(request.n or 1)]
+    runs = [WorkflowRequest(request.prompt, image, seed, output) for seed in seeds]
     tried: list[Route] = []
     failure = ""
     while len(tried) < 3:
         try:
             route = await router.acquire(pool, None, None, tried, len(body), counters)
-        except Exhausted:
+        except AllReplicasFailed:
             break
-        left = threading.Event()
+        cancelled = threading.Event()
         try:
-            data = await asyncio.get_running_loop().run_in_executor(_threads, _run, route, orders, left)
+            data = await asyncio.get_running_loop().run_in_executor(_threads, _run, route, runs, cancelled)
             return web.json_response({"created": int(time.time()), "data": data})
         except (Unreachable, Refused) as error:
             failure, route.avoided_until = f"{route.id}: {error}", time.monotonic() + AVOIDED_FOR
@@ -57,15 +59,15 @@ async def generate(router: Router, pool: ModelPool, body: bytes, output: str, co
         except LlmgwError as error:
             raise ApiError(400 if isinstance(error, Unsuited) else 500, "workflow_failed", str(error)) from None
         finally:
-            left.set()
+            cancelled.set()
             router.release(pool, route)
     raise ApiError(502, "replica_failed", f"no replica of {pool.model} answered; the last was {failure}", 1)
 
 
-def _run(route: Route, orders: list[WorkflowRequest], left: threading.Event) -> list[dict[str, Any]]:
+def _run(route: Route, runs: list[WorkflowRequest], cancelled: threading.Event) -> list[dict[str, Any]]:
     engine = EngineClient(route.session, route.id, route.view["profile"], {}, route.api)
     return [
         {"b64_json": base64.b64encode(b"".join(content)).decode(), "filename": name}
-        for order in orders
-        for name, content in run_workflow(engine, order, TIMEOUT, left)
+        for run in runs
+        for name, content in run_workflow(engine, run, TIMEOUT, cancelled)
     ]

@@ -28,20 +28,27 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         requests = CounterMetricFamily("llmgw_gateway_requests", "Requests, however they ended", labels=_LABELS)
         errors = CounterMetricFamily("llmgw_gateway_errors", "Requests that failed", labels=[*_LABELS, "code"])
-        tokens = CounterMetricFamily("llmgw_gateway_tokens", "As engines count them", labels=[*_LABELS, "kind"])
-        firsts = HistogramMetricFamily("llmgw_gateway_first_token_seconds", "Of streams, with waiting", labels=_LABELS)
+        tokens = CounterMetricFamily("llmgw_gateway_tokens", "Tokens, as engines count them", labels=[*_LABELS, "kind"])
+        first_token = HistogramMetricFamily(
+            "llmgw_gateway_first_token_seconds",
+            "Time to the first token of a stream, including time in the queue",
+            labels=_LABELS,
+        )
         queued = GaugeMetricFamily("llmgw_gateway_queued", "Requests that wait for a replica", labels=_LABELS)
         for labels, counters in self._counters.items():
             requests.add_metric(labels, counters.requests)
             queued.add_metric(labels, counters.queued)
             for code, number in counters.errors.items():
                 errors.add_metric([*labels, code], number)
-            for kind in ("prompt", "completion", "cached") if labels[0] else ():
-                tokens.add_metric([*labels, kind], getattr(counters, f"{kind}_tokens"))
-            if any(counters.firsts):
-                buckets = zip([*map(str, FIRST_TOKEN_BUCKETS), "+Inf"], accumulate(counters.firsts), strict=True)
-                firsts.add_metric(labels, list(buckets), counters.first_sum)
-        yield from (requests, errors, tokens, firsts, queued)
+            if labels[0]:  # the request named a model
+                for kind in ("prompt", "completion", "cached"):
+                    tokens.add_metric([*labels, kind], getattr(counters, f"{kind}_tokens"))
+            if any(counters.first_token_counts):
+                buckets = zip(
+                    [*map(str, FIRST_TOKEN_BUCKETS), "+Inf"], accumulate(counters.first_token_counts), strict=True
+                )
+                first_token.add_metric(labels, list(buckets), counters.first_token_sum)
+        yield from (requests, errors, tokens, first_token, queued)
         for name, text, measure in _GAUGES:
             gauge = GaugeMetricFamily(f"llmgw_gateway_{name}", text, labels=["model"])
             for pool in self._pools.values():
@@ -58,6 +65,6 @@ def _routes(pool: ModelPool) -> int:
 
 
 _GAUGES = (
-    ("in_flight", "Requests that a replica has", _in_flight),
+    ("in_flight", "Requests that replicas are working on", _in_flight),
     ("replicas", "Replicas that take requests", _routes),
 )

@@ -1,4 +1,4 @@
-"""Plans in a child process, which is started when first needed and ends with this one."""
+"""Runs the planner in a child process, which is started when first needed and ends with the gateway."""
 
 import multiprocessing
 import signal
@@ -15,20 +15,20 @@ from llmgw.model.steps.replicas import Start
 from llmgw.planner.plan import plan as make_plan
 
 T = TypeVar("T")
-Verdict = tuple[str, str, float] | None  # a code, a message, and when to try again. None: it is worth waiting
+Refusal = tuple[str, str, float] | None  # a code, a message and Retry-After. None means that requests should wait
 
 
 class PlanWorker:
     def __init__(self) -> None:
         self._pipe: Connection | None = None
-        self._asking = threading.Lock()
+        self._lock = threading.Lock()
 
-    def ask(self, function: Callable[..., T], *args: Any) -> T:
-        with self._asking:
+    def call(self, function: Callable[..., T], *args: Any) -> T:
+        with self._lock:
             if not self._pipe:
-                self._pipe, theirs = multiprocessing.Pipe()
-                with theirs:
-                    multiprocessing.get_context("spawn").Process(target=_answer, args=(theirs,), daemon=True).start()
+                self._pipe, child_end = multiprocessing.Pipe()
+                with child_end:
+                    multiprocessing.get_context("spawn").Process(target=_serve, args=(child_end,), daemon=True).start()
             try:
                 self._pipe.send((function, args))
                 answer: T = self._pipe.recv()
@@ -38,7 +38,7 @@ class PlanWorker:
             return answer
 
 
-def _answer(pipe: Connection) -> None:
+def _serve(pipe: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     with suppress(EOFError, BrokenPipeError):
         while True:
@@ -46,16 +46,16 @@ def _answer(pipe: Connection) -> None:
             pipe.send(function(*args))
 
 
-def verdicts(desired: Desired, snapshot: Snapshot, models: list[str], has_controller: bool) -> dict[str, Verdict]:
-    """For models that have requests and no replica. `tended` says whether a controller holds the fleet."""
-    plan, ready, found = make_plan(desired, snapshot), ready_counts(snapshot), dict[str, Verdict]()
+def refusals(desired: Desired, snapshot: Snapshot, models: list[str], has_controller: bool) -> dict[str, Refusal]:
+    """For each model that has requests and no replica, whether to refuse those requests or let them wait."""
+    plan, ready, found = make_plan(desired, snapshot), ready_counts(snapshot), dict[str, Refusal]()
     starts = {step.model for step in plan.steps if isinstance(step, Start)}
     for name in models:
         waits = {wait.code: wait for wait in plan.waiting if (wait.kind, wait.name) == ("model", name)}
         model = desired.model_named.get(name)
-        # Somebody who wakes a model expects to wait, and the next try goes elsewhere.
+        # A client that wakes a model from zero expects to wait, and the retry after a failed start goes elsewhere.
         retried = Why.BACKOFF in waits and model is not None and not model.min_replicas
-        silent = [
+        unreachable = [
             n.name for n in snapshot.nodes if not n.reachable and any(r.model == name and r.live for r in n.replicas)
         ]
         if (
@@ -77,8 +77,8 @@ def verdicts(desired: Desired, snapshot: Snapshot, models: list[str], has_contro
             )
         else:
             why = (
-                f"{silent[0]}, where it runs, does not answer"
-                if silent
+                f"{unreachable[0]}, where it runs, does not answer"
+                if unreachable
                 else "the fleet's target revision asks for none"
             )
             found[name] = "model_unavailable", f"{name} has no replica: {why}", 30

@@ -1,4 +1,4 @@
-"""Passes one request to a replica, and its answer back. Only the top level of a request is ever parsed."""
+"""Proxies one request to a replica, and the response back. Only the top level of a request's JSON is parsed."""
 
 import json
 import re
@@ -10,20 +10,20 @@ from aiohttp import web
 from llmgw.engines.api import addressed
 from llmgw.gateway.counters import Counters
 from llmgw.gateway.errors import ApiError
-from llmgw.gateway.routing import AVOIDED_FOR, Exhausted, ModelPool, Route, Router
+from llmgw.gateway.routing import AVOIDED_FOR, AllReplicasFailed, ModelPool, Route, Router
 from llmgw.gateway.upstream import Connection
 
 Fields = dict[str, msgspec.Raw]
-MOST_TRIES = 3  # a request that crashes engines must not get to crash them all
-MOST_ANSWER_BYTES = 2**28
+MAX_TRIES = 3  # a request that crashes engines must not get to crash them all
+MAX_RESPONSE_BYTES = 2**28
 _TAIL_BYTES = 2**11
-_ENDINGS = re.compile(rb"^data: ?\[DONE\]|^event: ?response\.(?:completed|incomplete|failed)", re.MULTILINE)
+_STREAM_END = re.compile(rb"^data: ?\[DONE\]|^event: ?response\.(?:completed|incomplete|failed)", re.MULTILINE)
 _STREAMING = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 _encode = msgspec.json.Encoder().encode
 
 
-def conversation(fields: Fields) -> int | None:
-    """The same for every turn: of all that comes before the first answer, or of a prompt's beginning."""
+def conversation_hash(fields: Fields) -> int | None:
+    """A hash that is the same for every turn: of the messages before the first answer, or of the prompt's start."""
     if (messages := fields.get("messages") or fields.get("input")) is not None:
         text = bytes(memoryview(messages)[: 2**14])
         answer = text.find(b'"assistant"')
@@ -42,20 +42,20 @@ class Relay:
             adapter,
             counters,
         )
-        self._began, self._engines_name = monotonic(), pool.model
+        self._began, self._name_in_engine = monotonic(), pool.model
 
     async def run(self, fields: Fields, size: int, by_conversation: bool) -> web.StreamResponse:
         router, pool = self._router, self._pool
-        conversation_id = conversation(fields) if by_conversation and len(pool.routes) > 1 else None
+        conversation_id = conversation_hash(fields) if by_conversation and len(pool.routes) > 1 else None
         tried: list[Route] = []
         failure = ""
-        while sum(not route.withdrawn for route in tried) < MOST_TRIES and len(tried) < 2 * MOST_TRIES:
+        while sum(not route.withdrawn for route in tried) < MAX_TRIES and len(tried) < 2 * MAX_TRIES:
             try:
                 route = await router.acquire(pool, self._adapter, conversation_id, tried, size, self._counters)
-            except Exhausted:
+            except AllReplicasFailed:
                 break
             try:
-                return await self._through(route, fields)
+                return await self._forward(route, fields)
             except OSError as error:
                 failure = f"{route.id} on {route.session.name}: {error.strerror or error or 'it does not answer'}"
                 route.avoided_until = monotonic() + AVOIDED_FOR
@@ -64,10 +64,10 @@ class Relay:
                 router.release(pool, route)
         raise ApiError(502, "replica_failed", f"no replica of {pool.model} answered; the last was {failure}", 1)
 
-    async def _through(self, route: Route, fields: Fields) -> web.StreamResponse:
+    async def _forward(self, route: Route, fields: Fields) -> web.StreamResponse:
         """Raises OSError only while the client has been sent nothing."""
-        own = addressed(route.api, self._pool.model, self._adapter, route.adapters)
-        body, self._engines_name = _encode(fields | own), own["model"]
+        model_fields = addressed(route.api, self._pool.model, self._adapter, route.adapters)
+        body, self._name_in_engine = _encode(fields | model_fields), model_fields["model"]
         head = b"POST %b HTTP/1.1\r\n%bContent-Length: %d\r\n\r\n" % (
             self._request.path.encode(),
             route.headers,
@@ -79,38 +79,38 @@ class Relay:
             try:
                 connection.send(head, body)
                 first = await connection.read()
-                if connection.status == 200 and connection.kind.startswith(b"text/event-stream"):
+                if connection.status == 200 and connection.content_type.startswith(b"text/event-stream"):
                     del body
                     response = await self._stream(route, connection, first)
                 else:
-                    response = await self._whole(connection, first)
+                    response = await self._read_whole(connection, first)
                 read_all = connection.complete
                 return response
             except OSError:
                 if connection.status or not connection.reused or route.withdrawn:
                     raise
-                fresh = True  # the engine had closed it for being idle
+                fresh = True  # the engine had closed this connection for being idle
             finally:
-                route.connections.give_back(connection, read_all)
+                route.connections.release(connection, read_all)
 
-    async def _whole(self, connection: Connection, first: bytes) -> web.Response:
+    async def _read_whole(self, connection: Connection, first: bytes) -> web.Response:
         parts, size = [first], len(first)
         while data := await connection.read():
             parts.append(data)
-            if (size := size + len(data)) > MOST_ANSWER_BYTES:
+            if (size := size + len(data)) > MAX_RESPONSE_BYTES:
                 raise ApiError(
-                    502, "answer_too_large", f"the answer is past the limit of {MOST_ANSWER_BYTES // 2**20} MiB"
+                    502, "answer_too_large", f"the answer exceeds the limit of {MAX_RESPONSE_BYTES // 2**20} MiB"
                 )
         body, status = b"".join(parts), connection.status
         if status in (401, 502, 503):
             raise ConnectionError(f"it answers {status}")
         if status != 200:
             raise _engine_error(status, body)
-        self._count(body[-_TAIL_BYTES:])
-        return web.Response(body=self._renamed(body), content_type="application/json")
+        self._count_tokens(body[-_TAIL_BYTES:])
+        return web.Response(body=self._with_client_model_name(body), content_type="application/json")
 
     async def _stream(self, route: Route, connection: Connection, pending: bytes) -> web.StreamResponse:
-        """Only whole events are passed on, so that an error can follow wherever it breaks."""
+        """Only whole events are passed on, so that an error event can follow wherever the stream breaks."""
         response, events, ended, last = web.StreamResponse(headers=_STREAMING), 0, False, (b"", b"")
         try:
             while True:
@@ -124,7 +124,7 @@ class Relay:
                     if not await self._write(response, ready):
                         connection.close()
                         return response
-                if not (data := await connection.read()) or len(pending) > MOST_ANSWER_BYTES:
+                if not (data := await connection.read()) or len(pending) > MAX_RESPONSE_BYTES:
                     break
                 pending += data
         except OSError:
@@ -132,8 +132,8 @@ class Relay:
                 raise
         finally:
             tail = b"".join(last) + pending
-            ended = bool(_ENDINGS.search(tail))
-            if not self._count(tail):
+            ended = bool(_STREAM_END.search(tail))
+            if not self._count_tokens(tail):
                 self._counters.completion_tokens += max(0, events - ended)
         if not events and not ended:
             raise ConnectionError("its stream ended before the first event")
@@ -149,21 +149,21 @@ class Relay:
         try:
             if not response.prepared:
                 await response.prepare(self._request)
-            await response.write(self._renamed(data))
+            await response.write(self._with_client_model_name(data))
         except OSError:
             return False
         return True
 
-    def _renamed(self, data: bytes) -> bytes:
-        """An adapter's answer bears the name that it was asked by. In the answer's own text, quotes are escaped."""
+    def _with_client_model_name(self, data: bytes) -> bytes:
+        """Puts `MODEL:ADAPTER` in the model field. Generated text cannot match, since its quotes are escaped."""
         if not self._adapter:
             return data
-        names = self._engines_name, f"{self._pool.model}:{self._adapter}"
+        names = self._name_in_engine, f"{self._pool.model}:{self._adapter}"
         theirs, ours = (f'"model":"{name}"'.encode() for name in names)
         return data.replace(theirs, ours)
 
-    def _count(self, tail: bytes) -> bool:
-        """By the usage at an answer's end. llama.cpp's streams have only its timings, unless usage was asked for."""
+    def _count_tokens(self, tail: bytes) -> bool:
+        """Reads the usage at a response's end. llama.cpp's streams have only timings, unless usage was requested."""
         at = tail.rfind(b'"prompt_tokens"')
         names = _USAGE if at >= 0 else _RESPONSES if b'"input_tokens"' in tail else _TIMINGS
         prompt, completion, cached = (_number(tail, name) for name in names)
@@ -191,12 +191,14 @@ def _events_end(data: bytes) -> int:
 
 
 def _engine_error(status: int, body: bytes) -> ApiError:
-    """The engine's words. What it lacks a route for, it was not started to do."""
+    """Passes on the engine's message. A missing route means that the engine was not started for such requests."""
     message = body[:2000].decode(errors="replace")
     try:
-        said = json.loads(body)
-        said = said.get("error", said)
-        message = str(said.get("message") or said.get("detail") or message) if isinstance(said, dict) else str(said)
+        detail = json.loads(body)
+        detail = detail.get("error", detail)
+        message = (
+            str(detail.get("message") or detail.get("detail") or message) if isinstance(detail, dict) else str(detail)
+        )
     except (ValueError, AttributeError, RecursionError):
         pass
     if status in (404, 405, 501):

@@ -1,4 +1,4 @@
-"""The replicas that take requests, and the requests that wait for one. All of it belongs to the event loop."""
+"""Load balancing over ready replicas, and the queue of requests that wait for one. Only the event loop uses this."""
 
 import asyncio
 from collections import deque
@@ -21,8 +21,8 @@ from llmgw.transport.link import Link
 if TYPE_CHECKING:
     from llmgw.transport.tunnel import Tunnel
 
-LOAD_BOUND = 1.25  # how far above the mean a conversation may take its own replica
-MOST_QUEUED_BYTES = 2**28
+LOAD_BOUND = 1.25  # a conversation stays on its preferred replica only up to this multiple of the mean load
+MAX_QUEUED_BYTES = 2**28
 AVOIDED_FOR = 1.0
 
 
@@ -33,7 +33,7 @@ class Route:
     view: ReplicaView
     connections: ConnectionPool
     in_flight: int = 0
-    avoided_until: float = 0  # one that fails at once would always have the fewest in flight
+    avoided_until: float = 0  # without this, a replica that fails at once would always have the fewest in flight
     withdrawn: bool = False
 
     def __post_init__(self) -> None:
@@ -55,9 +55,9 @@ class ModelPool:
     routes: list[Route] = field(default_factory=list)
     queue: deque[asyncio.Future[None]] = field(default_factory=deque)
     queued: int = 0
-    refusal: ApiError | None = None  # why waiting is no use, by the latest plan
-    refusal_holds: float = 0
-    _turn: int = 0
+    refusal: ApiError | None = None  # why waiting would not help, according to the latest plan
+    refusal_expires: float = 0
+    _round_robin: int = 0
 
     def pick(
         self, adapter: str | None, conversation_id: int | None, tried: Collection[Route], limit: int
@@ -70,15 +70,15 @@ class ModelPool:
         now = monotonic()
         routes = [route for route in routes if route.avoided_until < now] or routes
         if conversation_id is not None:
-            # Each conversation ranks the replicas in its own order, so one that comes or goes moves few of them.
+            # Rendezvous hashing: when a replica is added or removed, few conversations move.
             bound = LOAD_BOUND * (sum(route.in_flight for route in routes) + 1) / len(routes)
-            own = max(routes, key=lambda route: hash((conversation_id, route.id)))
-            if own.in_flight < bound:
-                return own
-        self._turn = (self._turn + 1) % len(routes)
-        return min(routes[self._turn :] + routes[: self._turn], key=lambda route: route.in_flight)
+            preferred = max(routes, key=lambda route: hash((conversation_id, route.id)))
+            if preferred.in_flight < bound:
+                return preferred
+        self._round_robin = (self._round_robin + 1) % len(routes)
+        return min(routes[self._round_robin :] + routes[: self._round_robin], key=lambda route: route.in_flight)
 
-    def wake(self, everyone: bool = True) -> None:
+    def notify_waiters(self, everyone: bool = True) -> None:
         while self.queue:
             if not (waiter := self.queue.popleft()).done():
                 waiter.set_result(None)
@@ -90,17 +90,17 @@ class Router:
     def __init__(self, settings: Gateway) -> None:
         self.settings = settings
         self.pools: dict[str, ModelPool] = {}
-        self.paths: set[str] = set()  # that any replica has served
+        self.paths: set[str] = set()  # every URL path that any replica has offered
         self.on_no_replica: Callable[[], None] = lambda: None
-        self.on_holds: Callable[[Link, list[str]], None] = lambda *_: None
+        self.on_routes_held: Callable[[Link, list[str]], None] = lambda *_: None
         self._nodes: dict[str, _Node] = {}
         self._queued_bytes = 0
 
     def pool(self, model: str) -> ModelPool:
         return self.pools.get(model) or self.pools.setdefault(model, ModelPool(model))
 
-    def receive(self, session: NodeSession, link: Link | None, views: list[ReplicaView]) -> None:
-        """A node's ready replicas. With another link than before, or none, whatever went through the old one is cut."""
+    def update_node(self, session: NodeSession, link: Link | None, views: list[ReplicaView]) -> None:
+        """Sets a node's ready replicas. If its link has changed or is gone, requests over the old link are aborted."""
         node = self._nodes.get(session.name)
         if node and node.link is not link:
             for route in list(node.routes.values()):
@@ -122,31 +122,35 @@ class Router:
                 self.pool(view["model"]).routes.append(node.routes[key])
                 self.paths |= paths(node.routes[key].api)
             self.pool(view["model"]).refusal = None
-            self.pool(view["model"]).wake()
-        self._hold(node)
+            self.pool(view["model"]).notify_waiters()
+        self._update_holds(node)
 
     def _withdraw(self, route: Route) -> None:
         if not route.withdrawn:
-            route.withdrawn, route.connections.keeps = True, False
-            route.connections.sweep()
+            route.withdrawn, route.connections.keep_alive = True, False
+            route.connections.clean_up()
             pool = self.pool(route.view["model"])
             pool.routes.remove(route)
-            pool.wake()
+            pool.notify_waiters()
 
-    def _hold(self, node: "_Node") -> None:
-        """A replica's stop waits until every gateway has let go of it, so that no request is on its way to it."""
+    def _update_holds(self, node: "_Node") -> None:
+        """Tells the agent which replicas this gateway still routes to.
+
+        A stop waits until no gateway holds the replica, so that no request is on its way to it.
+        """
         node.routes = {key: route for key, route in node.routes.items() if route.in_flight or not route.withdrawn}
         held = sorted(route.id for route in node.routes.values())
         if held != node.held:
             node.held = held
-            self.on_holds(node.link, held)
+            self.on_routes_held(node.link, held)
 
     def release(self, pool: ModelPool, route: Route) -> None:
         route.in_flight -= 1
         if pool.queue:
-            pool.wake(everyone=bool(route.adapters))  # the first in the queue may need an adapter that this one lacks
+            # The first waiter may need an adapter that this replica lacks.
+            pool.notify_waiters(everyone=bool(route.adapters))
         if route.withdrawn and not route.in_flight and (node := self._nodes.get(route.session.name)):
-            self._hold(node)
+            self._update_holds(node)
 
     async def acquire(
         self,
@@ -174,7 +178,7 @@ class Router:
     ) -> Route:
         settings, loop = self.settings, asyncio.get_running_loop()
         self._refuse_if_unservable(pool, adapter, tried)
-        if pool.queued >= settings.max_queue or (self._queued_bytes and self._queued_bytes + size > MOST_QUEUED_BYTES):
+        if pool.queued >= settings.max_queue or (self._queued_bytes and self._queued_bytes + size > MAX_QUEUED_BYTES):
             raise ApiError(429, "queue_full", f"{pool.queued} requests are waiting for {pool.model} already", 1)
         pool.queued += 1
         counters.queued += 1
@@ -183,7 +187,7 @@ class Router:
             async with asyncio.timeout(settings.wait):
                 while True:
                     if not pool.routes:
-                        self.on_no_replica()
+                        self.on_no_replica()  # wakes a model that is scaled to zero; see demand.py
                     pool.queue.append(waiter := loop.create_future())
                     await waiter
                     if route := pool.pick(adapter, conversation_id, tried, self.settings.max_per_replica):
@@ -199,29 +203,30 @@ class Router:
 
     def _refuse_if_unservable(self, pool: ModelPool, adapter: str | None, tried: Collection[Route]) -> None:
         if not pool.routes:
-            if pool.refusal and monotonic() < pool.refusal_holds:
+            if pool.refusal and monotonic() < pool.refusal_expires:
                 raise ApiError(pool.refusal.status, pool.refusal.code, str(pool.refusal), pool.refusal.retry_after)
         elif adapter and not any(adapter in route.adapters for route in pool.routes):
             raise ApiError(503, "adapter_unavailable", f"no replica of {pool.model} has {adapter} yet", 10)
         elif all(route in tried or (adapter and adapter not in route.adapters) for route in pool.routes):
-            raise Exhausted
+            raise AllReplicasFailed
 
-    def judge(self, refusals: Mapping[str, ApiError | None], holds: float) -> None:
+    def set_refusals(self, refusals: Mapping[str, ApiError | None], valid_for: float) -> None:
         for model, refusal in refusals.items():
             pool = self.pool(model)
-            pool.refusal, pool.refusal_holds = refusal, monotonic() + holds
+            pool.refusal, pool.refusal_expires = refusal, monotonic() + valid_for
             if refusal:
-                pool.wake()
+                pool.notify_waiters()
 
-    def sweep(self) -> None:
+    def clean_up(self) -> None:
         for pool in self.pools.values():
             for route in pool.routes:
-                route.connections.sweep()
-            if pool.queue:  # drops those that have left, and makes up for one that left as it was woken
-                pool.wake()
+                route.connections.clean_up()
+            # Drops waiters whose clients left, and makes up for a client that left just as it was notified.
+            if pool.queue:
+                pool.notify_waiters()
 
 
-class Exhausted(Exception):
+class AllReplicasFailed(Exception):
     """Every replica that could take the request has failed it."""
 
 

@@ -1,4 +1,4 @@
-"""Listens, and follows the config's changes to that."""
+"""The gateway's HTTP server. It follows changes to its address and certificate without a restart."""
 
 import asyncio
 import logging
@@ -26,17 +26,19 @@ log = logging.getLogger("llmgw")
 
 
 class Server:
-    def __init__(self, poller: ConfigPoller, first: Desired, listen: tuple[str, int] | None) -> None:
-        self._override, self._config = listen, first
+    def __init__(self, poller: ConfigPoller, desired: Desired, listen: tuple[str, int] | None) -> None:
+        self._listen_override, self._desired = listen, desired
         self.stopping = asyncio.Event()
-        self._router, self._auth = Router(first.gateway), Auth()
+        self._router, self._auth = Router(desired.gateway), Auth()
         self._api = Api(self._router, self._auth)
-        self._watcher = FleetWatcher(poller, first, self._router, digest([socket.gethostname(), self._settings.listen]))
+        self._watcher = FleetWatcher(
+            poller, desired, self._router, digest([socket.gethostname(), self._settings.listen])
+        )
         page = FleetPage(self._watcher)
         self._api.pages |= {"/": page.html, "/fleet.json": page.data}
         self._watcher.on_config = self._configure
         self._watcher.on_revoked = lambda revoked: setattr(self._auth, "revoked", revoked)
-        # Its own log would quote what a client sent.
+        # aiohttp's own log would quote what a client sent.
         quiet = logging.Logger("aiohttp", logging.CRITICAL + 1)
         self._http = web.Server(self._api.handle, access_log=None, logger=quiet, handler_cancellation=True)
         self._listener: asyncio.Server | None = None
@@ -44,15 +46,19 @@ class Server:
 
     @property
     def _settings(self) -> Gateway:
-        return replace(self._config.gateway, listen=self._override) if self._override else self._config.gateway
+        return (
+            replace(self._desired.gateway, listen=self._listen_override)
+            if self._listen_override
+            else self._desired.gateway
+        )
 
-    def _configure(self, followed: Desired, newest: Desired) -> None:
-        """Keys and limits are the newest valid commit's, even while the fleet holds that commit back."""
-        self._config, self._router.settings = newest, newest.gateway
-        self._api.configure([newest, followed])
+    def _configure(self, target: Desired, newest: Desired) -> None:
+        """API keys and limits come from the newest valid commit, even if that is not yet the target revision."""
+        self._desired, self._router.settings = newest, newest.gateway
+        self._api.configure([newest, target])
         self._auth.configure(newest.gateway.keys, self._api.on_loopback)
 
-    def stop_at_end_of(self, descriptor: int) -> None:
+    def stop_on_eof(self, descriptor: int) -> None:
         def ended() -> None:
             asyncio.get_running_loop().remove_reader(descriptor)
             self.stopping.set()
@@ -64,23 +70,23 @@ class Server:
         for number in signal.SIGTERM, signal.SIGINT:
             loop.add_signal_handler(number, self.stopping.set)
         self._refuse_if_open()
-        self._configure(self._config, self._config)
+        self._configure(self._desired, self._desired)
         self._watcher.start()
         while not (self._watcher.ready.is_set() or self.stopping.is_set()):
             await asyncio.sleep(0.02)
         await self._listen()
         while not self.stopping.is_set():
-            self._router.sweep()
+            self._router.clean_up()
             try:
                 await self._listen()
             except LlmgwError as error:
-                log.warning("the gateway goes on listening as it did: %s", error)
+                log.warning("the gateway keeps its previous address and certificate: %s", error)
             with suppress(TimeoutError):
                 await asyncio.wait_for(self.stopping.wait(), 1)
         assert self._listener
         self._listener.close()
         self._http.pre_shutdown()
-        await self._http.shutdown(self._config.policy.request_grace)
+        await self._http.shutdown(self._desired.policy.request_grace)
 
     def _refuse_if_open(self) -> None:
         host = self._settings.listen[0]
@@ -88,7 +94,7 @@ class Server:
             raise LlmgwError(f"with no gateway.keys the gateway listens on loopback only, and not on {host}")
 
     async def _listen(self) -> None:
-        """Anew when its address or certificate has changed. Requests that are open go on."""
+        """Listens again if the address or the certificate has changed. Open requests continue."""
         settings = self._settings
         paths = [os.path.expanduser(path) for path in settings.tls or ()]
         wanted = settings.listen, [os.path.exists(path) and os.stat(path).st_mtime_ns for path in paths]
@@ -96,7 +102,7 @@ class Server:
             return
         self._bound = wanted
         self._refuse_if_open()
-        context = _context(*paths) if paths else None
+        context = _tls_context(*paths) if paths else None
         (host, port), old = settings.listen, self._listener
         if old and old.sockets and old.sockets[0].getsockname()[1] == port:
             old.close()
@@ -118,7 +124,7 @@ class Server:
         log.info("the gateway listens on %s", url, extra={"fields": {"event": "gateway_listening", "url": url}})
 
 
-def _context(certificate: str, key: str) -> ssl.SSLContext:
+def _tls_context(certificate: str, key: str) -> ssl.SSLContext:
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     try:
         context.load_cert_chain(certificate, key, password=b"")

@@ -7,19 +7,19 @@ from typing import Any
 
 import httptools
 
-HELD_BYTES = 2**16  # past this, the engine is not read until the client has caught up
+BUFFER_BYTES = 2**16  # past this, the engine is not read until the client has caught up
 IDLE_SECONDS = 3.0  # llama.cpp and vLLM close an idle connection after 5
 
 
 class Connection(asyncio.Protocol):
     def __init__(self) -> None:
-        self.status, self.kind = 0, b""
+        self.status, self.content_type = 0, b""
         self.complete = self.reusable = self.closed = self.reused = False
         self.idle_since = 0.0
         self._loop = asyncio.get_running_loop()
         self._parser = httptools.HttpResponseParser(self)
         self._parts: list[bytes] = []
-        self._held = 0
+        self._buffered = 0
         self._framed = False
         self._waiter: asyncio.Future[None] | None = None
 
@@ -27,11 +27,11 @@ class Connection(asyncio.Protocol):
         self._transport = transport
 
     def send(self, head: bytes, body: bytes) -> None:
-        self.status, self.kind, self.complete, self.reusable, self._framed = 0, b"", False, False, False
+        self.status, self.content_type, self.complete, self.reusable, self._framed = 0, b"", False, False, False
         self._transport.writelines((head, body))
 
     async def read(self) -> bytes:
-        """What has come of the body since the last time. Nothing, once it is all there."""
+        """The part of the body that has arrived since the last call. Empty at the end of the body."""
         while not self._parts:
             if self.complete:
                 return b""
@@ -40,13 +40,13 @@ class Connection(asyncio.Protocol):
             self._waiter = self._loop.create_future()
             await self._waiter
         data, self._parts = b"".join(self._parts), []
-        if self._held > HELD_BYTES and not self.closed:
+        if self._buffered > BUFFER_BYTES and not self.closed:
             self._transport.resume_reading()
-        self._held = 0
+        self._buffered = 0
         return data
 
     def close(self) -> None:
-        """Which is also how an engine is told that nobody listens any more."""
+        """Closing also tells the engine to stop generating."""
         self.reusable = False
         self._transport.abort()
 
@@ -56,21 +56,21 @@ class Connection(asyncio.Protocol):
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self._framed = True
             self.close()
-        self._wake()
+        self._notify_reader()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.complete = self.complete or (bool(self.status) and not self._framed and exc is None)
         self.closed, self.reusable = True, False
-        self._wake()
+        self._notify_reader()
 
-    def _wake(self) -> None:
+    def _notify_reader(self) -> None:
         if self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
 
     def on_header(self, name: bytes, value: bytes) -> None:
         name = name.lower()
         if name == b"content-type":
-            self.kind = value
+            self.content_type = value
         elif name in (b"content-length", b"transfer-encoding"):
             self._framed = True
 
@@ -79,9 +79,9 @@ class Connection(asyncio.Protocol):
 
     def on_body(self, data: bytes) -> None:
         self._parts.append(data)
-        if self._held <= HELD_BYTES < self._held + len(data):
+        if self._buffered <= BUFFER_BYTES < self._buffered + len(data):
             self._transport.pause_reading()
-        self._held += len(data)
+        self._buffered += len(data)
 
     def on_message_complete(self) -> None:
         self.complete, self.reusable = True, self._parser.should_keep_alive()
@@ -92,7 +92,7 @@ class ConnectionPool:
         self._connect = connect
         self._idle: list[Connection] = []
         self._busy: set[Connection] = set()
-        self.keeps = True  # a replica that is stopping waits for idle connections too
+        self.keep_alive = True  # false once the replica is stopping, since the stop also waits for idle connections
 
     async def take(self, fresh: bool = False) -> Connection:
         while self._idle and not fresh:
@@ -106,17 +106,17 @@ class ConnectionPool:
         self._busy.add(connection)
         return connection
 
-    def give_back(self, connection: Connection, read_all: bool) -> None:
+    def release(self, connection: Connection, read_all: bool) -> None:
         self._busy.discard(connection)
-        if read_all and connection.reusable and self.keeps:
+        if read_all and connection.reusable and self.keep_alive:
             connection.idle_since = monotonic()
             self._idle.append(connection)
         else:
             connection.close()
 
-    def sweep(self) -> None:
+    def clean_up(self) -> None:
         oldest = monotonic() - IDLE_SECONDS
-        while self._idle and (not self.keeps or self._idle[0].idle_since < oldest):
+        while self._idle and (not self.keep_alive or self._idle[0].idle_since < oldest):
             self._idle.pop(0).close()
 
     def abort(self) -> None:

@@ -1,4 +1,8 @@
-"""The gateway's threads: one follows the nodes' replicas, and one the config and the cluster state."""
+"""The gateway's background threads.
+
+One follows the nodes' replicas. One follows the config and the cluster state, and publishes demand for autoscaling. One
+asks the planner whether requests for a model with no replica should wait or be refused.
+"""
 
 import asyncio
 import logging
@@ -17,7 +21,7 @@ from llmgw.control.fleet.session import NodeSession
 from llmgw.control.fleet.state import ReplicatedState
 from llmgw.control.loop.poller import ConfigPoller
 from llmgw.gateway import plan_worker
-from llmgw.gateway.demand import is_news
+from llmgw.gateway.demand import should_publish
 from llmgw.gateway.errors import ApiError
 from llmgw.gateway.routing import Router
 from llmgw.model.codec import decode, encode
@@ -31,19 +35,19 @@ from llmgw.store.revoked import remember_revoked
 from llmgw.transport.link import Link
 
 TICK = 0.5
-VERDICT_HOLDS = 2.0
+REFUSAL_VALID_FOR = 2.0
 
 log = logging.getLogger("llmgw")
 
 
 class FleetWatcher:
-    def __init__(self, poller: ConfigPoller, first: Desired, router: Router, name: str) -> None:
+    def __init__(self, poller: ConfigPoller, desired: Desired, router: Router, name: str) -> None:
         """`name` tells this gateway's demand from another's, and is the same after a restart."""
-        self.newest = self.followed = first  # the newest valid config, and the one that the fleet goes by
-        self.fleet, self.plan_worker = Fleet(first, watch=True), plan_worker.PlanWorker()
+        self.newest = self.target = desired  # the newest valid config, and that of the target revision
+        self.fleet, self.plan_worker = Fleet(desired, watch=True), plan_worker.PlanWorker()
         self.on_config: Callable[[Desired, Desired], None] = lambda *_: None
         self.on_revoked: Callable[[frozenset[str]], None] = lambda _: None
-        self.ready = threading.Event()  # every node has been tried, and the record read
+        self.ready = threading.Event()  # every node has been tried, and the cluster state read
         self._poller, self._router, self._name = poller, router, name
         self._loop = asyncio.get_running_loop()
         self._cluster_state, self._observer, self._observing = (
@@ -51,21 +55,25 @@ class FleetWatcher:
             Observer(self.fleet),
             threading.Lock(),
         )
-        self._woken, self._short = threading.Event(), threading.Event()
-        self._heard: dict[NodeSession, object] = {}
+        self._state_changed, self._replicas_missing = threading.Event(), threading.Event()
+        self._node_states: dict[NodeSession, object] = {}
         self._revoked: frozenset[str] | None = None
-        self._reach = first  # with the nodes of both
+        self._all_nodes = desired  # the target config, plus the nodes that only the newest config has
         self._without_replicas: list[str] = []
         self._fetched: object = None
-        self._judged: object = None
+        self._config_inputs: object = None
         self._holds: SimpleQueue[tuple[Link, list[str]]] = SimpleQueue()
-        poller.on_change, router.on_no_replica, router.on_holds = self._woken.set, self._woken.set, self._hold
+        poller.on_change, router.on_no_replica, router.on_routes_held = (
+            self._state_changed.set,
+            self._state_changed.set,
+            self._hold,
+        )
 
     def start(self) -> None:
         for work, wakeup in (
             (self._follow_nodes, self.fleet.changed),
-            (self._follow_record, self._woken),
-            (self._judge, self._short),
+            (self._follow_cluster_state, self._state_changed),
+            (self._update_refusals, self._replicas_missing),
         ):
             threading.Thread(target=_repeat, args=(work, wakeup), daemon=True).start()
 
@@ -76,24 +84,26 @@ class FleetWatcher:
     def _follow_nodes(self) -> None:
         fleet = self.fleet
         while not self._holds.empty():
-            holder, ids = self._holds.get()
-            holder.submit(Agent.hold, ids=ids, sequence=time.monotonic_ns())
-        if self._reach is not fleet.cluster:
-            fleet.configure(self._reach)
+            route_link, ids = self._holds.get()
+            route_link.submit(Agent.hold, ids=ids, sequence=time.monotonic_ns())
+        if self._all_nodes is not fleet.cluster:
+            fleet.configure(self._all_nodes)
         fleet.redial()
         fleet.heartbeat()
-        for session in {*self._heard, *fleet.sessions.values()}:
+        for session in {*self._node_states, *fleet.sessions.values()}:
             link = session.link if session.reachable else None
-            if self._heard.get(session) != (state := (link, session.changes, session.report.get("record"))):
-                self._heard[session] = state
-                self._loop.call_soon_threadsafe(self._router.receive, session, link, session.serving() if link else [])
-                self._woken.set()
+            if self._node_states.get(session) != (state := (link, session.changes, session.report.get("record"))):
+                self._node_states[session] = state
+                self._loop.call_soon_threadsafe(
+                    self._router.update_node, session, link, session.serving() if link else []
+                )
+                self._state_changed.set()
             if fleet.sessions.get(session.name) is not session:
-                del self._heard[session]
+                del self._node_states[session]
 
-    def _follow_record(self) -> None:
+    def _follow_cluster_state(self) -> None:
         cluster_state, fleet = self._cluster_state, self.fleet
-        tried = all(session.tried for session in list(fleet.sessions.values())) and len(self._heard) >= len(
+        tried = all(session.tried for session in list(fleet.sessions.values())) and len(self._node_states) >= len(
             fleet.sessions
         )
         cluster_state.read()
@@ -104,7 +114,7 @@ class FleetWatcher:
         self._follow_config()
         if tried:
             self.ready.set()
-            self._leave_demand()
+            self._publish_demand()
 
     def _follow_config(self) -> None:
         cluster_state, tip = self._cluster_state, self._poller.tip
@@ -112,23 +122,24 @@ class FleetWatcher:
         if self._fetched != (fetched := ((cluster_state.get("fetched") or {}).get("revision"), attempted)):
             self._fetched = fetched
             if tip.revision not in fetched:
-                self._poller.wake()  # the loop has had a webhook
-        if self._judged == (judged := (tip.revision, tip.fetched_at, attempted)):
+                self._poller.wake()  # the controller has fetched another commit, after a webhook
+        if self._config_inputs == (inputs := (tip.revision, tip.fetched_at, attempted)):
             return
-        self._judged = judged
+        self._config_inputs = inputs
         valid = tip.desired and tip.desired.name == self.newest.name and tip.revision != revision(self.newest)
         newest = tip.desired if tip.desired and valid else self.newest
-        followed = newest
+        target = newest
         if attempted and attempted != revision(newest):
-            followed = self._poller.load(attempted) or newest
-        if newest is not self.newest or followed is not self.followed:
-            self.newest, self.followed = newest, followed
-            self._reach = replace(followed, nodes=tuple({**newest.node_named, **followed.node_named}.values()))
-            self._loop.call_soon_threadsafe(self.on_config, followed, newest)
+            target = self._poller.load(attempted) or newest
+        if newest is not self.newest or target is not self.target:
+            self.newest, self.target = newest, target
+            self._all_nodes = replace(target, nodes=tuple({**newest.node_named, **target.node_named}.values()))
+            self._loop.call_soon_threadsafe(self.on_config, target, newest)
             self.fleet.changed.set()
 
-    def _leave_demand(self) -> None:
-        models = [model for model in self.followed.models if model.min_replicas < model.max_replicas]
+    def _publish_demand(self) -> None:
+        """Writes each autoscaled model's demand to the cluster state. This is what wakes a model from zero."""
+        models = [model for model in self.target.models if model.min_replicas < model.max_replicas]
         keys = {model.name: f"demand/{model.name}/{self._name}" for model in models}
         before = {name: decode(Demand, found) for name, key in keys.items() if (found := self._cluster_state.get(key))}
 
@@ -141,23 +152,23 @@ class FleetWatcher:
 
         demands, waiting = asyncio.run_coroutine_threadsafe(measure(), self._loop).result()
         for model, demand in zip(models, demands, strict=True):
-            if is_news(model, demand, before.get(model.name)):
+            if should_publish(model, demand, before.get(model.name)):
                 self._cluster_state.put(keys[model.name], encode(demand))
         if any(key in self._cluster_state.entries for key in keys.values()):
             self._cluster_state.write()
         if waiting:
             self._without_replicas = waiting
-            self._short.set()
+            self._replicas_missing.set()
 
-    def _judge(self) -> None:
-        """Only after their demand is in the record, or the plan would not know of it."""
+    def _update_refusals(self) -> None:
+        """Runs only after the models' demand is in the cluster state, or the plan would not know of it."""
         models, self._without_replicas = self._without_replicas, []
         if models:
-            found = self.plan_worker.ask(
-                plan_worker.verdicts, self.followed, self.snapshot(), models, bool(holder_of(self.fleet))
+            found = self.plan_worker.call(
+                plan_worker.refusals, self.target, self.snapshot(), models, bool(holder_of(self.fleet))
             )
-            refusals = {name: verdict and ApiError(503, *verdict) for name, verdict in found.items()}
-            self._loop.call_soon_threadsafe(partial(self._router.judge, refusals, VERDICT_HOLDS))
+            refusals = {name: refusal and ApiError(503, *refusal) for name, refusal in found.items()}
+            self._loop.call_soon_threadsafe(partial(self._router.set_refusals, refusals, REFUSAL_VALID_FOR))
             time.sleep(TICK)
 
     def snapshot(self) -> Snapshot:

@@ -1,1 +1,1 @@
-"""The fleet as a picture: its data, and the page that draws it. The terminal draws the same data."""
+"""The fleet page: its data, and the HTML that draws it. The terminal draws the same data."""

@@ -1,4 +1,4 @@
-"""What there is to see of training jobs, as plain data."""
+"""Training jobs as JSON data, for the page and the command line."""
 
 from typing import Any
 

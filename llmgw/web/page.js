@@ -1,7 +1,7 @@
 "use strict";
-// All that is shown is anybody's text, so it only ever becomes a text node.
+// Everything shown is untrusted text, so it only ever becomes a text node.
 
-const ASK_EVERY = 2000, AT_ONCE = 60;
+const POLL_EVERY = 2000, PAGE_SIZE = 60;
 const HUES = [205, 150, 10, 180, 95, 330, 228, 125, 350, 70];
 const TIME = { month: "short", day: "numeric", hour: "numeric", minute: "2-digit", timeZoneName: "short" };
 const TONES = {
@@ -17,9 +17,9 @@ const FILTERS = {
     job: (job) => job.state === "failed",
   },
   "Free GPUs": {
-    node: (node) => node.state === "ready" && node.cards.some((gpu) => !gpu.unusable && gpu.parts.every(isSlight)),
+    node: (node) => node.state === "ready" && node.cards.some((gpu) => !gpu.unusable && gpu.parts.every(isNegligible)),
   },
-  "Training": { node: (node) => tenants(node).some((part) => part.kind === "job"), job: () => true },
+  "Training": { node: (node) => workloads(node).some((part) => part.kind === "job"), job: () => true },
   "Slurm": { node: (node) => node.slurm && node.slurm.phase !== "llmgw" },
 };
 
@@ -41,8 +41,8 @@ const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number 
 const gib = (mib) => `${Math.round(mib / 102.4) / 10} GiB`;
 const short = (revision) => el("code", revision.slice(0, revision.startsWith("folder-") ? 14 : 7));
 const when = (time) => new Date(time).toLocaleString([], TIME);
-const tenants = (node) => [...node.cards.flatMap((gpu) => gpu.parts), ...node.on_cpu];
-const isSlight = (part) => part.kind === "reserved" || (part.kind === "foreign" && part.mib <= 1024);
+const workloads = (node) => [...node.cards.flatMap((gpu) => gpu.parts), ...node.on_cpu];
+const isNegligible = (part) => part.kind === "reserved" || (part.kind === "foreign" && part.mib <= 1024);
 const reasons = (waits) => waits.map((wait) => el("p.dim", wait.reason));
 
 function coloured(element, model) {
@@ -60,19 +60,19 @@ function folded(key, head, body) {
 }
 
 function section(id, title, items, container, drawOne, extra = []) {
-  const most = state.shown[id] || AT_ONCE, gist = JSON.stringify([title, items.length, items.slice(0, most)]);
-  if (state.drawn[id] === gist) return; // or a selection would be lost every two seconds
-  state.drawn[id] = gist;
+  const most = state.shown[id] || PAGE_SIZE, fingerprint = JSON.stringify([title, items.length, items.slice(0, most)]);
+  if (state.drawn[id] === fingerprint) return; // redrawing would clear the user's text selection
+  state.drawn[id] = fingerprint;
   const more = items.length > most && el("button.more", `Show more (${items.length - most} left)`);
-  if (more) more.onclick = () => ((state.shown[id] = most + 4 * AT_ONCE), draw());
+  if (more) more.onclick = () => ((state.shown[id] = most + 4 * PAGE_SIZE), draw());
   const body = items.length ? el(container, items.slice(0, most).map(drawOne)) : el("p.dim", "None matches.");
   byId(id).replaceChildren(...(title ? [el("h2", title[0], el("small", title[1]), extra), body, more || ""] : []));
 }
 
 function drawPart(part, total) {
-  const passing = ["starting", "draining", "waiting"].includes(part.state), share = part.mib / total;
-  const span = el(`span.${part.kind}.${passing ? "passing" : ""}.${share < 0.14 ? "thin" : ""}`, part.name);
-  span.style.width = `${100 * share}%`;
+  const transient = ["starting", "draining", "waiting"].includes(part.state), fraction = part.mib / total;
+  const span = el(`span.${part.kind}.${transient ? "transient" : ""}.${fraction < 0.14 ? "thin" : ""}`, part.name);
+  span.style.width = `${100 * fraction}%`;
   span.title = [part.name, part.kind === "job" && "training", part.state, gib(part.mib)].filter(Boolean).join(", ");
   return coloured(span, part.name);
 }
@@ -166,9 +166,9 @@ function drawHead(fleet) {
     ...Object.entries(troubles).map(([name, text]) => text && el("p.said", el("span.tag.bad", `${name} `), text)),
     !views && !pause && !fleet.held_by && el("p.dim", "No controller holds the fleet."),
   ].filter(Boolean);
-  const gist = lines.map((line) => line.textContent).join();
-  if (state.drawn.head !== gist) byId("head").replaceChildren(...lines);
-  state.drawn.head = gist;
+  const fingerprint = lines.map((line) => line.textContent).join();
+  if (state.drawn.head !== fingerprint) byId("head").replaceChildren(...lines);
+  state.drawn.head = fingerprint;
 }
 
 function draw() {
@@ -178,10 +178,10 @@ function draw() {
   const matches = (...texts) => words.every((word) => texts.flat().join(" ").toLowerCase().includes(word));
   const filter = FILTERS[state.filter], urgent = FILTERS["Needs attention"];
   const pick = (items, kind, texts) => items.filter((item) => filter[kind]?.(item) && matches(texts(item)))
-    .sort((one, other) => (items.length > AT_ONCE) * (!!urgent[kind](other) - !!urgent[kind](one)));
+    .sort((one, other) => (items.length > PAGE_SIZE) * (!!urgent[kind](other) - !!urgent[kind](one)));
   const title = (name, found, all) => all.length && [name, found.length < all.length ? `${found.length} of ${all.length}` : ""];
   const nodes = pick(fleet.nodes, "node", (node) => [node.name, node.state, node.slurm?.phase, ...node.cards.map((gpu) => gpu.class),
-    ...tenants(node).map((part) => part.name), ...Object.entries(node.labels).map((label) => label.join("="))]);
+    ...workloads(node).map((part) => part.name), ...Object.entries(node.labels).map((label) => label.join("="))]);
   const models = pick(fleet.models, "model", (model) => [model.name, model.health, ...model.replicas.map((replica) => replica.where)]);
   const jobs = pick(fleet.jobs, "job", (job) => [job.name, job.state, job.model, ...job.nodes]);
   const planned = views ? views.before : fleet, steps = planned.steps.filter((step) => matches(Object.values(step)));
@@ -205,7 +205,7 @@ function choice(id, key, names, chosen) {
   press();
 }
 
-async function ask() {
+async function poll() {
   try {
     if (!document.hidden || !state.fleet) {
       const address = new URL("fleet.json", location.origin + location.pathname);
@@ -217,14 +217,14 @@ async function ask() {
     }
   } catch (error) {
     const since = state.fleet ? ` This is the fleet as of ${when(state.fleet.taken_at)}.` : "";
-    byId("trouble").textContent = `The gateway cannot be asked (${error.message}).${since}`;
+    byId("trouble").textContent = `The gateway cannot be reached (${error.message}).${since}`;
     byId("trouble").hidden = false;
   }
-  setTimeout(ask, ASK_EVERY);
+  setTimeout(poll, POLL_EVERY);
 }
 
 const show = () => ((state.fleet = views[state.view]), draw());
 byId("search").oninput = draw;
 choice("filters", "filter", Object.keys(FILTERS), draw);
 if (views) choice("views", "view", ["before", "after"], show);
-(views ? show : ask)();
+(views ? show : poll)();

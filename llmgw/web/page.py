@@ -1,4 +1,4 @@
-"""The page, as one file that loads nothing."""
+"""The fleet page, as one self-contained HTML file."""
 
 import base64
 import hashlib
@@ -20,24 +20,24 @@ APPLIES_SHOWN, STEPS_SHOWN = 30, 100
 
 
 @cache
-def _part(name: str) -> str:
+def _asset(name: str) -> str:
     return (files("llmgw.web") / name).read_text(encoding="utf-8")
 
 
-def _allowed(name: str) -> str:
-    return f"'sha256-{base64.b64encode(hashlib.sha256(_part(name).encode()).digest()).decode()}'"
+def _csp_hash(name: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(_asset(name).encode()).digest()).decode()}'"
 
 
 def page(views: Data | None = None) -> str:
-    """With no views of its own, it asks for `fleet.json` for as long as it is open."""
-    policy = f"default-src 'none'; script-src {_allowed('page.js')}; style-src {_allowed('page.css')}; img-src data:"
+    """Without `views`, the page polls `fleet.json` for as long as it is open."""
+    policy = f"default-src 'none'; script-src {_csp_hash('page.js')}; style-src {_csp_hash('page.css')}; img-src data:"
     parts = {
         "POLICY": policy + ("" if views else "; connect-src 'self'"),
-        "STYLE": _part("page.css"),
-        "SCRIPT": _part("page.js"),
-        "DATA": json.dumps(views).replace("<", "\\u003c"),  # last, since it is anybody's text
+        "STYLE": _asset("page.css"),
+        "SCRIPT": _asset("page.js"),
+        "DATA": json.dumps(views).replace("<", "\\u003c"),  # substituted last, since it holds untrusted text
     }
-    text = _part("page.html")
+    text = _asset("page.html")
     for name, part in parts.items():
         text = text.replace(f"@{name}@", part, 1)
     return text
@@ -53,7 +53,7 @@ def plan_page(desired: Desired, snapshot: Snapshot, plan: Plan) -> str:
 def live_data(desired: Desired, snapshot: Snapshot, holder: str | None, tails: Tails) -> bytes:
     try:
         applies = [apply for apply in History().latest(APPLIES_SHOWN, None) if apply["cluster"] == desired.name]
-    except LlmgwError:  # the fleet is worth seeing without
+    except LlmgwError:  # the page is still useful without the history
         applies = []
     history = [
         {

@@ -1,4 +1,4 @@
-"""What there is to see of a fleet, as plain data. Pure, so that a dry run can draw what is to come."""
+"""The fleet as JSON data, for the page and the terminal. Pure, so that a dry run can draw the predicted fleet."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -13,9 +13,9 @@ from llmgw.model.snapshot import SeenGpu, SeenNode, SeenReplica, Snapshot, ready
 from llmgw.model.text import gpu_list, iso, some
 from llmgw.web.jobs import current, job_data
 
-MOST_STEPS = 500
+MAX_STEPS = 500
 Data = dict[str, Any]
-Tails = Mapping[str, Sequence[str]]  # by replica, the last lines of one that failed
+Tails = Mapping[str, Sequence[str]]  # the last log lines of each failed replica
 
 
 def fleet_view(desired: Desired, snapshot: Snapshot, plan: Plan, tails: Tails | None = None) -> Data:
@@ -31,7 +31,7 @@ def fleet_view(desired: Desired, snapshot: Snapshot, plan: Plan, tails: Tails | 
         "commit": desired.commit and encode(desired.commit),
         **{key: cluster_state.get(key) for key in ("fetched", "attempted", "applied", "pause")},
         "in_sync": plan.in_sync,
-        "steps": [step_data(encode(step)) for step in plan.steps[:MOST_STEPS]],
+        "steps": [step_data(encode(step)) for step in plan.steps[:MAX_STEPS]],
         "step_count": len(plan.steps),
         "warnings": list(plan.warnings),
         "models": _models(desired.model_named, snapshot, waits, tails or {}),
@@ -45,12 +45,12 @@ def fleet_view(desired: Desired, snapshot: Snapshot, plan: Plan, tails: Tails | 
             )
             for seen in sorted([*snapshot.nodes, *absent], key=lambda seen: seen.name)
         ],
-        "jobs": [job_data(case, snapshot, plan) for case in current(desired, snapshot)],
+        "jobs": [job_data(run, snapshot, plan) for run in current(desired, snapshot)],
     }
 
 
 def step_data(step: Data) -> Data:
-    """Of a step in a plan, or in the history."""
+    """Takes a step from a plan or from the history."""
     where = f"{step['node']} {gpu_list(step['gpus'])}" if "gpus" in step else step["node"]
     own: Data = {key: step[key] for key in ("action", "reason", "result", "message") if key in step}
     return {**own, "subject": step.get("replica") or step.get("job", ""), "where": where}
@@ -66,16 +66,16 @@ def _models(
     ready, models = ready_counts(snapshot), []
     for name in sorted({*catalog, *replicas}):
         model, own = catalog.get(name), waits.get(("model", name), [])
-        least, most = (model.min_replicas, model.max_replicas) if model else (0, 0)
+        minimum, maximum = (model.min_replicas, model.max_replicas) if model else (0, 0)
         if not model:
             health = "removed"
         elif ready[name]:
-            health = "short" if ready[name] < least else "healthy"
-        elif passing := {"starting", "unknown"}.intersection(replica["state"] for replica in replicas[name]):
-            health = min(passing)
+            health = "short" if ready[name] < minimum else "healthy"
+        elif transient := {"starting", "unknown"}.intersection(replica["state"] for replica in replicas[name]):
+            health = min(transient)
         else:
-            health = "down" if least or own else "asleep" if most else "off"
-        sizes = {"ready": ready[name], "min": least, "max": most}
+            health = "down" if minimum or own else "asleep" if maximum else "off"
+        sizes = {"ready": ready[name], "min": minimum, "max": maximum}
         models.append(
             {"name": name, "health": health, **sizes, "waits": list(map(encode, own)), "replicas": replicas[name]}
         )
@@ -95,11 +95,11 @@ def _replica(node: SeenNode, replica: SeenReplica, tails: Tails) -> Data:
 
 
 def _node(seen: SeenNode, node: Node | None, snapshot: Snapshot, loan: Loan | None, waits: list[Wait]) -> Data:
-    tenants = [_tenant("model", r.model, r.state, r.gpus, r.share_mib) for r in seen.replicas if r.live]
-    tenants += [
-        _tenant("job", t.job, t.state, t.gpus, t.share_mib) for t in seen.trainers if t.live and t.role == "trainer"
+    workloads = [_workload("model", r.model, r.state, r.gpus, r.share_mib) for r in seen.replicas if r.live]
+    workloads += [
+        _workload("job", t.job, t.state, t.gpus, t.share_mib) for t in seen.trainers if t.live and t.role == "trainer"
     ]
-    slurms = bool(loan and (loan.phase is Phase.LENT or (seen.slurm and seen.slurm.jobs)))
+    used_by_slurm = bool(loan and (loan.phase is Phase.LENT or (seen.slurm and seen.slurm.jobs)))
     state = "drained" if seen.name in snapshot.cluster_state.drains else node.state if node else "removed"
     return {
         "name": seen.name,
@@ -107,28 +107,32 @@ def _node(seen: SeenNode, node: Node | None, snapshot: Snapshot, loan: Loan | No
         "labels": dict(node.labels) if node else {},
         "cpus": seen.cpus,
         "memory_mib": seen.memory_mib,
-        "cards": [_gpu(gpu, node, tenants, slurms) for gpu in seen.gpus],
-        "on_cpu": [tenant for tenant in tenants if not tenant["gpus"]],
+        "cards": [_gpu(gpu, node, workloads, used_by_slurm) for gpu in seen.gpus],
+        "on_cpu": [workload for workload in workloads if not workload["gpus"]],
         "slurm": loan and {**encode(loan), "jobs": seen.slurm and seen.slurm.jobs},
         "waits": list(map(encode, waits)),
     }
 
 
-def _tenant(kind: str, name: str, state: str, gpus: tuple[int, ...], share: int | None) -> Data:
-    return {"kind": kind, "name": name, "state": state, "gpus": gpus, "mib": share}
+def _workload(kind: str, name: str, state: str, gpus: tuple[int, ...], vram_limit: int | None) -> Data:
+    return {"kind": kind, "name": name, "state": state, "gpus": gpus, "mib": vram_limit}
 
 
-def _gpu(gpu: SeenGpu, node: Node | None, tenants: list[Data], slurms: bool) -> Data:
-    """What Slurm's jobs hold is foreign to the agent, and is shown as Slurm's."""
+def _gpu(gpu: SeenGpu, node: Node | None, workloads: list[Data], used_by_slurm: bool) -> Data:
+    """The agent counts Slurm jobs' VRAM as used by other processes. Here it is shown as Slurm's."""
     excluded = bool(node and node.excludes(gpu.index, gpu.uuid))
-    if slurms and not excluded:
+    if used_by_slurm and not excluded:
         parts = [{"kind": "slurm", "name": "Slurm", "mib": gpu.memory_mib}]
     else:
         reserved = node.reserve_mib if node else 0
         whole = max(gpu.memory_mib - gpu.foreign_mib - reserved, 0)
-        parts = [{**t, "mib": t["mib"] or whole} for t in tenants if gpu.index in t["gpus"]]
-        foreign = {"kind": "foreign", "name": some(gpu.foreign_processes, 2) or "foreign", "mib": gpu.foreign_mib}
-        parts += [part for part in (foreign, {"kind": "reserved", "name": "reserved", "mib": reserved}) if part["mib"]]
+        parts = [{**t, "mib": t["mib"] or whole} for t in workloads if gpu.index in t["gpus"]]
+        others = {
+            "kind": "foreign",
+            "name": some(gpu.foreign_processes, 2) or "other processes",
+            "mib": gpu.foreign_mib,
+        }
+        parts += [part for part in (others, {"kind": "reserved", "name": "reserved", "mib": reserved}) if part["mib"]]
     return {
         "index": gpu.index,
         "class": gpu_class_of(gpu.name, gpu.memory_mib) if gpu.name else "",

@@ -10,8 +10,8 @@ from tests.support.client import client, http, metric, post, talk
 from tests.support.tools import eventually
 
 
-def new_key(live, name, *words):
-    made = live.json("key", "new", name, *words)
+def new_key(live, name, *args):
+    made = live.json("key", "new", name, *args)
     live.cluster["gateway"].setdefault("keys", []).append(made["entry"])
     return made["key"]
 
@@ -20,7 +20,7 @@ def status(gateway, key, model="m"):
     return post(gateway, talk("hello", model), key=key)[0]
 
 
-def test_a_key_has_its_models_its_rate_and_its_end(live):
+def test_a_key_has_its_models_a_rate_limit_and_an_expiry(live):
     live.node().model().model("n")
     narrow, slow = new_key(live, "narrow", "--model", "m"), new_key(live, "slow", "--requests-per-minute", "2")
     old = new_key(live, "old", "--expires", "1s")
@@ -53,7 +53,7 @@ def test_the_queue_is_counted_by_key(live):
     assert metric(gateway, "queued") == 0
 
 
-def test_a_key_ends_by_commit_or_at_once_with_git_down_and_no_revert_brings_it_back(live, tmp_path):
+def test_a_key_is_removed_by_commit_or_revoked_at_once_with_git_down_and_no_revert_brings_it_back(live, tmp_path):
     first, second = new_key(live.node().model(), "first"), new_key(live, "second")
     live.push()
     live.apply()
@@ -64,7 +64,9 @@ def test_a_key_ends_by_commit_or_at_once_with_git_down_and_no_revert_brings_it_b
     live.folder.rename(tmp_path / "away")
     live.run("key", "revoke", "second")
     eventually(lambda: status(gateway, second) == 401)
-    assert status(live.gateway(), first) == 401  # one that starts now does not go back to the applied commit's keys
+    assert (
+        status(live.gateway(), first) == 401
+    )  # a gateway that starts now does not go back to the applied commit's keys
     (tmp_path / "away").rename(live.folder)
     live.cluster["gateway"]["keys"] = both
     live.push()
@@ -96,10 +98,10 @@ def test_with_no_keys_it_listens_on_loopback_only(live):
 
 def test_the_entry_that_is_printed_is_valid_and_a_key_pasted_as_its_hash_is_not_repeated(site, capsys):
     assert site.node("a").cli("key", "new", "ci", "--model", "m: x", "--expires", "90d") == 0
-    said = capsys.readouterr().out
-    site.cluster |= yaml.safe_load(said[said.index("gateway:") :])
+    output = capsys.readouterr().out
+    site.cluster |= yaml.safe_load(output[output.index("gateway:") :])
     assert site.desired().gateway.keys[0].models == ("m: x",)
-    key = site.cluster["gateway"]["keys"][0]["hash"] = re.search(r"llmgw-\S+", said)[0]
+    key = site.cluster["gateway"]["keys"][0]["hash"] = re.search(r"llmgw-\S+", output)[0]
     with pytest.raises(ConfigError, match="no secret any more") as refusal:
         site.desired()
     assert key not in str(refusal.value)

@@ -39,5 +39,5 @@ def test_a_rollout_and_a_lend_lose_no_request_of_ten_thousand(slurm):
     slurm.slurm["lent"] = "all"
     slurm.policy(drain_grace="0s")
     loop.until("applied", slurm.push("Lend all"))
-    said = subprocess.check_output([*slurm.inside, sys.executable, "-c", ONE, url], text=True)
-    assert said.startswith("(503") and "which is lent to Slurm" in said
+    output = subprocess.check_output([*slurm.inside, sys.executable, "-c", ONE, url], text=True)
+    assert output.startswith("(503") and "which is lent to Slurm" in output

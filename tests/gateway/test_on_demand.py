@@ -8,7 +8,7 @@ from tests.support.offline import A100
 from tests.support.tools import eventually
 
 
-def with_a_loop(live):
+def with_a_controller(live):
     sha = live.push()
     loop = live.loop()
     loop.until("applied", sha)
@@ -20,7 +20,7 @@ def test_a_hundred_requests_wake_one_replica_and_idleness_counts_from_the_last_e
         replicas={"min": 0, "max": 4, "idle_after": "2s"}, env={"STANDIN_RESUME": str(live.root / "resume")}
     )
     live.profile("m")["env"]["STANDIN_GATE"] = str(live.root / "loaded")
-    loop, gateway = with_a_loop(live)
+    loop, gateway = with_a_controller(live)
     with ThreadPoolExecutor(100) as pool:
         answers = [pool.submit(post, gateway, talk("hello")) for _ in range(100)]
         eventually(lambda: metric(gateway, "queued") == 100 and live.replicas("starting"))
@@ -38,9 +38,9 @@ def test_a_hundred_requests_wake_one_replica_and_idleness_counts_from_the_last_e
     assert post(gateway, talk("again"))[0] == 200
 
 
-def test_it_scales_up_to_its_most_by_requests_in_flight_and_down_again(live):
+def test_it_scales_up_to_its_maximum_by_requests_in_flight_and_down_again(live):
     scale = {"min": 1, "max": 3, "idle_after": "1s", "requests_per_replica": 2}
-    _, gateway = with_a_loop(live.node().model(replicas=scale, env={"STANDIN_RESUME": str(live.root / "resume")}))
+    _, gateway = with_a_controller(live.node().model(replicas=scale, env={"STANDIN_RESUME": str(live.root / "resume")}))
     with ThreadPoolExecutor(10) as pool:
         answers = [pool.submit(post, gateway, talk("wait")) for _ in range(10)]
         eventually(lambda: metric(gateway, "replicas") == 3)
@@ -53,7 +53,7 @@ def test_two_models_that_share_a_gpu_swap_only_between_requests(live, driver):
     live.node(**driver.gpus(A100))
     for name in "mn":
         live.model(name, {"min": 0}, gpu={}, env={"STANDIN_RESUME": str(live.root / "resume")})
-    loop, gateway = with_a_loop(live)
+    loop, gateway = with_a_controller(live)
     with ThreadPoolExecutor(1) as pool, http(gateway, body=talk("first wait last", stream=True)) as response:
         other = pool.submit(post, gateway, talk("hello", "n"))
         eventually(lambda: "once m is idle" in live.run("plan").stdout)
@@ -65,7 +65,7 @@ def test_two_models_that_share_a_gpu_swap_only_between_requests(live, driver):
 def test_a_wake_that_fails_is_tried_elsewhere_and_then_parks(live):
     live.policy(park_after=2)
     live.node("a", env={"STANDIN_EXITS": "1"}).node("b").model(replicas={"min": 0})
-    _, gateway = with_a_loop(live.model("bad", {"min": 0}, env={"STANDIN_EXITS": "3"}))
+    _, gateway = with_a_controller(live.model("bad", {"min": 0}, env={"STANDIN_EXITS": "3"}))
     assert post(gateway, talk("hello"))[0] == 200 and live.ready()["node"] == "b"
     status, answer = post(gateway, talk("hello", "bad"))
     assert (status, answer["error"]["code"]) == (503, "model_parked") and "exited with code 3" in answer["error"][
@@ -73,7 +73,7 @@ def test_a_wake_that_fails_is_tried_elsewhere_and_then_parks(live):
     ]
 
 
-def test_with_no_loop_a_request_is_told_that_nobody_would_wake_the_model(live):
+def test_with_no_controller_a_request_is_told_that_nobody_would_wake_the_model(live):
     gateway = live.node().model(replicas={"min": 0}).gateway()
     assert "no `llmgw run` is there" in post(gateway, talk("hello"))[1]["error"]["message"]
 

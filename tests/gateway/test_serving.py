@@ -1,4 +1,4 @@
-"""Through a real sshd, to stand-in engines."""
+"""Requests through the gateway and a real sshd, to stand-in engines."""
 
 import base64
 import json
@@ -28,7 +28,7 @@ def served(live, sshd):
 
 def test_an_answer_comes_by_name_or_alias_and_is_counted(live, served):
     assert [model.id for model in client(served).models.list()] == ["m", "org/m"]
-    big = "x" * 5_000_000  # past every window on its way, in both directions
+    big = "x" * 5_000_000  # larger than every buffer and SSH window on its way, in both directions
     for name, text in ("m", "hello"), ("org/m", big), ("m", "again"):
         assert client(served, "secret").chat.completions.create(**talk(text, name)).choices[0].message.content == text
     seen = ask(live.ready())["seen"]
@@ -41,7 +41,7 @@ def test_errors_have_openais_shape_and_the_right_status(live, sshd):
     live.node(via=sshd).model().model("big", gpu={}).model("off", 0).cluster["gateway"]["max_body_mib"] = 1
     live.apply()
     gateway = live.gateway()
-    for body, path, status, words in [
+    for body, path, status, message in [
         (talk("hi", "bog"), "/v1/chat/completions", 404, 'did you mean "big"'),
         (talk("hi", "m:tone"), "/v1/chat/completions", 404, "no model named"),
         (talk("hi", "big"), "/v1/chat/completions", 503, "needs 1 whole GPU: 1 node has no GPU"),
@@ -52,13 +52,13 @@ def test_errors_have_openais_shape_and_the_right_status(live, sshd):
         (b'{"model": "m", "x": ' + b"[" * 500_000, "/v1/chat/completions", 400, "must be a JSON object"),
         ({"model": 7}, "/v1/completions", 400, "must be a JSON object"),
         ({"model": "m", "input": "x"}, "/v1/embeddings", 400, "does not serve this request"),
-        ({"model": "m"}, "/v1/images/generations", 400, "is asked at /v1/chat/completions"),
+        ({"model": "m"}, "/v1/images/generations", 400, "is served at /v1/chat/completions"),
         ({"model": "m"}, "/v1/load_lora_adapter", 404, "there is no route"),
         (None, "/v1/chat/completions", 405, "takes POST"),
     ]:
         found, answer = post(gateway, body, path)
         assert (found, set(answer["error"])) == (status, {"message", "type", "param", "code"}), answer
-        assert words in answer["error"]["message"]
+        assert message in answer["error"]["message"]
 
 
 def test_each_event_is_flushed_as_it_comes(live, served):
@@ -137,7 +137,7 @@ def test_a_conversation_stays_on_its_replica_unless_that_is_overloaded(live):
     assert max(map(engines.count, engines)) <= 5
 
 
-def test_a_full_queue_is_told_when_to_come_back(live):
+def test_a_full_queue_answers_429_with_retry_after(live):
     live.cluster["gateway"] |= {"max_per_replica": 1, "max_queue": 2}
     live.node().model(env={"STANDIN_RESUME": str(live.root / "resume")}).apply()
     gateway = live.gateway()
@@ -175,7 +175,7 @@ def test_a_stop_waits_for_a_gateway_that_has_not_withdrawn_the_route(live, serve
 
 def test_it_serves_tls(live, tmp_path):
     files = {"certificate": str(tmp_path / "crt"), "key": str(tmp_path / "key")}
-    words = [
+    args = [
         "req",
         "-x509",
         "-newkey",
@@ -188,7 +188,7 @@ def test_it_serves_tls(live, tmp_path):
     ]
     live.node().cluster["gateway"]["tls"] = files
     assert "gateway.tls cannot use" in live.run("gateway", code=1).stderr
-    subprocess.run([program("openssl"), *words, "-out", files["certificate"], "-keyout", files["key"]], check=True)
+    subprocess.run([program("openssl"), *args, "-out", files["certificate"], "-keyout", files["key"]], check=True)
     context = ssl.create_default_context(cafile=files["certificate"])
     assert urllib.request.urlopen(f"{live.gateway().url}/healthz", context=context).url.startswith("https://")
 
@@ -211,7 +211,7 @@ def test_run_keeps_a_gateway_beside_it_that_ends_with_it(live):
     eventually(lambda: not running(second))
 
 
-def test_a_gateway_apart_serves_on_while_the_controller_restarts_and_lets_a_stream_end_on_sigterm(live, served):
+def test_a_separate_gateway_keeps_serving_while_the_controller_restarts_and_lets_a_stream_end_on_sigterm(live, served):
     with http(served, body=talk("first wait last", stream=True)) as response:
         loop = live.loop()
         loop.until("applied")
@@ -224,7 +224,7 @@ def test_a_gateway_apart_serves_on_while_the_controller_restarts_and_lets_a_stre
     assert served.process.wait(30) == 0
 
 
-def test_a_workflow_makes_images_and_is_called_off_when_its_client_leaves(live, sshd):
+def test_a_workflow_makes_images_and_is_cancelled_when_its_client_leaves(live, sshd):
     comfy(live.node(via=sshd)).apply()
     gateway = live.gateway()
     made = client(gateway).images.generate(model="m", prompt="a lighthouse", n=2, extra_body={"seed": 7}).data

@@ -1,4 +1,4 @@
-"""In the real Chromium."""
+"""The fleet page, in a real Chromium."""
 
 import pytest
 from playwright.sync_api import expect
@@ -52,7 +52,7 @@ def test_the_page_follows_the_fleet_and_shows_hostile_text_as_text(browser, live
         expect(page.locator("header")).to_contain_text('no setting named "nodez"')
         assert page.locator("img").count() == 0 and page.locator("script").count() == 2
         loop.stop()
-        expect(page.locator("#trouble")).to_contain_text("The gateway cannot be asked")
+        expect(page.locator("#trouble")).to_contain_text("The gateway cannot be reached")
 
 
 def test_from_elsewhere_the_page_needs_an_operators_key(browser, live):

@@ -34,7 +34,7 @@ def run(args: Namespace) -> None:
     async def serve() -> None:
         server = Server(poller, first, args.listen)
         if args.attached:
-            server.stop_at_end_of(sys.stdin.fileno())
+            server.stop_on_eof(sys.stdin.fileno())
         poller.start()
         await server.serve()
 
