@@ -1,3 +1,5 @@
+"""Runs one of the agent's child programs, named by the first argument."""
+
 from __future__ import annotations
 
 import sys

@@ -11,8 +11,8 @@ from typing import Any
 from llmgw.agent import procs
 from llmgw.protocol.errors import Refusal
 
-_KEPT = ("PATH", "LANG", "LC_ALL", "TZ", "LD_LIBRARY_PATH")
-_OF_THE_SESSION = ("SSH_", "XDG_SESSION", "XDG_RUNTIME", "DBUS_")
+_INHERITED_VARIABLES = ("PATH", "LANG", "LC_ALL", "TZ", "LD_LIBRARY_PATH")
+_LOGIN_SESSION_PREFIXES = ("SSH_", "XDG_SESSION", "XDG_RUNTIME", "DBUS_")
 
 
 class Account:
@@ -28,7 +28,7 @@ class Account:
         if self._other and os.geteuid() != 0:
             raise Refusal(f'run_as "{run_as}" needs the agent to be root, and it is {procs.user_name(os.geteuid())}')
 
-    def switch(self) -> dict[str, Any]:
+    def popen_options(self) -> dict[str, Any]:
         """Popen's arguments for becoming the user."""
         if not self._other:
             return {}
@@ -37,25 +37,25 @@ class Account:
 
     def environment(self) -> dict[str, str]:
         if not self._other:
-            return {name: value for name, value in os.environ.items() if not name.startswith(_OF_THE_SESSION)}
+            return {name: value for name, value in os.environ.items() if not name.startswith(_LOGIN_SESSION_PREFIXES)}
         name, home = self._other.pw_name, Path(self._other.pw_dir)
         if not home.is_dir() or home.stat().st_uid != self._other.pw_uid:
             home = self.folder(self._workdir / "homes" / name)  # engines keep compiled kernels there
-        kept = {variable: os.environ[variable] for variable in _KEPT if variable in os.environ}
+        kept = {variable: os.environ[variable] for variable in _INHERITED_VARIABLES if variable in os.environ}
         return {**kept, "HOME": str(home), "USER": name, "LOGNAME": name}
 
     def folder(self, path: Path) -> Path:
         """Makes a folder that the user may write."""
         path.mkdir(parents=True, exist_ok=True)
-        return self.give(path)
+        return self.chown(path)
 
-    def give(self, path: Path) -> Path:
+    def chown(self, path: Path) -> Path:
         if self._other:
             os.chown(path, self._other.pw_uid, self._other.pw_gid, follow_symlinks=False)
         return path
 
-    def check_reach(self) -> None:
-        if self._other and subprocess.call(["test", "-x", str(self._workdir)], **self.switch()):
+    def check_workdir_access(self) -> None:
+        if self._other and subprocess.call(["test", "-x", str(self._workdir)], **self.popen_options()):
             raise Refusal(
                 f'the user "{self._other.pw_name}" cannot enter the workdir {self._workdir}',
                 fix="set workdir to a folder that it can, such as /srv/llmgw",

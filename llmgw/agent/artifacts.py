@@ -1,7 +1,7 @@
-"""Folders of files that travel between nodes and the controller's store, in numbered pieces.
+"""Artifacts: folders that are copied between nodes and the controller's state directory, in numbered pieces.
 
-An item counts only once it has its manifest, which has the digest of every piece. Until then it lies under a hidden
-name, and a transfer that was cut goes on from there.
+An artifact (`item` is its name) exists only once it is complete and has its manifest, which holds the digest of every
+piece. Until then it has a hidden name, and an interrupted transfer resumes from there.
 """
 
 from __future__ import annotations
@@ -19,9 +19,9 @@ from llmgw.protocol.agent import ArtifactFile, Manifest
 from llmgw.protocol.errors import Refusal
 
 PIECE_BYTES = 2**20
-MOST_FILES = 100_000
+MAX_FILES = 100_000
 MANIFEST = ".llmgw.json"
-_OF_THE_CACHE = (MANIFEST, ".users")  # which a download has beside its files
+_CACHE_METADATA = (MANIFEST, ".users")  # the weights cache keeps these beside a download's files
 _ITEM = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
 
 
@@ -37,7 +37,7 @@ def _remove(path: Path) -> None:
 
 def _inside(folder: Path, name: str) -> Path:
     if name == MANIFEST or any(part in ("", ".", "..") for part in name.split("/")):
-        raise Refusal(f"{name!r} is no name for a file of an item")
+        raise Refusal(f"{name!r} is not a valid name for a file of an artifact")
     return folder / name
 
 
@@ -47,11 +47,11 @@ class ArtifactStore:
 
     def path(self, item: str, staging: bool = False) -> Path:
         if not _ITEM.fullmatch(item):
-            raise Refusal(f"{item!r} is no name for an item")
+            raise Refusal(f"{item!r} is not a valid name for an artifact")
         return self.folder / (f".{item}.part" if staging else item)
 
     def items(self) -> list[str]:
-        """One that is a link into a shared folder is not looked into: a mount may hang."""
+        """The artifacts' names. A link into a shared folder is not followed, since the mount may hang."""
         with suppress(FileNotFoundError):
             return sorted(name for name in os.listdir(self.folder) if name[0] != ".")
         return []
@@ -85,7 +85,7 @@ class ArtifactStore:
                 path = _inside(staging, name)
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.touch(0o755 if file["executable"] else 0o644)
-                needed[name] = max(0, (path.stat().st_size - 1) // PIECE_BYTES)  # the last may be torn
+                needed[name] = max(0, (path.stat().st_size - 1) // PIECE_BYTES)  # the last piece may be incomplete
             return needed
 
     def put(self, item: str, name: str, number: int, piece: bytes, digest: str) -> None:
@@ -111,18 +111,21 @@ class ArtifactStore:
                 staging.rename(self.path(item))
 
     def seal(self, item: str, source: Path, extra: dict[str, bytes] | None = None, follow: bool = False) -> None:
-        """Copies in a file, or a folder's plain files. A job's links are left out: it may read less than this."""
+        """Makes an artifact from a file, or from a folder's regular files.
+
+        Symlinks are skipped unless `follow` is set, since a job could link to a file that only this process may read.
+        """
         staging, files = self.path(item, staging=True), {}
         _remove(staging)
         staging.mkdir(parents=True)
         walked = (Path(top, name) for top, _, names in os.walk(source, followlinks=follow) for name in names)
-        found = list(islice(walked, MOST_FILES + 1)) if source.is_dir() else [source]
-        if len(found) > MOST_FILES:
-            raise Refusal(f"{source} has more than the limit of {MOST_FILES} files")
+        found = list(islice(walked, MAX_FILES + 1)) if source.is_dir() else [source]
+        if len(found) > MAX_FILES:
+            raise Refusal(f"{source} has more than the limit of {MAX_FILES} files")
         for path in sorted(found):
             name = str(path.relative_to(source)) if path != source else path.name
             real = path.resolve() if follow else path
-            if stat.S_ISREG(real.lstat().st_mode) and name.partition("/")[0] not in (*_OF_THE_CACHE, *(extra or ())):
+            if stat.S_ISREG(real.lstat().st_mode) and name.partition("/")[0] not in (*_CACHE_METADATA, *(extra or ())):
                 files[name] = _copy(real, staging / name)
         for name, data in (extra or {}).items():
             (staging / name).write_bytes(data)
@@ -133,7 +136,7 @@ class ArtifactStore:
             staging.rename(self.path(item))
 
     def link(self, item: str, shared: Path) -> bool:
-        """To the item in a folder that the nodes share. Says whether it is there."""
+        """Links to the artifact in a folder that the nodes share. Returns whether this store has the artifact now."""
         target = ArtifactStore(shared).path(item)
         with self._locked():
             if target.exists() and not self.path(item).exists():

@@ -1,6 +1,6 @@
 """The first thing a node runs. It arrives as text on stdin, fetches the agent unless that is cached, and starts it.
 
-It keeps to syntax that any Python 3 can parse, so that an old one gets a sentence instead of a SyntaxError.
+It uses only syntax that any Python 3 can parse, so that an old Python gives a clear error instead of a SyntaxError.
 """
 
 import json
@@ -8,7 +8,7 @@ import os
 import sys
 
 
-def say(message: object) -> None:
+def send(message: object) -> None:
     sys.stdout.write("\n@llmgw " + json.dumps(message) + "\n")
     sys.stdout.flush()
 
@@ -20,7 +20,7 @@ def unpack(folder: str) -> None:
     import tempfile
     import zipfile
 
-    say({"boot": "send"})
+    send({"boot": "send"})
     archive = zipfile.ZipFile(io.BytesIO(base64.b64decode(sys.stdin.buffer.readline())))
     os.makedirs(os.path.dirname(folder), exist_ok=True)
     staging = tempfile.mkdtemp(dir=os.path.dirname(folder), prefix=".")
@@ -38,7 +38,7 @@ def boot() -> None:
     hello = json.loads(sys.stdin.buffer.readline().decode())
     if sys.version_info[:2] < tuple(hello["python"]) or sys.platform != "linux":
         found = sys.executable + " is Python " + sys.version.split()[0] + " on " + sys.platform
-        say({"boot": "refused", "message": "a node needs Linux and Python 3.9 or later, and " + found})
+        send({"boot": "refused", "message": "a node needs Linux and Python 3.9 or later, and " + found})
         return
     os.umask(0o022)
     workdir = os.path.abspath(os.path.expanduser(hello["workdir"]))
@@ -47,7 +47,7 @@ def boot() -> None:
         if not os.path.isdir(folder):
             unpack(folder)
     except OSError as error:
-        say({"boot": "refused", "message": "the workdir " + workdir + " cannot be written: " + str(error.strerror)})
+        send({"boot": "refused", "message": "the workdir " + workdir + " cannot be written: " + str(error.strerror)})
         return
     sys.path.insert(0, folder)
     from llmgw.agent.server import serve

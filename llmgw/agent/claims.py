@@ -1,6 +1,14 @@
-"""Claims that hold across a machine, whatever the user or workdir, and that die with their holder.
+"""Claims: machine-wide locks and flags, visible to every user and workdir, and released when their holder exits.
 
-Each is a socket in Linux's abstract namespace: taking one needs no privilege and no file, and anyone can list them.
+Each claim is a socket in Linux's abstract namespace, so it needs no privilege and no file, and anyone can list it.
+Releases that run side by side read each other's claims, so the names must not change:
+
+node:...    this user and workdir run the cluster on this node
+busy:...    a replica or a job has a process, so no Slurm job may start
+route:...   a gateway still routes to a replica
+port:N      a replica has reserved this port
+card:UUID   an engine or a trainer is loading onto this GPU
+bell:...    an agent listens here for changes to the records
 """
 
 from __future__ import annotations
@@ -44,9 +52,9 @@ def node_key(cluster: str, node: str) -> str:
 
 
 def neighbours(home: Home) -> dict[str, str]:
-    """By `node_key`, the users under whom this cluster runs here from other records. A machine may be several nodes."""
+    """By `node_key`, the users who run this cluster here from another workdir. A machine may be several nodes."""
     claims = (name.split(":") for name in _held(f"node:{short_hash(home.cluster)}:"))
-    return {":".join(words[1:3]): procs.user_name(int(words[4])) for words in claims if words[3] != home.identity}
+    return {":".join(fields[1:3]): procs.user_name(int(fields[4])) for fields in claims if fields[3] != home.identity}
 
 
 def presence(home: Home, node: str) -> socket.socket | None:
@@ -72,6 +80,7 @@ def is_routed(home: Home, id: str) -> bool:
 
 
 def refuse_rivals(home: Home, node: str) -> None:
+    """Raises if this node of the cluster already runs on this machine under another user or workdir."""
     for name in _held(f"node:{node_key(home.cluster, node)}:"):
         identity, uid = name.split(":")[3:5]
         if identity != home.identity:
@@ -85,7 +94,7 @@ def refuse_rivals(home: Home, node: str) -> None:
 
 
 def _workdir_of(home: Home, identity: str, uid: str) -> str:
-    """A supervisor's command line names its folder, where the machine lets one user see another's."""
+    """Reads the rival's folder from its supervisor's command line, if this user may see other users' processes."""
     for command in Path("/proc").glob("[0-9]*/cmdline"):
         with suppress(OSError, IndexError):
             folder = os.fsdecode(command.read_bytes().partition(b"\0supervise\0")[2].partition(b"\0")[0])
@@ -114,8 +123,8 @@ def free_port(usual: int | None = None) -> tuple[int, socket.socket]:
 
 def change_listener(home: Home) -> socket.socket:
     """Receives a datagram whenever a record of this home changes."""
-    bell = take(f"bell:{home.identity}:{_unique()}")
-    return bell or change_listener(home)
+    listener = take(f"bell:{home.identity}:{_unique()}")
+    return listener or change_listener(home)
 
 
 def notify_change(home: Home) -> None:

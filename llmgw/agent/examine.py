@@ -1,4 +1,4 @@
-"""What `llmgw doctor` wants to know of a node. It is a program of its own, so that it has the node's `env`."""
+"""The checks that `llmgw doctor` runs on a node. They run in their own process, which gets the node's `env`."""
 
 from __future__ import annotations
 
@@ -23,8 +23,8 @@ from llmgw.protocol.doctor import Examination, Findings, HubRepo
 from llmgw.protocol.errors import Failure, Refusal
 from llmgw.protocol.framing import frame, unframe
 
-PATIENCE = 20.0
-_PUT_THERE = "put the weights there, or keep the model off this node with a node_selector"
+CHECK_TIMEOUT = 20.0
+_MISSING_WEIGHTS_FIX = "put the weights there, or keep the model off this node with a node_selector"
 _CGROUPS = "/sys/fs/cgroup"
 
 
@@ -33,7 +33,7 @@ def _free_bytes(path: Path) -> int:
 
 
 def _kills_at_logout(user: str) -> bool:
-    """Later files win, and of two with one name, that in /etc."""
+    """Reads logind's config. Later files win, and a file in /etc overrides another of the same name."""
     roots = [Path(root, "systemd") for root in ("/usr/lib", "/run", "/etc")]
     extra = {path.name: path for root in roots for path in root.glob("logind.conf.d/*.conf")}
     files = configparser.ConfigParser(strict=False, interpolation=None)
@@ -52,11 +52,11 @@ def _is_root() -> bool:
     )
 
 
-def _reach(source: str, hub: HubRepo | None) -> None:
+def _check_source(source: str, hub: HubRepo | None) -> None:
     """A gated repo lists its files to anybody, and refuses only their content."""
     if not hub:
         if not Path(source).expanduser().exists():
-            raise Refusal(f"{source} does not exist", fix=_PUT_THERE)
+            raise Refusal(f"{source} does not exist", fix=_MISSING_WEIGHTS_FIX)
         return
     server = Hub(os.environ)
     commit = server.commit(hub["repo"], hub["revision"])
@@ -68,23 +68,23 @@ def _reach(source: str, hub: HubRepo | None) -> None:
         raise server.denial(hub["repo"], denied) from None
 
 
-def _troubles(tries: Mapping[str, Callable[[], object]]) -> dict[str, Failure]:
-    """All at once, since a firewall makes each hang."""
-    found = dict.fromkeys(tries, Refusal(f"no answer within {PATIENCE:g}s").failure())
+def _run_checks(checks: Mapping[str, Callable[[], object]]) -> dict[str, Failure]:
+    """Returns the failures by name. The checks run in parallel, since a firewall can make each of them hang."""
+    found = dict.fromkeys(checks, Refusal(f"no answer within {CHECK_TIMEOUT:g}s").failure())
 
     def attempt(name: str) -> None:
         try:
-            tries[name]()
+            checks[name]()
             del found[name]
         except Refusal as refusal:
             found[name] = refusal.failure()
         except OSError as error:
             found[name] = Refusal(str(error)).failure()
 
-    threads = [threading.Thread(target=attempt, args=(name,), daemon=True) for name in tries]
+    threads = [threading.Thread(target=attempt, args=(name,), daemon=True) for name in checks]
     for thread in threads:
         thread.start()
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + CHECK_TIMEOUT
     for thread in threads:
         thread.join(max(0, deadline - time.monotonic()))
     return dict(found)
@@ -96,7 +96,7 @@ def main(workdir: str) -> None:
     os.environ.update({**request["env"], **request["secrets"]})
     user, clean = procs.user_name(os.geteuid()), logs.Redactor(request["secrets"].values()).clean_text
     weights = Path(request["weights"]["path"] or Path(workdir, "weights")).expanduser()
-    reaches = {source: partial(_reach, source, hub) for source, hub in request["sources"].items()}
+    source_checks = {source: partial(_check_source, source, hub) for source, hub in request["sources"].items()}
     facts: Findings = {
         "user": user,
         "python": sys.version.split()[0],
@@ -106,10 +106,12 @@ def main(workdir: str) -> None:
         "cgroups": os.path.isdir(_CGROUPS)
         and not os.statvfs(_CGROUPS).f_flag & os.ST_RDONLY
         and bool(os.listdir(_CGROUPS)),
-        "missing": [word for word in request["programs"] if not shutil.which(os.path.expanduser(word))],
+        "missing": [name for name in request["programs"] if not shutil.which(os.path.expanduser(name))],
         "shared": not request["shared_path"] or os.access(request["shared_path"], os.W_OK),
-        "run_as": _troubles({"": lambda: Account(request["run_as"], Path(workdir)).check_reach()}).get(""),
-        "unreached": {source: {**why, "cause": clean(why["cause"])} for source, why in _troubles(reaches).items()},
+        "run_as": _run_checks({"": lambda: Account(request["run_as"], Path(workdir)).check_workdir_access()}).get(""),
+        "unreached": {
+            source: {**why, "cause": clean(why["cause"])} for source, why in _run_checks(source_checks).items()
+        },
     }
     os.write(1, frame(facts))
     os._exit(0)

@@ -77,7 +77,7 @@ class LoadRequest(TypedDict):
 class Folder:
     def __init__(self, home: Home, id: str) -> None:
         if not _ID.fullmatch(id):
-            raise Refusal(f"{id!r} is no replica id")
+            raise Refusal(f"{id!r} is not a valid replica id")
         self.home, self.id = home, id
         self.path = home.replicas / id
         self.scratch = home.scratch / id
@@ -119,20 +119,20 @@ class Folder:
     def require_replica(self) -> StoredReplica:
         launch = self.require()
         if "output" in launch:
-            raise Refusal(f"{self.id} belongs to a job, and is no replica")
+            raise Refusal(f"{self.id} belongs to a job, and is not a replica")
         return launch
 
     def remove(self) -> None:
         import shutil
 
-        # Without its launch a folder is known to be debris, should this be cut short.
+        # The launch goes first: if this is interrupted, a folder without a launch is recognised as left over.
         (self.path / "launch.json").unlink(missing_ok=True)
         shutil.rmtree(self.scratch, ignore_errors=True)
         shutil.rmtree(self.path, ignore_errors=True)
         claims.notify_change(self.home)
 
     def processes(self) -> set[procs.Process]:
-        """Everything that runs for this replica, less its supervisor."""
+        """Every process of this replica, except its supervisor."""
         status = self.status()
         supervisor = procs.recorded(status, "supervisor")
         members = procs.family([supervisor, procs.recorded(status, "engine")], [self.require()["mark"]])

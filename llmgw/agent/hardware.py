@@ -42,9 +42,9 @@ def _gpu(gpu: nvml.Gpu, own_pids: Collection[int], booked: Mapping[str, int | No
     ours = sum(mib for pid, mib in held.items() if pid in own_pids)
     if gpu.uuid in booked and not ours and not any(mib and procs.find(pid) for pid, mib in held.items()):
         # In a container the driver gives the host's pids or none, and under WSL it gives no process's VRAM.
-        # What we booked is then taken to be ours.
+        # The booked VRAM is then assumed to be in use by this cluster.
         ours, held = booked[gpu.uuid] or total, {}
-    foreign = sorted((-mib, pid) for pid, mib in held.items() if pid not in own_pids)
+    others = sorted((-mib, pid) for pid, mib in held.items() if pid not in own_pids)
     return {
         "index": gpu.index,
         "uuid": gpu.uuid,
@@ -53,7 +53,7 @@ def _gpu(gpu: nvml.Gpu, own_pids: Collection[int], booked: Mapping[str, int | No
         "minor": None if gpu.minor == gpu.index else gpu.minor,
         "memory_mib": total,
         "foreign_mib": max(0, used - ours),
-        "foreign_processes": [procs.describe(pid) for _, pid in foreign[:4]],
+        "foreign_processes": [procs.describe(pid) for _, pid in others[:4]],
         "error": gpu.error,
     }
 

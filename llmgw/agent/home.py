@@ -2,9 +2,9 @@
 
 agent/<digest>/                       this code
 engines/, weights/                    caches, which machines may share
-machines/<machine>/<cluster>/records/ the truth about one cluster on one machine
+machines/<machine>/<cluster>/records/ the state of one cluster on one machine
 machines/<machine>/<cluster>/scratch/ a folder per replica that its engine may write
-machines/<machine>/<cluster>/shelf/   what jobs made, and what they need
+machines/<machine>/<cluster>/shelf/   artifacts: the inputs and outputs of jobs
 """
 
 from __future__ import annotations

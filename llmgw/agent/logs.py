@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Callable
 
-MAX_BYTES = 8 * 2**20  # of the log, and of the one before it
+MAX_BYTES = 8 * 2**20  # of the log, and of the rotated log
 _TAIL_BYTES = 2**20
 _LONGEST_LINE = 2**16
 
@@ -19,7 +19,7 @@ _LONGEST_LINE = 2**16
 class Redactor:
     def __init__(self, secrets: Iterable[str]) -> None:
         lines = {line.strip().encode() for secret in secrets for line in secret.splitlines()}
-        # Hiding a value of one or two letters would garble the log, and give the value away by doing so.
+        # Redacting a value of a few letters would garble the log, and the gaps would reveal the value.
         self._secrets = sorted((line for line in lines if len(line) >= 4), key=len, reverse=True)
         self.longest = len(self._secrets[0]) if self._secrets else 0
 
@@ -58,7 +58,7 @@ class LogWriter:
             return True
 
     def flush(self) -> None:
-        for _ in range(64):  # the pipe's size, should something still be writing
+        for _ in range(64):  # at most one pipe's worth, in case a process is still writing
             if not self._take():
                 break
         with self._lock:
@@ -94,17 +94,17 @@ def tail(path: Path, lines: int, until: int | None = None) -> list[str]:
     return data.decode(errors="replace").splitlines()[-lines:] if lines else []
 
 
-def follow(path: Path, lines: int, over: Callable[[], bool] = bool) -> Iterator[list[str]]:
-    """The last lines, then new ones as they come, across rotations, until the folder goes or it is `over`."""
+def follow(path: Path, lines: int, has_ended: Callable[[], bool] = bool) -> Iterator[list[str]]:
+    """The last lines, then new ones as they come, across rotations, until the folder goes or `has_ended()`."""
     ended = False
     while path.parent.exists() and not ended:
-        ended = over()
+        ended = has_ended()
         with suppress(FileNotFoundError), path.open("rb") as file:
             if lines >= 0:
                 yield tail(path, lines, file.seek(0, os.SEEK_END))
             current = True
             while current:
-                ended = over()
+                ended = has_ended()
                 current = not ended and path.exists() and path.stat().st_ino == os.fstat(file.fileno()).st_ino
                 yield file.read().decode(errors="replace").splitlines()
                 time.sleep(0.1)

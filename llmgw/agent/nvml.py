@@ -1,7 +1,7 @@
 """Reads the GPUs through NVML, the NVIDIA driver's management library.
 
-A field that cannot be read costs only that field. A GPU is unusable only if it has failed, is split by MIG, or gives no
-UUID or memory size: without those it could be neither pinned nor booked.
+A field that cannot be read is left empty. A GPU is unusable only if it has failed, is split by MIG, or gives no UUID or
+memory size, without which it could be neither pinned nor booked.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Callable
 
 SLOW_START = 2.0  # seconds. A driver with persistence mode comes up in a fraction of this
-_BUSY_PATIENCE = 4.0  # for an earlier reading that has not ended
+_BUSY_TIMEOUT = 4.0  # how long to wait for an earlier reading to end
 
 
 @dataclass(frozen=True)
@@ -53,12 +53,12 @@ class Driver:
     """
 
     def __init__(self) -> None:
-        self.patience = 30.0  # seconds for one reading
+        self.timeout = 30.0  # seconds for one reading
         self._reading = threading.Lock()
         self._slow_start = 0  # not 0: NVML is open
 
     def read(self) -> Reading:
-        """A wedged driver blocks its caller for ever, so it is asked from a thread that can be left behind."""
+        """A hung driver blocks its caller for ever, so it is called from a thread that can be abandoned."""
         if not is_installed():
             return Reading()
         answer = Reading(error="the NVIDIA driver does not answer")
@@ -70,8 +70,8 @@ class Driver:
             finally:
                 self._reading.release()
 
-        deadline = time.monotonic() + self.patience
-        if self._reading.acquire(timeout=min(_BUSY_PATIENCE, self.patience)):
+        deadline = time.monotonic() + self.timeout
+        if self._reading.acquire(timeout=min(_BUSY_TIMEOUT, self.timeout)):
             thread = threading.Thread(target=ask, daemon=True)
             thread.start()
             thread.join(deadline - time.monotonic())
@@ -99,7 +99,7 @@ class Driver:
 
 
 def _field(nvml: Any, function: Callable[..., Any], *args: Any) -> Any:
-    """None if it cannot be read. Any code but a failed GPU's may mean that: WSL answers "unknown error"."""
+    """None if the field cannot be read. Only a failed GPU raises, since other codes vary: WSL says "unknown error"."""
     try:
         return function(*args)
     except UnicodeDecodeError as error:

@@ -34,8 +34,8 @@ from llmgw.protocol.launch import (
 from llmgw.protocol.report import ENDED, Holder, Report
 from llmgw.protocol.slurm import SlurmInterest, SlurmSetupRequest
 
-_SPENT = re.compile(r".+\.(files|dataset|model|checkpoint\d+)")  # never an artifact, whose name ends in a digest
-_DRIVERS_PART = 0.85  # of the time for an answer, so that a node whose driver hangs still reports
+_TEMPORARY_ARTIFACT = re.compile(r".+\.(files|dataset|model|checkpoint\d+)")  # a run's result ends in a digest instead
+_DRIVER_TIMEOUT_FRACTION = 0.85  # of the request's time-out, so that a node whose driver hangs still reports
 
 
 class Operations(Agent):
@@ -48,9 +48,9 @@ class Operations(Agent):
 
     def report(self, *, weights: WeightsSettings, slurm: SlurmInterest, timeout: float) -> Report:
         claims.refuse_rivals(self._home, self._node)
-        nvml.DRIVER.patience = timeout * _DRIVERS_PART
+        nvml.DRIVER.timeout = timeout * _DRIVER_TIMEOUT_FRACTION
         self._reporter.weights, self._slurm.interest = weights, slurm
-        self._slurm.look()
+        self._slurm.refresh()
         with self._home.lock():
             if self._presence:
                 self._slurm.remember()
@@ -73,10 +73,10 @@ class Operations(Agent):
         folder = Folder(self._home, id)
         is_job = "job" in folder.require()["replica"]
 
-        def over() -> bool:
+        def has_ended() -> bool:
             return is_job and folder.status().get("state") in ENDED
 
-        yield from filter(None, logs.follow(folder.log, lines, over) if follow else [logs.tail(folder.log, lines)])
+        yield from filter(None, logs.follow(folder.log, lines, has_ended) if follow else [logs.tail(folder.log, lines)])
 
     def http(
         self, *, id: str, method: str, path: str, headers: Mapping[str, str], body: str, timeout: float
@@ -210,7 +210,7 @@ class Operations(Agent):
         with self._fenced():
             for id in ids:
                 replicas.forget(self._home, id)
-                if _SPENT.fullmatch(id):
+                if _TEMPORARY_ARTIFACT.fullmatch(id):
                     self._artifacts.drop(id)
             return self._reporter.report(fresh=False)
 
@@ -247,7 +247,7 @@ class Operations(Agent):
             try:
                 change()
             finally:
-                self._slurm.look()
+                self._slurm.refresh()
             return self._reporter.report(fresh=False)
 
     def slurm_configure(self, *, request: SlurmSetupRequest) -> Report:

@@ -1,4 +1,4 @@
-"""Processes, each known by its pid, its start time and the boot: a pid alone may be somebody else's by now."""
+"""Processes, identified by pid, start time and boot id, because pids are reused."""
 
 from __future__ import annotations
 
@@ -109,21 +109,21 @@ def family(roots: Iterable[Process | None], marks: Iterable[str]) -> set[Process
     return members
 
 
-def kill_all(members: Callable[[], set[Process]], patience: float) -> set[Process]:
-    """Kills until none is left, since one may fork meanwhile. Returns those that outlast the patience."""
-    deadline = time.monotonic() + patience
-    doomed: set[Process] = set()
+def kill_all(members: Callable[[], set[Process]], timeout: float) -> set[Process]:
+    """Kills repeatedly, since a process may fork meanwhile. Returns the processes still alive after the time-out."""
+    deadline = time.monotonic() + timeout
+    to_kill: set[Process] = set()
     while True:
-        doomed = members() | {process for process in doomed if process.alive()}
-        if not doomed or time.monotonic() > deadline:
-            return doomed
-        for process in doomed:
+        to_kill = members() | {process for process in to_kill if process.alive()}
+        if not to_kill or time.monotonic() > deadline:
+            return to_kill
+        for process in to_kill:
             process.signal(signal.SIGKILL)
         time.sleep(0.02)
 
 
 def describe(pid: int) -> str:
-    """For an operator. Never the command line, which may hold somebody's secret."""
+    """A process's name, pid and user. It leaves out the command line, which may hold a secret."""
     name = os.fsdecode(_read(pid, "comm")).strip()
     try:
         return f"{name} (pid {pid}, {user_name(os.stat(f'/proc/{pid}').st_uid)})"

@@ -21,7 +21,10 @@ _BALLAST_BYTES = 2**20
 
 
 def read(path: Path) -> Json | None:
-    """The record, or None if there is none. One that is torn counts as none: writes are atomic, so it is not ours."""
+    """The record, or None if there is none.
+
+    Invalid JSON counts as none: writes are atomic, so llmgw did not write it.
+    """
     try:
         record: Json = json.loads(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError, ValueError):
@@ -42,7 +45,10 @@ def write(path: Path, record: Mapping[str, object], *, durable: bool = True) -> 
 
 
 def overwrite(path: Path, record: Mapping[str, object]) -> None:
-    """In place, for a record of one sector that is only read under its writer's lock. It works on a full disk."""
+    """Writes in place, which works on a full disk.
+
+    The record must fit in one sector, and be read only under the lock that its writer holds.
+    """
     data = json.dumps({**record, "format": FORMAT}, separators=(",", ":")).encode().ljust(_SECTOR)
     try:
         with path.open("r+b") as file:
@@ -68,7 +74,7 @@ def _replace(path: Path, data: bytes, durable: bool) -> None:
 
 
 def keep_ballast(folder: Path) -> None:
-    """Sets a little disk aside, so that on a full one a lease can still be taken and a replica stopped."""
+    """Reserves a little disk space, so that on a full disk a lease can still be taken and a replica stopped."""
     path = folder / _BALLAST
     if not path.exists():
         with suppress(OSError):
@@ -86,7 +92,7 @@ def _drop_ballast(near: Path) -> bool:
 
 @contextmanager
 def locked(path: Path, mode: int = fcntl.LOCK_EX) -> Iterator[None]:
-    """Excludes threads and processes alike, and dies with its holder."""
+    """A file lock that excludes both threads and processes, and is released when its holder exits."""
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o644)
     try:
         fcntl.flock(descriptor, mode)

@@ -30,8 +30,8 @@ def listing(home: Home, node: str) -> tuple[list[ReplicaView], list[TrainerView]
     replicas, trainers = [], []
     for folder in Folder.all(home):
         launch, stop = folder.launch(), folder.stop_request()
-        status = _true_status(folder, stop, node) if launch else None
-        if not launch or not status or _is_spent(launch, status, stop):
+        status = _recover_status(folder, stop, node) if launch else None
+        if not launch or not status or _can_be_removed(launch, status, stop):
             folder.remove()
         elif "output" in launch:
             trainers.append(trainer_view(launch, status, stop))
@@ -40,14 +40,14 @@ def listing(home: Home, node: str) -> tuple[list[ReplicaView], list[TrainerView]
     return replicas, trainers
 
 
-def _is_spent(launch: StoredLaunch, status: Status, stop: StopRequest | None) -> bool:
-    """Whether it ended as it was asked to, and nobody needs its record."""
+def _can_be_removed(launch: StoredLaunch, status: Status, stop: StopRequest | None) -> bool:
+    """Whether the process was stopped on request, and its record is no longer needed."""
     if launch.get("prepare_only") and status["state"] == "stopped":
         return True
     return status["state"] in ENDED and stop is not None and not stop["standby"]
 
 
-def _true_status(folder: Folder, stop: StopRequest | None, node: str) -> Status:
+def _recover_status(folder: Folder, stop: StopRequest | None, node: str) -> Status:
     """If the supervisor is gone, this starts another for an engine that still runs, or else records the end."""
     status = folder.status()
     if status.get("state") in ENDED or procs.recorded(status, "supervisor"):
@@ -56,8 +56,8 @@ def _true_status(folder: Folder, stop: StopRequest | None, node: str) -> Status:
     if status.get("state") in ENDED:
         return status
     if procs.recorded(status, "engine"):
-        return _supervise(folder, node, status, {}, [])
-    procs.kill_all(folder.processes, patience=1)
+        return _start_supervisor(folder, node, status, {}, [])
+    procs.kill_all(folder.processes, timeout=1)
     supervisor = status.get("supervisor")
     rebooted = supervisor and supervisor[2] != procs.boot_id()
     message = "the node restarted" if rebooted else "its processes are gone, its supervisor too"
@@ -68,8 +68,8 @@ def _true_status(folder: Folder, stop: StopRequest | None, node: str) -> Status:
     return status
 
 
-def _supervise(folder: Folder, node: str, status: Status, secrets: Secrets, held: list[socket.socket]) -> Status:
-    """Starts a supervisor, which does nothing until it is on record and has read its handover."""
+def _start_supervisor(folder: Folder, node: str, status: Status, secrets: Secrets, held: list[socket.socket]) -> Status:
+    """Starts a supervisor, which does nothing until it is named in status.json and has read its handover."""
     import subprocess
 
     launch = folder.require()
@@ -117,9 +117,9 @@ def _live(home: Home) -> Iterable[tuple[StoredLaunch, Status]]:
 def _booked(launches: Iterable[StoredLaunch]) -> dict[str, int | None]:
     booked: dict[str, int | None] = {}
     for launch in launches:
-        share = launch["replica"].get("share_mib")
+        limit = launch["replica"].get("share_mib")
         for uuid in launch["cards"]:
-            booked[uuid] = share and share + (booked.get(uuid) or 0)
+            booked[uuid] = limit and limit + (booked.get(uuid) or 0)
     return booked
 
 
@@ -139,9 +139,9 @@ def start(home: Home, node: str, launch: AnyLaunch, secrets: Secrets) -> None:
         if not existing.get("prepare_only") or launch.get("prepare_only"):
             return
         # An earlier apply left this downloading. Downloads resume, so the start can take over.
-        _end_now(folder)
+        _kill_now(folder)
 
-    Account(launch["run_as"], home.workdir).check_reach()
+    Account(launch["run_as"], home.workdir).check_workdir_access()
     admit(launch, [other for other, _ in _live(home)], lambda: gpu_report(home))
 
     ports = {name: claims.free_port(launch.get("usual_ports", {}).get(name)) for name in launch["port_names"]}
@@ -157,12 +157,12 @@ def start(home: Home, node: str, launch: AnyLaunch, secrets: Secrets) -> None:
     if launch.get("loading") or launch["replica"].get("lora_rank"):
         folder.write("load", {"adapters": launch.get("loading"), "number": 0})
     status: Status = {"state": "starting", "since": assigned["started_at"]}
-    _supervise(folder, node, status, secrets, [claim for _, claim in ports.values()])
+    _start_supervisor(folder, node, status, secrets, [claim for _, claim in ports.values()])
 
 
-def _end_now(folder: Folder) -> None:
+def _kill_now(folder: Folder) -> None:
     supervisor = procs.recorded(folder.status(), "supervisor")
-    procs.kill_all(lambda: procs.family([supervisor], [folder.require()["mark"]]), patience=5)
+    procs.kill_all(lambda: procs.family([supervisor], [folder.require()["mark"]]), timeout=5)
 
 
 def stop(home: Home, id: str, grace: float, standby: bool) -> None:

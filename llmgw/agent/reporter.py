@@ -16,7 +16,7 @@ from llmgw.agent.slurm.watcher import SlurmWatcher
 from llmgw.protocol.launch import WeightsSettings
 from llmgw.protocol.report import Report, Survey
 
-LOOK_EVERY = 3.0  # for changes that nothing announces: a supervisor that was killed, a lease that ran out
+POLL_EVERY = 3.0  # for changes that nothing announces: a supervisor that was killed, a lease that ran out
 SURVEY_EVERY = 30.0  # for the GPUs and the weights, which cost more to look at
 
 
@@ -61,11 +61,11 @@ class Reporter:
             while True:
                 with self.home.lock():
                     report = self.report(fresh=False)
-                substance = {**report, "sequence": None, "now": None}
-                if substance != last:
-                    last = substance
+                content = {**report, "sequence": None, "now": None}
+                if content != last:
+                    last = content
                     push(report)
-                timeout = LOOK_EVERY
+                timeout = POLL_EVERY
                 while select.select([listener], [], [], timeout)[0]:
                     listener.recv(1)
                     timeout = 0

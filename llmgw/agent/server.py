@@ -1,4 +1,4 @@
-"""The agent's end of a connection: a thread per request, until the controller goes."""
+"""The agent's end of a connection: a thread per request, until the controller disconnects."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ class Server:
         _background(self._watch, lambda: self._reporter.watch(lambda report: self._send({"report": report})))
 
     def _watch(self, watch: Callable[[], object]) -> NoReturn:
-        """A controller that would hear of no more changes is better off with no connection."""
+        """If watching fails, the agent exits, so that the controller reconnects instead of missing changes."""
         try:
             watch()
         except Exception as error:
@@ -84,10 +84,10 @@ class Server:
             self._output.flush()
 
     def _exit(self) -> NoReturn:
-        """Lets a change in progress finish first, since that holds the lock."""
+        """Takes the node's lock before it exits, so that a change in progress finishes first."""
         threading.Timer(30, os._exit, [1]).start()
         with suppress(OSError, Refusal):
-            self._operations.release_lease()  # it would end anyway; this tells a standby at once
+            self._operations.release_lease()  # the lease would expire anyway; this tells a standby at once
         with suppress(OSError), self._home.lock():
             os._exit(0)
         os._exit(0)

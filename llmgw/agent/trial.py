@@ -25,16 +25,16 @@ def follow(cluster: Home, node: str, launch: TrialLaunch, secrets: Secrets) -> I
     folder = Folder(home, launch["replica"]["id"])
     with home.lock():
         replicas.start(home, node, launch, secrets)
-    said = None
+    last_message = None
     while True:
         with home.lock():
             replicas.listing(home, node)  # it records the end of a supervisor that was killed
             status = folder.status()
         if status["state"] in ENDED:
             break
-        if status.get("message") not in (said, None, ""):
-            said = status["message"]
-            yield {"doing": said}
+        if status.get("message") not in (last_message, None, ""):
+            last_message = status["message"]
+            yield {"doing": last_message}
         time.sleep(0.2)
     stages = dict(status.get("stages", {}))
     if status["state"] == "failed":

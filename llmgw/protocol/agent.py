@@ -21,7 +21,7 @@ Secrets = Mapping[str, str]  # values by the name of the variable; a node never 
 class ArtifactFile(TypedDict):
     size: int
     executable: bool
-    pieces: Sequence[str]  # the SHA-256 of each
+    pieces: Sequence[str]  # the SHA-256 of each piece
 
 
 Manifest = Mapping[str, ArtifactFile]
@@ -51,13 +51,13 @@ class Agent(Protocol):
         """Sends a request to a ready replica. Yields the status, then the body in pieces. Bodies are in base64."""
 
     def examine(self, *, request: Examination) -> Iterator[Findings]:
-        """Yields once. It is an iterator because it may take longer than the time-out."""
+        """Runs the doctor's checks, and yields once. It is an iterator because it may outlast the time-out."""
 
     def trial(self, *, launch: TrialLaunch, secrets: Secrets) -> Iterator[TrialUpdate]:
         """Installs and tries an engine. It leaves the cluster's records alone, and takes only VRAM that is free."""
 
     def hold(self, *, ids: Sequence[str], sequence: int) -> None:
-        """A gateway says that it may still send requests to these replicas, and to no others."""
+        """A gateway names the replicas that it still routes to. Stopping one of them waits for its route to go."""
 
     # The cluster state. Merging needs no lease, since its result does not depend on who merges, or when.
 
@@ -76,7 +76,7 @@ class Agent(Protocol):
         """Refuses if the node does not have the artifact."""
 
     def artifact_piece(self, *, item: str, name: str, number: int) -> str:
-        """In base64."""
+        """Returns one piece of a file, in base64."""
 
     def artifact_begin(self, *, item: str, manifest: Manifest) -> Optional[Mapping[str, int]]:
         """By file, the first piece that the node lacks. None: it has the whole artifact."""
@@ -93,10 +93,10 @@ class Agent(Protocol):
     # The lease.
 
     def take_lease(self, *, epoch: int, holder: Holder, ttl: float, outrank: bool) -> Report:
-        """With `outrank`, a live lease of a lower epoch gives way."""
+        """With `outrank`, it takes over a live lease that has a lower epoch."""
 
     def release_lease(self) -> None:
-        """Does nothing unless this connection holds it."""
+        """Does nothing unless this connection holds the lease."""
 
     # These change the node, and need the lease. The report that they return shows the change.
 
@@ -104,13 +104,13 @@ class Agent(Protocol):
         """Returns once the launch is stored. Asking again for a replica that runs changes nothing."""
 
     def start_job(self, *, launch: JobLaunch, secrets: Secrets) -> Report:
-        """The same for a trainer or an initializer."""
+        """Like `start`, for a trainer or an initializer."""
 
     def release(self, *, id: str) -> Report:
-        """Lets a process begin that waits for the rest of its gang or its replica."""
+        """Starts a process that is waiting for the rest of its gang, or for the other parts of its replica."""
 
     def load(self, *, id: str, adapters: Mapping[str, AdapterCalls]) -> Report:
-        """Has a running engine serve exactly these adapters."""
+        """Makes a running engine serve exactly these adapters."""
 
     def stop(self, *, id: str, grace: float, standby: bool) -> Report:
         """Open requests get `grace` seconds to end. With `standby`, the launch is kept for a rollback."""
@@ -125,7 +125,7 @@ class Agent(Protocol):
         """Deletes unused weights until the cache is within its budget. Yields their names."""
 
     def slurm_offer(self) -> Report:
-        """Marks this node as the one of the pool that is to be lent."""
+        """Marks this node as the pool's next node to lend to Slurm."""
 
     def slurm_lend(self, *, reserve_from: Optional[float], forget: bool, now: float) -> Report:
         """Lifts llmgw's drain. With `forget`, the node no longer counts as being in Slurm."""
@@ -140,7 +140,7 @@ class Agent(Protocol):
         """Begins the setup, which goes on in the background."""
 
     def munge_key(self) -> str:
-        """In hex."""
+        """Returns Slurm's munge key, in hex."""
 
 
 @cache

@@ -1,7 +1,7 @@
 """Checks a message that has arrived against its type, so that the code behind it can trust every field.
 
-The checks are made from the annotations that mypy reads, so the two cannot disagree. Keys that a type does not name are
-let through, because a node keeps records that a later release may have written.
+The checks are made from the annotations that mypy reads, so the two cannot disagree. Unknown keys are allowed, because
+a node keeps records that a later release may have written.
 """
 
 from __future__ import annotations

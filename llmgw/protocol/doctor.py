@@ -16,8 +16,8 @@ class Examination(TypedDict):
     env: Mapping[str, str]
     secrets: Mapping[str, str]
     weights: WeightsSettings
-    sources: Mapping[str, Optional[HubRepo]]  # to try to reach; None for a path on the node
-    programs: Sequence[str]  # to look for
+    sources: Mapping[str, Optional[HubRepo]]  # weights to test access to; None for a path on the node
+    programs: Sequence[str]  # commands that must exist
     shared_path: Optional[str]
     run_as: Optional[str]
     slurm: bool  # whether llmgw is to set up Slurm here
@@ -31,7 +31,7 @@ class Findings(TypedDict):
     kills_at_logout: bool
     root: bool  # whether the user is root or has sudo; only looked at if Slurm is to be set up
     cgroups: bool
-    missing: Sequence[str]  # of the programs
+    missing: Sequence[str]  # the programs that were not found
     shared: bool  # whether the shared path can be written
     run_as: Optional[Failure]
     unreached: Mapping[str, Failure]  # by source
@@ -50,7 +50,7 @@ class StageFailed(TypedDict):
 
 
 class TrialUpdate(TypedDict, total=False):
-    """Each says what the trial is `doing`, except the last, which has the rest."""
+    """Every update but the last has only `doing`. The last has `stages` and `log`."""
 
     doing: str
     stages: Mapping[str, Union[StageFailed, StagePassed]]

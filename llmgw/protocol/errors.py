@@ -7,17 +7,17 @@ from typing import TypedDict
 class ErrorKind(str, Enum):
     # An agent was reached, and did not do what it was asked.
     REFUSED = "refused"  # for a reason that no code needs to tell apart
-    MOVED = "moved"  # the node changed after it was observed; nobody is at fault, and the next plan allows for it
+    MOVED = "moved"  # the node changed after it was observed; nothing failed, and the next plan allows for it
     HELD = "held"  # another controller holds the lease
     FENCED = "fenced"  # this controller has lost the lease
     RIVAL = "rival"  # the cluster runs on this machine under another user or workdir, or under another node's name
-    DENIED = "denied"  # Slurm does not let this user give the order
+    DENIED = "denied"  # Slurm does not permit this user to run the command
     BUG = "bug"
 
     # A replica or a job failed.
     DOWNLOAD = "download"  # something could not be fetched, installed or stored
     WEIGHTS = "weights"  # the same, for weights from the hub
-    NODE = "node"  # the machine is at fault, so another may do better
+    NODE = "node"  # the machine is at fault, so another node may work
     ENGINE = "engine"  # the engine or its settings are at fault
 
     # No agent was reached.

@@ -1,8 +1,8 @@
 """How messages are written to a connection: one JSON object per line, behind a mark.
 
-Anything else that lands on the stream, such as a login banner, lacks the mark and is passed over. An agent first sends
-`Boot` messages. From then on the controller sends a `Request` at a time, and the agent sends `Message`s. The agent's
-own child processes talk to it in the same way.
+Anything else on the stream, such as a login banner, lacks the mark and is ignored. An agent first sends `Boot`
+messages. From then on the controller sends `Request`s, and the agent sends `Message`s. The agent's own child processes
+use the same framing.
 """
 
 import json

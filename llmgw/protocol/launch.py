@@ -9,7 +9,7 @@ from typing import Any, Optional, TypedDict, Union, final
 
 from llmgw.protocol.check import NotRequired
 
-# One word of a command line. It is text, or a list of words to join, or a dependency such as `{"need": "hub", ...}`,
+# One argument of a command. It is text, or a list of parts to join, or a dependency such as `{"need": "hub", ...}`,
 # which the node downloads or installs and then replaces by its path. agent/prepare/dependencies.py has the kinds.
 Arg = Union[str, list[Any], dict[str, Any]]
 
@@ -47,8 +47,8 @@ class Launch(TypedDict):
     package_index: str
     weights: WeightsSettings
     port_names: Sequence[str]  # the node picks a free port for each
-    usual_ports: NotRequired[Mapping[str, int]]  # to pick if they are free
-    address: NotRequired[Optional[str]]  # by which its other parts reach this one
+    usual_ports: NotRequired[Mapping[str, int]]  # preferred ports, used if they are free
+    address: NotRequired[Optional[str]]  # the address at which the other parts reach this part
     head: NotRequired[Head]
     prepare_only: NotRequired[bool]  # only download and install, which takes no GPU
 
@@ -74,7 +74,7 @@ class ReplicaSpec(TypedDict):
 
 
 class EngineApi(TypedDict):
-    """How clients' requests reach an engine. The gateway goes by this, and need not know the engine."""
+    """How clients' requests reach an engine. The gateway reads this, so it needs no code for each engine."""
 
     routes: Sequence[str]  # paths that are passed on to it as they are
     workflows: Mapping[str, str]  # paths that run its workflow, each with the kind of output that it returns
@@ -99,7 +99,10 @@ class AdapterCalls(TypedDict):
 
 
 class Exchange(TypedDict):
-    """A request to an engine, and a text that its answer must have. With no body it is a GET, repeated until then."""
+    """A request to an engine, and the text expected in its answer.
+
+    With no body it is a GET, which is repeated until that text appears.
+    """
 
     path: str
     body: Optional[Mapping[str, Any]]
@@ -142,8 +145,8 @@ class TrainerSpec(TypedDict):
     turn: int
     nodes: Sequence[str]
     gpus: Sequence[int]
-    role: NotRequired[str]  # only of an initializer
-    rank: NotRequired[int]  # only of a trainer, as is share_mib
+    role: NotRequired[str]  # set only for an initializer
+    rank: NotRequired[int]  # set only for a trainer, as is share_mib
     share_mib: NotRequired[Optional[int]]
 
 
@@ -153,7 +156,7 @@ class JobLaunch(Launch):
     gang_timeout: Optional[float]
     stops_by_file: Optional[bool]  # rather than by SIGTERM
     output: Optional[str]  # the name of the artifact that its output becomes
-    checkpoint: Optional[str]  # the same for its checkpoint, if it is stopped
+    checkpoint: Optional[str]  # the name of the artifact that its checkpoint becomes, if it is stopped
     shared: Optional[str]  # a folder on shared storage to put the artifact in
     about: Optional[Mapping[str, Any]]  # written into the artifact as llmgw.json
 

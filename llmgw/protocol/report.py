@@ -1,4 +1,4 @@
-"""What a node says of itself. Times are seconds since the epoch by the node's own clock."""
+"""What a node reports about itself. Times are seconds since the epoch by the node's own clock."""
 
 from collections.abc import Mapping, Sequence
 from typing import Literal, Optional, TypedDict
@@ -45,7 +45,7 @@ class ProcessView(TypedDict):
     since: float
     started_at: float
     message: str
-    progress: Optional[Sequence[int]]  # of a download: bytes so far, and in all
+    progress: Optional[Sequence[int]]  # of a download: bytes done, and total bytes
     cause: Optional[Cause]
     tail: Sequence[str]  # the end of its log, once it has failed
     pid: Optional[int]
@@ -122,7 +122,7 @@ class Survey(Machine, GpuSurvey):
 
 
 class Report(Survey):
-    sequence: int  # of two reports on one connection, the later has the higher
+    sequence: int  # rises with each report on one connection
     now: float
     replicas: Sequence[ReplicaView]
     trainers: Sequence[TrainerView]

@@ -6,12 +6,12 @@ from typing import Optional, TypedDict
 
 OWN_REASON = "llmgw:"
 DRAIN_REASON = f"{OWN_REASON} serving models"
-# Slurm's own words for a node that it lost sight of. Any other reason is a person's, or names a fault.
-_ABSENCES = ("Not responding", "Node unexpectedly rebooted")
+# The reasons that Slurm itself sets for an unreachable node. Any other was set by a person, or names a fault.
+_UNREACHABLE_REASONS = ("Not responding", "Node unexpectedly rebooted")
 
 
 class SlurmNodeState:
-    """A node's state and reason in Slurm, and the number of its jobs, read for what they allow."""
+    """What a node's state, reason and number of jobs in Slurm mean for llmgw."""
 
     def __init__(self, state: Optional[str], reason: Optional[str], jobs: Optional[int]) -> None:
         flags, reason = set(re.findall("[A-Z_]+", (state or "").upper())), reason or ""
@@ -19,10 +19,10 @@ class SlurmNodeState:
         self.busy = bool(jobs or flags & {"ALLOCATED", "MIXED", "COMPLETING"})
         # Just after slurmctld starts, every node is UNKNOWN, whatever runs on it.
         self.known = self.busy or (jobs is not None and "UNKNOWN" not in flags)
-        self.ours = (drained or down) and reason.startswith(OWN_REASON)
-        self.absent = down and not drained and reason.startswith(_ABSENCES)
-        self.theirs = (drained or down) and not (self.ours or self.absent)
-        # One that is only absent may come back by itself, so it counts as taking jobs.
+        self.ours = (drained or down) and reason.startswith(OWN_REASON)  # llmgw drained it
+        self.absent = down and not drained and reason.startswith(_UNREACHABLE_REASONS)
+        self.theirs = (drained or down) and not (self.ours or self.absent)  # drained by a person, or down for a fault
+        # A node that is only unreachable (`absent`) may come back by itself, so it counts as taking jobs.
         self.takes_jobs = bool(state) and not (self.ours or self.theirs)
         self.free = self.known and not self.busy and not self.takes_jobs
 
@@ -49,7 +49,7 @@ class ContainerTools(TypedDict):
 
 
 class SlurmSetupRequest(TypedDict):
-    """A machine's whole part in llmgw's own Slurm."""
+    """Everything that one machine needs for its role in a Slurm that llmgw manages."""
 
     cluster: str
     name: str
@@ -59,7 +59,7 @@ class SlurmSetupRequest(TypedDict):
     conf_server: Optional[str]
     head: Optional[str]  # the node that runs slurmctld
     files: Mapping[str, str]  # the texts of slurm.conf and the files beside it
-    key: Optional[str]  # the munge key in hex; None: keep the one that it has, or make one
+    key: Optional[str]  # the munge key in hex; None: keep the machine's key, or generate one
     abandon: bool  # go ahead even though jobs in the queue will be lost
     containers: Optional[ContainerTools]
     shared_path: Optional[str]

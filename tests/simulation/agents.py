@@ -326,7 +326,7 @@ class Link:
     def _change_slurm(self, change, **terms):
         with patch.object(lending.claims, "anything_runs", self.node.live):
             change(self.node.slurm, **terms)
-        self.node.slurm.look()
+        self.node.slurm.refresh()
 
     def op_drain(self, on):
         self.node.draining_since = (self.node.draining_since or time.time()) if on else None

@@ -7,13 +7,13 @@ from llmgw.protocol.slurm import OWN_REASON, SlurmNodeState
 
 
 class Slurmd:
-    slurmd_is_away = False
+    slurmd_is_absent = False
 
     def __init__(self, node):
         self._node, self._world = node, node.world
         self.name, self.client, self.marks, self.running = node.name, self, {}, []
         self.reason, self.down, self.reservation = None, False, None
-        self.look()
+        self.refresh()
 
     def tick(self):
         world = self._world
@@ -25,7 +25,7 @@ class Slurmd:
             world.pending -= 1
             self.running.append(end)
         if world.chance(0.4):  # so a report may be out of date
-            self.look()
+            self.refresh()
 
     def reboot(self):
         self.running, self.down = [], not self.reason or self.down
@@ -34,7 +34,7 @@ class Slurmd:
     def mark(self, **changes):
         self.marks = self.marks | changes
 
-    def look(self):
+    def refresh(self):
         try:
             pending = self._world.pending
             self._answer = {

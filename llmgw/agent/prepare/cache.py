@@ -1,6 +1,6 @@
 """Folders that are built once and then shared, also between machines.
 
-An entry counts only once it has its manifest, which is written last. Its lock is a file beside it.
+An entry is complete only once it has its manifest, which is written last. Its lock is a file beside it.
 """
 
 from __future__ import annotations
@@ -30,8 +30,14 @@ def lock_of(entry: Path) -> Path:
     return entry.with_name(f".{entry.name}.lock")
 
 
-def built(entry: Path, build: Callable[[], Json], announce: Callable[[str], None], *, resumes: bool = False) -> Json:
-    """The entry's manifest, which `build` returns if it has to run. Unless it `resumes`, it gets an empty folder."""
+def get_or_build(
+    entry: Path, build: Callable[[], Json], announce: Callable[[str], None], *, resumes: bool = False
+) -> Json:
+    """Returns the entry's manifest.
+
+    If there is none, it calls `build`, which returns the manifest. The entry's folder is emptied first, unless the
+    build `resumes`.
+    """
     manifest = records.read(entry / MANIFEST)
     if manifest:
         return manifest

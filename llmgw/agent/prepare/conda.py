@@ -30,7 +30,7 @@ _UNPACKED_RATIO = 5  # llama.cpp's 204 MB of packages unpack to 933 MB
 
 def environment(context: Context, title: str, specs: list[str]) -> Path:
     entry = context.engines / cache.entry_name(title, specs)
-    cache.built(entry, lambda: install(context, title, specs, entry), context.announce)
+    cache.get_or_build(entry, lambda: install(context, title, specs, entry), context.announce)
     return entry
 
 
@@ -39,7 +39,7 @@ def install(context: Context, title: str, specs: list[str], prefix: Path) -> Jso
     if machine not in RATTLER:
         raise Refusal(f"llmgw cannot install engines on {machine}; set the engine's command")
     sys.path.insert(0, str(pypi.unpacked(context, "py-rattler", *RATTLER[machine])))
-    if cuda := nvml.DRIVER.read().cuda:  # rattler asks CUDA itself, and takes any failure of it for no driver
+    if cuda := nvml.DRIVER.read().cuda:  # rattler would ask CUDA itself, and read any failure as "no driver"
         os.environ.setdefault("CONDA_OVERRIDE_CUDA", cuda)
     context.announce(f"installing {title}")
     try:
@@ -63,11 +63,13 @@ async def _install(context: Context, specs: list[str], prefix: Path) -> list[str
     total = sum(record.size or 0 for record in records)
     cache.require_disk(prefix, total * _UNPACKED_RATIO, context.doing)
     sizes = {record.name.normalized: record.size or 0 for record in records}
-    await rattler.install(records, prefix, packages / "packages", show_progress=False, reporter=_Meter(context, sizes))
+    await rattler.install(
+        records, prefix, packages / "packages", show_progress=False, reporter=_ProgressReporter(context, sizes)
+    )
     return sorted(record.file_name for record in records)
 
 
-class _Meter:
+class _ProgressReporter:
     """rattler's InstallerReporter. The token that one callback returns comes back in the next."""
 
     def __init__(self, context: Context, sizes: dict[str, int]) -> None:

@@ -1,4 +1,4 @@
-"""Everything that a launch can mention. Nodes store launches, so a name and its arguments are a released format."""
+"""The kinds of dependency that a launch can name. Nodes store launches, so these are a released format."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def _ip(context: Context, host: Any) -> str:
 
 
 RESOLVERS: dict[str, Callable[..., object]] = {
-    # Its own address, key and ports by name, and those of the first part of a replica that spans nodes.
+    # This part's address, API key and ports by name, and those of the first part of a replica that spans nodes.
     "own": lambda context, name: {**context.launch, **context.launch["ports"]}[name],
     "head": lambda context, name: context.launch["head"][name],
     "ip": _ip,
@@ -33,7 +33,7 @@ RESOLVERS: dict[str, Callable[..., object]] = {
     "pypi": pypi.unpacked,
     "python": python.environment,
     "git": git.checkout,
-    "scratch": scratch.furnished,
+    "scratch": scratch.scratch_folder,
     "kernels": scratch.kernel_cache,
     "within": scratch.within,
     "gguf": gguf.gguf,

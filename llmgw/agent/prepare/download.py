@@ -15,13 +15,13 @@ from urllib.request import HTTPRedirectHandler, Request, build_opener
 
 from llmgw.protocol.errors import ErrorKind, Refusal
 
-TRIES = 4  # in a row that bring no new byte
+TRIES = 4  # consecutive attempts that download no new byte
 TIMEOUT = 120
 _BLOCK = 2**20
 
 
 class Denied(Refusal):
-    """The server's answer will be the same if asked again."""
+    """A permanent HTTP error, which a retry would not change."""
 
     def __init__(self, url: str, status: int) -> None:
         super().__init__(f"{shown(url)} answers {status}", ErrorKind.DOWNLOAD)
@@ -30,7 +30,7 @@ class Denied(Refusal):
 
 class _Redirects(HTTPRedirectHandler):
     def redirect_request(self, req: Request, *args: Any, **kwargs: Any) -> Request | None:
-        """A token is for the server that it was given to."""
+        """Drops the token on a redirect to another server."""
         following = super().redirect_request(req, *args, **kwargs)
         if following and urlsplit(following.full_url)[:2] != urlsplit(req.full_url)[:2]:
             following.remove_header("Authorization")
@@ -80,7 +80,7 @@ def partial(path: Path) -> Path:
     return path.with_name(f".{path.name}.part")
 
 
-def have(path: Path) -> int:
+def bytes_on_disk(path: Path) -> int:
     """How many of the file's bytes are on the disk already."""
     return next((candidate.stat().st_size for candidate in (path, partial(path)) if candidate.exists()), 0)
 
@@ -92,15 +92,15 @@ def download(url: str, headers: dict[str, str], path: Path, digest: str, progres
     path.parent.mkdir(parents=True, exist_ok=True)
     part = partial(path)
     # What an earlier run left may be damaged, so a mismatch earns one more try from the first byte.
-    for resumed in (True, False) if have(path) else (False,):
+    for resumed in (True, False) if bytes_on_disk(path) else (False,):
         tries = 0
         while True:
-            before = have(path)
+            before = bytes_on_disk(path)
             try:
                 _continue(url, headers, part, progress)
                 break
             except _Interrupted as error:
-                tries = 1 if have(path) > before else tries + 1
+                tries = 1 if bytes_on_disk(path) > before else tries + 1
                 _give_up_or_pause(url, tries, error)
         if _digest(part, git=len(digest) == 40) == digest:
             part.replace(path)

@@ -1,6 +1,6 @@
 """Keeps the weights folder within its budget.
 
-A replica leaves a note in `.users/` of every entry that it needs, before it touches the entry. A folder without
+Before a replica uses an entry of the cache, it writes a marker file into the entry's `.users/`. A folder without
 `.users/` is not llmgw's, and is neither counted nor deleted.
 """
 
@@ -19,12 +19,12 @@ from llmgw.agent.prepare.cache import MANIFEST, lock_of
 from llmgw.protocol.launch import WeightsSettings
 
 _USERS = ".users"
-# Anything else may be mounted by other machines too, whose replicas this one cannot see.
-_OWN_DISKS = ("ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "bcachefs", "overlay", "tmpfs")
+# Other file systems may be mounted by other machines too, whose replicas this machine cannot see.
+_LOCAL_FILE_SYSTEMS = ("ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "bcachefs", "overlay", "tmpfs")
 
 
 def note_use(entry: Path, folder: Folder) -> None:
-    """A folder that is shared and read-only takes no note, and needs none."""
+    """Marks the entry as in use. That fails in a read-only shared folder, from which nothing is evicted anyway."""
     with suppress(OSError):
         entry.parent.mkdir(parents=True, exist_ok=True)
         with records.locked(lock_of(entry).with_suffix(".use")):
@@ -36,7 +36,7 @@ def note_use(entry: Path, folder: Folder) -> None:
 
 def evict(weights: Path, settings: WeightsSettings, incoming: int = 0) -> list[str]:
     """Deletes what nothing uses, the longest unused first, until there is room for `incoming` bytes."""
-    if settings.get("shared") or not weights.is_dir() or not _on_own_disk(weights):
+    if settings.get("shared") or not weights.is_dir() or not _on_local_disk(weights):
         return []
     entries = sorted(
         (path.parent for path in weights.glob(f"*/{_USERS}")), key=lambda entry: (entry / _USERS).stat().st_mtime
@@ -61,9 +61,9 @@ def evict(weights: Path, settings: WeightsSettings, incoming: int = 0) -> list[s
 
 def _in_use(entry: Path) -> bool:
     try:
-        for note in filter(None, map(records.read, (entry / _USERS).iterdir())):
-            replica = Path(note["replica"])
-            if note["machine"] != machine_name():
+        for marker in filter(None, map(records.read, (entry / _USERS).iterdir())):
+            replica = Path(marker["replica"])
+            if marker["machine"] != machine_name():
                 return True
             if records.read(replica / "launch.json") and (records.read(replica / "status.json") or {}).get(
                 "state"
@@ -83,8 +83,8 @@ def _size(entry: Path) -> int:
     return size
 
 
-def _on_own_disk(path: Path) -> bool:
+def _on_local_disk(path: Path) -> bool:
     path = path.resolve()
     mounts = (line.split()[1:3] for line in Path("/proc/mounts").read_text(errors="replace").splitlines())
     kinds = {Path(place.replace("\\040", " ")): kind for place, kind in mounts}
-    return next((kinds[place] for place in (path, *path.parents) if place in kinds), "") in _OWN_DISKS
+    return next((kinds[place] for place in (path, *path.parents) if place in kinds), "") in _LOCAL_FILE_SYSTEMS

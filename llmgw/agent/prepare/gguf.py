@@ -1,4 +1,4 @@
-"""Weights as a GGUF file, converted by llama.cpp's own script where they are not one already."""
+"""Weights as a GGUF file. Other formats are converted by llama.cpp's own script."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ def converted(context: Context, source: Path, what: str, command: Callable[[], l
         return {"bytes": (entry / "model.gguf").stat().st_size}
 
     eviction.note_use(entry, context.folder)
-    cache.built(entry, build, context.announce, resumes=True)
+    cache.get_or_build(entry, build, context.announce, resumes=True)
     return entry / "model.gguf"
 
 
@@ -61,7 +61,9 @@ def convert(context: Context, command: list[str], target: Path) -> None:
     env = {**context.account.environment(), **context.launch["env"], "HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""}
     env.update({procs.MARK_VARIABLE: context.launch["mark"], "PYTHONNOUSERSITE": "1", "PYTHONPATH": ""})
     made = staging / target.name
-    context.run([*command, "--outfile", str(made)], ErrorKind.ENGINE, env=env, cwd=staging, **context.account.switch())
+    context.run(
+        [*command, "--outfile", str(made)], ErrorKind.ENGINE, env=env, cwd=staging, **context.account.popen_options()
+    )
     with made.open("rb") as file:
         os.fsync(file.fileno())
     made.replace(target)
@@ -86,7 +88,7 @@ def embedding_batch(context: Context, model: Any, tokens: int | None, pooling: s
 
 
 def beside(context: Context, program: Any, name: str, otherwise: Any) -> str:
-    """A file that came with a program of the user's, as in a checkout of llama.cpp with its build/bin."""
+    """Finds a file near the user's program, as in a checkout of llama.cpp that has the program in build/bin."""
     found = shutil.which(context.resolve(program))
     for folder in list(Path(found).resolve().parents)[:3] if found else ():
         if (folder / name).is_file():

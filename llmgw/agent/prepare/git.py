@@ -14,20 +14,20 @@ from llmgw.protocol.errors import ErrorKind
 
 
 def checkout(context: Context, url: str, revision: str, git: Any) -> Path:
-    """`git` is resolved, and so installed, only on a node that has none."""
+    """`git` is resolved, and so installed, only if the node has no git."""
     name = url.rstrip("/").rpartition("/")[2].removesuffix(".git")
     entry = context.engines / cache.entry_name(f"{name} {revision[:12]}", url, revision)
 
     def build() -> Json:
         program = [shutil.which("git") or context.resolve(git), "-C", str(entry)]
         context.announce(f"fetching {name} at {revision}")
-        for words in (
+        for args in (
             ["init", "--quiet", "--template="],
             ["fetch", "--quiet", "--depth=1", "--", url, revision],
             ["-c", "advice.detachedHead=false", "checkout", "--quiet", "FETCH_HEAD"],
         ):
-            context.run([*program, *words], ErrorKind.DOWNLOAD, env={**os.environ, "GIT_TERMINAL_PROMPT": "0"})
+            context.run([*program, *args], ErrorKind.DOWNLOAD, env={**os.environ, "GIT_TERMINAL_PROMPT": "0"})
         return {"commit": (entry / ".git/HEAD").read_text().strip()}
 
-    cache.built(entry, build, context.announce)
+    cache.get_or_build(entry, build, context.announce)
     return entry

@@ -42,7 +42,7 @@ def _counted_by_cuda() -> list[str]:
 
 
 def _in_pci_order() -> list[str]:
-    """For where only the engine can load CUDA, as when its `command` enters a container."""
+    """The fallback if only the engine can load CUDA, as when its `command` enters a container."""
     gpus = [gpu for gpu in nvml.DRIVER.read().gpus if gpu.uuid]
     if all(gpu.pci for gpu in gpus):
         gpus.sort(key=lambda gpu: gpu.pci or ())

@@ -18,30 +18,30 @@ from llmgw.protocol.launch import Command
 
 
 def main(home: str, id: str, only: str = "", name: str = "") -> None:
-    """`only` is "adapter", to fetch one for an engine that runs, or "check", to prepare one of a trial's."""
+    """`only` is "adapter" to fetch one adapter for a running engine, or "check" to prepare one check of a trial."""
     output = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
 
-    def tell(message: PreparerMessage) -> None:
+    def send(message: PreparerMessage) -> None:
         sys.stdout.flush()
         output.write(frame(message))
         output.flush()
 
-    context = Context(Folder(Home(Path(home)), id), RESOLVERS, tell)
+    context = Context(Folder(Home(Path(home)), id), RESOLVERS, send)
     try:
         command = _command(context.folder, only, name)
-        argv = [context.resolve(word) for word in command["argv"]]
-        env = {key: context.resolve(word) for key, word in command["env"].items()}
-        facts = {key: context.resolve(word) for key, word in command.get("facts", {}).items()}
-        tell({"command": {"argv": argv, "env": env, "facts": facts}})
+        argv = [context.resolve(arg) for arg in command["argv"]]
+        env = {key: context.resolve(arg) for key, arg in command["env"].items()}
+        facts = {key: context.resolve(arg) for key, arg in command.get("facts", {}).items()}
+        send({"command": {"argv": argv, "env": env, "facts": facts}})
     except Refusal as refusal:
-        tell({"failure": refusal.failure()})
+        send({"failure": refusal.failure()})
     except OSError as error:
         kind = ErrorKind.DOWNLOAD if error.errno in (errno.ENOSPC, errno.EDQUOT) else ErrorKind.ENGINE
-        tell({"failure": Refusal(f"{context.doing}: {error}", kind).failure()})
+        send({"failure": Refusal(f"{context.doing}: {error}", kind).failure()})
     except Exception as error:
         sys.excepthook(type(error), error, error.__traceback__)
-        tell({"failure": Refusal(f"{context.doing}: {error!r}", ErrorKind.ENGINE).failure()})
+        send({"failure": Refusal(f"{context.doing}: {error!r}", ErrorKind.ENGINE).failure()})
     os._exit(0)  # rattler's threads can crash an orderly shutdown
 
 

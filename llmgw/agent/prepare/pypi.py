@@ -34,7 +34,7 @@ def unpacked(context: Context, project: str, file: str, sha256: str, members: li
         archive.unlink()
         return {"file": file}
 
-    cache.built(entry, build, context.announce)
+    cache.get_or_build(entry, build, context.announce)
     return entry
 
 

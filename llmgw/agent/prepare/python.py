@@ -24,7 +24,7 @@ def environment(
     requirements: list[Any] | None = None,
     constraints: list[str] | None = None,
 ) -> Path:
-    """`requirements` are words for files, of which those that do not exist are passed over."""
+    """`requirements` are arguments that resolve to requirements files. Missing files are skipped."""
     files = [path for path in map(context.resolve, requirements or ()) if os.path.exists(path)]
     entry = context.engines / cache.entry_name(title, specs, packages, files, constraints)
 
@@ -34,7 +34,7 @@ def environment(
         context.announce(f"installing {title} with pip")
         (entry / "constraints.txt").write_text("\n".join(constraints or ()))
         (entry / "tmp").mkdir()  # gigabytes of wheels would not fit in a /tmp that is in memory
-        wanted = [*(packages or ()), *(word for file in files for word in ("-r", file))]
+        wanted = [*(packages or ()), *(arg for file in files for arg in ("-r", file))]
         pip = [str(entry / "bin/python"), "-I", "-m", "pip", "install", "--no-cache-dir", "--no-input"]
         env = {**os.environ, "TMPDIR": str(entry / "tmp"), "PIP_ROOT_USER_ACTION": "ignore", "PIP_USER": "0"}
         if wanted:
@@ -44,5 +44,5 @@ def environment(
         shutil.rmtree(entry / "tmp")
         return manifest
 
-    cache.built(entry, build, context.announce)
+    cache.get_or_build(entry, build, context.announce)
     return entry

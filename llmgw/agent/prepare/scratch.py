@@ -12,7 +12,7 @@ from llmgw.agent.prepare.context import Context
 from llmgw.protocol.errors import Refusal
 
 
-def furnished(
+def scratch_folder(
     context: Context,
     folders: list[str] | None = None,
     files: dict[str, str] | None = None,
@@ -31,9 +31,10 @@ def furnished(
 
 
 def kernel_cache(context: Context, environment: Any) -> Path:
-    """It outlives the replica. Its build files name their compilers, so each environment and toolkit has its own.
+    """A folder for compiled kernels, which outlives the replica.
 
-    So does each machine and user, since compilers' caches are not safe to share.
+    Its build files name their compilers, so each environment and CUDA toolkit has its own folder. So does each machine
+    and user, since compilers' caches are not safe to share.
     """
     title = Path(context.resolve(environment)).name
     name = cache.entry_name(title, os.environ.get("CUDA_HOME"), context.launch["run_as"])
@@ -41,7 +42,7 @@ def kernel_cache(context: Context, environment: Any) -> Path:
 
 
 def link(context: Context, name: str, target: Any) -> str:
-    """Returns the name, which leads to the target from the folder that the engine runs in."""
+    """Makes a symlink to the target in the engine's working directory, and returns its name."""
     path = context.account.folder(context.folder.scratch) / name
     path.unlink(missing_ok=True)
     path.symlink_to(context.resolve(target))

@@ -23,7 +23,7 @@ _SIOCGIFADDR = 0x8915
 
 
 def artifact(context: Context, item: str, expected: bool = False) -> Path:
-    """One that is `expected` comes later, before the gang is released."""
+    """An artifact's path. An `expected` artifact may be missing now: it arrives before the gang is released."""
     path = ArtifactStore(context.folder.home.artifacts).path(item)
     if not expected and not path.exists():
         raise Refusal(f"{item} has not reached this node", ErrorKind.DOWNLOAD)
@@ -38,7 +38,7 @@ def workspace(context: Context, name: str, item: str | None = None) -> Path:
             shutil.copytree(artifact(context, item), folder, ignore=lambda *_: [MANIFEST])
         context.account.folder(folder)
         for path in folder.rglob("*"):
-            context.account.give(path)
+            context.account.chown(path)
     return folder
 
 
@@ -56,7 +56,7 @@ def installed_python(context: Context, titles: list[str], otherwise: Any) -> str
 
 
 def overlay(context: Context, python: Any, pip: Any, packages: list[str]) -> Path:
-    """Without their dependencies, lest pip bring a second torch."""
+    """Installs the packages into a folder, without their dependencies, so that pip brings no second torch."""
     program = context.resolve(python)
     entry = context.engines / cache.entry_name("packages", program, packages)
 
@@ -67,19 +67,19 @@ def overlay(context: Context, python: Any, pip: Any, packages: list[str]) -> Pat
         context.run([*command, "--progress-bar=off", "--target", str(entry), *packages], ErrorKind.DOWNLOAD, env=env)
         return {"packages": packages}
 
-    cache.built(entry, build, context.announce)
+    cache.get_or_build(entry, build, context.announce)
     return entry
 
 
 def revision(context: Context, weights: Any) -> str:
-    """The hub's commit, or nothing for weights that were on the node."""
+    """The hub's commit of the weights, or "" for weights from a path on the node."""
     path = Path(context.resolve(weights))
     entry = next((folder for folder in (path, *path.parents) if folder.parent == context.weights), None)
     return str(((entry and records.read(entry / cache.MANIFEST)) or {}).get("commit", ""))
 
 
 def interface(context: Context, towards: Any) -> str:
-    """Left to itself gloo goes by the host name, which many machines resolve to their loopback."""
+    """The network interface for gloo. By default gloo uses the host name, which often resolves to the loopback."""
     with suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.connect((context.resolve(towards), 9))  # this sends nothing
         own = socket.inet_aton(probe.getsockname()[0])
@@ -98,7 +98,7 @@ def lora_rank(context: Context, adapters: list[Any], least: int, choices: list[i
 
 
 def lora_gguf(context: Context, adapter: Any, python: Any, script: Any, base: Any) -> Path:
-    """llama.cpp crashes on an adapter file that is missing, so this ends with one or refuses."""
+    """Returns the adapter as a GGUF file that exists, or raises, since llama.cpp crashes on a missing file."""
     source = Path(context.resolve(adapter))
     ready = [source] if source.suffix == ".gguf" else sorted(source.glob("*.gguf"))
     if len(ready) == 1:

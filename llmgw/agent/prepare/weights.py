@@ -8,7 +8,7 @@ from pathlib import Path
 from llmgw.agent import records
 from llmgw.agent.prepare import cache, eviction
 from llmgw.agent.prepare.context import Context
-from llmgw.agent.prepare.download import Denied, download, have
+from llmgw.agent.prepare.download import Denied, bytes_on_disk, download
 from llmgw.agent.prepare.hub import Hub, choose
 from llmgw.agent.records import Json
 from llmgw.protocol.errors import ErrorKind, Refusal
@@ -42,7 +42,9 @@ def _fetch(context: Context, source: str, repo: str, file: str | None, revision:
     commit = hub.commit(repo, revision)
     entry = context.weights / cache.entry_name(repo, repo, file, commit)
     eviction.note_use(entry, context.folder)
-    cache.built(entry, lambda: _download(context, hub, entry, repo, file, commit), context.announce, resumes=True)
+    cache.get_or_build(
+        entry, lambda: _download(context, hub, entry, repo, file, commit), context.announce, resumes=True
+    )
     with records.locked(cache.lock_of(entry)):
         manifest = records.read(entry / cache.MANIFEST) or {}
         records.write(entry / cache.MANIFEST, {**manifest, "sources": sorted({*manifest["sources"], source})})
@@ -52,7 +54,7 @@ def _fetch(context: Context, source: str, repo: str, file: str | None, revision:
 def _download(context: Context, hub: Hub, entry: Path, repo: str, file: str | None, commit: str) -> Json:
     files, path = choose(hub.files(repo, commit), repo, file)
     total = sum(item.size for item in files)
-    context.make_room(entry, total - sum(have(entry / item.path) for item in files))
+    context.make_room(entry, total - sum(bytes_on_disk(entry / item.path) for item in files))
     done = 0
     for item in files:
         try:

@@ -1,1 +1,1 @@
-"""A node's dealings with Slurm. `setup` and what it imports run as root, in a program of their own."""
+"""The node's side of Slurm. `setup` and the modules that it imports run as root, in a process of their own."""

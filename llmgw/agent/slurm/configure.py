@@ -25,11 +25,11 @@ def _as_root(*argv: str) -> list[str]:
 def begin(home: Home, request: SlurmSetupRequest, ended: Callable[[], object]) -> None:
     if "doing" in status(home):
         raise Refusal("Slurm is being set up here already", ErrorKind.MOVED)
-    python, *words = procs.own_program("slurm-setup")
+    python, *args = procs.own_program("slurm-setup")
     with (home.records / "slurm-setup.log").open("wb") as output:
         try:
             child = subprocess.Popen(
-                _as_root(python, "-B", *words),
+                _as_root(python, "-B", *args),
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
@@ -41,11 +41,11 @@ def begin(home: Home, request: SlurmSetupRequest, ended: Callable[[], object]) -
             return
     records.write(home.records / "slurm-setup.json", {"digest": request["digest"], "process": procs.find(child.pid)})
 
-    def attend() -> None:
+    def feed_and_wait() -> None:
         child.communicate(frame(request))
         ended()
 
-    threading.Thread(target=attend, daemon=True).start()
+    threading.Thread(target=feed_and_wait, daemon=True).start()
 
 
 def status(home: Home) -> SlurmReport:
@@ -59,8 +59,10 @@ def status(home: Home) -> SlurmReport:
         return {"doing": last.get("doing", "configuring Slurm")}
     if last.get("done"):
         return {}
-    said = next((line for line in reversed(lines) if line.strip()), "")
-    message = last.get("refusal") or (f"{NEEDS_ROOT} ({said})" if said.startswith("sudo") else "it was cut off")
+    last_line = next((line for line in reversed(lines) if line.strip()), "")
+    message = last.get("refusal") or (
+        f"{NEEDS_ROOT} ({last_line})" if last_line.startswith("sudo") else "it was cut off"
+    )
     return {"failed": {"digest": run["digest"], "at": log.stat().st_mtime, "message": message}}
 
 

@@ -1,4 +1,4 @@
-"""enroot, pyxis and nvidia-container-cli, as root."""
+"""Installs enroot, pyxis and nvidia-container-cli. It runs as root."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ def _install(state: Json, wanted: ContainerTools) -> None:
         if not (shutil.which("cc") and shutil.which("make") and os.path.exists("/usr/include/slurm/spank.h")):
             tools = ["gcc", "make"]
             system.install("a compiler", [*tools, "libc6-dev", "libslurm-dev"], [*tools, "slurm-devel"])
-        system.tell(doing=f"building pyxis {pyxis['version']}")
+        system.report(doing=f"building pyxis {pyxis['version']}")
         (folder / "source").mkdir()
         system.run("tar", "-xf", str(source), "--strip-components=1", "--no-same-owner", cwd=folder / "source")
         system.run("make", machine.PLUGIN.name, cwd=folder / "source")
@@ -65,7 +65,7 @@ def _install(state: Json, wanted: ContainerTools) -> None:
 
 
 def _packages(version: str) -> list[str]:
-    """The second lets users other than root import images."""
+    """The file names of enroot's packages. enroot+caps lets users other than root import images."""
     names, arch = ("enroot", "enroot+caps"), os.uname().machine
     if system.family() == "dnf":
         return [f"{name}-{version}-1.el8.{arch}.rpm" for name in names]
@@ -75,7 +75,7 @@ def _packages(version: str) -> list[str]:
 def _fetch(name: str, url: str, release: Release, folder: Path) -> Path:
     if not release["sha256"]:
         raise Refusal(f"slurm.{name}.sha256 must list the SHA-256 of {shown(url)}")
-    system.tell(doing=f"downloading {name} {release['version']}")
+    system.report(doing=f"downloading {name} {release['version']}")
     data = get(url, {})[0]
     if (found := hashlib.sha256(data).hexdigest()) not in release["sha256"]:
         raise Refusal(f"{shown(url)} has the SHA-256 {found}, which slurm.{name}.sha256 does not list")

@@ -1,4 +1,7 @@
-"""Keeps munged, slurmctld and slurmd running: under systemd, or else each under a shell loop, its warden."""
+"""Keeps munged, slurmctld and slurmd running: under systemd, or else each under a shell loop that restarts it.
+
+The stored state has that loop's process under the key "warden".
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,7 @@ from llmgw.agent.slurm import machine, system
 UNITS = "/etc/systemd/system/"
 GATE = machine.ROOT / "gate"
 _MARK = "LLMGW_SLURM_DAEMON"
-_WARDEN = """while :; do
+_RESTART_LOOP = """while :; do
   [ ! -f {log} ] || [ "$(wc -c <{log})" -lt 8000000 ] || mv {log} {log}.1
   {{ {command}; }} >>{log} 2>&1
   sleep 1
@@ -37,9 +40,11 @@ def _unit(name: str) -> str:
 
 
 def drop_ins(commands: dict[str, list[str]]) -> dict[str, str]:
-    """Over the distribution's units. munge's is right as it is, but for giving up."""
+    """Overrides for the distribution's systemd units. munge's unit only needs to be restarted without limit."""
+    if not machine.has_systemd():
+        return {}
     texts = {}
-    for name, argv in commands.items() if machine.has_systemd() else ():
+    for name, argv in commands.items():
         command = shlex.join([shutil.which(name) or name, *argv]).replace("%", "%%")
         own = "" if name == "munged" else f"Type=simple\nExecStart=\nExecStart={command}\n"
         own += f"ExecStartPre={GATE}\nKillMode=process\n" if name == "slurmd" else ""
@@ -47,7 +52,7 @@ def drop_ins(commands: dict[str, list[str]]) -> dict[str, str]:
     return texts
 
 
-def keep(state: Json, name: str, argv: list[str], restart: bool) -> None:
+def ensure_running(state: Json, name: str, argv: list[str], restart: bool) -> None:
     """Running jobs survive a restart of any of the three."""
     before = state["daemons"].get(name, {})
     restart = restart or before.get("argv") != argv
@@ -57,17 +62,17 @@ def keep(state: Json, name: str, argv: list[str], restart: bool) -> None:
         state["daemons"][name] = {"argv": argv}
     elif restart or not procs.recorded(before, "warden"):
         stop(state, name)
-        state["daemons"][name] = {"argv": argv, "warden": _warden(name, argv)}
+        state["daemons"][name] = {"argv": argv, "warden": _start_restart_loop(name, argv)}
 
 
-def _warden(name: str, argv: list[str]) -> procs.Process | None:
+def _start_restart_loop(name: str, argv: list[str]) -> procs.Process | None:
     system.folder(machine.LOGS)
     user = ["setpriv", "--reuid=munge", "--regid=munge", "--init-groups"] if name == "munged" else []
     command = (f"{GATE} && " if name == "slurmd" else "") + shlex.join([*user, name, *argv])
     if name == "munged":
         system.folder(Path("/run/munge"), owner="munge")
     child = subprocess.Popen(
-        ["/bin/sh", "-c", _WARDEN.format(log=machine.LOGS / f"{name}.log", command=command)],
+        ["/bin/sh", "-c", _RESTART_LOOP.format(log=machine.LOGS / f"{name}.log", command=command)],
         env={"PATH": machine.PATH, _MARK: name},
         cwd="/",
         start_new_session=True,
@@ -78,8 +83,8 @@ def _warden(name: str, argv: list[str]) -> procs.Process | None:
     return procs.find(child.pid)
 
 
-def _own(name: str) -> set[procs.Process]:
-    """Not their children, which are jobs."""
+def _daemon_processes(name: str) -> set[procs.Process]:
+    """The daemons of this name that llmgw started. Their children are jobs, and are left out."""
     return {process for process in procs.named(name)[name] if procs.environment(process.pid).get(_MARK) == name}
 
 
@@ -88,12 +93,12 @@ def stop(state: Json, name: str) -> None:
     if machine.has_systemd():
         system.run("systemctl", "disable", "--now", _unit(name))
         return
-    if warden := procs.recorded(before, "warden"):
-        warden.signal(signal.SIGKILL)
-        time.sleep(0.05)  # for a daemon that it has just forked to get its name
-    for process in _own(name):
+    if restart_loop := procs.recorded(before, "warden"):
+        restart_loop.signal(signal.SIGKILL)
+        time.sleep(0.05)  # so that a daemon which the loop has just forked can be found by name
+    for process in _daemon_processes(name):
         process.signal(signal.SIGTERM)
     deadline = time.monotonic() + 60  # slurmctld saves its queue as it ends
-    while _own(name) and time.monotonic() < deadline:
+    while _daemon_processes(name) and time.monotonic() < deadline:
         time.sleep(0.05)
-    procs.kill_all(lambda: _own(name), patience=5)
+    procs.kill_all(lambda: _daemon_processes(name), timeout=5)

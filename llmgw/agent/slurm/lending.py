@@ -16,15 +16,15 @@ def require_free(watcher: SlurmWatcher) -> None:
     name = watcher.name
     if not name:
         return
-    if not watcher.look().free:
+    if not watcher.refresh().free:
         raise Refusal("Slurm has jobs on this node, or may start one", ErrorKind.MOVED)
-    if watcher.slurmd_is_away:
-        with suppress(Refusal):  # it may come back
-            if _asked(watcher, name).takes_jobs:
+    if watcher.slurmd_is_absent:
+        with suppress(Refusal):  # slurmd may come back
+            if _query_state(watcher, name).takes_jobs:
                 _drain(watcher, name)
 
 
-def _asked(watcher: SlurmWatcher, name: str) -> SlurmNodeState:
+def _query_state(watcher: SlurmWatcher, name: str) -> SlurmNodeState:
     node = watcher.client.node(name)
     return SlurmNodeState(node["state"], node["reason"], node["jobs"])
 
@@ -39,11 +39,11 @@ def offer(watcher: SlurmWatcher) -> None:
 
 
 def reclaim(watcher: SlurmWatcher, withdraw: bool, now: float) -> None:
-    name, node_state = watcher.name, watcher.look()
+    name, node_state = watcher.name, watcher.refresh()
     if name and node_state.takes_jobs:
         _drain(watcher, name)
     if name:
-        with suppress(Refusal):  # it keeps jobs off no more than the drain does, and the next plan tries again
+        with suppress(Refusal):  # the drain keeps jobs off anyway, and the next plan tries again
             _reserve(watcher, name, None, now)
     if withdraw:
         watcher.mark(offered_at=None, reclaimed_at=time.time())
@@ -55,7 +55,7 @@ def lend(watcher: SlurmWatcher, reserve_from: float | None, forget: bool, now: f
         raise Refusal("a replica or a training job still runs on this machine")
     if not name:
         raise Refusal("this node is not in Slurm")
-    node_state = _asked(watcher, name)
+    node_state = _query_state(watcher, name)
     _reserve(watcher, name, reserve_from, now)
     if node_state.ours or node_state.absent:
         watcher.client.control("update", f"NodeName={name}", "State=RESUME")
@@ -65,13 +65,13 @@ def lend(watcher: SlurmWatcher, reserve_from: float | None, forget: bool, now: f
 
 
 def _reserve(watcher: SlurmWatcher, name: str, start: float | None, now: float) -> None:
-    """The start is given as a distance, since the two clocks and their time zones may differ."""
+    """Replaces llmgw's reservation. Its start is relative to now, since clocks and time zones may differ."""
     client, reservation = watcher.client, f"ReservationName=llmgw-{name}"
     if watcher.marks.get("reserved_from") is None and start is None:
         return
     if f"{reservation} " in client.ask("scontrol", "--oneliner", "show", "reservation"):
         client.control("delete", reservation)
-    watcher.mark(reserved_from=start and 0.0)  # so that one is looked for, should this be cut short
+    watcher.mark(reserved_from=start and 0.0)  # if this is interrupted, the next call looks for a reservation
     if start is not None:
         terms = [f"StartTime=now+{max(int(start - now), 1)}", "Duration=UNLIMITED", "Users=root", "Flags=IGNORE_JOBS"]
         client.control("create", "reservation", reservation, f"Nodes={name}", *terms)
@@ -80,7 +80,7 @@ def _reserve(watcher: SlurmWatcher, name: str, start: float | None, now: float) 
 
 def requeue(watcher: SlurmWatcher) -> None:
     name = watcher.name
-    if not name or _asked(watcher, name).takes_jobs:
+    if not name or _query_state(watcher, name).takes_jobs:
         raise Refusal("the node is not drained", ErrorKind.MOVED)
     watcher.mark(requeued_at=time.time())
     if jobs := watcher.client.jobs(name):

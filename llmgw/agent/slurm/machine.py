@@ -1,4 +1,4 @@
-"""What llmgw's own Slurm keeps on a machine, and what anyone there can see of Slurm without asking it."""
+"""The files of a Slurm that llmgw manages, and what any user can see of Slurm without asking slurmctld."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ LOGS = Path("/var/log/llmgw-slurm")
 KEY = Path("/etc/munge/munge.key")
 PLUGIN = Path("/usr/local/lib/slurm/spank_pyxis.so")
 PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-PATIENCE = 120.0  # for daemons to come up after a boot, or to join
+STARTUP_GRACE = 120.0  # for daemons to come up after a boot, or to join
 
 
 def has_systemd() -> bool:
@@ -32,7 +32,7 @@ def state(cluster: str) -> Json:
     return found if found.get("cluster") == cluster else {}
 
 
-def presence() -> tuple[bool, int]:
+def slurmd_and_jobs() -> tuple[bool, int]:
     """Whether a slurmd runs, and how many jobs have processes here."""
     found = procs.named("slurmd", "slurmstepd")
     titles = (procs.command_line(process.pid) for process in found["slurmstepd"])
@@ -64,22 +64,23 @@ def size() -> list[int]:
 
 
 def containers(state: Json) -> str | None:
-    """pyxis works only with the Slurm that it was built against."""
+    """The versions of the container tools, or None if they must be built. pyxis must match the installed Slurm."""
     built = state.get("built", {})
-    whole = built and built["slurm"] == build_of("scontrol") and PLUGIN.exists() and build_of("enroot")
-    return str(built["title"]) if whole else None
+    intact = built and built["slurm"] == build_of("scontrol") and PLUGIN.exists() and build_of("enroot")
+    return str(built["title"]) if intact else None
 
 
 def setup(state: Json) -> SetupView:
-    """As a snapshot has it. The digest is left out once anything that it stands for is gone."""
+    """The setup as it is reported. The digest is None if any part of the setup has since changed or gone."""
     key = state.get("key")
     with suppress(PermissionError):
         key = key if key == fingerprint(KEY) else None
     texts = {}
-    for name in ("slurm.conf", "gres.conf") if state.get("controller") else ():
-        with suppress(OSError):
-            texts[name] = (CONFIG / name).read_text(errors="replace")
-    whole = (
+    if state.get("controller"):
+        for name in "slurm.conf", "gres.conf":
+            with suppress(OSError):
+                texts[name] = (CONFIG / name).read_text(errors="replace")
+    intact = (
         all(fingerprint(Path(path)) == mark for path, mark in state.get("files", {}).items())
         and (not state.get("slurmd") or state.get("size") == size())
         and (not state.get("containers") or containers(state))
@@ -91,14 +92,14 @@ def setup(state: Json) -> SetupView:
         "head": state.get("head"),
         "plugstack": state.get("plugstack"),
         "at": state.get("at"),
-        "digest": state.get("digest") if whole else None,
+        "digest": state.get("digest") if intact else None,
         "key": key,
         "listed": [line for text in texts.values() for line in text.splitlines() if line.startswith("NodeName=")],
     }
 
 
 def _kept_running(daemons: Json) -> bool:
-    """slurmd may be waiting for slurmctld, and is started again for as long as it fails."""
+    """slurmd itself need not be running: it may be waiting for slurmctld, and is restarted whenever it fails."""
     running = procs.named(*daemons)
     watched = has_systemd() or all(procs.recorded(daemon, "warden") for daemon in daemons.values())
     others = all(running[name] for name in daemons if name != "slurmd")
@@ -106,7 +107,7 @@ def _kept_running(daemons: Json) -> bool:
 
 
 def just_booted() -> bool:
-    return has_systemd() and time.clock_gettime(time.CLOCK_BOOTTIME) < PATIENCE
+    return has_systemd() and time.clock_gettime(time.CLOCK_BOOTTIME) < STARTUP_GRACE
 
 
 def stderr_tail(daemon: str) -> str:
@@ -117,5 +118,5 @@ def stderr_tail(daemon: str) -> str:
     lines = tail(LOGS / f"{daemon}.log", 20)
     # Its fatal line often says only that it gave up, and the errors before it why.
     end = max((at for at, line in enumerate(lines, 1) if "fatal" in line), default=len(lines))
-    said = "; ".join(line.removeprefix(f"{daemon}: ")[:200] for line in lines[max(0, end - 3) : end])
-    return f"{said or 'it printed nothing'} (in {LOGS}/{daemon}.log)"
+    output = "; ".join(line.removeprefix(f"{daemon}: ")[:200] for line in lines[max(0, end - 3) : end])
+    return f"{output or 'it printed nothing'} (in {LOGS}/{daemon}.log)"

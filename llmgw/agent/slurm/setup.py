@@ -1,4 +1,7 @@
-"""Gives this machine its part in llmgw's own Slurm. It runs as root, reads stdin, and can be repeated."""
+"""Sets this machine up in a Slurm that llmgw manages.
+
+It runs as root, reads its request on stdin, and is idempotent.
+"""
 
 from __future__ import annotations
 
@@ -92,7 +95,7 @@ class Setup:
                 raise Refusal(f"a {name} runs here that llmgw did not start; {advice}")
 
     def _refuse_to_lose_jobs(self) -> None:
-        if self.state.get("slurmd") and not self.request["slurmd"] and machine.presence()[1]:
+        if self.state.get("slurmd") and not self.request["slurmd"] and machine.slurmd_and_jobs()[1]:
             raise Refusal("Slurm jobs still run here")
         dropped = _nodes(self._present_files()) - _nodes(self.request["files"])
         matters = dropped and procs.named("slurmctld")["slurmctld"] and not self.request["abandon"]
@@ -126,7 +129,7 @@ class Setup:
             self.state.update(hardware=found[0] if found else None, size=machine.size())
 
     def _put_key(self) -> bool:
-        """Says whether it is another than before. The one that a package makes differs from machine to machine."""
+        """Installs the munge key, and returns whether it changed. A package's own key differs on every machine."""
         present, given = machine.fingerprint(machine.KEY), self.request["key"]
         ours = present is not None and present == self.state.get("key")
         key = bytes.fromhex(given) if given else machine.KEY.read_bytes() if ours else os.urandom(KEY_BYTES)
@@ -140,7 +143,7 @@ class Setup:
 
     def _run_daemons(self) -> None:
         request, state = self.request, self.state
-        system.tell(doing="starting Slurm" if self.commands else "stopping Slurm")
+        system.report(doing="starting Slurm" if self.commands else "stopping Slurm")
         moved = (state.get("conf_server"), state.get("slurmd")) != (request["conf_server"], request["slurmd"])
         for name in reversed(list(state["daemons"])):
             if name not in self.commands or (name == "slurmd" and moved):
@@ -153,21 +156,21 @@ class Setup:
             system.run("systemctl", "daemon-reload")
         self._save(**{key: request.get(key) for key in ("name", "controller", "slurmd", "head", "conf_server")})
         if self.commands:
-            daemons.keep(state, "munged", self.commands["munged"], restart=self._put_key())
+            daemons.ensure_running(state, "munged", self.commands["munged"], restart=self._put_key())
             _await("munged", lambda: system.run("munge", "--no-input"))
         self._run_controller()
         if request["slurmd"]:
-            daemons.keep(state, "slurmd", self.commands["slurmd"], restart=False)
+            daemons.ensure_running(state, "slurmd", self.commands["slurmd"], restart=False)
 
     def _scripts(self) -> dict[str, str]:
         if not self.request["slurmd"]:
             return {}
         name = self.request["name"]
         drain = shlex.join(["scontrol", *draining(name)])
-        words = {"joining": machine.JOINING, "server": shlex.quote(self.request["conf_server"] or ""), "name": name}
+        values = {"joining": machine.JOINING, "server": shlex.quote(self.request["conf_server"] or ""), "name": name}
         return {
             str(machine.ROOT / "guard"): _GUARD.format(path=machine.PATH, drain=drain),
-            str(daemons.GATE): _GATE.format(drain=drain, **words),
+            str(daemons.GATE): _GATE.format(drain=drain, **values),
         }
 
     def _run_controller(self) -> None:
@@ -176,12 +179,12 @@ class Setup:
         try:
             self._start_controller(wanted)
         except Refusal:
-            if before and before != wanted:  # the queue must not stand still for a slip in a setting
+            if before and before != wanted:  # go back to the old files, so that a bad setting does not halt the queue
                 with suppress(Refusal):
                     self._start_controller(before)
             raise
         if added := _nodes(wanted) - _nodes(before):
-            # Slurm's saved state may know one from earlier, with an administrator's drain.
+            # Slurm's saved state may know an added node from earlier, with an administrator's drain that must stay.
             explained = self.client.ask("sinfo", "--noheader", "--Node", "--list-reasons", "-o", "%N").split()
             if new := added.difference(explained):
                 self.client.drain(",".join(sorted(new)))
@@ -194,7 +197,7 @@ class Setup:
         changed = system.sync(self.state, texts, (f"{machine.CONFIG}/",))
         self._save(plugstack="plugstack.conf" in files)
         if files:
-            daemons.keep(self.state, "slurmctld", self.commands["slurmctld"], restart=bool(changed))
+            daemons.ensure_running(self.state, "slurmctld", self.commands["slurmctld"], restart=bool(changed))
             _await("slurmctld", lambda: self.client.ask("sinfo", "--noheader"))
 
 
@@ -204,7 +207,7 @@ def _nodes(files: Mapping[str, str]) -> set[str]:
 
 
 def _await(daemon: str, answers: Callable[[], object]) -> None:
-    """One that has failed at once is not waited for."""
+    """Waits until the daemon answers. It gives up early if the daemon has no process."""
     began = time.monotonic()
     seen_at = began
     while True:
@@ -234,6 +237,6 @@ def main() -> None:
         system.folder(machine.ROOT)
         with records.locked(machine.ROOT / "lock"):
             Setup(request).run()
-        system.tell(done=True)
+        system.report(done=True)
     except (Refusal, OSError) as error:
-        system.tell(refusal=logs.Redactor(request["secrets"].values()).clean_text(str(error)))
+        system.report(refusal=logs.Redactor(request["secrets"].values()).clean_text(str(error)))

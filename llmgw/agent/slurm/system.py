@@ -1,4 +1,4 @@
-"""Packages and files, as root."""
+"""Installs packages and writes files. It runs as root."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _ASIDE = ".before-llmgw"
 
 
-def tell(**message: Unpack[SetupMessage]) -> None:
+def report(**message: Unpack[SetupMessage]) -> None:
     sys.stdout.buffer.write(frame(message))
     sys.stdout.flush()
 
@@ -47,7 +47,7 @@ def family() -> str:
 
 
 def install(title: str, apt: list[str], dnf: list[str]) -> None:
-    tell(doing=f"installing {title}")
+    report(doing=f"installing {title}")
     try:
         if family() == "dnf":
             run("dnf", "install", "--assumeyes", *dnf)
@@ -72,14 +72,14 @@ def put(path: Path, data: bytes, mode: int = 0o644, owner: str = "root") -> None
 
 
 def set_aside(path: Path) -> None:
-    """A file that a package brought, or that somebody left. It is never lost."""
+    """Renames a file that llmgw did not write, such as a package's sample, so that it is never overwritten."""
     names = (path.with_name(f"{path.name}{_ASIDE}{number or ''}") for number in range(1000))
     if path.exists():
         path.rename(next(name for name in names if not name.exists()))
 
 
 def sync(state: Json, texts: dict[str, str], among: tuple[str, ...]) -> set[str]:
-    """Makes llmgw's files whose paths begin with one of `among` be exactly these. Returns those that changed."""
+    """Writes `texts`, and removes llmgw's other files under the `among` prefixes. Returns the changed paths."""
     own, changed = state.setdefault("files", {}), set()
     for name in [name for name in own if name.startswith(among) and name not in texts]:
         Path(name).unlink(missing_ok=True)

@@ -18,8 +18,8 @@ from llmgw.protocol.slurm import SlurmInterest, SlurmMarks, SlurmNodeState, Slur
 if TYPE_CHECKING:
     from llmgw.agent.slurm.client import Client
 
-# A thousand nodes ask one slurmctld, so only one that waits for something asks often.
-OFTEN, SELDOM = 1.5, 20.0
+# A thousand nodes may query one slurmctld, so only a node that is waiting for a change polls fast.
+FAST_POLL, SLOW_POLL = 1.5, 20.0
 
 
 class SlurmWatcher:
@@ -28,13 +28,13 @@ class SlurmWatcher:
         self.interest: SlurmInterest = {}
         self._answer: SlurmReport = {}
         self._was_doing = False
-        self._looking = threading.Lock()
+        self._refreshing = threading.Lock()
         self._woken = threading.Event()
         self._path = home.records / "slurm.json"
 
     @property
     def marks(self) -> Json:
-        """The node remembers that it is Slurm's, since jobs do not stop coming when the config forgets it."""
+        """slurm.json. The node remembers that it is in Slurm, since jobs keep coming after the config drops it."""
         return records.read(self._path) or {}
 
     def mark(self, **changes: object) -> None:
@@ -63,12 +63,12 @@ class SlurmWatcher:
         return Client(self.interest.get("bin") or self.marks.get("bin"), server)
 
     @property
-    def slurmd_is_away(self) -> bool:
-        """By the latest look, and with no gate to drain the node before slurmd starts."""
+    def slurmd_is_absent(self) -> bool:
+        """Whether Slurm gave no state at the last refresh, and nothing will drain the node before slurmd starts."""
         return not self._answer.get("state") and not machine.JOINING.exists()
 
-    def look(self) -> SlurmNodeState:
-        with self._looking:
+    def refresh(self) -> SlurmNodeState:
+        with self._refreshing:
             state = machine.state(self.home.cluster)
             answer = self._node(state)
             if state:
@@ -86,7 +86,7 @@ class SlurmWatcher:
         return SlurmNodeState(answer.get("state"), answer.get("reason"), answer.get("jobs"))
 
     def _node(self, state: Json) -> SlurmReport:
-        name, (slurmd, jobs) = self.name, machine.presence()
+        name, (slurmd, jobs) = self.name, machine.slurmd_and_jobs()
         if not (slurmd or jobs):
             return {"jobs": 0, "error": self._why_absent(state)}
         if not name:
@@ -101,7 +101,7 @@ class SlurmWatcher:
         if machine.just_booted():
             return None
         if state.get("slurmd"):
-            young = time.time() < state["at"] + machine.PATIENCE and machine.JOINING.exists()
+            young = time.time() < state["at"] + machine.STARTUP_GRACE and machine.JOINING.exists()
             return None if young else f"slurmd is not running: {machine.stderr_tail('slurmd')}"
         return "slurmd is not running" if self.interest.get("name") and not self.interest["managed"] else None
 
@@ -113,7 +113,7 @@ class SlurmWatcher:
 
             progress = status(self.home)
         if self._was_doing and "doing" not in progress:
-            self.look()  # or the report would have the end of a setup, and not what it has led to
+            self.refresh()  # otherwise the report would show the setup as ended, without its effects
         self._was_doing = "doing" in progress
         report = {**self._answer, **{key: marks.get(key) for key in SlurmMarks.__annotations__}, **progress}
         return cast(SlurmReport, {key: value for key, value in report.items() if value is not None}) or None
@@ -121,8 +121,8 @@ class SlurmWatcher:
     def watch(self) -> NoReturn:
         while True:
             self._woken.clear()
-            node_state, answer = self.look(), self._answer
+            node_state, answer = self.refresh(), self._answer
             joining = "setup" in answer and answer["setup"]["slurmd"] and not answer.get("state")
             waits = joining or not node_state.known or (node_state.busy and not node_state.takes_jobs)
             urgent = (waits and self.name) or "queue" in answer or self.interest.get("queue")
-            self._woken.wait(OFTEN if urgent else SELDOM)
+            self._woken.wait(FAST_POLL if urgent else SLOW_POLL)

@@ -14,7 +14,7 @@ from llmgw.agent.folder import LoadRequest, Status
 from llmgw.protocol.errors import ErrorKind, Refusal
 
 LOAD_TIMEOUT = 300.0
-ROUTES_LAG = 2.0  # for gateways to learn of a new version, before the old one goes
+ROUTES_LAG = 2.0  # seconds for gateways to learn of a new version, before the old version is unloaded
 
 
 def rank_of(folder: Path) -> int:
@@ -23,7 +23,7 @@ def rank_of(folder: Path) -> int:
         return int(max([settings["r"], *(settings.get("rank_pattern") or {}).values()]))
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         raise Refusal(
-            f"{folder.resolve()} is no LoRA adapter in peft's format: it lacks a sound adapter_config.json"
+            f"{folder.resolve()} is not a LoRA adapter in peft's format: it lacks a valid adapter_config.json"
         ) from None
 
 
@@ -31,14 +31,14 @@ class Loader:
     def __init__(
         self, port: int, auth: dict[str, str], scratch: Path, status: Status, update_status: Callable[..., None]
     ) -> None:
-        """With no port it is a further part of a replica, which only needs the files."""
+        """`port` is 0 for a replica's second or later part, which needs only the adapters' files."""
         self._port, self._auth, self._scratch, self._update_status = port, auth, scratch, update_status
         self._loaded = dict(status.get("loaded", {}))
         self._ranks = dict(status.get("ranks", {}))
         self._limit = status.get("lora_rank", 0)
 
     def sync(self, request: LoadRequest, fetch: Callable[[str], object], pause: Callable[[float], object]) -> None:
-        """One that cannot be loaded leaves its earlier version, and the engine, serving."""
+        """If an adapter cannot be loaded, the engine goes on serving with that adapter's earlier version."""
         wanted, refused = request["adapters"], None
         to_unload = [self._loaded.pop(name) for name in list(self._loaded) if name not in wanted]
         for name, adapter in wanted.items():
@@ -47,7 +47,8 @@ class Loader:
             try:
                 fetch(name)
                 self._ranks[adapter["id"]] = rank_of(self._scratch / adapter["id"])
-                if self._ranks[adapter["id"]] <= self._limit:  # else the next plan starts a replica that takes it
+                # If its rank is too high, the next plan starts a replica with a higher limit.
+                if self._ranks[adapter["id"]] <= self._limit:
                     self._call(adapter["load"], "already been loaded")
                     to_unload += [self._loaded[name]] if name in self._loaded else []
                     self._loaded[name] = {"id": adapter["id"], "unload": adapter["unload"]}
@@ -68,7 +69,7 @@ class Loader:
             except Refusal as refusal:
                 self._update_status(message=str(refusal))
 
-    def _call(self, request: Sequence[Any], harmless: str) -> None:
+    def _call(self, request: Sequence[Any], harmless_error: str) -> None:
         path, body = request
         if not self._port:
             return
@@ -78,5 +79,5 @@ class Loader:
                 body_text = response.read(2000).decode(errors="replace")
         except (OSError, HTTPException) as error:
             raise Refusal(f"{path} does not answer ({error})") from None
-        if response.status != 200 and harmless not in body_text:
-            raise Refusal(f"{path} answers {response.status}: {said[:400]}")
+        if response.status != 200 and harmless_error not in body_text:
+            raise Refusal(f"{path} answers {response.status}: {body_text[:400]}")

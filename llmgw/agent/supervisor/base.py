@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 PROBE_EVERY = 2.0
 EXIT_TIMEOUT = 15.0  # from SIGTERM to SIGKILL
-MEMORY_TIMEOUT = 10.0
+VRAM_FREED_TIMEOUT = 10.0
 TAIL_LINES = 15
 _PR_SET_CHILD_SUBREAPER = 36
 _F_SETPIPE_SZ = 1031
@@ -50,7 +50,7 @@ L = TypeVar("L", StoredReplica, StoredJob)
 
 
 class Supervisor(ABC, Generic[L]):
-    what = "the engine"
+    what = "the engine"  # how messages refer to the process
 
     def __init__(self, folder: Folder, launch: L, handover: Handover) -> None:
         self.launch: L = launch
@@ -63,7 +63,7 @@ class Supervisor(ABC, Generic[L]):
             self.secrets = {name: inherited.get(name, "") for name in self.launch["secrets"]}
         self.redactor = logs.Redactor([*self.secrets.values(), self.launch.get("key") or ""])
         self.port: int = self.launch["ports"].get("http", 0)
-        self.children: list[subprocess.Popen[bytes]] = []  # kept, or collecting one would reap it
+        self.children: list[subprocess.Popen[bytes]] = []  # referenced, since garbage collection would reap them
         self.exits: dict[int, int] = {}
         self.terminated = self.unsaved = False
         self.pipe = self._open_pipe()
@@ -84,7 +84,7 @@ class Supervisor(ABC, Generic[L]):
         for number in (signal.SIGCHLD, signal.SIGHUP, WAKE):
             signal.signal(number, lambda *_: None)
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "terminated", True))
-        # Workers whose parent dies become this process's children, so none can slip away.
+        # Orphaned workers become this process's children, so that they can still be found and killed.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         return reader
 
@@ -129,7 +129,7 @@ class Supervisor(ABC, Generic[L]):
                     self._update_status(message=message["message"], progress=message["progress"])
 
     def _lock_gpus(self, gpu_locks: ExitStack) -> None:
-        """An engine sizes itself by the memory that is free, so two must not load onto one GPU at once."""
+        """An engine sizes itself by the VRAM that is free, so two engines must not load onto one GPU at once."""
         for uuid in sorted(self.launch["cards"]):
             while not (lock := claims.take(f"card:{uuid}")):
                 self._update_status(message="waiting for another engine to finish loading onto its GPU", progress=None)
@@ -143,7 +143,11 @@ class Supervisor(ABC, Generic[L]):
 
     def _spawn_as_engine(self, command: PreparedCommand, within: str = "") -> subprocess.Popen[bytes]:
         account = Account(self.launch["run_as"], self.folder.home.workdir)
-        options = {"cwd": account.folder(self.folder.scratch / within), "pass_fds": self.claims, **account.switch()}
+        options = {
+            "cwd": account.folder(self.folder.scratch / within),
+            "pass_fds": self.claims,
+            **account.popen_options(),
+        }
         try:
             return self._spawn(command["argv"], account.environment(), command["env"], **options)
         except OSError as error:
@@ -193,21 +197,21 @@ class Supervisor(ABC, Generic[L]):
             deadline = time.monotonic() + EXIT_TIMEOUT
             while self.engine.alive() and time.monotonic() < deadline:
                 self._sleep(0.1)
-        while stuck := procs.kill_all(lambda: self.folder.processes() | _alive(members), patience=5):
+        while stuck := procs.kill_all(lambda: self.folder.processes() | _alive(members), timeout=5):
             self._update_status(message=f"waiting for pid {min(stuck).pid}, which SIGKILL has not ended")
         if before and working:
-            self._await_memory(before)
+            self._await_vram_freed(before)
         self._end("stopped")
 
-    def _await_memory(self, before: int) -> None:
-        """The driver frees memory a moment after the process ends. What stays longer shows as foreign."""
-        deadline = time.monotonic() + MEMORY_TIMEOUT
+    def _await_vram_freed(self, before: int) -> None:
+        """The driver frees VRAM a moment after a process ends. VRAM that stays in use counts as other processes'."""
+        deadline = time.monotonic() + VRAM_FREED_TIMEOUT
         while hardware.used_mib(self.launch["cards"]) >= before and time.monotonic() < deadline:
-            self._update_status(message="waiting for its memory to return")
+            self._update_status(message="waiting for its VRAM to be freed")
             self._sleep(0.2)
 
     def _fail(self, message: str, kind: ErrorKind) -> None:
-        procs.kill_all(self.folder.processes, patience=10)
+        procs.kill_all(self.folder.processes, timeout=10)
         self.log.flush()
         tail = [line[:400] for line in logs.tail(self.folder.log, TAIL_LINES)]
         self.status = {**self.status, "cause": _CAUSES.get(kind, "engine"), "kind": kind, "tail": tail}
@@ -221,7 +225,7 @@ class Supervisor(ABC, Generic[L]):
         self._update_status(**ended(self.status, state, message))
 
     def _update_status(self, **changes: Unpack[Status]) -> None:
-        """A disk that is full must not cost a serving engine, so a write that fails is left to the next."""
+        """A full disk must not stop a serving engine, so a failed write is retried with the next update."""
         status: Status = {**self.status, **changes}
         if status != self.status or self.unsaved:
             self.status, self.unsaved = status, True

@@ -1,4 +1,4 @@
-"""The supervisor of a trainer or an initializer: one that is meant to end, and whose output is kept."""
+"""The supervisor of a trainer or an initializer. Unlike an engine, these run to completion and leave an output."""
 
 from __future__ import annotations
 
@@ -20,9 +20,9 @@ from llmgw.protocol.launch import StoredJob
 from llmgw.protocol.report import ProcessState, TrainingProgress
 
 CURVE_POINTS = 100
-CHECK_SHARE_EVERY = 5.0
-LONGEST_TURN = 120.0  # for which it keeps engines from loading onto its GPUs, if it reports no step
-_FIGURES = ("step", "steps", "loss", "held_out_loss", "peak_mib")
+CHECK_VRAM_EVERY = 5.0
+MAX_GPU_LOCK = 120.0  # seconds that a trainer keeps engines from loading onto its GPUs, if it reports no step
+_METRICS = ("step", "steps", "loss", "held_out_loss", "peak_mib")
 
 
 class JobSupervisor(Supervisor[StoredJob]):
@@ -30,14 +30,14 @@ class JobSupervisor(Supervisor[StoredJob]):
     _read_to = 0
     _error: str | None = None
     _finished = False
-    _keep_scratch = False  # it holds the only copy of the job's result
+    _keep_scratch = False  # set if the scratch folder holds the only copy of the job's result
 
     def _supervise(self) -> None:
         if not self.engine:
             command = self._prepare()
             self._update_status(facts=command["facts"])
             if not command["argv"]:  # a built-in initializer, whose work was its preparation
-                self._keep(Path(command["facts"]["output"]), follow=True)
+                self._save_output(Path(command["facts"]["output"]), follow=True)
                 return
             while self.launch["forms"] and not self.folder.is_released():
                 self._update_status(state="waiting", message="", progress=None)
@@ -46,17 +46,17 @@ class JobSupervisor(Supervisor[StoredJob]):
                 self._lock_gpus(gpu_locks)
                 self._start_engine(command, "work")
                 self._update_status(state="running", since=time.time(), message="")
-                self._watch_until(time.monotonic() + LONGEST_TURN, first_step=True)
+                self._watch_until(time.monotonic() + MAX_GPU_LOCK, first_step=True)
         self._watch_until(math.inf)
         assert self.engine
-        # One that was adopted has no exit code to be had, and may say itself that it is done.
+        # An adopted process gives no exit code, so its progress file must say that it is done.
         code = self.exits.get(self.engine.pid, 0 if self._finished else None)
         if code != 0:
             raise Refusal(
                 self._error or exit_message(code, self.what), ErrorKind.NODE if self.terminated else ErrorKind.ENGINE
             )
-        procs.kill_all(self.folder.processes, patience=10)
-        self._keep(self.folder.scratch / "output")
+        procs.kill_all(self.folder.processes, timeout=10)
+        self._save_output(self.folder.scratch / "output")
 
     def _pause(self, seconds: float, *descriptors: int) -> bool:
         timeout = self.launch["gang_timeout"]
@@ -76,22 +76,22 @@ class JobSupervisor(Supervisor[StoredJob]):
         while self.engine.alive() and time.monotonic() < deadline and not (first_step and self.status.get("training")):
             self._pause(0.5)
             self._read_progress()
-            if time.monotonic() > checked_at + CHECK_SHARE_EVERY:
+            if time.monotonic() > checked_at + CHECK_VRAM_EVERY:
                 checked_at = time.monotonic()
-                self._check_share()
+                self._check_vram_limit()
         self._reap()
         self._read_progress()
 
-    def _check_share(self) -> None:
-        share = self.launch["replica"].get("share_mib")
-        if not share:
+    def _check_vram_limit(self) -> None:
+        limit = self.launch["replica"].get("share_mib")
+        if not limit:
             return
         for gpu, mib in hardware.held_by({process.pid for process in self.folder.processes()}):
-            if mib > share:
-                raise Refusal(f"it holds {mib} MiB of GPU {gpu.index}, and its VRAM limit is {share}")
+            if mib > limit:
+                raise Refusal(f"it holds {mib} MiB of GPU {gpu.index}, and its VRAM limit is {limit}")
 
     def _read_progress(self) -> None:
-        """A line that is not as it should be is passed over: it is the user's script that writes them."""
+        """Malformed lines are ignored, since the user's script writes them."""
         training: Json = dict(self.status.get("training") or {})
         path = self.folder.scratch / "work" / ".progress"
         with suppress(OSError), path.open("rb") as file:
@@ -99,31 +99,38 @@ class JobSupervisor(Supervisor[StoredJob]):
             while (line := file.readline(2**16)).endswith(b"\n") or len(line) == 2**16:
                 self._read_to = file.tell()
                 with suppress(ValueError, AttributeError, RecursionError):
-                    self._take(json.loads(line), training)
+                    self._parse_progress(json.loads(line), training)
         if training:
             self._update_status(training=cast(TrainingProgress, training))
 
-    def _take(self, said: Json, training: Json) -> None:
-        self._error, self._finished = str(said.get("error") or self._error or "")[:1000], said.get("done") is True
-        figures = {key: said[key] for key in _FIGURES if type(said.get(key)) in (int, float) and 0 <= said[key] < 1e15}
-        training.update({key: round(value, 4) if "loss" in key else int(value) for key, value in figures.items()})
+    def _parse_progress(self, reported: Json, training: Json) -> None:
+        self._error, self._finished = (
+            str(reported.get("error") or self._error or "")[:1000],
+            reported.get("done") is True,
+        )
+        metrics = {
+            key: reported[key]
+            for key in _METRICS
+            if type(reported.get(key)) in (int, float) and 0 <= reported[key] < 1e15
+        }
+        training.update({key: round(value, 4) if "loss" in key else int(value) for key, value in metrics.items()})
         curve = training.get("curve", [])
-        if "loss" in figures and "step" in figures and (not curve or training["step"] > curve[-1][0]):
-            # The last point is the latest, and stays only once it is far enough from the one before.
+        if "loss" in metrics and "step" in metrics and (not curve or training["step"] > curve[-1][0]):
+            # The latest point is always shown. It is kept only if it is far enough from the point before.
             stride = max(training.get("steps", 0), training["step"]) / CURVE_POINTS
             crowded = len(curve) > 1 and curve[-1][0] - curve[-2][0] < stride
             curve = [*(curve[:-1] if crowded else curve), [training["step"], training["loss"]]]
             training["curve"] = curve if len(curve) <= 1.5 * CURVE_POINTS else curve[::-2][::-1]
 
-    def _keep(self, output: Path, follow: bool = False) -> None:
+    def _save_output(self, output: Path, follow: bool = False) -> None:
         item, artifacts = self.launch["output"], ArtifactStore(self.folder.home.artifacts)
         if not item:
             return
-        self._update_status(message="putting away what it made")
+        self._update_status(message="saving its output")
         extra = {}
         if about := self.launch["about"]:
-            figures = {key: value for key, value in self.status.get("training", {}).items() if key != "curve"}
-            about = {**about, "base_revision": self.status["facts"].get("base_revision") or None, **figures}
+            metrics = {key: value for key, value in self.status.get("training", {}).items() if key != "curve"}
+            about = {**about, "base_revision": self.status["facts"].get("base_revision") or None, **metrics}
             extra["llmgw.json"] = (json.dumps(about, indent=1) + "\n").encode()
         try:
             shared = Path(self.launch["shared"]) if self.launch["shared"] else None
@@ -132,7 +139,7 @@ class JobSupervisor(Supervisor[StoredJob]):
                 artifacts.link(item, shared)
         except OSError as error:
             self._keep_scratch = True
-            raise Refusal(f"what it made cannot be kept: {error}", ErrorKind.NODE) from None
+            raise Refusal(f"its output cannot be saved: {error}", ErrorKind.NODE) from None
 
     def _drain(self, engine: procs.Process, grace: float) -> None:
         """The built-in trainer is told by a file, since torchrun would give it only 30 s after a signal."""

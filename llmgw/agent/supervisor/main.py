@@ -14,7 +14,7 @@ from llmgw.protocol.framing import unframe
 
 def main(home: str, id: str) -> None:
     handover, folder = unframe(sys.stdin.buffer.read().strip(), Handover), Folder(Home(Path(home)), id)
-    if not handover:  # the agent died before this process was on record
+    if not handover:  # the agent died before it wrote this process to status.json
         return
     launch = folder.require()
     if "output" in launch:

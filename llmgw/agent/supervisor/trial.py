@@ -51,7 +51,7 @@ class TrialSupervisor(ReplicaSupervisor):
             self._ask(exchange)
         held = hardware.held_by({process.pid for process in self.folder.processes()})
         self._record("answer", {"held": {gpu.uuid: mib for gpu, mib in held}})
-        procs.kill_all(self.folder.processes, patience=10)
+        procs.kill_all(self.folder.processes, timeout=10)
 
     def _begin(self, stage: str) -> None:
         os.write(self.pipe, f"{_MARK}{stage}\n".encode())
@@ -69,7 +69,7 @@ class TrialSupervisor(ReplicaSupervisor):
         while child.pid not in self.exits and time.monotonic() < deadline:
             self._pause(1)
         code = self.exits.get(child.pid)
-        procs.kill_all(self.folder.processes, patience=10)
+        procs.kill_all(self.folder.processes, timeout=10)
         self.log.flush()
         if code == 0:
             self._record(name, {"held": {}})
@@ -85,11 +85,11 @@ class TrialSupervisor(ReplicaSupervisor):
         while True:
             try:
                 with probe.request(self.port, path, ANSWER_TIMEOUT, "POST" if body else "GET", body, headers) as reply:
-                    said = reply.read(2**16).decode(errors="replace")
+                    answer = reply.read(2**16).decode(errors="replace")
             except (OSError, HTTPException) as error:
                 raise Refusal(f"{path} does not answer ({error})") from None
-            if reply.status == 200 and exchange["expected"] in said:
+            if reply.status == 200 and exchange["expected"] in answer:
                 return
             if body or time.monotonic() > deadline:
-                raise Refusal(f'{path} answers {reply.status} without "{exchange["expected"]}": {said[:300]}')
+                raise Refusal(f'{path} answers {reply.status} without "{exchange["expected"]}": {answer[:300]}')
             self._pause(0.5)
