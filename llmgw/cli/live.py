@@ -1,4 +1,4 @@
-"""The real fleet, for the commands that need no lease."""
+"""Connections to the fleet, for the commands that need no lease."""
 
 from argparse import Namespace
 from collections.abc import Iterator
@@ -26,9 +26,9 @@ def observe(cluster: Cluster) -> Snapshot:
 
 
 @contextmanager
-def requesting(args: Namespace, *, catalog: bool = False) -> Iterator[tuple[Desired, Fleet, ReplicatedState]]:
-    """For leaving a request in the cluster state, which must work with git down or its newest commit broken."""
-    desired = options.read_config_anyhow(args, catalog=catalog)
+def open_cluster_state(args: Namespace, *, catalog: bool = False) -> Iterator[tuple[Desired, Fleet, ReplicatedState]]:
+    """For writing a request to the cluster state. This must work when git is down or its tip is invalid."""
+    desired = options.read_config_or_cached(args, catalog=catalog)
     with connected(desired) as fleet:
         require_a_node(fleet)
         cluster_state = ReplicatedState(fleet)

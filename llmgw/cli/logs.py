@@ -14,26 +14,26 @@ from llmgw.protocol.agent import Agent
 
 
 def print_logs(sources: list[tuple[NodeSession, str]], args: Namespace) -> None:
-    heard: SimpleQueue[tuple[NodeSession, str, Sequence[str]] | LlmgwError | None] = SimpleQueue()
+    chunks: SimpleQueue[tuple[NodeSession, str, Sequence[str]] | LlmgwError | None] = SimpleQueue()
 
     def read(session: NodeSession, id: str) -> None:
         try:
             for lines in (
                 session.require_link().submit(Agent.logs, id=id, lines=args.lines, follow=args.follow).chunks()
             ):
-                heard.put((session, id, lines))
-            heard.put(None)
+                chunks.put((session, id, lines))
+            chunks.put(None)
         except LlmgwError as error:
-            heard.put(LlmgwError(f"{id} on {session.name}: {error}"))
+            chunks.put(LlmgwError(f"{id} on {session.name}: {error}"))
 
     for source in sources:
         reader = threading.Thread(target=read, args=source, daemon=True)
         reader.start()
         reader.join(0 if args.follow else None)
     errors = []
-    with suppress(KeyboardInterrupt):  # the way to end -f
+    with suppress(KeyboardInterrupt):  # Ctrl-C is the normal way to end -f
         for _ in sources:
-            while isinstance(item := heard.get(), tuple):
+            while isinstance(item := chunks.get(), tuple):
                 _print(*item, labelled=len(sources) > 1, as_json=args.json)
             errors += [str(item)] if item else []
     if errors:

@@ -17,7 +17,7 @@ COMMANDS = {
     "lock": "pin engine versions and weights in llmgw.lock",
     "render": "show the command line, environment and files that a model's engines would get",
     "observe": "print the fleet's snapshot as JSON",
-    "plan": "show the steps from what is to what the config asks",
+    "plan": "show the steps that would make the fleet match the config",
     "apply": "plan, ask, carry the plan out, and wait until all is ready",
     "run": "run the controller: pull, observe, plan and apply, until stopped",
     "gateway": "serve one OpenAI endpoint for the fleet, and the fleet page",

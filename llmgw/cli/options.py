@@ -28,8 +28,10 @@ def add_json(parser: ArgumentParser) -> None:
 
 
 def add_log_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("-f", "--follow", action="store_true", help="go on printing until they have ended")
-    parser.add_argument("-n", "--lines", type=whole_number, default=100, help="of each log (default: 100)")
+    parser.add_argument("-f", "--follow", action="store_true", help="go on printing until the processes end")
+    parser.add_argument(
+        "-n", "--lines", type=whole_number, default=100, help="how many lines of each log (default: 100)"
+    )
 
 
 def origin(args: Namespace) -> Origin:
@@ -40,8 +42,8 @@ def read_config(args: Namespace, *, catalog: bool = True) -> Desired:
     return origin(args).read(git_cache(), catalog=catalog)
 
 
-def read_config_anyhow(args: Namespace, *, catalog: bool = True) -> Desired:
-    """For commands that only need to reach the nodes: with git down or its tip broken, an earlier commit will do."""
+def read_config_or_cached(args: Namespace, *, catalog: bool = True) -> Desired:
+    """For commands that only need to reach the nodes. If git is down or its tip is invalid, uses an earlier commit."""
     source = origin(args)
     try:
         return source.read(git_cache(), catalog=catalog)
@@ -56,10 +58,10 @@ def read_config_anyhow(args: Namespace, *, catalog: bool = True) -> Desired:
         return nearest
 
 
-def read_attempted(args: Namespace, cluster_state: ClusterState) -> Desired:
+def read_target_config(args: Namespace, cluster_state: ClusterState) -> Desired:
     """The fleet's target revision if this controller has it, so that no unapplied commit slips in."""
     cached = cluster_state.attempted and origin(args).read_cached(git_cache(), cluster_state.attempted.revision)
-    return cached or read_config_anyhow(args)
+    return cached or read_config_or_cached(args)
 
 
 def git_cache() -> Path:
@@ -68,7 +70,7 @@ def git_cache() -> Path:
 
 def duration(text: str) -> float:
     if not re.fullmatch(r"(\d+(\.\d+)?[smhd])+|\d+(\.\d+)?", text):
-        raise ArgumentTypeError(f'"{text}" is no duration such as 30s, 5m or 2h')
+        raise ArgumentTypeError(f'"{text}" is not a duration such as 30s, 5m or 2h')
     value = seconds(text) if text[-1].isalpha() else float(text)
     if not 0 < value < 1e9:
         raise ArgumentTypeError(f'"{text}" is out of range')
@@ -83,7 +85,7 @@ def address(text: str) -> tuple[str, int]:
 
 def whole_number(text: str) -> int:
     if not re.fullmatch(r"\d{1,18}", text):
-        raise ArgumentTypeError(f'"{text}" is no whole number')
+        raise ArgumentTypeError(f'"{text}" is not a whole number')
     return int(text)
 
 

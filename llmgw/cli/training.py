@@ -1,4 +1,4 @@
-"""The verbs of `llmgw train` that ask the fleet."""
+"""The verbs of `llmgw train` that contact the nodes."""
 
 import sys
 import time
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from llmgw.agent.artifacts import ArtifactStore, checksum
 from llmgw.cli import live, logs, options
-from llmgw.cli.operator import Console
+from llmgw.cli.console import Console
 from llmgw.cli.render.jobs import job_lines, job_row
 from llmgw.cli.render.output import Line, as_json, columns, note, show
 from llmgw.control import transfer
@@ -32,7 +32,7 @@ from llmgw.web.jobs import job_data
 
 
 def run(args: Namespace) -> None:
-    desired = options.read_config_anyhow(args)
+    desired = options.read_config_or_cached(args)
     job, store = desired.job_named.get(args.job), artifacts(desired.name)
     if args.verb == "download" and (id := job.run if job else args.job) in store.items():
         return _save(store, id, args)
@@ -63,8 +63,8 @@ def run(args: Namespace) -> None:
         if args.verb == "download":
             _fetch(fleet, run_state, store)
             return _save(store, run_state.id, args)
-        said = _cancel(desired, observer, run_state) if args.verb == "cancel" else _retry(observer, run_state)
-        return _report(args, {"run": run_state.id, "message": said}, [[said]])
+        message = _cancel(desired, observer, run_state) if args.verb == "cancel" else _retry(observer, run_state)
+        return _report(args, {"run": run_state.id, "message": message}, [[message]])
 
 
 def _report(args: Namespace, data: dict[str, object], lines: list[Line]) -> None:
@@ -93,7 +93,7 @@ def _logs(jobs: Sequence[Job], observer: Observer, run_state: RunState, args: Na
 
 
 def _cancel(desired: Desired, observer: Observer, run_state: RunState) -> str:
-    """Whoever holds the fleet stops its trainers. With nobody there, this does, and nothing else."""
+    """The lease's holder stops the job's trainers. If there is none, this stops them, and takes no other step."""
     state, fleet = run_state.status.state, observer.fleet
     outcome = replace(run_state.entry, state=JobState.CANCELLED, at=time.time(), progress=run_state.progress)
     if state.ended or not observer.cluster_state.note_run(

@@ -9,7 +9,7 @@ from typing import Any
 
 from llmgw.cli import options
 from llmgw.cli.render.gpumap import gpu_map
-from llmgw.cli.render.output import is_fancy, show, styled
+from llmgw.cli.render.output import show, styled, supports_color
 from llmgw.control.fleet.connections import Fleet
 from llmgw.control.fleet.observe import Observer
 from llmgw.control.loop.poller import ConfigPoller
@@ -20,9 +20,9 @@ from llmgw.web.view import fleet_view
 FETCH_EVERY, DRAW_EVERY = 10.0, 1.0
 
 
-def watch(args: Namespace, first: Desired) -> None:
-    with suppress(KeyboardInterrupt):  # the way to end it
-        (_redraw if is_fancy(sys.stdout) else _print)(_views(args, first))
+def watch(args: Namespace, desired: Desired) -> None:
+    with suppress(KeyboardInterrupt):  # Ctrl-C is the normal way to end it
+        (_redraw if supports_color(sys.stdout) else _print)(_views(args, desired))
 
 
 def _views(args: Namespace, desired: Desired) -> Iterator[dict[str, Any]]:
@@ -41,22 +41,22 @@ def _views(args: Namespace, desired: Desired) -> Iterator[dict[str, Any]]:
             time.sleep(max(DRAW_EVERY, time.monotonic() - began))
 
 
-def _redraw(pictures: Iterator[dict[str, Any]]) -> None:
+def _redraw(views: Iterator[dict[str, Any]]) -> None:
     from rich.console import Group
     from rich.live import Live
 
     with Live(screen=True, auto_refresh=False) as live:
-        for one in pictures:
-            texts = [styled(line) for line in gpu_map(one, *live.console.size)]
+        for view in views:
+            texts = [styled(line) for line in gpu_map(view, *live.console.size)]
             for text in texts:
                 text.no_wrap, text.overflow = True, "ellipsis"
             live.update(Group(*texts), refresh=True)
 
 
-def _print(pictures: Iterator[dict[str, Any]]) -> None:
-    """Into a pipe, each picture that differs from the last."""
+def _print(views: Iterator[dict[str, Any]]) -> None:
+    """For a pipe: prints each view that differs from the previous one."""
     last = None
-    for one in pictures:
-        if (lines := gpu_map(one, 132, None)) != last:
+    for view in views:
+        if (lines := gpu_map(view, 132, None)) != last:
             show([*lines, []])
             last = lines

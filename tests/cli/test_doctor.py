@@ -14,7 +14,7 @@ def findings(live, code=1):
     return {(f["node"], f["check"]): f"{f['message']} -> {f['fix']}" for f in found if f["level"] != "ok"}
 
 
-def test_a_sound_node_has_every_check_and_no_problem(live, sshd, hub):
+def test_a_healthy_node_has_every_check_and_no_problem(live, sshd, hub):
     hub.publish("org/m", {"model.safetensors": b"weights"})
     live.node(via=sshd, env=hub.env).model(source="hf://org/m")
     found = live.json("doctor")["findings"]

@@ -10,7 +10,7 @@ from tests.support.offline import A100, T4
 from tests.support.tools import ROOT, commit
 
 
-def test_exit_codes_tell_steps_and_misfits_from_errors(site):
+def test_exit_codes_tell_steps_and_models_that_fit_nowhere_from_errors(site):
     site.node("a", A100).model("m")
     assert [site.cli("plan", *flags) for flags in ([], ["--detailed-exitcode"], ["--strict"])] == [0, 2, 0]
     site.model("m", 2).apply()
@@ -18,11 +18,11 @@ def test_exit_codes_tell_steps_and_misfits_from_errors(site):
 
 
 @pytest.mark.parametrize(
-    "words", [["plna"], ["plan", "--nope"], ["-C", ".", "plan"], [], ["apply", "--timeout", "soon"]]
+    "args", [["plna"], ["plan", "--nope"], ["-C", ".", "plan"], [], ["apply", "--timeout", "soon"]]
 )
-def test_a_usage_error_exits_with_1(words, capsys):
+def test_a_usage_error_exits_with_1(args, capsys):
     with pytest.raises(SystemExit) as caught:
-        main(words)
+        main(args)
     assert caught.value.code == 1 and "error: " in capsys.readouterr().err
 
 
@@ -33,7 +33,7 @@ def test_every_command_has_help_with_an_example(command, capsys):
     assert f"Example: llmgw {command}" in capsys.readouterr().out
 
 
-def test_a_predicted_snapshot_can_be_planned_against_and_the_store_is_left_alone(site, tmp_path, capsys):
+def test_a_predicted_snapshot_can_be_planned_against_and_the_state_directory_is_left_alone(site, tmp_path, capsys):
     site.node("a", A100).model("m").cli("plan", "--predict", tmp_path / "next.json")
     commit(site.folder)
     assert (
@@ -51,22 +51,22 @@ def test_without_shows_what_losing_nodes_would_do(site, capsys):
     assert site.cli("plan", "--without", "c") == 1
 
 
-def test_a_commits_words_stay_words_in_a_terminal_and_in_markdown(site, capsys):
+def test_a_commit_subject_is_escaped_in_a_terminal_and_in_markdown(site, capsys):
     commit(site.node("a", T4).model("m").write(), "Hi @everyone \x1b]0;x\x07 ![x](u) <img> | [bold]")
     site.cli("plan")
     assert "\x1b" not in capsys.readouterr().out
     site.cli("plan", "--markdown")
-    said = capsys.readouterr().out
-    assert r"@&#8203;everyone" in said and r"\!\[x\](u) \<img\> \|" in said and "| + start | m-" in said
+    output = capsys.readouterr().out
+    assert r"@&#8203;everyone" in output and r"\!\[x\](u) \<img\> \|" in output and "| + start | m-" in output
 
 
 def test_the_markdown_of_a_large_plan_fits_in_a_comment(site, capsys):
     site.node("a").model("m", 2000, gpu=None).cli("plan", "--markdown")
-    said = capsys.readouterr().out
-    assert len(said) < 65536 and "more steps" in said
+    output = capsys.readouterr().out
+    assert len(output) < 65536 and "more steps" in output
 
 
-def test_likely_slips_are_warned_of(site):
+def test_likely_mistakes_are_warned_of(site):
     site.node("a", A100, gpus={"exclude": ["GPU-typo"]}).model("m", gpu_memory_mib=7)
     site.snapshot = replace(site.snapshot, cluster="before")
     assert [
@@ -74,7 +74,7 @@ def test_likely_slips_are_warned_of(site):
     ] == [True] * 3
 
 
-def test_a_slip_of_the_file_name_costs_no_config_and_no_model(site, capsys):
+def test_a_mistyped_file_name_loses_no_config_and_no_model(site, capsys):
     assert site.node("a").cli("plan", "--predict", site.folder / "cluster.yaml") == 1 and site.cli("validate") == 0
     site.files["catalog/m.yam"] = "name: m"
     assert site.cli("validate") == 1 and "catalog/m.yam: it would not be read" in capsys.readouterr().err
@@ -104,7 +104,7 @@ def test_a_snapshot_needs_few_fields_and_may_have_unknown_ones(site):
 
 
 @pytest.mark.parametrize(
-    "text, said",
+    "text, message",
     [
         ("", "hand.json:1: this is not JSON"),
         ("[]", "must be a mapping"),
@@ -120,8 +120,8 @@ def test_a_snapshot_needs_few_fields_and_may_have_unknown_ones(site):
     ],
     ids=range(8),
 )
-def test_a_bad_snapshot_gets_a_clear_error(site, capsys, text, said):
-    assert hand_written(site.node("a"), text) == 1 and said in capsys.readouterr().err
+def test_a_bad_snapshot_gets_a_clear_error(site, capsys, text, message):
+    assert hand_written(site.node("a"), text) == 1 and message in capsys.readouterr().err
 
 
 def test_init_writes_a_valid_config_and_overwrites_nothing(tmp_path, capsys):
@@ -136,8 +136,8 @@ def test_validate_lists_its_errors_as_json(site, capsys):
 
 def test_a_dry_run_loads_no_heavy_library():
     script = "import sys; from llmgw.cli.main import main; main(sys.argv[1:]); print(*sys.modules, file=sys.stderr)"
-    words = ["plan", "-C", "examples/mixed-fleet", "--observed", "examples/mixed-fleet/snapshot.json"]
-    done = subprocess.run([sys.executable, "-c", script, *words], cwd=ROOT, capture_output=True, text=True, check=True)
+    args = ["plan", "-C", "examples/mixed-fleet", "--observed", "examples/mixed-fleet/snapshot.json"]
+    done = subprocess.run([sys.executable, "-c", script, *args], cwd=ROOT, capture_output=True, text=True, check=True)
     assert "to start" in done.stdout and not {"paramiko", "git", "rich", "jsonschema", "aiohttp"} & set(
         done.stderr.split()
     )

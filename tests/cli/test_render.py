@@ -19,7 +19,7 @@ def test_it_shows_what_the_engine_really_gets(live, driver):
     live.apply()
     replica = live.ready()
     given = ask(replica)
-    assert [str(replica["port"]) if one == "<port>" else one for one in launch["command"][4:]] == given["argv"]
+    assert [str(replica["port"]) if arg == "<port>" else arg for arg in launch["command"][4:]] == given["argv"]
     assert launch["env"].items() <= given["env"].items() and launch["env"]["CUDA_VISIBLE_DEVICES"] == "1"
     assert "--x 'y z'" in live.run("render", "m").stdout
 
@@ -35,7 +35,7 @@ def test_secrets_are_named_and_never_read(site, capsys, monkeypatch, flags):
 def test_each_profile_and_each_part_is_shown(site, capsys):
     profiles = [{"name": "wide", "nodes": 2, "priority": 1}, {"name": "cpu", "engine": "llamacpp", "gpu": None}]
     launches = rendered(site.node("a", H100).node("b", H100).model("m", profiles=profiles), capsys, "--json")
-    assert [(one["profile"], one["node"], one["rank"]) for one in launches] == [
+    assert [(launch["profile"], launch["node"], launch["rank"]) for launch in launches] == [
         ("wide", "a", 0),
         ("wide", "b", 1),
         ("cpu", "a", 0),

@@ -19,11 +19,11 @@ from tests.support.tools import ROOT, eventually, program
 HEAVY = {"paramiko", "git", "aiohttp", "rich", "uvloop", "prometheus_client", "jsonschema", "sqlite3", "asyncio"}
 
 
-def imported(*words):
+def imported(*args):
     script = (
         "import sys, llmgw.cli.main as cli\ntry: cli.main(sys.argv[1:])\nfinally: print(*sys.modules, file=sys.stderr)"
     )
-    done = subprocess.run([sys.executable, "-c", script, *words], capture_output=True, text=True, check=True)
+    done = subprocess.run([sys.executable, "-c", script, *args], capture_output=True, text=True, check=True)
     return set(done.stderr.split())
 
 
@@ -38,8 +38,8 @@ def test_every_commands_help_has_an_example_that_parses(command, capsys, monkeyp
     monkeypatch.setenv("COLUMNS", "300")
     with pytest.raises(SystemExit):
         main([command, "--help"])
-    words = shlex.split(re.search(r"^Example: llmgw ([^>\n]*)", capsys.readouterr().out, re.MULTILINE)[1])
-    assert parser_for(command).parse_args(words).command == command
+    args = shlex.split(re.search(r"^Example: llmgw ([^>\n]*)", capsys.readouterr().out, re.MULTILINE)[1])
+    assert parser_for(command).parse_args(args).command == command
 
 
 def test_bash_completes_commands_and_flags_and_zsh_takes_its_script(capsys, tmp_path):
@@ -47,9 +47,9 @@ def test_bash_completes_commands_and_flags_and_zsh_takes_its_script(capsys, tmp_
         main(["completion", shell])
         (tmp_path / shell).write_text(capsys.readouterr().out)
 
-    def completed(*words):
+    def completed(*args):
         script = f'. {tmp_path}/bash; COMP_WORDS=("$@"); COMP_CWORD=$(($#-1)); _shtab_llmgw; echo "${{COMPREPLY[@]}}"'
-        return subprocess.check_output(["bash", "-c", script, "-", "llmgw", *words], text=True).split()
+        return subprocess.check_output(["bash", "-c", script, "-", "llmgw", *args], text=True).split()
 
     assert (completed("doc"), completed("plan", "--surv"), completed("train", "dow")) == (
         ["doctor"],

@@ -2,7 +2,8 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import replace
 from pathlib import Path
 
-from llmgw.cli import operator, options
+from llmgw.cli import options
+from llmgw.cli.console import Console, add_apply_flags
 from llmgw.control import saved
 from llmgw.control.apply import Apply
 
@@ -11,7 +12,7 @@ EXAMPLE = "llmgw apply -C git@example.org:ops/fleet.git --auto-approve"
 
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("plan", metavar="PLANFILE", nargs="?", type=Path, help="carry out what `plan --out` saved")
-    operator.add_flags(parser)
+    add_apply_flags(parser)
     parser.add_argument(
         "--wait", action="store_true", help="also wait for drains, jobs, and unreachable nodes until they are lost"
     )
@@ -24,9 +25,9 @@ def run(args: Namespace) -> None:
     if reviewed and args.source is None:
         origin = replace(reviewed.origin, signers=origin.signers)
     desired = origin.read(options.git_cache())
-    console = operator.Console(desired, ask=not (args.auto_approve or reviewed), as_json=args.json)
+    console = Console(desired, ask=not (args.auto_approve or reviewed), as_json=args.json)
     apply = Apply(
         desired, console, allow_mass_stop=args.allow_mass_stop, wait=args.wait, timeout=args.timeout, reviewed=reviewed
     )
-    console.carry_out(apply)
+    console.run_apply(apply)
     origin.remember(options.git_cache(), desired)

@@ -19,7 +19,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    with live.requesting(args) as (_, _, cluster_state):
+    with live.open_cluster_state(args) as (_, _, cluster_state):
         fetched = cluster_state.view().fetched
         if not (fetched and fetched.revision and fetched.awaiting_approval):
             raise LlmgwError("no commit is awaiting approval; for an apply by hand, pass --allow-mass-stop")

@@ -2,7 +2,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 
 from llmgw.cli import live, options
-from llmgw.cli.render.output import as_json, harmless
+from llmgw.cli.render.output import as_json, sanitize
 from llmgw.control.engine_client import find_model, ready_engine
 from llmgw.engines import ENGINES
 from llmgw.engines.api import CHAT
@@ -23,7 +23,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    desired = options.read_config_anyhow(args)
+    desired = options.read_config_or_cached(args)
     name, _, adapter = args.model.partition(":")
     model = find_model(desired.model_named, name)
     if not any(CHAT in ENGINES[profile.engine].api["routes"] for profile in model.profiles):
@@ -46,5 +46,5 @@ def run(args: Namespace) -> None:
             sys.stdout.write(as_json({"format": 1, **where, "answer": "".join(pieces)}))
             return
         for piece in pieces:
-            print(harmless(piece), end="", flush=True)
+            print(sanitize(piece), end="", flush=True)
         print()

@@ -16,7 +16,7 @@ from llmgw.model.text import count, no_node
 
 EXAMPLE = "llmgw doctor cuda01"
 _STYLES = {Level.OK: "green", Level.WARNING: "yellow", Level.PROBLEM: "bold red"}
-_AT_ONCE, _SHOWN_WHOLE = 32, 3
+_MAX_PARALLEL, _MAX_NODES_SHOWN_IN_FULL = 32, 3
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -28,20 +28,20 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    desired = options.read_config_anyhow(args)
+    desired = options.read_config_or_cached(args)
     for name in args.nodes:
         if name not in desired.node_named:
             raise LlmgwError(". ".join(no_node(name, desired.node_named)).strip())
     nodes = tuple(node for node in desired.nodes if node.name in args.nodes or not args.nodes)
     # The fleet closes first, so that Ctrl-C does not wait for the trials.
-    with ThreadPoolExecutor(_AT_ONCE) as pool, Fleet(replace(desired, nodes=nodes)) as fleet:
-        with suppress(LlmgwError):  # what it says of a node is that node's finding
+    with ThreadPoolExecutor(_MAX_PARALLEL) as pool, Fleet(replace(desired, nodes=nodes)) as fleet:
+        with suppress(LlmgwError):  # a node's connection error becomes a finding of that node
             fleet.connect()
         seen = Observer(fleet).snapshot(store_last_seen=False).node_named
 
         def findings_of(session: NodeSession) -> list[Finding]:
-            tell = (lambda doing: note(f"  {session.name}: {doing}", "dim")) if args.engines else None
-            return examine(desired, session, seen[session.name], tell)
+            on_progress = (lambda doing: note(f"  {session.name}: {doing}", "dim")) if args.engines else None
+            return examine(desired, session, seen[session.name], on_progress)
 
         found = dict(zip(fleet.sessions, pool.map(findings_of, fleet.sessions.values()), strict=True))
     levels = [finding.level for findings in found.values() for finding in findings]
@@ -51,17 +51,19 @@ def run(args: Namespace) -> int:
     else:
         totals = " and ".join(count(levels.count(level), level) for level in (Level.PROBLEM, Level.WARNING))
         lines = [
-            line for name, findings in found.items() for line in _lines(name, findings, len(found) <= _SHOWN_WHOLE)
+            line
+            for name, findings in found.items()
+            for line in _lines(name, findings, len(found) <= _MAX_NODES_SHOWN_IN_FULL)
         ]
         show([*lines, [(f"{count(len(found), 'node')}: {totals}.", "bold")]])
     return int(Level.PROBLEM in levels)
 
 
-def _lines(name: str, findings: list[Finding], whole: bool) -> list[Line]:
-    """Of many nodes, only what is wrong."""
+def _lines(name: str, findings: list[Finding], in_full: bool) -> list[Line]:
+    """Unless `in_full` is set, shows only the findings that need a fix."""
     rows: list[list[Span]] = []
     for finding in findings:
-        if whole or finding.fix:
+        if in_full or finding.fix:
             rows.append([(finding.level, _STYLES[finding.level]), finding.check, finding.message])
             rows += [["", "", (f"fix: {finding.fix}", "bold")]] if finding.fix else []
     return [[(name, "bold")], *columns(rows), []] if rows else []

@@ -21,18 +21,18 @@ def configure(parser: ArgumentParser) -> None:
     options.add_source(parser)
     parser.add_argument("--listen", metavar="HOST:PORT", type=options.address, help="instead of gateway.listen")
     parser.add_argument("--interval", type=options.duration, default=30, help="how often to fetch (default: 30s)")
-    # For `llmgw run`. The source comes on stdin, since a URL may hold a token, and the end of stdin is the end of it.
+    # For `llmgw run`. The source comes on stdin, since a URL may hold a token. The gateway exits when stdin closes.
     parser.add_argument("--attached", action="store_true", help=SUPPRESS)
 
 
 def run(args: Namespace) -> None:
     origin = decode(Origin, json.loads(sys.stdin.readline())) if args.attached else options.origin(args)
     log_as_json()
-    first = _first_config(origin)
+    desired = _initial_config(origin)
     poller = ConfigPoller(origin, options.git_cache(), args.interval)
 
     async def serve() -> None:
-        server = Server(poller, first, args.listen)
+        server = Server(poller, desired, args.listen)
         if args.attached:
             server.stop_on_eof(sys.stdin.fileno())
         poller.start()
@@ -48,8 +48,8 @@ def run(args: Namespace) -> None:
     os._exit(0)  # a workflow's thread may still wait for its node
 
 
-def _first_config(origin: Origin) -> Desired:
-    """With git down or its tip broken, the newest in the cache: an older one may hold keys that are gone."""
+def _initial_config(origin: Origin) -> Desired:
+    """If git is down or its tip is invalid, uses the newest cached commit: older ones may list removed API keys."""
     cache = options.git_cache()
     try:
         return origin.read(cache)

@@ -11,7 +11,7 @@ from llmgw.control.workflows import MAX_IMAGE_BYTES, run_workflow
 from llmgw.engines.workflows import WorkflowRequest
 from llmgw.model.errors import LlmgwError
 
-EXAMPLE = 'llmgw generate sdxl "a lighthouse at dusk" --seed 7 --out pictures'
+EXAMPLE = 'llmgw generate sdxl "a lighthouse at dusk" --seed 7 --out images'
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -19,22 +19,22 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("prompt", metavar="PROMPT", nargs="?", help="default: the workflow's own")
     options.add_source(parser)
     options.add_json(parser)
-    parser.add_argument("--image", metavar="FILE", type=Path, help="a picture for the workflow to start from")
+    parser.add_argument("--image", metavar="FILE", type=Path, help="an image for the workflow to start from")
     parser.add_argument("--seed", type=options.whole_number, help="default: a new one each time")
     parser.add_argument("--out", metavar="DIR", type=Path, default=Path(), help="where to save (default: .)")
     parser.add_argument("--timeout", type=options.duration, default=1800, help="how long to wait (default: 30m)")
 
 
 def run(args: Namespace) -> None:
-    desired = options.read_config_anyhow(args)
+    desired = options.read_config_or_cached(args)
     model = find_model(desired.model_named, args.model)
     try:
         if args.image and args.image.stat().st_size > MAX_IMAGE_BYTES:
             raise LlmgwError(f"{args.image} is larger than the limit of {MAX_IMAGE_BYTES // 2**20} MiB")
-        order = WorkflowRequest(args.prompt, args.image and (args.image.name, args.image.read_bytes()), args.seed)
+        request = WorkflowRequest(args.prompt, args.image and (args.image.name, args.image.read_bytes()), args.seed)
         args.out.mkdir(parents=True, exist_ok=True)
         with live.connected(desired) as fleet:
-            files = run_workflow(ready_engine(fleet, model), order, args.timeout)
+            files = run_workflow(ready_engine(fleet, model), request, args.timeout)
             saved = [str(_save(args.out / name, content)) for name, content in files]
     except OSError as error:
         raise LlmgwError(f"{error.filename or args.out}: {error.strerror}") from None
@@ -45,7 +45,7 @@ def run(args: Namespace) -> None:
 
 
 def _save(wanted: Path, content: Iterator[bytes]) -> Path:
-    """Overwrites nothing: every replica numbers its files from one."""
+    """Picks an unused name, since every replica numbers its files from 1 and so names repeat."""
     names = (wanted.with_stem(f"{wanted.stem}{number}") if number > 1 else wanted for number in count(1))
     path = next(path for path in names if not path.exists())
     with path.open("xb") as file:

@@ -21,7 +21,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    """The store is this controller's, whatever the source."""
+    """The history comes from this machine's state directory, whatever -C says."""
     history = History()
     applies = history.latest(args.number, args.id)
     if args.id is not None and not applies:

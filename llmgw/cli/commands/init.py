@@ -53,7 +53,7 @@ def run(args: Namespace) -> None:
     }
     _refuse_to_overwrite(config)
     if args.node:
-        config |= _fitted(folder, name, head, args.node)
+        config |= _config_for_hosts(folder, name, head, args.node)
         _refuse_to_overwrite(config)
     for path, text in (config | schemas).items():
         try:
@@ -73,7 +73,7 @@ def _refuse_to_overwrite(config: dict[Path, str]) -> None:
             raise LlmgwError(f"{path} exists already, and init overwrites nothing")
 
 
-def _fitted(folder: Path, name: str, head: str, hosts: list[str]) -> dict[Path, str]:
+def _config_for_hosts(folder: Path, name: str, head: str, hosts: list[str]) -> dict[Path, str]:
     from llmgw.control import adopt
 
     nodes = adopt.nodes_of(hosts)

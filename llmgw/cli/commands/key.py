@@ -17,18 +17,18 @@ EXAMPLE = "llmgw key new ci --model llama --requests-per-minute 600 --expires 90
 
 
 def configure(parser: ArgumentParser) -> None:
-    verbs = "new: make an API key, and print its entry for cluster.yaml. revoke: shut it out at once, and for good"
+    verbs = "new: make an API key, and print its entry for cluster.yaml. revoke: reject it at once, and permanently"
     parser.add_argument("verb", choices=["new", "revoke"], help=verbs)
     parser.add_argument("name", metavar="NAME", help="the API key's name; for revoke, its hash will do too")
     options.add_source(parser)
     options.add_json(parser)
     parser.add_argument("--model", action="append", help="a model that it may use; repeatable (default: all)")
     parser.add_argument("--requests-per-minute", metavar="N", type=options.whole_number, help="default: no limit")
-    parser.add_argument("--expires", metavar="WHEN", type=_moment, help="as in 90d or 2027-03-31 (default: never)")
+    parser.add_argument("--expires", metavar="WHEN", type=_expiry, help="as in 90d or 2027-03-31 (default: never)")
     parser.add_argument("--operator", action="store_true", help="it may also see the fleet page and the metrics")
 
 
-def _moment(text: str) -> float:
+def _expiry(text: str) -> float:
     with suppress(ValueError):
         if "-" in text:
             return read_time(text)
@@ -57,29 +57,30 @@ def _new(args: Namespace) -> None:
         sys.stdout.write(as_json({"format": 1, "key": key, "entry": entry}))
         return
     rows = [f"    {' ' if at else '-'} {name}: {json.dumps(value)}" for at, (name, value) in enumerate(entry.items())]
-    said = [
+    intro = [
         "The API key, which is kept nowhere and cannot be shown again:",
         "",
         f"  {key}",
         "",
         "Commit this in cluster.yaml:",
     ]
-    show([line] for line in (*said, "", "gateway:", "  keys:", *rows))
+    show([line] for line in (*intro, "", "gateway:", "  keys:", *rows))
 
 
 def _revoke(args: Namespace) -> None:
     from llmgw.cli import live
 
-    with live.requesting(args) as (desired, _, cluster_state):
+    with live.open_cluster_state(args) as (desired, _, cluster_state):
         known = {key.name: key.hash for key in desired.gateway.keys or ()}
         hash = args.name if is_key_hash(args.name) else known.get(args.name)
         if not hash:
             hint = did_you_mean(args.name, known) or "give its hash instead"
-            raise LlmgwError(
-                f"the config has no API key of that name; {hint}"
-            )  # what was given may be the API key itself
+            # The name is not repeated, since the user may have given the API key itself.
+            raise LlmgwError(f"the config has no API key of that name; {hint}")
         cluster_state.request(f"revoked/{hash}")
     if args.json:
         sys.stdout.write(as_json({"format": 1, "revoked": hash}))
     else:
-        show([[f"{args.name} is revoked for good, whatever a commit says. Take it out of cluster.yaml when you can."]])
+        show(
+            [[f"{args.name} is revoked permanently, whatever a commit says. Take it out of cluster.yaml when you can."]]
+        )

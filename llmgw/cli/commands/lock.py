@@ -38,7 +38,7 @@ def run(args: Namespace) -> None:
     if problems and args.update != []:
         raise ConfigError(problems)
     update = None if args.update is None else [find_model(desired.model_named, name).name for name in args.update]
-    lock = relock(desired, old or Lock(), update, _tell)
+    lock = relock(desired, old or Lock(), update, _report_pin)
     text = json.dumps(encode(lock), indent=2) + "\n"
     if lock != old:
         options.write_file(Path(Files(root, repo).path(LOCK_FILE)), text)
@@ -53,5 +53,5 @@ def run(args: Namespace) -> None:
         raise LlmgwError(f"{count(blocked, 'profile')} cannot start with these weights")
 
 
-def _tell(source: str, pin: Pin) -> None:
+def _report_pin(source: str, pin: Pin) -> None:
     note(f"  {source} is at {pin.revision[:12]}, with {pin.bytes / 1e9:.2f} GB of weights")

@@ -18,7 +18,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    with live.connected(options.read_config_anyhow(args, catalog=False)) as fleet:
+    with live.connected(options.read_config_or_cached(args, catalog=False)) as fleet:
         logs.print_logs(_sources(fleet, args.name), args)
 
 

@@ -4,7 +4,7 @@ from contextlib import suppress
 from functools import partial
 
 from llmgw.cli import live, options
-from llmgw.cli.operator import Console
+from llmgw.cli.console import Console
 from llmgw.cli.render.output import note, show
 from llmgw.control.apply import Apply
 from llmgw.control.fleet.connections import Fleet
@@ -31,54 +31,54 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     name = args.node
-    with live.requesting(args) as (_, fleet, cluster_state):
+    with live.open_cluster_state(args) as (_, fleet, cluster_state):
         if args.verb == "forget":
             if name in fleet.sessions or not cluster_state.get(f"node/{name}"):
                 raise LlmgwError(f"{name} is not a node that has left cluster.yaml")
             cluster_state.withdraw(f"node/{name}")
-            said = f"{name} is forgotten. Whatever still runs there is no longer reported."
+            message = f"{name} is forgotten. Whatever still runs there is no longer reported."
         elif args.verb == "undrain" and cluster_state.get(f"drain/{name}"):
             cluster_state.withdraw(f"drain/{name}")
-            said = f"{name} is no longer drained."
+            message = f"{name} is no longer drained."
         elif name not in fleet.sessions:
             raise LlmgwError(". ".join(no_node(name, fleet.sessions)).strip())
         elif args.verb == "undrain":
             state = fleet.sessions[name].node.state
-            said = f"{name} was not drained by `llmgw node drain`; in cluster.yaml it is {state}."
+            message = f"{name} was not drained by `llmgw node drain`; in cluster.yaml it is {state}."
         else:
             cluster_state.request(f"drain/{name}", args.reason)
-            said = f"{name} is drained until `llmgw node undrain {name}`; "
-            said += "the controller or the next apply moves its replicas."
+            message = f"{name} is drained until `llmgw node undrain {name}`; "
+            message += "the controller or the next apply moves its replicas."
             if args.wait:
-                _empty(fleet, cluster_state, args)
-                said = f"{name} runs nothing, and is safe to reboot. Afterwards: llmgw node undrain {name}"
-    show([[said]])
+                _wait_until_empty(fleet, cluster_state, args)
+                message = f"{name} runs nothing, and is safe to reboot. Afterwards: llmgw node undrain {name}"
+    show([[message]])
 
 
-def _empty(fleet: Fleet, cluster_state: ReplicatedState, args: Namespace) -> None:
-    """Leaves the work to whoever holds the fleet. With nobody there it takes the drain's own steps, and no others."""
-    session, ends, said = fleet.sessions[args.node], args.timeout and time.monotonic() + args.timeout, None
+def _wait_until_empty(fleet: Fleet, cluster_state: ReplicatedState, args: Namespace) -> None:
+    """Leaves the work to the lease's holder. If there is none, takes the drain's own steps, and no others."""
+    session, deadline, reported = fleet.sessions[args.node], args.timeout and time.monotonic() + args.timeout, None
     while True:
         session.require_link()
-        left = [
+        remaining = [
             view["id"]
             for view in (*session.report["replicas"], *session.report["trainers"])
             if view["state"] not in ENDED
         ]
         slurm = session.report["slurm"]
         if slurm and not SlurmNodeState(slurm.get("state"), slurm.get("reason"), slurm.get("jobs")).free:
-            left.append(count(jobs, "Slurm job") if (jobs := slurm.get("jobs")) else "whatever Slurm may run")
-        if not left:
+            remaining.append(count(jobs, "Slurm job") if (jobs := slurm.get("jobs")) else "whatever Slurm may run")
+        if not remaining:
             return
-        if ends and time.monotonic() > ends:
-            raise LlmgwError(f"{session.name} still runs {some(left)} after {args.timeout:g}s, and stays drained")
-        if left != said:
-            note(f"Waiting for {some(said := left)} to leave {session.name}")
+        if deadline and time.monotonic() > deadline:
+            raise LlmgwError(f"{session.name} still runs {some(remaining)} after {args.timeout:g}s, and stays drained")
+        if remaining != reported:
+            note(f"Waiting for {some(reported := remaining)} to leave {session.name}")
         if not holder_of(fleet):
             cluster_state.read()
-            desired = options.read_attempted(args, cluster_state.view())
+            desired = options.read_target_config(args, cluster_state.view())
             planner = partial(plan_drain, args.node)
-            timeout = ends and max(ends - time.monotonic(), 0.001)
+            timeout = deadline and max(deadline - time.monotonic(), 0.001)
             with suppress(Held):
                 Apply(
                     desired, Console(desired, ask=False), "node drain", planner, whole=False, wait=True, timeout=timeout

@@ -14,7 +14,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    snapshot = live.observe(options.read_config_anyhow(args, catalog=False))
+    snapshot = live.observe(options.read_config_or_cached(args, catalog=False))
     for node in snapshot.nodes:
         if node.error:
             note(f"{node.name} is unreachable: {node.error}", "yellow")

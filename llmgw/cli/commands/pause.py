@@ -14,7 +14,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    with live.requesting(args) as (_, fleet, cluster_state):
+    with live.open_cluster_state(args) as (_, fleet, cluster_state):
         cluster_state.request("pause", args.reason)
         deadline = time.monotonic() + fleet.cluster.policy.lease_timeout
         while controller_holds(fleet) and time.monotonic() < deadline:

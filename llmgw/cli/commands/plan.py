@@ -44,7 +44,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    gc.disable()  # all that is built here lives to the end, so looking for garbage would only cost time
+    gc.disable()  # everything built here lives until exit, so garbage collection would only cost time
     for path in filter(None, (args.out, args.predict, args.html)):
         if path.suffix in (".yaml", ".yml", ".lock") and path.exists():
             raise LlmgwError(f"{path} looks like a part of the config, and is not overwritten")
@@ -88,7 +88,7 @@ def run(args: Namespace) -> int:
 def _config(args: Namespace) -> Desired:
     if not args.observed:
         return options.read_config(args)
-    with TemporaryDirectory(prefix="llmgw-") as cache:  # a dry run leaves the store alone
+    with TemporaryDirectory(prefix="llmgw-") as cache:  # a dry run leaves the state directory alone
         return options.origin(args).read(Path(cache))
 
 

@@ -62,6 +62,6 @@ def _lines(preview: Preview, spans: bool) -> Iterator[Line]:
 
 
 def _quoted(argument: str) -> str:
-    """As a shell would need it, but for what the node fills in."""
+    """Quotes for a shell, but not because of a <placeholder> that the node fills in."""
     rest = re.sub(r"<[^<>]+>", "x", argument)
     return argument if shlex.quote(rest) == rest else shlex.quote(argument)

@@ -11,7 +11,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    with live.requesting(args) as (_, _, cluster_state):
+    with live.open_cluster_state(args) as (_, _, cluster_state):
         paused = cluster_state.get("pause")
         cluster_state.withdraw("pause")
     show([["Resumed: the controller reconciles with git again." if paused else "The controller was not paused."]])

@@ -25,7 +25,9 @@ _TICK = 0.5
 def configure(parser: ArgumentParser) -> None:
     options.add_source(parser)
     parser.add_argument("--interval", type=options.duration, default=30, help="how often to fetch (default: 30s)")
-    parser.add_argument("--allow-mass-stop", action="store_true", help="hold no commit, however many models it stops")
+    parser.add_argument(
+        "--allow-mass-stop", action="store_true", help="apply a commit without approval, however many models it stops"
+    )
     parser.add_argument(
         "--listen",
         metavar="HOST:PORT",
@@ -65,7 +67,7 @@ def run(args: Namespace) -> None:
         if args.listen:
             raise LlmgwError(f"--listen {args.listen[0]}:{args.listen[1]}: {error.strerror}") from None
         log.warning(
-            "no metrics and no webhook: port %s cannot be had (%s); set --listen", DEFAULT_LISTEN[1], error.strerror
+            "no metrics and no webhook: port %s is not available (%s); set --listen", DEFAULT_LISTEN[1], error.strerror
         )
     service.serve()
 
@@ -77,49 +79,51 @@ class _Service:
         self._gateway = gateway
         self._poller, self._monitor, self._allow_mass_stop = poller, monitor, allow_mass_stop
         self._stopping = False
-        self._turned_at = time.monotonic()
+        self._last_pass_at = time.monotonic()
 
     def healthy(self) -> bool:
-        return time.monotonic() < self._turned_at + STUCK_AFTER
+        return time.monotonic() < self._last_pass_at + STUCK_AFTER
 
     def serve(self) -> None:
         for number in signal.SIGTERM, signal.SIGINT:
             signal.signal(number, lambda *_: setattr(self, "_stopping", True))
-        if first := self._first_config():
-            self._monitor.cluster = first.name
-            fleet = Fleet(first, watch=True)
+        if desired := self._initial_config():
+            self._monitor.cluster = desired.name
+            fleet = Fleet(desired, watch=True)
             self._poller.on_change = fleet.changed.set
-            loop = Controller(self._poller, fleet, first, self._monitor, allow_mass_stop=self._allow_mass_stop)
+            controller = Controller(self._poller, fleet, desired, self._monitor, allow_mass_stop=self._allow_mass_stop)
             while not self._stopping:
                 fleet.changed.clear()
                 try:
                     if self._gateway:
                         self._gateway.tend()
-                    loop.turn()
-                    self._turned_at = time.monotonic()
+                    controller.turn()
+                    self._last_pass_at = time.monotonic()
                 except Exception:
                     log.exception("a pass of the controller failed; it releases the fleet and tries again")
-                    loop.close()
+                    controller.close()
                     time.sleep(5)
-                    loop.due_at = 0
-                fleet.changed.wait(min(_TICK, max(0.01, loop.due_at - time.monotonic())))
-            loop.close()
+                    controller.due_at = 0
+                fleet.changed.wait(min(_TICK, max(0.01, controller.due_at - time.monotonic())))
+            controller.close()
             fleet.__exit__()
             if self._gateway:
                 self._gateway.end()
         self._monitor.event("stopped", "stopped; the engines go on serving")
 
-    def _first_config(self) -> Desired | None:
-        """Any config that leads to the nodes. Which one to apply is decided once their record has been read."""
-        poller, fetched, said = self._poller, threading.Event(), None
+    def _initial_config(self) -> Desired | None:
+        """Any config that lists the nodes. The target revision is chosen once the cluster state has been read."""
+        poller, fetched, reported = self._poller, threading.Event(), None
         poller.on_change = fetched.set
         found = poller.last_good()
         poller.start()
         while not found and not self._stopping:
-            self._turned_at = time.monotonic()
+            self._last_pass_at = time.monotonic()
             if fetched.wait(_TICK):
                 fetched.clear()
                 found = poller.tip.desired or poller.nearest_cluster()
-                if not found and said != (said := poller.tip.fetch_error or poller.tip.fault):
-                    self._monitor.event("standstill", f"the controller has no config yet, and goes on trying: {said}")
+                if not found and reported != (reported := poller.tip.fetch_error or poller.tip.fault):
+                    self._monitor.event(
+                        "standstill", f"the controller has no config yet, and goes on trying: {reported}"
+                    )
         return found

@@ -19,7 +19,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    desired = options.read_config_anyhow(args)
+    desired = options.read_config_or_cached(args)
     if args.watch:
         from llmgw.cli.watch import watch
 

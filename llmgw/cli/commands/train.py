@@ -14,7 +14,7 @@ VERBS = {
     "show": "one job, with its loss curve",
     "render": "a job with its runtime merged in; contacts no node",
     "logs": "what its trainers printed",
-    "download": "save what it made",
+    "download": "save its artifact",
     "cancel": "end it, or keep it from starting",
     "retry": "run a failed or cancelled job again",
 }

@@ -1,1 +1,1 @@
-"""Plans, states and progress, as people read them."""
+"""Renders plans, status and progress for the terminal."""

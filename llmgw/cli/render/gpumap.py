@@ -1,4 +1,4 @@
-"""The fleet's picture in a terminal."""
+"""Draws the fleet's GPUs in a terminal, for `llmgw status --watch`."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from llmgw.cli.render.output import Line, Span, columns
 from llmgw.model.text import count, short
 
 BAR = 24
-_MODELS = ("blue", "green", "red", "cyan", "bright_blue", "bright_green", "bright_red", "bright_cyan")
+_MODEL_COLOURS = ("blue", "green", "red", "cyan", "bright_blue", "bright_green", "bright_red", "bright_cyan")
 _KINDS = {
     "job": ("magenta", "+"),
     "slurm": ("yellow", "S"),
@@ -18,8 +18,8 @@ _HEALTH = {"healthy": "green", "down": "red", "removed": "red", "asleep": "dim",
 
 
 def gpu_map(fleet_view: dict[str, Any], width: int, height: int | None) -> list[Line]:
-    """With a height, what does not fit is left out, and what needs attention is kept."""
-    colours = {model["name"]: _MODELS[at % len(_MODELS)] for at, model in enumerate(fleet_view["models"])}
+    """If `height` is too small for everything, the rows that need attention are kept."""
+    colours = {model["name"]: _MODEL_COLOURS[at % len(_MODEL_COLOURS)] for at, model in enumerate(fleet_view["models"])}
     models = sorted(fleet_view["models"], key=lambda model: model["health"] in ("healthy", "asleep", "off"))
     nodes = sorted(fleet_view["nodes"], key=lambda node: node["state"] == "ready" and not node["waits"])
     longest = max((len(node["name"]) for node in nodes), default=0)
@@ -30,11 +30,11 @@ def gpu_map(fleet_view: dict[str, Any], width: int, height: int | None) -> list[
     ]
     lines = [_head(fleet_view)]
     room = (height or 10**9) - 1 - 2 * len(parts)
-    shares = {noun: min(len(part), room // 4) for part, noun in parts[1:]}
+    max_lines = {noun: min(len(part), room // 4) for part, noun in parts[1:]}
     for part, noun in parts:
-        most = max(1, shares.get(noun, room - sum(shares.values())))
-        more: list[Line] = [[(f"and more; `llmgw status` has every {noun}", "dim")]] if len(part) > most else []
-        lines += [[], *part[:most], *more] if part else []
+        limit = max(1, max_lines.get(noun, room - sum(max_lines.values())))
+        more: list[Line] = [[(f"and more; `llmgw status` has every {noun}", "dim")]] if len(part) > limit else []
+        lines += [[], *part[:limit], *more] if part else []
     return lines
 
 
@@ -47,14 +47,14 @@ def _head(fleet_view: dict[str, Any]) -> Line:
         else (f"{count(steps, 'step')} to take" if steps else "waiting", "yellow")
     )
     labels = {"rejected": "rejected", "held": "awaiting approval"}
-    troubles = [(f"  newest {label}", "red") for key, label in labels.items() if fetched.get(key)]
-    said = f"  applied {short(applied['revision'])} {applied.get('subject', '')[:50]}" if applied else ""
+    problems = [(f"  newest {label}", "red") for key, label in labels.items() if fetched.get(key)]
+    revision = f"  applied {short(applied['revision'])} {applied.get('subject', '')[:50]}" if applied else ""
     return [
         (fleet_view["cluster"], "bold"),
         "  ",
         verdict,
-        said,
-        *troubles,
+        revision,
+        *problems,
         ("  paused" * bool(fleet_view["pause"]), "red"),
     ]
 
@@ -77,17 +77,17 @@ def _node(node: dict[str, Any], colours: dict[str, str], longest: int, width: in
 
 
 def _bar(gpu: dict[str, Any], colours: dict[str, str]) -> list[Span]:
-    """Each kind has a letter of its own too, so that it reads without colour."""
+    """Each kind of use also has its own fill character, so that the bar can be read without colour."""
     spans: list[Span] = []
-    used = held = 0
+    drawn = used_mib = 0
     for part in gpu["parts"]:
-        held += part["mib"]
-        size = min(max(1, round(BAR * held / (gpu["memory_mib"] or 1)) - used), BAR - used)
+        used_mib += part["mib"]
+        size = min(max(1, round(BAR * used_mib / (gpu["memory_mib"] or 1)) - drawn), BAR - drawn)
         colour, filler = _KINDS.get(part["kind"]) or (colours.get(part["name"], "blue"), "=")
         named = part["kind"] != "reserved" and size > 3
         spans.append(((part["name"] + " " if named else "")[:size].ljust(size, filler), f"reverse {colour}"))
-        used += size
-    return [*spans, ((gpu["unusable"] or "")[: BAR - used].ljust(BAR - used, "."), "dim")]
+        drawn += size
+    return [*spans, ((gpu["unusable"] or "")[: BAR - drawn].ljust(BAR - drawn, "."), "dim")]
 
 
 def _model(model: dict[str, Any], colours: dict[str, str]) -> list[Span]:

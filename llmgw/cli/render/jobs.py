@@ -1,4 +1,4 @@
-"""Training jobs, as people and programs read them."""
+"""Training jobs, as text and as JSON."""
 
 from typing import Any
 
@@ -19,9 +19,9 @@ _WIDTH, _HEIGHT = 60, 10
 def job_row(job: dict[str, Any]) -> list[Span]:
     figures = [f"step {job['step']} of {job['steps']}"] * bool(job["steps"])
     figures += [f"loss {job['loss']:.3f}"] if job["loss"] is not None else []
-    said = f"served as {job['model']}:{job['name']}" if job["served"] else job["message"]
+    message = f"served as {job['model']}:{job['name']}" if job["served"] else job["message"]
     name: Span = (job["name"], "bold") if job["current"] else (job["run"], "dim")
-    return [name, (job["state"], _STYLES.get(job["state"], "yellow")), some(job["nodes"]), ", ".join(figures), said]
+    return [name, (job["state"], _STYLES.get(job["state"], "yellow")), some(job["nodes"]), ", ".join(figures), message]
 
 
 def job_rows(desired: Desired, snapshot: Snapshot, plan: Plan) -> list[list[Span]]:
@@ -62,7 +62,7 @@ def _curve(points: tuple[tuple[float, ...], ...]) -> list[Line]:
 
 
 def resolved(job: Job) -> dict[str, Any]:
-    """The job with its runtime merged in. A secret shows as where it comes from."""
+    """The job with its runtime merged in. A secret is shown as its source, never as its value."""
     placed = {"PET_NODE_RANK": "<rank>", "PET_MASTER_ADDR": "<address of rank 0>", "PET_MASTER_PORT": str(MASTER_PORT)}
     plain = ("name", "run", "runtime", "suspend", "serve", "model", "base", "data_digest", "node", "num_nodes")
     return {

@@ -1,4 +1,4 @@
-"""Lines of styled text. A terminal gets them through rich; a pipe gets them plain, and is spared loading it."""
+"""Lines of styled text. A terminal gets them through rich. A pipe gets plain text, which saves importing rich."""
 
 import json
 import os
@@ -13,12 +13,12 @@ if TYPE_CHECKING:
 Span = str | tuple[str, str]  # text, with a rich style
 Line = Sequence[Span]
 
-# Commit messages and engines' logs are anybody's text, and must not get to steer the terminal.
+# Commit messages and engines' logs are untrusted text, and must not send control codes to the terminal.
 _ESCAPES = re.compile(r"\x1b\[[0-9;]*m")
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def harmless(text: str) -> str:
+def sanitize(text: str) -> str:
     return text if text.isprintable() else _CONTROLS.sub("\N{REPLACEMENT CHARACTER}", _ESCAPES.sub("", text))
 
 
@@ -27,24 +27,24 @@ def text_of(span: Span) -> str:
 
 
 def plain(line: Line) -> str:
-    return harmless("".join(map(text_of, line))).rstrip()
+    return sanitize("".join(map(text_of, line))).rstrip()
 
 
 def styled(line: Line) -> "Text":
     from rich.text import Text
 
-    text = Text.assemble(*((harmless(text_of(span)), "" if isinstance(span, str) else span[1]) for span in line))
+    text = Text.assemble(*((sanitize(text_of(span)), "" if isinstance(span, str) else span[1]) for span in line))
     text.rstrip()
     return text
 
 
-def is_fancy(stream: TextIO) -> bool:
+def supports_color(stream: TextIO) -> bool:
     return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
 
 def show(lines: Iterable[Line], stream: TextIO | None = None) -> None:
     stream = stream or sys.stdout
-    if is_fancy(stream):
+    if supports_color(stream):
         from rich.console import Console
 
         Console(file=stream).print(*map(styled, lines), sep="\n", soft_wrap=True)
@@ -69,7 +69,7 @@ def show_error(printed: str) -> None:
 
 
 def as_json(data: dict[str, Any]) -> str:
-    """Each item of a list at the top gets one line: that reads and diffs well, and the C encoder can write it."""
+    """Writes each item of a top-level list on one line, which reads and diffs well and can use json's C encoder."""
 
     def value(item: Any) -> str:
         if isinstance(item, list) and item:

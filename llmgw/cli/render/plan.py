@@ -4,14 +4,14 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from llmgw.cli.render.output import Line, Span, columns, harmless
+from llmgw.cli.render.output import Line, Span, columns, sanitize
 from llmgw.model.desired import Desired
 from llmgw.model.plan import Plan, Wait
 from llmgw.model.steps.base import Step
 from llmgw.model.text import clock, count, some
 
 _COLORS = {"+": "green", "-": "red", ">": "cyan"}
-MARKDOWN_LIMIT = 60_000  # characters; GitHub refuses a comment past 65,536
+MARKDOWN_LIMIT = 60_000  # characters; GitHub refuses a comment longer than 65,536
 
 
 def title(desired: Desired) -> str:
@@ -81,9 +81,9 @@ def markdown(desired: Desired, plan: Plan, remark: str = "") -> str:
         (["| # | step | what | where | profile | why |", "|--:|---|---|---|---|---|"], steps, "step", 0.6),
         (["| waiting | code | why |", "|---|---|---|"], waiting, "wait", 0.2),
     ]
-    for head, rows, noun, share in sections:
+    for head, rows, noun, fraction in sections:
         if rows:
-            lines += ["", *head, *_clipped(rows, noun, int(MARKDOWN_LIMIT * share))]
+            lines += ["", *head, *_clipped(rows, noun, int(MARKDOWN_LIMIT * fraction))]
     return "\n".join(lines) + "\n"
 
 
@@ -100,6 +100,6 @@ def _row(*cells: str) -> str:
 
 
 def _escaped(text: str) -> str:
-    """As text: no markup, no image, and no mention that would ping somebody."""
-    escaped = re.sub(r"([\\`*_\[\]<>|~&#$!])", r"\\\1", " ".join(harmless(text).split()))
+    """Escapes Markdown, so that the text gives no markup, no image, and no mention that would notify somebody."""
+    escaped = re.sub(r"([\\`*_\[\]<>|~&#$!])", r"\\\1", " ".join(sanitize(text).split()))
     return re.sub(r"(?<![A-Za-z0-9])@", "@&#8203;", escaped)

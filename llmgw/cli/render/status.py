@@ -1,4 +1,4 @@
-"""The fleet as it is."""
+"""The output of `llmgw status`, as text and as JSON."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -50,7 +50,7 @@ def status_data(desired: Desired, snapshot: Snapshot, plan: Plan, holder: str | 
         "nodes": [encode(node) for node in snapshot.nodes],
         "waiting": [encode(wait) for wait in plan.waiting],
         "warnings": list(plan.warnings),
-        "jobs": [job_data(case, snapshot, plan) for case in current(desired, snapshot)],
+        "jobs": [job_data(run, snapshot, plan) for run in current(desired, snapshot)],
         "slurm": encode(plan.slurm),
     }
 
@@ -97,14 +97,14 @@ def _verdict(snapshot: Snapshot, plan: Plan) -> str:
 
 
 def _revisions(snapshot: Snapshot) -> list[Line]:
-    cluster_state, rows, troubles = snapshot.cluster_state, [], []
+    cluster_state, rows, problems = snapshot.cluster_state, [], []
     if fetched := cluster_state.fetched:
         rows.append(["fetched", short(fetched.revision or "nothing")])
-        held = fetched.awaiting_approval and f"{fetched.awaiting_approval}; `llmgw approve` lets it through"
-        troubles = [
+        approval = fetched.awaiting_approval and f"{fetched.awaiting_approval}; `llmgw approve` lets it through"
+        problems = [
             ("fetch failed", fetched.error),
             ("rejected", fetched.rejected),
-            ("awaiting approval", held),
+            ("awaiting approval", approval),
             ("blocked", fetched.blocked),
         ]
     for label, known in ("attempted", cluster_state.attempted), ("applied", cluster_state.applied):
@@ -113,10 +113,10 @@ def _revisions(snapshot: Snapshot) -> list[Line]:
             rows.append(
                 [label, short(known.revision), f"{subject}{span(snapshot.taken_at - known.at)} ago, by {known.by}"]
             )
-    said: list[Line] = [
-        ["  ", (f"{label}: ", "bold red"), text.replace("\n", "\n    ")] for label, text in troubles if text
+    problem_lines: list[Line] = [
+        ["  ", (f"{label}: ", "bold red"), text.replace("\n", "\n    ")] for label, text in problems if text
     ]
-    return [*columns(rows), *said]
+    return [*columns(rows), *problem_lines]
 
 
 def _node_rows(declared: Mapping[str, Node], seen: SeenNode, drained: bool) -> list[list[Span]]:
@@ -149,8 +149,8 @@ def _slurm_rows(snapshot: Snapshot, plan: Plan) -> list[list[Span]]:
 
 
 def _use(seen: SeenNode, gpu: SeenGpu) -> str:
-    tenants = [replica for replica in seen.replicas if replica.live and gpu.index in replica.gpus]
-    parts = [replica.model + (f" ({replica.share_mib} MiB)" if replica.share_mib else "") for replica in tenants]
+    replicas = [replica for replica in seen.replicas if replica.live and gpu.index in replica.gpus]
+    parts = [replica.model + (f" ({replica.share_mib} MiB)" if replica.share_mib else "") for replica in replicas]
     jobs = [trainer for trainer in seen.trainers if trainer.live and gpu.index in trainer.gpus]
     parts += [f"job {trainer.job}" + (f" ({trainer.share_mib} MiB)" if trainer.share_mib else "") for trainer in jobs]
     if gpu.foreign_mib:

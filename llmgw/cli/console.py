@@ -1,4 +1,4 @@
-"""The person, or the CI job, that watches `apply` and `destroy`."""
+"""The terminal side of `apply` and `destroy`: shows the plan, asks for approval, and reports the outcome."""
 
 import sys
 from argparse import ArgumentParser
@@ -22,7 +22,7 @@ from llmgw.model.steps.base import Step
 from llmgw.model.text import clock
 
 
-def add_flags(parser: ArgumentParser) -> None:
+def add_apply_flags(parser: ArgumentParser) -> None:
     options.add_source(parser)
     options.add_json(parser)
     parser.add_argument("--auto-approve", action="store_true", help="do not ask")
@@ -57,7 +57,7 @@ class Console:
     def recovering(self, steps: Sequence[Step]) -> None:
         show([[], ["Bringing back what was stopped to make room:"], *step_lines(steps), []], sys.stderr)
 
-    def carry_out(self, apply: Apply) -> None:
+    def run_apply(self, apply: Apply) -> None:
         error = None
         try:
             apply.run()
@@ -73,10 +73,15 @@ class Console:
             raise error
         if not self._as_json:
             done = Counter(outcome.step.past for outcome in apply.outcomes if outcome.result is Result.DONE)
-            said = "Done: " + ", ".join(f"{number} {what}" for what, number in done.items()) if done else "No changes"
+            summary = (
+                "Done: " + ", ".join(f"{number} {what}" for what, number in done.items()) if done else "No changes"
+            )
             waiting = apply.last_plan.waiting
             show(
-                [*waiting_lines(apply.last_plan), [(said + (f"; {len(waiting)} waiting." if waiting else "."), "bold")]]
+                [
+                    *waiting_lines(apply.last_plan),
+                    [(summary + (f"; {len(waiting)} waiting." if waiting else "."), "bold")],
+                ]
             )
 
 
