@@ -38,8 +38,6 @@ DIALECT = {
     r"silent|sightings?": "unreachable, last seen",
     r"census|herds?|humility|errands?|scouts?|oracle|lookout|shelf|doomed": "the name that the code has now",
 }
-# These pages describe the code, and are checked for everything but their words.
-FOR_CONTRIBUTORS = {DOCS / name for name in ("architecture.md", "benchmarks.md", "testing.md")}
 
 
 def each(pages):
@@ -135,7 +133,7 @@ def test_the_index_lists_every_page():
     assert set(PAGES) - {path for path, _ in links(index)} == {index, ROOT / "README.md"}
 
 
-@each([page for page in PAGES if page not in FOR_CONTRIBUTORS])
+@each(PAGES)
 def test_no_page_uses_a_private_word_for_what_the_field_has_a_name_for(page):
     text = " ".join(re.sub(r"`[^`]*`|\]\([^)]*\)", "_", prose(page)).split())
     found = {instead: re.search(rf"\b({word})\b", text, re.IGNORECASE) for word, instead in DIALECT.items()}
