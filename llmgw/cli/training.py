@@ -129,7 +129,7 @@ def _fetch(fleet: Fleet, run_state: RunState, store: ArtifactStore) -> None:
             "see `llmgw train list --all`"
         )
     sources = [transfer.OnNode(fleet.sessions[node.name]) for node in run_state.holders if node.reachable]
-    for _ in transfer.fetch(run_state.id, sources, transfer.Here(store), lambda *_: None):
+    for _ in transfer.fetch(run_state.id, sources, transfer.Local(store), lambda *_: None):
         fleet.changed.wait(0.25)
         fleet.changed.clear()
 

@@ -1,4 +1,4 @@
-"""A first config for machines that exist."""
+"""Writes a first config from what existing machines report, for `llmgw init`."""
 
 import json
 import re
@@ -14,9 +14,9 @@ from llmgw.model.gpus import gib, gpu_class_of
 from llmgw.model.snapshot import SeenNode
 from llmgw.protocol.admission import is_idle
 
-# Open models that need no token, each with the GiB of a GPU that it runs on at this context. The largest first.
+# Open models that need no token, each with the GiB of VRAM that it needs at this context length. Largest first.
 CONTEXT_LENGTH = 8192
-_CHATS = (
+_CHAT_MODELS = (
     ("Qwen/Qwen3-32B", 80),
     ("Qwen/Qwen3-14B", 40),
     ("Qwen/Qwen3-8B", 22),
@@ -27,7 +27,7 @@ _SCHEMA = "# yaml-language-server: $schema=../.schemas/model.schema.json"
 
 
 def nodes_of(hosts: list[str]) -> list[Node]:
-    """Each is `[USER@]HOST[:PORT]`, or `local`."""
+    """Each host is `[USER@]HOST[:PORT]`, or `local`."""
     nodes: list[Node] = []
     for text in hosts:
         try:
@@ -46,12 +46,12 @@ def nodes_of(hosts: list[str]) -> list[Node]:
     return nodes
 
 
-def look(cluster: str, nodes: list[Node]) -> dict[str, SeenNode]:
+def observe_nodes(cluster: str, nodes: list[Node]) -> dict[str, SeenNode]:
     with Fleet(Desired(cluster, tuple(nodes))) as fleet:
         fleet.connect()
         seen = Observer(fleet).snapshot(store_last_seen=False).node_named
-    if missed := [f"  {node.name}: {seen[node.name].error}" for node in nodes if not seen[node.name].reachable]:
-        raise LlmgwError("\n".join(["nothing was written, since not every machine answers:", *missed]))
+    if unreachable := [f"  {node.name}: {seen[node.name].error}" for node in nodes if not seen[node.name].reachable]:
+        raise LlmgwError("\n".join(["nothing was written, since not every machine answers:", *unreachable]))
     return dict(seen)
 
 
@@ -71,14 +71,19 @@ def node_lines(node: Node, seen: SeenNode) -> list[str]:
 
 
 def chat_model(nodes: list[SeenNode]) -> str | None:
-    """The largest that some free GPU takes, with a profile for each engine that is needed to use all such GPUs."""
+    """A catalog file for the largest model that fits a free GPU.
+
+    It has a profile for each engine that is needed to use all such GPUs.
+    """
     free = [
         (gib(gpu.memory_mib), engine)
         for seen in nodes
         for gpu in seen.gpus
         if not gpu.error and is_idle(gpu.foreign_mib) and (engine := starter.for_gpu(seen.cuda, gpu))
     ]
-    repo, least = next(((repo, least) for repo, least in _CHATS if any(size >= least for size, _ in free)), (None, 0))
+    repo, least = next(
+        ((repo, least) for repo, least in _CHAT_MODELS if any(size >= least for size, _ in free)), (None, 0)
+    )
     if not repo:
         return None
     engines = Counter(engine for size, engine in free if size >= least)

@@ -8,7 +8,7 @@ from math import inf
 from typing import Protocol
 
 from llmgw.control import saved
-from llmgw.control.executor import LEFT_TO_THE_NODE, Executor, forgetting
+from llmgw.control.executor import LEFT_TO_THE_NODE, Executor, forget_records
 from llmgw.control.fleet.connections import Fleet
 from llmgw.control.fleet.lease import Lease
 from llmgw.control.fleet.observe import Observer
@@ -30,12 +30,12 @@ from llmgw.planner.plan import plan as make_plan
 from llmgw.protocol.agent import Agent
 
 Planner = Callable[[Desired, Snapshot], Plan]
-# What every apply sits out, and what only --wait does.
+# Every apply waits out _BRIEF and _FORMING. Only --wait waits out _LONG and _ENDLESS.
 _BRIEF: tuple[Why, ...] = Why.BACKOFF, Why.NO_HARDWARE, Why.SLURM_UNKNOWN
 _LONG: tuple[Why, ...] = Why.DRAIN_GRACE, Why.UNREACHABLE
 _FORMING: tuple[Why, ...] = (Why.FORMING,)  # a gang needs a controller to release it
 _ENDLESS: tuple[Why, ...] = Why.SLURM_JOBS, Why.TRAINING, Why.NODE_BUSY
-_TELL_EVERY = 10.0
+_REPLAN_EVERY = 10.0
 
 
 class Listener(Protocol):
@@ -45,7 +45,7 @@ class Listener(Protocol):
 
 
 class Operator(Protocol):
-    """Whoever watches an apply."""
+    """The user interface of an apply."""
 
     def approve(self, plan: Plan) -> None:
         """Shows the plan, and raises unless it may go ahead."""
@@ -63,9 +63,9 @@ class Apply:
     operator: Operator
     command: str = "apply"
     planner: Planner = make_plan
-    whole: bool = True  # it carries out the config, rather than a part of it or its opposite
+    whole: bool = True  # it applies the whole config, unlike a drain, a cancel or a destroy
     allow_mass_stop: bool = False
-    wait: bool = False  # also sit out drains, and nodes that are not yet lost
+    wait: bool = False  # also wait for drains, and for unreachable nodes that are not yet lost
     timeout: float | None = None
     reviewed: saved.SavedPlan | None = None  # carry out exactly this, in one round
     outcomes: list[Outcome] = field(default_factory=list)
@@ -88,12 +88,12 @@ class Apply:
                 except LlmgwError as error:
                     ending = "failed"
                     if isinstance(error, _RoundFailed):
-                        self._recover()
+                        self._roll_back()
                     raise
                 finally:
                     if self._entry:
                         self._entry.close(ending, self.outcomes)
-                    # The keepers should know what runs now, in case a node is silent the next time.
+                    # Store what runs now in the cluster state, in case a node is unreachable the next time.
                     with suppress(LlmgwError):
                         self._observer.snapshot()
 
@@ -135,21 +135,23 @@ class Apply:
         return snapshot, self.last_plan
 
     def _approve(self, snapshot: Snapshot, plan: Plan) -> None:
-        if self.whole and not self.allow_mass_stop and (harm := mass_stop(self.desired, snapshot, plan)):
+        if self.whole and not self.allow_mass_stop and (why := mass_stop(self.desired, snapshot, plan)):
             raise LlmgwError(
-                f"this config needs approval, and nothing was changed: {harm}. If that is meant, pass --allow-mass-stop"
+                f"this config needs approval, and nothing was changed: {why}. If that is meant, pass --allow-mass-stop"
             )
         PlanContext(self._observer, self.desired, snapshot, plan.steps, print).check()
         self.operator.approve(plan)
         if self.whole:
             self._observer.cluster_state.note("attempted", self.desired)
         self._entry = self._entry or Entry(self.desired, self.command)
-        self._drive(forgetting(self._observer, plan))
+        self._drive(forget_records(self._observer, plan))
 
     def _finish(self, snapshot: Snapshot, plan: Plan) -> None:
-        self._drive(forgetting(self._observer, plan))
+        self._drive(forget_records(self._observer, plan))
         for call in [
-            m.link.submit(Agent.evict, weights=weights_settings(m.node)) for m in self._fleet.reachable() if m.link
+            session.link.submit(Agent.evict, weights=weights_settings(session.node))
+            for session in self._fleet.reachable()
+            if session.link
         ]:
             with suppress(LlmgwError):
                 list(call.chunks())  # deleting can take longer than a time-out
@@ -159,14 +161,14 @@ class Apply:
                 self._observer.cluster_state.note("applied", self.desired)
 
     def _check_jobs(self, plan: Plan) -> None:
-        """A job's failure is this apply's only if it started the job, or was asked to follow it and saw it end."""
+        """A failed job fails this apply only if the apply started the job, or saw it end under --wait."""
         kinds = (Train, Conclude) if self.wait else (Train,)
         own = {outcome.step.subject for outcome in self.outcomes if isinstance(outcome.step, kinds)}
         if failed := [wait for wait in plan.waiting if wait.code is Why.FAILED and wait.name in own]:
             raise LlmgwError("\n".join(f"the job {wait.name} failed: {wait.reason}" for wait in failed))
 
     def _check_started(self) -> None:
-        """An engine that came up and then died at once is this apply's failure, and no backoff to sit out."""
+        """An engine that crashes just after it was ready fails this apply, which does not wait for the backoff."""
         for step in (outcome.step for outcome in self.outcomes):
             view = self._fleet.sessions[step.node].replica(step.replica) if isinstance(step, Start | Await) else None
             if view and view["state"] == "failed":
@@ -204,8 +206,8 @@ class Apply:
             self._fleet.changed.wait(0.25)
             self._fleet.changed.clear()
 
-    def _recover(self) -> None:
-        """Brings back what was stopped to make room for a version that failed, rather than leave the model down."""
+    def _roll_back(self) -> None:
+        """Rolls back: restarts the replicas that were stopped to make room for a version that then failed."""
         self._fleet.refresh()
         snapshot, plan = self._plan()
         if steps := plan.needed_for(lambda step: isinstance(step, Start) and step.restored):
@@ -219,11 +221,11 @@ class Apply:
         return min(waits, key=lambda wait: wait.until or inf, default=None)
 
     def _wait_for(self, wait: Wait) -> None:
-        """Until its time, or until a node has said something that the last plan did not know."""
+        """Waits until `wait.until`, or until a node reports a change that the last plan did not know."""
         if wait != self._waiting_for:
             self._waiting_for = wait
             self.operator.waiting_for(wait)
-        ends = min(wait.until or inf, time.time() + _TELL_EVERY)
+        ends = min(wait.until or inf, time.time() + _REPLAN_EVERY)
         self._drive(iter(lambda: time.time() > ends or self._fleet.changes != self._planned_on, True))
 
     def _time_left(self) -> float | None:

@@ -79,7 +79,9 @@ class EngineClient:
 
 
 def ready_engine(fleet: Fleet, model: Model, adapter: str | None = None) -> EngineClient:
-    ready = [(m, view) for m in fleet.reachable() for view in m.serving() if view["model"] == model.name]
+    ready = [
+        (session, view) for session in fleet.reachable() for view in session.serving() if view["model"] == model.name
+    ]
     for session, view in ready:
         if not adapter or adapter in view["adapters"]:
             return EngineClient(session, view["id"], view["profile"], view["adapters"], api_of(view))
@@ -87,8 +89,13 @@ def ready_engine(fleet: Fleet, model: Model, adapter: str | None = None) -> Engi
         served = sorted({name for _, view in ready for name in view["adapters"]})
         hint = did_you_mean(adapter or "", served) or "see `llmgw train list`, and apply once the job is done"
         raise LlmgwError(f'no replica of {model.name} serves an adapter named "{adapter}"; {hint}')
-    views = [(m, view) for m in fleet.reachable() for view in m.report["replicas"] if view["model"] == model.name]
-    notes = [f"{v['id']} on {m.name} is {v['state']} ({v['message'] or 'no message'})" for m, v in views]
+    views = [
+        (session, view)
+        for session in fleet.reachable()
+        for view in session.report["replicas"]
+        if view["model"] == model.name
+    ]
+    notes = [f"{v['id']} on {session.name} is {v['state']} ({v['message'] or 'no message'})" for session, v in views]
     notes += [
         f"{session.name} is unreachable ({session.error})"
         for session in fleet.sessions.values()

@@ -1,4 +1,4 @@
-"""Runs steps, each as soon as those that it comes after have succeeded.
+"""The executor: runs each step as soon as the steps that it depends on have succeeded.
 
 `llmgw apply` submits a whole plan and waits for it. The controller submits only the steps that wait for nothing, and
 plans again as they end. The executor never blocks, so its caller calls `advance` whenever a node has sent something.
@@ -40,11 +40,11 @@ class Executor:
 
     @property
     def tasks(self) -> list[Task]:
-        """Those under way. When there is none, no submitted step is left."""
+        """The running tasks. When there are none, no submitted step is left."""
         return list(self._tasks)
 
     def submit(self, context: PlanContext, steps: Iterable[Step]) -> None:
-        """A step brings the rest of its group along."""
+        """Submitting a step also submits the other steps of its group."""
         submission = _Submission(context, steps)
         self._begin_ready(submission, list(submission.waiting.values()))
 
@@ -111,8 +111,8 @@ class Executor:
         return []
 
 
-def forgetting(observer: Observer, plan: Plan) -> Iterator[None]:
-    """Removes the records that the plan lists as spent. One that stays does no harm: the next plan lists it."""
+def forget_records(observer: Observer, plan: Plan) -> Iterator[None]:
+    """Removes the records in `plan.forget`. A failure is ignored, since the next plan lists the record again."""
     ids = defaultdict(list)
     for record in plan.forget:
         observer.forget_refusal(record)

@@ -1,4 +1,4 @@
-"""A transformer's geometry, from a config.json or from the head of a GGUF file."""
+"""A transformer's geometry (layers, heads, KV cache shape), from a config.json or from a GGUF file's header."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -8,14 +8,14 @@ from typing import Any
 from llmgw.agent.prepare import gguf_header
 from llmgw.model.lock import Cache, Geometry
 
-MOST_LAYERS = 10_000
+MAX_LAYERS = 10_000
 FULL, SLIDING, STATE, UNCACHED = "full", "sliding", "state", "uncached"
 _LAYER_KINDS = {
     **dict.fromkeys(["sliding_attention", "chunked_attention"], SLIDING),
     **dict.fromkeys(["linear_attention", "mamba", "M"], STATE),
     **dict.fromkeys(["moe", "mlp", "E", "-"], UNCACHED),
 }
-# What transformers assumes where a config.json of this model type is silent.
+# The defaults of transformers, for keys that a config.json of this model type leaves out.
 _GEMMA_3 = {
     "num_attention_heads": 8,
     "num_key_value_heads": 4,
@@ -29,7 +29,7 @@ _DEFAULTS: dict[str, dict[str, int]] = {
     "gemma3": _GEMMA_3,
     "gemma3_text": _GEMMA_3,
     "llama4_text": {"sliding_window_pattern": 4},
-    "mistral": {"sliding_window_pattern": MOST_LAYERS},  # all its layers slide
+    "mistral": {"sliding_window_pattern": MAX_LAYERS},  # all its layers slide
 }
 _ALREADY_SCALED = ("su", "longrope", "llama3")  # kinds of RoPE whose max_position_embeddings includes their factor
 
@@ -53,7 +53,7 @@ def of_config(config: Mapping[str, Any]) -> Geometry | None:
     heads, hidden = number("num_attention_heads", "n_head", "n_heads"), number("hidden_size", "n_embd", "dim")
     layers = number("num_hidden_layers", "n_layer", "n_layers") or len(settings.get("layers_block_type") or ())
     # Compressed attention, as in DeepSeek V4, has caches that llmgw cannot work out.
-    if not (heads and hidden and 0 < layers < MOST_LAYERS and number("vocab_size")) or settings.get("compress_ratios"):
+    if not (heads and hidden and 0 < layers < MAX_LAYERS and number("vocab_size")) or settings.get("compress_ratios"):
         return None
     single = settings.get("multi_query") and not settings.get("new_decoder_architecture")
     kv_heads = 1 if single else number("num_key_value_heads", "num_kv_heads") or heads

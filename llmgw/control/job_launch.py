@@ -1,4 +1,7 @@
-"""From a job to the launches of its trainers and initializers. Nodes store them, so a run keeps what it began with."""
+"""Builds the launches of a job's trainers and initializers.
+
+Nodes store them, so a run keeps the settings that it began with.
+"""
 
 import json
 from dataclasses import asdict
@@ -48,7 +51,7 @@ def trainer(desired: Desired, snapshot: Snapshot, step: Train, nodes: tuple[str,
     if job.lora and not step.rank and (converter := adapter_converter(desired.model_named[job.model or ""], node)):
         env["LLMGW_CONVERTER"] = converter
     argv = _built_in(job, python) if job.lora else [on_node(job.command[0]), *job.command[1:], *job.args]
-    # Not even where the cluster's env has it too, or a local node would inherit it.
+    # Trainers never get an initializer's secret: not from the cluster's env, nor by inheritance on a local node.
     hidden = {initializer.secret for initializer in job.initializers.values() if initializer.secret}
     own = {name: value for name, value in {**node.env, **job.env}.items() if value not in hidden}
     ports = ["dist"] if job.torch and not step.rank else []

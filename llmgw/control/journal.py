@@ -21,7 +21,7 @@ def outcome_data(outcome: Outcome) -> dict[str, Any]:
 
 
 class Entry:
-    """One apply. A store that cannot be written is no reason to leave the fleet as it is, so that only warns."""
+    """One apply in the history. If the history cannot be written, it logs a warning and the apply goes on."""
 
     def __init__(self, desired: Desired, command: str) -> None:
         self._id: int | None = None

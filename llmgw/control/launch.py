@@ -39,7 +39,7 @@ def launch(step: Start, part: Placed) -> ReplicaLaunch:
     recipe = engine.recipe(part)
     uuids = [gpu.uuid for gpu in part.gpus]
     visible: Arg = ",".join(uuids) if recipe.takes_uuids or not uuids else dependency("gpu_numbers", uuids=uuids)
-    # Left to itself CUDA numbers the fastest GPU first, which on a mixed node is not the order of NVML.
+    # By default CUDA numbers the fastest GPU first, which on a mixed node is not the order of NVML.
     env = {**recipe.env, "CUDA_VISIBLE_DEVICES": visible, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
     return {
         **common(part.node, part.env, uuids, {"argv": recipe.argv, "env": env, "facts": recipe.facts}, recipe.ports),
@@ -80,7 +80,7 @@ def _spec(step: Start) -> ReplicaSpec:
 
 
 def common(node: Node, env: Env, gpus: Sequence[str], command: Command, port_names: Sequence[str]) -> Launch:
-    """What any launch has. It says where its secrets come from, and holds none."""
+    """The fields that every launch has. They say where secrets come from, and hold no secret's value."""
     return {
         "command": command,
         "port_names": port_names,
@@ -97,7 +97,7 @@ def common(node: Node, env: Env, gpus: Sequence[str], command: Command, port_nam
 
 
 def weights_settings(node: Node) -> WeightsSettings:
-    """A site that has moved HF_HOME to a large disk means that disk for weights."""
+    """If the node's env sets HF_HOME, weights go there by default, since that is usually the large disk."""
     settings, home = node.weights, node.env.get("HF_HOME")
     path = settings.path or (f"{home}/llmgw" if isinstance(home, str) and home.startswith(("/", "~/")) else None)
     return {"path": path, "budget_bytes": int(settings.budget_gb * 1e9), "shared": settings.shared}

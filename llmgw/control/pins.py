@@ -18,12 +18,12 @@ from llmgw.model.source import hub_source
 from llmgw.protocol.errors import Refusal
 
 _TENSORS = (".safetensors", ".gguf", ".bin", ".ckpt", ".pt", ".pth")
-_AT_ONCE = 8
+_PARALLEL_REQUESTS = 8
 _BLOCK = 2**20
 
 
-def relock(desired: Desired, old: Lock, update: Collection[str] | None, told: Callable[[str, Pin], None]) -> Lock:
-    """What is pinned stays so, but for the models in `update`. An empty `update` means all, and the engines too."""
+def relock(desired: Desired, old: Lock, update: Collection[str] | None, on_pinned: Callable[[str, Pin], None]) -> Lock:
+    """Keeps existing pins, except for the models in `update`. An empty `update` means all models and engines."""
     sources = {source: user for source, user in desired.sources.items() if hub_source(source)}
     stale = {
         p.source for m in desired.models if update is not None and (not update or m.name in update) for p in m.profiles
@@ -37,14 +37,14 @@ def relock(desired: Desired, old: Lock, update: Collection[str] | None, told: Ca
         elif pin.geometry and not pin.geometry.complete:
             wanted[source] = pin.revision
     pins, errors = dict(old.sources), []
-    with ThreadPoolExecutor(_AT_ONCE) as pool:
+    with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
         futures = {source: pool.submit(_pin, desired, source, sources[source][1], at) for source, at in wanted.items()}
         for source, future in futures.items():
             try:
                 pins[source] = future.result()
-                told(source, pins[source])
+                on_pinned(source, pins[source])
             except (Refusal, LlmgwError) as error:
-                if not wanted[source]:  # else the pin that it has is still good
+                if not wanted[source]:  # otherwise the existing pin is still valid
                     errors.append(f"{source}: {error}")
     if errors:
         raise LlmgwError("\nerror: ".join(errors) + "\nllmgw.lock was left as it was")
@@ -57,7 +57,7 @@ def relock(desired: Desired, old: Lock, update: Collection[str] | None, told: Ca
 
 
 def _hub(desired: Desired, own: Env) -> Hub:
-    """With the token and address that the nodes would use, or else this shell's."""
+    """A hub client with the token and endpoint that the nodes would use, or else those of this shell."""
     env = dict(os.environ)
     for name in "HF_TOKEN", "HF_ENDPOINT":
         value = own.get(name) or next((node.env[name] for node in desired.nodes if name in node.env), None)

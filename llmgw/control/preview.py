@@ -1,4 +1,4 @@
-"""What a profile's launch would be, in words: for `llmgw render`. Nothing is downloaded, installed or started."""
+"""Describes a profile's launch, for `llmgw render`. Nothing is downloaded, installed or started."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -32,7 +32,7 @@ class Preview:
     gpus: list[str]
     command: list[str] = field(default_factory=list)
     env: dict[str, str] = field(default_factory=dict)
-    secrets: dict[str, str] = field(default_factory=dict)  # where the controller reads each
+    secrets: dict[str, str] = field(default_factory=dict)  # where the controller reads each secret from
     files: dict[str, str] = field(default_factory=dict)  # in the folder that it runs in, with their content
     links: dict[str, str] = field(default_factory=dict)
     installs: dict[str, list[str]] = field(default_factory=dict)
@@ -71,21 +71,21 @@ def _places(declared: Sequence[Node], snapshot: Snapshot, model: Model, profile:
         held = [gpu for gpu in usable if own and gpu.index in own[0].gpus]
         alike = ([gpu for gpu in usable if gpu.name == first.name] for first in usable)
         if own and len(held) == width and own[0].rank not in running:
-            running[own[0].rank] = seen, held, _silence(seen)
-        elif (gpus := next((one for one in alike if len(one) >= width), None)) or not width:
-            possible.append((seen, (gpus or [])[:width], _silence(seen)))
+            running[own[0].rank] = seen, held, _unreachable_note(seen)
+        elif (gpus := next((group for group in alike if len(group) >= width), None)) or not width:
+            possible.append((seen, (gpus or [])[:width], _unreachable_note(seen)))
     places = [*(running[rank] for rank in sorted(running)), *possible]
     if len(places) >= profile.nodes:
         return places[: profile.nodes]
     checks = (too_old(profile, node, seen.cuda, gpu) for node, seen in known for gpu in seen.gpus if profile.need)
     reasons = [str(reason) for reason in checks if reason]
-    reasons += [note for _, seen in known for note in _silence(seen)]
+    reasons += [note for _, seen in known for note in _unreachable_note(seen)]
     notes = ["no known node can run it, so this is an example; `llmgw plan` says why", *reasons[:1]]
     examples = [_example(known[rank % len(known)][0], profile) for rank in range(profile.nodes)]
     return [(seen, list(seen.gpus), notes) for seen in examples]
 
 
-def _silence(seen: SeenNode) -> list[str]:
+def _unreachable_note(seen: SeenNode) -> list[str]:
     return [] if seen.reachable else [f"{seen.name} is unreachable: {seen.error or 'the snapshot does not have it'}"]
 
 
@@ -110,22 +110,22 @@ class _Describer:
 
     def describe(self, launch: ReplicaLaunch) -> Preview:
         preview, command = self._preview, launch["command"]
-        preview.command = [self._text(word) for word in command["argv"]]
-        preview.env = {**launch["env"]} | {name: self._text(word) for name, word in command["env"].items()}
+        preview.command = [self._text(arg) for arg in command["argv"]]
+        preview.env = {**launch["env"]} | {name: self._text(arg) for name, arg in command["env"].items()}
         for name, secret in launch["secrets"].items():
             preview.secrets[name] = f"${secret['env']}" if "env" in secret else f"the file {secret['file']}"
         for adapter in launch["loading"].values():
             self._text(adapter["files"])
         return preview
 
-    def _text(self, word: Arg) -> str:
-        if isinstance(word, str):
-            return word
-        return "".join(map(self._text, word)) if isinstance(word, list) else self._dependency(word)
+    def _text(self, arg: Arg) -> str:
+        if isinstance(arg, str):
+            return arg
+        return "".join(map(self._text, arg)) if isinstance(arg, list) else self._dependency(arg)
 
-    def _dependency(self, need: dict[str, Any]) -> str:
+    def _dependency(self, spec: dict[str, Any]) -> str:
         preview, text = self._preview, self._text
-        match need:
+        match spec:
             case {"need": "own" | "head" as whose, "name": name}:
                 return f"<the head's {_OWN.get(name, name)}>" if whose == "head" else f"<{_OWN.get(name, name)}>"
             case {"need": "ip", "host": host}:
@@ -140,23 +140,23 @@ class _Describer:
                 numbers = {gpu.uuid: gpu.index for gpu in self._seen.gpus}
                 return ",".join(str(numbers[uuid]) for uuid in uuids)
             case {"need": "conda" | "python", "title": title}:
-                files = [f"-r {text(file)}" for file in need.get("requirements", ())]
-                preview.installs[title] = [*need["specs"], *need.get("packages", ()), *files]
-                preview.installs[title] += need.get("constraints", ())
+                files = [f"-r {text(file)}" for file in spec.get("requirements", ())]
+                preview.installs[title] = [*spec["specs"], *spec.get("packages", ()), *files]
+                preview.installs[title] += spec.get("constraints", ())
                 return f"<{title}>"
             case {"need": "git", "url": url, "revision": revision}:
                 return f"<{url}@{revision}>"
             case {"need": "kernels"}:
                 return "<kernel cache>"
             case {"need": "scratch"}:
-                preview.files |= need.get("files", {})
-                preview.links |= {name: text(target) for name, target in need.get("links", {}).items()}
+                preview.files |= spec.get("files", {})
+                preview.links |= {name: text(target) for name, target in spec.get("links", {}).items()}
                 return "<its folder>"
             case {"need": "link", "name": name, "target": target}:
                 preview.links[name] = text(target)
                 return str(name)
             case {"need": "gguf", "weights": source} | {"need": "lora_gguf", "adapter": source}:
-                named, python = text(source), need["python"]
+                named, python = text(source), spec["python"]
                 if ".gguf" not in named:
                     text(python)  # it is installed, with `packages`, for the conversion
                 return named if ".gguf" in named else f"<{named.strip('<>')} as GGUF>"
@@ -167,4 +167,4 @@ class _Describer:
             case {"need": "lora_rank"}:
                 return "<the largest adapter's rank>"
             case _:
-                return f"<{need.get('item', need['need'])}>"
+                return f"<{spec.get('item', spec['need'])}>"

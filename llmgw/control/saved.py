@@ -22,7 +22,7 @@ from llmgw.model.text import clock
 from llmgw.model.training import JobState
 from llmgw.source.origin import Origin
 
-FOREIGN_SLACK_MIB = 256  # a desktop's use of a GPU wavers
+OTHERS_VRAM_SLACK_MIB = 256  # the VRAM used by other processes, such as a desktop, fluctuates
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class SavedPlan:
     plan: Plan
     origin: Origin
     config: Mapping[str, str]
-    nodes: tuple[SeenNode, ...]  # those concerned, as they were
+    nodes: tuple[SeenNode, ...]  # the nodes that the plan concerns, as they were when it was made
 
 
 def to_json(plan: Plan, origin: Origin, desired: Desired, snapshot: Snapshot) -> dict[str, Any]:
@@ -118,6 +118,6 @@ def _differences(then: SeenNode | None, now: SeenNode, plan: Plan) -> Iterator[s
     for gpu in (gpu for gpu in then.gpus if gpu.index in wanted):
         present = gpus.get(gpu.index)
         if not present or present.error or (present.uuid, present.memory_mib) != (gpu.uuid, gpu.memory_mib):
-            yield f"GPU {gpu.index} is gone, faulty or another"
-        elif present.foreign_mib > gpu.foreign_mib + FOREIGN_SLACK_MIB:
+            yield f"GPU {gpu.index} is gone, faulty or replaced"
+        elif present.foreign_mib > gpu.foreign_mib + OTHERS_VRAM_SLACK_MIB:
             yield f"other processes use {present.foreign_mib} MiB of GPU {gpu.index}, and used {gpu.foreign_mib}"

@@ -1,4 +1,4 @@
-"""Carries out one step, or those that succeed only together.
+"""A task carries out one step, or a group of steps that succeed or fail together.
 
 A task never blocks and has no thread. It is a generator that yields whenever it must wait for a node, so one caller
 can drive thousands, and a simulation can drive them in its own time.

@@ -1,4 +1,7 @@
-"""Copies an artifact between nodes, or to the controller's store. Nodes cannot reach each other, so it passes here."""
+"""Copies an artifact between nodes, or to the state directory.
+
+Nodes cannot reach each other, so every piece passes through the controller.
+"""
 
 import base64
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
@@ -10,7 +13,7 @@ from llmgw.model.errors import LlmgwError
 from llmgw.protocol.agent import Agent, Manifest
 from llmgw.protocol.errors import Refusal
 
-Meter = Callable[[int, int], None]  # bytes so far, and in all
+Meter = Callable[[int, int], None]  # bytes done, and total bytes
 
 
 T = TypeVar("T")
@@ -52,8 +55,8 @@ class OnNode(Source, Target):
         return self._session.ask(Agent.artifact_finish, item=item)
 
 
-class Here(Source, Target):
-    """The store in this machine's state directory."""
+class Local(Source, Target):
+    """The artifacts in this machine's state directory."""
 
     def __init__(self, store: ArtifactStore) -> None:
         self._store = store
@@ -97,7 +100,7 @@ class InMemory(Source):
 
 
 def fetch(item: str, sources: Sequence[Source], target: Target, meter: Meter) -> Iterator[None]:
-    """From the first source that has it whole. The next goes on where that one failed."""
+    """Tries the sources in order. If a source fails, the next resumes the copy from there."""
     if not sources:
         raise LlmgwError(f"no reachable node has {item}")
     for source in sources:

@@ -14,7 +14,7 @@ MAX_IMAGE_BYTES = 32 * 2**20
 
 
 def run_workflow(client: EngineClient, request: WorkflowRequest, timeout: float, left: Event | None = None) -> Outputs:
-    """It is the workflow that the replica was started with, which during a rollout is not the config's."""
+    """Runs the workflow that the replica was started with, which during a rollout is not the config's."""
     launch = client.session.require_link().call(Agent.launch, id=client.replica)
     engine = WORKFLOW_ENGINES.get(launch.get("engine", ""))
     if not engine:

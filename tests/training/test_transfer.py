@@ -4,7 +4,7 @@ import tracemalloc
 import pytest
 
 from llmgw.agent.artifacts import PIECE_BYTES, ArtifactStore
-from llmgw.control.transfer import Here, InMemory, fetch
+from llmgw.control.transfer import InMemory, Local, fetch
 from llmgw.model.errors import LlmgwError
 from tests.support.tools import write_tree
 
@@ -14,13 +14,13 @@ FILES = {"big": os.urandom(20 * PIECE_BYTES + 5), "in/side": b"x", "empty": b""}
 @pytest.fixture
 def stores(tmp_path):
     first, second, target = (ArtifactStore(tmp_path / name) for name in ("first", "second", "target"))
-    for shelf in first, second:
-        shelf.seal("item", write_tree(tmp_path / "made", FILES))
+    for store in first, second:
+        store.seal("item", write_tree(tmp_path / "made", FILES))
     return first, second, target
 
 
 def copy(sources, target, meter=lambda *_: None):
-    list(fetch("item", [Here(shelf) for shelf in sources], Here(target), meter))
+    list(fetch("item", [Local(store) for store in sources], Local(target), meter))
     return {name: (target.path("item") / name).read_bytes() for name in target.manifest("item")}
 
 
@@ -49,7 +49,7 @@ def test_a_damaged_piece_is_refused_and_taken_from_the_other_copy(stores):
 
 def test_no_more_than_a_few_pieces_are_held_at_once(stores):
     tracemalloc.start()
-    list(fetch("item", [Here(stores[0])], Here(stores[2]), lambda *_: None))
+    list(fetch("item", [Local(stores[0])], Local(stores[2]), lambda *_: None))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 4 * PIECE_BYTES
@@ -57,5 +57,5 @@ def test_no_more_than_a_few_pieces_are_held_at_once(stores):
 
 @pytest.mark.parametrize("name", ["../out", "/etc/out", "a//b"])
 def test_a_node_cannot_name_a_file_outside_the_item(tmp_path, name):
-    with pytest.raises(LlmgwError, match="no name for a file"):
-        list(fetch("item", [InMemory({name: b"x"})], Here(ArtifactStore(tmp_path)), lambda *_: None))
+    with pytest.raises(LlmgwError, match="not a valid name for a file"):
+        list(fetch("item", [InMemory({name: b"x"})], Local(ArtifactStore(tmp_path)), lambda *_: None))

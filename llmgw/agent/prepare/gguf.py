@@ -89,8 +89,8 @@ def embedding_batch(context: Context, model: Any, tokens: int | None, pooling: s
 
 def beside(context: Context, program: Any, name: str, otherwise: Any) -> str:
     """Finds a file near the user's program, as in a checkout of llama.cpp that has the program in build/bin."""
-    found = shutil.which(context.resolve(program))
-    for folder in list(Path(found).resolve().parents)[:3] if found else ():
-        if (folder / name).is_file():
-            return str(folder / name)
+    if found := shutil.which(context.resolve(program)):
+        for folder in list(Path(found).resolve().parents)[:3]:
+            if (folder / name).is_file():
+                return str(folder / name)
     return context.resolve(otherwise)

@@ -77,7 +77,7 @@ def _config_for_hosts(folder: Path, name: str, head: str, hosts: list[str]) -> d
     from llmgw.control import adopt
 
     nodes = adopt.nodes_of(hosts)
-    seen = adopt.look(name, nodes)
+    seen = adopt.observe_nodes(name, nodes)
     lines = "".join(f"{line}\n" for node in nodes for line in adopt.node_lines(node, seen[node.name]))
     chat = adopt.chat_model(list(seen.values()))
     return {folder / "cluster.yaml": head + lines} | ({folder / "catalog" / "chat.yaml": chat} if chat else {})

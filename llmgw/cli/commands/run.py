@@ -96,7 +96,7 @@ class _Service:
                 fleet.changed.clear()
                 try:
                     if self._gateway:
-                        self._gateway.tend()
+                        self._gateway.ensure_running()
                     controller.turn()
                     self._last_pass_at = time.monotonic()
                 except Exception:

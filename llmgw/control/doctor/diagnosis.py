@@ -1,4 +1,4 @@
-"""From what a failed install or engine printed to the line that gives the cause, and the fix."""
+"""Finds the cause in the output of a failed install or engine, and suggests a fix."""
 
 import re
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from llmgw.engines.base import Placed
 from llmgw.protocol.errors import ErrorKind
 
 _NETWORK = "set HTTPS_PROXY, SSL_CERT_FILE, PIP_INDEX_URL, LLMGW_CONDA_CHANNEL or HF_ENDPOINT under env"
-# The first that matches any line wins, so those that name a root cause come before those that name its consequences.
+# The first pattern that matches any line wins, so root causes come before their consequences.
 _KNOWN = [
     ("No space left|not enough disk|quota exceeded", "free some disk space, or point workdir at a larger disk"),
     (
@@ -61,12 +61,12 @@ def diagnose(placed: Placed, error: str, lines: Sequence[str], kind: ErrorKind) 
     """`error` is what the supervisor saw, and `kind` whose fault it took that to be."""
     engine = placed.profile.engine
     version = f"the version of profile {placed.profile.name}" if placed.profile.version else f"engines.{engine}.version"
-    said = [
+    output = [
         line.strip() for line in lines if line.strip() and not line.startswith("llmgw: ") and "Warning:" not in line
     ]
     for pattern, fix in _KNOWN:
-        if line := next((line for line in (error, *reversed(said)) if re.search(pattern, line)), None):
+        if line := next((line for line in (error, *reversed(output)) if re.search(pattern, line)), None):
             return line, fix.format(engine=engine, version=version)
-    telling = [line for line in said if _ERROR.search(line) and "See root cause above" not in line] or said
+    error_lines = [line for line in output if _ERROR.search(line) and "See root cause above" not in line] or output
     usual = f"read its log, and check {f'engines.{engine}.command' if placed.settings.command else version}"
-    return ": ".join([error, *telling[-1:]]), _NETWORK if kind in (ErrorKind.DOWNLOAD, ErrorKind.WEIGHTS) else usual
+    return ": ".join([error, *error_lines[-1:]]), _NETWORK if kind in (ErrorKind.DOWNLOAD, ErrorKind.WEIGHTS) else usual

@@ -1,4 +1,4 @@
-"""What `llmgw doctor` says of one check on one node."""
+"""The result of one of `llmgw doctor`'s checks on one node."""
 
 from dataclasses import dataclass
 from enum import StrEnum

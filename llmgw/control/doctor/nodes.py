@@ -1,10 +1,10 @@
-"""What is wrong with a node, and how to fix it."""
+"""The doctor's checks of one node: SSH, clock, GPUs, disk, logind, sudo and access to weights."""
 
 import time
 from collections.abc import Callable, Iterator
 
 from llmgw.control.doctor.findings import Finding, Level
-from llmgw.control.doctor.trials import prove
+from llmgw.control.doctor.trials import try_engines
 from llmgw.control.fleet.session import NodeSession
 from llmgw.control.launch import weights_settings
 from llmgw.control.secrets import MissingSecret, reveal_all
@@ -19,9 +19,9 @@ from llmgw.protocol.agent import Agent
 from llmgw.protocol.doctor import Examination, Findings, HubRepo
 from llmgw.protocol.errors import ErrorKind
 
-LOW_DISK, NO_DISK = 20e9, 2e9  # vLLM's environment alone takes most of the former
+LOW_DISK, NO_DISK = 20e9, 2e9  # vLLM's environment alone takes most of LOW_DISK
 SKEW = 2.0
-MOST_SOURCES = 20  # asked of the hub from each node
+MAX_SOURCES = 20  # how many hub sources each node tests
 
 # For a node that cannot be reached: the check that failed, and the fix unless the error brings its own.
 _OWN_WORKDIR = "set workdir to a folder that the SSH user can write, and that no other node of this cluster has"
@@ -41,14 +41,14 @@ _BY_KIND = {
 }
 
 
-def _judge(check: str, wrong: object, good: str, bad: str, fix: str, level: Level = Level.PROBLEM) -> Finding:
-    return Finding(check, level, bad, fix) if wrong else Finding(check, Level.OK, good)
+def _finding(check: str, failed: object, good: str, bad: str, fix: str, level: Level = Level.PROBLEM) -> Finding:
+    return Finding(check, level, bad, fix) if failed else Finding(check, Level.OK, good)
 
 
 def examine(
-    desired: Desired, session: NodeSession, seen: SeenNode, trying: Callable[[str], None] | None = None
+    desired: Desired, session: NodeSession, seen: SeenNode, on_trial_progress: Callable[[str], None] | None = None
 ) -> list[Finding]:
-    """With `trying`, which is told of the progress, it also tries each engine that the node would run."""
+    """If `on_trial_progress` is given, it also tries each engine that the node would run."""
     if not session.reachable:
         return [_unreachable(session)]
     findings = [
@@ -59,9 +59,9 @@ def examine(
         )
     ]
     try:
-        findings += _inside(desired, session, seen)
-        if trying:
-            findings += prove(desired, session, seen, trying)
+        findings += _check_reachable_node(desired, session, seen)
+        if on_trial_progress:
+            findings += try_engines(desired, session, seen, on_trial_progress)
     except MissingSecret as error:
         findings.append(
             Finding("secrets", Level.PROBLEM, str(error), "give this controller the secret, and run doctor again")
@@ -77,13 +77,13 @@ def _unreachable(session: NodeSession) -> Finding:
     return Finding(check, Level.PROBLEM, error.cause, error.fix or usual_fix.format(host=host))
 
 
-def _inside(desired: Desired, session: NodeSession, seen: SeenNode) -> Iterator[Finding]:
+def _check_reachable_node(desired: Desired, session: NodeSession, seen: SeenNode) -> Iterator[Finding]:
     node, link = session.node, session.require_link()
     sent = time.time()
     skew = session.ask_for_report(link).result()["now"] - (sent + time.time()) / 2
     beyond = abs(skew) - (time.time() - sent) / 2
     ahead = f"its clock is {abs(skew):.0f}s {'ahead of' if skew > 0 else 'behind'} this controller's"
-    yield _judge(
+    yield _finding(
         "clock",
         beyond > SKEW,
         "it agrees with this controller's",
@@ -95,7 +95,7 @@ def _inside(desired: Desired, session: NodeSession, seen: SeenNode) -> Iterator[
         fix = "set `AllowTcpForwarding local` in its sshd_config, with no restriction on the key; or gateway.direct"
         needed = Level.WARNING if node.direct else Level.PROBLEM
         allowed = link.pipe.forwards(node.ssh.timeout)  # type: ignore[attr-defined]
-        yield _judge(
+        yield _finding(
             "forwarding",
             not allowed,
             "its sshd forwards ports",
@@ -144,7 +144,7 @@ def _gpus(desired: Desired, session: NodeSession, seen: SeenNode) -> Iterator[Fi
 
 
 def _examination(desired: Desired, session: NodeSession, seen: SeenNode) -> Examination:
-    """Only about the models that could land there."""
+    """The request for the node's own checks. It covers only the models that could be placed there."""
     node, slurm = session.node, desired.slurm
     models = [model for model in desired.models if node.matches(model.node_selector)]
     profiles: list[Profile] = [
@@ -153,7 +153,7 @@ def _examination(desired: Desired, session: NodeSession, seen: SeenNode) -> Exam
     sources = {profile.source for profile in profiles} - set(seen.weights)
     sources |= {job.base for job in desired.jobs if job.base and job.node in (None, node.name)} - set(seen.weights)
     hubs = sorted(source for source in sources if hub_source(source))
-    asked = sources.difference(hubs[MOST_SOURCES:])
+    asked = sources.difference(hubs[MAX_SOURCES:])
     env = {name: value for profile in profiles for name, value in profile.env.items() if name.startswith("HF_")} | dict(
         node.env
     )
@@ -182,10 +182,11 @@ def _uses_cgroups(slurm: Slurm) -> bool:
 
 def _machine(shared_path: str | None, request: Examination, facts: Findings) -> Iterator[Finding]:
     user, (folder, free) = facts["user"], min(facts["free_bytes"].items(), key=lambda item: item[1])
-    said, fix = f"{folder} has {free / 1e9:.1f} GB free", "free some, or point workdir or weights.path at a larger disk"
-    yield _judge("disk", free < LOW_DISK, said, said, fix, Level.PROBLEM if free < NO_DISK else Level.WARNING)
+    message = f"{folder} has {free / 1e9:.1f} GB free"
+    fix = "free some, or point workdir or weights.path at a larger disk"
+    yield _finding("disk", free < LOW_DISK, message, message, fix, Level.PROBLEM if free < NO_DISK else Level.WARNING)
     fix = f"add KillExcludeUsers={user} under [Login] in /etc/systemd/logind.conf, and restart systemd-logind"
-    yield _judge(
+    yield _finding(
         "logind",
         facts["kills_at_logout"],
         "engines outlive the SSH session",
@@ -194,7 +195,7 @@ def _machine(shared_path: str | None, request: Examination, facts: Findings) -> 
     )
     if request["slurm"]:
         fix = f"put `{user} ALL=(ALL) NOPASSWD: ALL` in /etc/sudoers.d/llmgw, or log in as root"
-        yield _judge(
+        yield _finding(
             "sudo",
             not facts["root"],
             f"{user} can set Slurm up",
@@ -205,7 +206,7 @@ def _machine(shared_path: str | None, request: Examination, facts: Findings) -> 
         fix = "set slurm.settings to {ProctrackType: proctrack/linuxproc, TaskPlugin: task/none}, and slurm.cgroup to "
         fix += "{CgroupPlugin: cgroup/v1, CgroupAutomount: no}"
         bad = "it has none that Slurm can write, so no job could start"
-        yield _judge("cgroups", not facts["cgroups"], "Slurm can hold jobs in them", bad, fix)
+        yield _finding("cgroups", not facts["cgroups"], "Slurm can hold jobs in them", bad, fix)
     if why := facts["run_as"]:
         fix = why["fix"] or "make that user and log in as root, or take run_as out"
         yield Finding("run_as", Level.PROBLEM, why["cause"], fix)
@@ -213,11 +214,11 @@ def _machine(shared_path: str | None, request: Examination, facts: Findings) -> 
         yield Finding("run_as", Level.OK, f"{request['run_as']} can run engines")
     if request["programs"]:
         fix = "install it there, or take engines.NAME.command out and llmgw installs one"
-        yield _judge(
+        yield _finding(
             "engines", facts["missing"], "their commands are there", f"{some(facts['missing'])} cannot be run", fix
         )
     if path := shared_path:
-        yield _judge(
+        yield _finding(
             "shared_path",
             not facts["shared"],
             f"{path} can be written",

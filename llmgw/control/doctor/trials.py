@@ -43,14 +43,16 @@ _FAILED = {
 }
 
 
-def prove(desired: Desired, session: NodeSession, seen: SeenNode, tell: Callable[[str], None]) -> Iterator[Finding]:
+def try_engines(
+    desired: Desired, session: NodeSession, seen: SeenNode, progress: Callable[[str], None]
+) -> Iterator[Finding]:
     trials = _trials(desired.models, desired.policy, session.node, seen)
     if not trials:
         yield Finding("engines", Level.OK, "no model of the catalog can run here, so no engine was tried")
     for placed in trials:
         engine, title = ENGINES[placed.profile.engine], _title(placed)
         if placed.gpus or engine.installs_for_cpu or placed.settings.command:
-            findings = _run(desired.root, session, seen, placed, tell)
+            findings = _run(desired.root, session, seen, placed, progress)
         else:
             fix = f'add "gpu: {{}}" to its profile, or set engines.{engine.name}.command'
             findings = iter([Finding("", Level.PROBLEM, "the build that llmgw installs needs a GPU", fix)])
@@ -58,7 +60,7 @@ def prove(desired: Desired, session: NodeSession, seen: SeenNode, tell: Callable
 
 
 def _trials(models: Sequence[Model], policy: Policy, node: Node, seen: SeenNode) -> list[Placed]:
-    """One for each copy of an engine and each class of GPU that it would run on, on the GPU with the most room."""
+    """One trial for each build of an engine and each GPU class that it would run on, on the GPU with most free VRAM."""
     found: dict[object, Placed] = {}
     for profile in (p for model in models if node.matches(model.node_selector) for p in model.profiles):
         usable = sorted(usable_gpus(profile, node, seen), key=lambda gpu: -_free_mib(node, seen, gpu))
@@ -82,12 +84,12 @@ def _title(placed: Placed) -> str:
 
 
 def _free_mib(node: Node, seen: SeenNode, gpu: SeenGpu) -> int:
-    """None is free on a node where Slurm runs jobs, or may start one."""
+    """The GPU's free VRAM. It counts as 0 on a node where Slurm runs jobs, or may start a job."""
     slurm = seen.slurm
     if slurm and slurm.state and not SlurmNodeState(slurm.state, slurm.reason, slurm.jobs).free:
         return 0
-    holders = [(one.gpus, one.share_mib) for one in seen.replicas if one.live]
-    holders += [(one.gpus, one.share_mib) for one in seen.trainers if one.live]
+    holders = [(holder.gpus, holder.share_mib) for holder in seen.replicas if holder.live]
+    holders += [(holder.gpus, holder.share_mib) for holder in seen.trainers if holder.live]
     vram = Vram(gpu.memory_mib, gpu.foreign_mib, node.reserve_mib)
     for gpus, limit in holders:
         if gpu.index in gpus:
@@ -96,7 +98,7 @@ def _free_mib(node: Node, seen: SeenNode, gpu: SeenGpu) -> int:
 
 
 def _run(
-    config_root: str, session: NodeSession, seen: SeenNode, placed: Placed, tell: Callable[[str], None]
+    config_root: str, session: NodeSession, seen: SeenNode, placed: Placed, progress: Callable[[str], None]
 ) -> Iterator[Finding]:
     has_room = all(_free_mib(session.node, seen, gpu) >= TRIAL_MIB for gpu in placed.gpus)
     launch = _launch(placed, has_room)
@@ -104,7 +106,7 @@ def _run(
     try:
         for chunk in session.require_link().submit(Agent.trial, launch=launch, secrets=secrets).chunks():
             if "doing" in chunk:
-                tell(f"{placed.profile.engine} {_title(placed)}: {chunk['doing']}")
+                progress(f"{placed.profile.engine} {_title(placed)}: {chunk['doing']}")
             for stage, result in sorted(chunk.get("stages", {}).items(), key=lambda item: [*_FAILED].index(item[0])):
                 yield _finding(placed, stage, result, chunk["log"])
     except Refused as refusal:
@@ -115,7 +117,7 @@ def _run(
 
 
 def _launch(placed: Placed, has_room: bool) -> TrialLaunch:
-    """With no room on a GPU, it does only what needs none."""
+    """If the GPU lacks free VRAM, the trial runs only the checks that need no GPU."""
     engine, profile = ENGINES[placed.profile.engine], placed.profile
     gpus = tuple(gpu.index for gpu in placed.gpus)
     about = {"model": MODEL, "profile": profile.name, "source": profile.source, "share_mib": profile.share_mib}

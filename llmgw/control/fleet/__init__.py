@@ -1,1 +1,1 @@
-"""What a controller holds of the fleet: a session with each node, the lease, and the cluster state."""
+"""The controller's connection to the fleet: a session with each node, the lease, and the cluster state."""

@@ -21,7 +21,7 @@ from llmgw.transport.pipe import Unreachable
 
 PINGS_PER_LEASE = 3
 LONGEST_REDIAL = 30.0
-_DIALS_AT_A_TIME = 50  # each may wait a moment for its turn, and the heartbeat must not
+_DIALS_AT_A_TIME = 50  # each dial may block briefly, which must not delay the heartbeat
 
 
 class Fleet:
@@ -65,7 +65,7 @@ class Fleet:
         return sum(session.changes for session in list(self.sessions.values()))
 
     def configure(self, cluster: Cluster) -> None:
-        """Follows a new list of nodes. A link is kept unless the way to its node has changed."""
+        """Follows a new list of nodes. A link is kept unless its node's connection settings have changed."""
         self.cluster, changed, declared = cluster, [], {node.name: node for node in cluster.nodes}
         for name, session in list(self.sessions.items()):
             node = declared.get(name)
@@ -82,13 +82,14 @@ class Fleet:
         self.refresh(changed)
 
     def connect(self) -> None:
-        """Tries every node that has no link. However many hang, together they cost one time-out."""
+        """Tries every node that has no link, in parallel, so that all that hang cost one time-out together."""
         for wait in [self._start_dialling(session) for session in self.sessions.values() if not session.reachable]:
             wait()
         if rivals := self.rivals():
             raise LlmgwError(rivals)
 
     def rivals(self) -> str:
+        """The errors of nodes that run this cluster under another user, workdir or name. Empty if there are none."""
         return "\n".join(
             f"{session.name}: {session.error}"
             for session in self.sessions.values()
@@ -96,19 +97,19 @@ class Fleet:
         )
 
     def redial(self) -> None:
-        """Like `connect`, but it does not wait, and leaves a node alone for longer after each miss."""
+        """Like `connect`, but it does not wait, and it backs off exponentially from a node that keeps failing."""
         now, due = time.monotonic(), []
         for session in self.sessions.values():
-            pause = min(2 ** (session.misses - 1), LONGEST_REDIAL) if session.misses else 0
+            pause = min(2 ** (session.failed_dials - 1), LONGEST_REDIAL) if session.failed_dials else 0
             if session.reachable and now >= session.dialled_at + LONGEST_REDIAL:
-                session.misses = 0
+                session.failed_dials = 0
             elif not session.reachable and not session.dialling and now >= session.dialled_at + pause:
                 due.append(session)
         for session in sorted(due, key=lambda session: session.dialled_at)[:_DIALS_AT_A_TIME]:
             self._start_dialling(session)
 
     def _start_dialling(self, session: NodeSession) -> Callable[[], None]:
-        session.dialling, session.misses = True, min(session.misses + 1, 16)
+        session.dialling, session.failed_dials = True, min(session.failed_dials + 1, 16)
 
         def dial() -> None:
             try:
@@ -126,10 +127,11 @@ class Fleet:
         try:
             report = session.ask_for_report(link).result()
             with self._attaching:
-                twin = next((m for m in self.reachable() if m.link and m.link.identity == link.identity), None)
-                if twin:
+                same = (s for s in self.reachable() if s.link and s.link.identity == link.identity)
+                duplicate = next(same, None)
+                if duplicate:
                     raise Refused(
-                        f"it is the same machine and workdir as {twin.name}", ErrorKind.RIVAL, "remove one of them"
+                        f"it is the same machine and workdir as {duplicate.name}", ErrorKind.RIVAL, "remove one of them"
                     )
                 if self.sessions.get(session.name) is not session:
                     raise Unreachable("its settings changed")
@@ -145,7 +147,7 @@ class Fleet:
     def ask(
         self, sessions: Iterable[NodeSession], op: Operation[P, R], /, *_: P.args, **args: P.kwargs
     ) -> Iterator[tuple[NodeSession, R | Refused]]:
-        """Each node's result, or its refusal. One that does not answer loses its link, and is left out."""
+        """Each node's result, or its refusal. A node that does not answer loses its link, and is left out."""
         return answers([(session, session.link.submit(op, *_, **args)) for session in sessions if session.link])
 
     def refresh(self, sessions: Iterable[NodeSession] | None = None) -> None:
@@ -175,7 +177,7 @@ class Fleet:
 
 
 def _slurm_watch(slurm: Slurm | None, node: str) -> SlurmInterest:
-    """What its agent is to look at in Slurm. The queue is watched by the controller, or else by two of the pool."""
+    """What a node's agent watches in Slurm. Slurm's controller watches the queue, or else two pool nodes do."""
     if not slurm or (node not in slurm.nodes and node != slurm.controller):
         return {}
     queue_watchers = (slurm.controller,) if slurm.controller else slurm.pool[:2]

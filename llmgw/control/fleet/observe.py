@@ -1,4 +1,4 @@
-"""From agents' reports and the cluster state to a snapshot."""
+"""Builds a snapshot from the agents' reports and the cluster state."""
 
 import time
 from dataclasses import replace
@@ -14,16 +14,19 @@ from llmgw.model.slurm import SeenSlurm
 from llmgw.model.snapshot import Cause, SeenNode, SeenReplica, Snapshot, State
 from llmgw.model.steps.replicas import Start
 
-RENEWED_AFTER = 300.0  # a sighting that shows nothing new
+REFRESH_LAST_SEEN_AFTER = 300.0  # seconds after which a node's entry is rewritten even if nothing changed
 
 
 class Observer:
     def __init__(self, fleet: Fleet) -> None:
         self.fleet, self.cluster_state = fleet, ReplicatedState(fleet)
-        self.watching_since = 0.0  # before this, no silence counts
+        self.watching_since = 0.0  # a node is never counted as unreachable from before this time
 
     def snapshot(self, *, store_last_seen: bool = True) -> Snapshot:
-        """Of the latest reports. It also leaves the sightings, and who was missed, with the keepers."""
+        """A snapshot of the latest reports.
+
+        It also stores in the cluster state what each node last reported, and since when a node has been unreachable.
+        """
         self.cluster_state.read()
         now = round(time.time(), 3)
         sessions = dict(self.fleet.sessions)
@@ -36,10 +39,10 @@ class Observer:
             host = seen.get(key.partition("/")[0])
             if host and all(replica.id != refused["id"] for replica in host.replicas):
                 seen[host.name] = replace(host, replicas=(*host.replicas, decode(SeenReplica, refused)))
-        missed = [self._unreachable_node(session, now) for name, session in sessions.items() if name not in seen]
+        unreachable = [self._unreachable_node(session, now) for name, session in sessions.items() if name not in seen]
         if store_last_seen:
             self.cluster_state.write()
-        nodes = sorted([*seen.values(), *missed, *self._removed_nodes(seen)], key=lambda node: node.name)
+        nodes = sorted([*seen.values(), *unreachable, *self._removed_nodes(seen)], key=lambda node: node.name)
         return Snapshot(
             cluster=self.fleet.cluster.name, taken_at=now, nodes=tuple(nodes), cluster_state=self.cluster_state.view()
         )
@@ -51,17 +54,21 @@ class Observer:
             replicas=tuple(replace(r, message="") if r.live else r for r in node.replicas),
             trainers=tuple(replace(t, message="", training=None) if t.live else t for t in node.trainers),
             weights=(),
-            slurm=_lasting(node.slurm),
+            slurm=_slurm_while_unreachable(node.slurm),
         )
         key, last_seen = f"node/{node.name}", encode(brief)
         before, rank = self.cluster_state.get(key) or {}, self.cluster_state.rank_of(key)
-        missed = self.cluster_state.rank_of(f"silence/{node.name}") == rank
-        if missed or time.time() > rank + RENEWED_AFTER or {**before, "last_seen": last_seen["last_seen"]} != last_seen:
-            # One with replicas is kept for good, so that a node that leaves the config is not forgotten in silence.
+        was_unreachable = self.cluster_state.rank_of(f"silence/{node.name}") == rank
+        changed = {**before, "last_seen": last_seen["last_seen"]} != last_seen
+        if was_unreachable or changed or time.time() > rank + REFRESH_LAST_SEEN_AFTER:
+            # The entry of a node with replicas never expires, so that removing the node from the config is noticed.
             self.cluster_state.put(key, last_seen, lasting=bool(node.occupants))
 
     def note_refusal(self, step: Start, message: str) -> None:
-        """A node that will not take a start has no record of it, yet the next try should back off and go elsewhere."""
+        """Stores a refused start as a failed replica, so that the next attempt backs off and tries another node.
+
+        The node itself keeps no record of a start that it refused.
+        """
         kept = {
             key: getattr(step, key)
             for key in ("model", "profile", "gpus", "digest", "definition", "attempt", "crashes")
@@ -80,11 +87,11 @@ class Observer:
         return replace(decode(SeenNode, last_seen) if last_seen else SeenNode(name), reachable=False)
 
     def _unreachable_node(self, session: NodeSession, now: float) -> SeenNode:
-        """Silence counts from when a controller first missed the node, since nobody may have looked before that."""
+        """The node counts as unreachable from the first failed attempt, since nobody may have tried earlier."""
         last_seen = self.cluster_state.rank_of(f"node/{session.name}")
         self.cluster_state.put(f"silence/{session.name}", now, [last_seen, -now])
-        silent_since = max(self.cluster_state.get(f"silence/{session.name}"), round(self.watching_since, 3))
-        return replace(self._last_seen(session.name), silent_since=silent_since, error=str(session.error))
+        since = max(self.cluster_state.get(f"silence/{session.name}"), round(self.watching_since, 3))
+        return replace(self._last_seen(session.name), silent_since=since, error=str(session.error))
 
     def _removed_nodes(self, seen: dict[str, SeenNode]) -> list[SeenNode]:
         """Nodes that left the config with replicas on them, other than by being renamed."""
@@ -98,8 +105,8 @@ class Observer:
         return [node for node in gone if self.cluster_state.get(f"node/{node.name}") and node.occupants]
 
 
-def _lasting(slurm: SeenSlurm | None) -> SeenSlurm | None:
-    """What is still true of a node that has fallen silent."""
+def _slurm_while_unreachable(slurm: SeenSlurm | None) -> SeenSlurm | None:
+    """The part of a node's Slurm report that stays true while the node is unreachable."""
     if not slurm or not slurm.setup:
         return None
     return SeenSlurm(slurm.hardware, slurm.hostname, containers=slurm.containers, setup=replace(slurm.setup, listed=()))

@@ -1,4 +1,4 @@
-"""One node as the controller knows it: its link, and the latest that its agent said."""
+"""One node as the controller knows it: its link, and its agent's latest report."""
 
 import threading
 import time
@@ -24,9 +24,9 @@ class NodeSession:
         self.report = NO_REPORT
         self.changes = 0  # rises with every change that could alter a plan
         self.error: KindedError = Unreachable("it has not been tried yet")  # why it has no link, while it has none
-        self.skew = 0.0  # to add to its times
+        self.skew = 0.0  # seconds to add to the node's times to get the controller's
         self.tried = self.dialling = False
-        self.misses = 0  # tries in a row that brought no lasting link
+        self.failed_dials = 0  # consecutive dials that gave no lasting link
         self.dialled_at = 0.0
         self.ping: Call[None] | None = None
         self._change: Call[Report] | None = None
@@ -72,7 +72,7 @@ class NodeSession:
         self._on_change()
 
     def wrote_state(self, stamp: str | None) -> None:
-        """This controller's own write is no news to it."""
+        """Notes the stamp after this controller's own write, so that the write does not count as a change."""
         with self._report_lock:
             self.report = {**self.report, "state_stamp": stamp}
 
@@ -102,7 +102,7 @@ class NodeSession:
         return call.result()
 
     def serving(self) -> list[ReplicaView]:
-        """Its replicas that take requests. Of one that spans nodes, only the first part does."""
+        """The node's replicas that take requests. Of a replica that spans nodes, only the first part does."""
         return [view for view in self.report["replicas"] if view["state"] == "ready" and not view["rank"]]
 
     def trainer(self, id: str) -> TrainerView | None:
@@ -117,7 +117,7 @@ class NodeSession:
 
 
 def _planning_inputs(report: Report) -> object:
-    """All but a download's progress and the like."""
+    """The parts of a report that can alter a plan. A download's progress, for example, cannot."""
     replicas = [(v["id"], v["state"], v["adapters"], v["loading"], v["gated"]) for v in report["replicas"]]
     trainers = [(view["id"], view["state"]) for view in report["trainers"]]
     return {**report, "replicas": replicas, "trainers": trainers, "sequence": None, "now": None}

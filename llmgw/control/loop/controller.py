@@ -37,7 +37,7 @@ class Role(StrEnum):
 
 
 class Events(Protocol):
-    """Told of all that the controller does."""
+    """Receives everything that the controller does, for logs and metrics."""
 
     def role(self, role: Role, why: str) -> None: ...
 
@@ -59,16 +59,16 @@ class Controller:
         self.work = Work(self.observer, events.began, events.ended)
         self.due_at = 0.0  # when to plan again if nothing happens, by the monotonic clock
         self._events, self._allow_mass_stop = events, allow_mass_stop
-        self._config = first  # the last that it followed
+        self._config = first  # the config that it last reconciled
         self._remembered: str | None = None
-        self._recorded: tuple[str | None, float] = None, 0.0  # the fleet's revision, and when that was learnt
+        self._recorded: tuple[str | None, float] = None, 0.0  # the stored target revision, and when it was read
         self._blocked: tuple[object, str] | None = None
         self._configured: object = None
         self._known: object = None
         self._tip = poller.tip
 
     def turn(self) -> None:
-        self._tip = self.poller.tip  # one for the whole turn: a tip is judged only once its nodes have been tried
+        self._tip = self.poller.tip  # fixed for the whole turn, since its nodes must be dialled before it is judged
         self._configure()
         self.fleet.redial()
         self.fleet.heartbeat()
@@ -77,7 +77,8 @@ class Controller:
         moved = self.work.advance()
         sessions = self.fleet.sessions.values()
         known = self.fleet.changes, len(sessions), self._tip
-        if (moved or known != self._known or time.monotonic() >= self.due_at) and all(m.tried for m in sessions):
+        due = moved or known != self._known or time.monotonic() >= self.due_at
+        if due and all(session.tried for session in sessions):
             self._known, self.due_at = known, time.monotonic() + PLAN_AT_LEAST_EVERY
             role, why = self._elect()
             self._events.role(role, why)
@@ -87,11 +88,15 @@ class Controller:
                 self._step_down(why)
 
     def close(self) -> None:
-        """Engines go on as they are."""
+        """Releases the lease. Engines keep running."""
         self._step_down("the controller was stopped")
 
     def _configure(self) -> None:
-        """The tip's new nodes are needed to judge it. So is its way to a node that the present config cannot reach."""
+        """Sets the nodes to connect to: those of the current config, and some from the newest commit.
+
+        The newest commit's new nodes are needed to judge that commit. Its connection settings are also used for a node
+        that the current config cannot reach.
+        """
         tip = self._tip.desired
         newer = tip.nodes if tip and tip.name == self._config.name and tip is not self._config else ()
         sessions, nodes = self.fleet.sessions, dict(self._config.node_named)
@@ -113,23 +118,23 @@ class Controller:
 
     def _elect(self) -> tuple[Role, str]:
         """Takes the lease if this controller may lead. Returns its role, and the reason for that role."""
-        if trouble := self.fleet.rivals() or ("" if self.fleet.reachable() else "no node is reachable"):
-            return Role.BLOCKED, trouble
+        if problem := self.fleet.rivals() or ("" if self.fleet.reachable() else "no node is reachable"):
+            return Role.BLOCKED, problem
         self.observer.cluster_state.read()
         if pause := self.observer.cluster_state.view().pause:
             return Role.PAUSED, f"it was paused by {pause.by}"
         if self._blocked and self._blocked[0] == self._unblockers():
             return Role.BLOCKED, self._blocked[1]
-        had, self._blocked = self.lease.epoch, None
-        if not had and (other := holder_of(self.fleet, other_than=self.lease.holder["id"])):
+        was_leader, self._blocked = self.lease.epoch, None
+        if not was_leader and (other := holder_of(self.fleet, other_than=self.lease.holder["id"])):
             return Role.STANDBY, f"{other} holds the fleet"
         try:
             self.lease.take()
         except Held as held:
             self.due_at = time.monotonic() + 1
             return Role.STANDBY, str(held)
-        if not had:
-            # Its own absence is not the nodes' silence.
+        if not was_leader:
+            # Time without an active controller does not count towards a node's `lost_after`.
             self.observer.watching_since = time.time()
             self.poller.wake()
         return Role.ACTIVE, f"it holds the fleet, with epoch {self.lease.epoch}"
@@ -154,23 +159,23 @@ class Controller:
             )
         desired = target.desired
         if not desired:
-            self.work.hold_back()
+            self.work.withdraw_pending()
         elif desired is not self._config and revision(desired) != revision(self._config):
             self._config = desired
-            self.fleet.changed.set()  # its nodes come first
+            self.fleet.changed.set()  # connect to the new config's nodes before planning for it
         else:
-            self._follow(desired, snapshot)
+            self._plan_and_begin(desired, snapshot)
         cluster_state.write()
         if target.blocked:
             self._blocked = self._unblockers(), target.blocked
             self.due_at = 0
 
     def _unblockers(self) -> object:
-        """What must change before a loop that stood still is worth the lease again."""
+        """What must change before a blocked controller tries to take the lease again."""
         tip, cluster_state = self._tip, self.observer.cluster_state.view()
         return tip.revision, tip.fetch_error is None, cluster_state.attempted, cluster_state.approved
 
-    def _follow(self, desired: Desired, snapshot: Snapshot) -> None:
+    def _plan_and_begin(self, desired: Desired, snapshot: Snapshot) -> None:
         cluster_state = self.observer.cluster_state
         if self._remembered != revision(desired):
             self._remembered = revision(desired)
@@ -181,7 +186,8 @@ class Controller:
         plan = make_plan(desired, snapshot)
         if plan.settled:
             cluster_state.note("applied", desired, newest_at)
-        if plan.steps and not cluster_state.write():  # before any step, or a successor could go back behind this commit
+        # The target revision is stored before any step, so that a successor cannot return to an older commit.
+        if plan.steps and not cluster_state.write():
             self.due_at = time.monotonic() + 1
             return
         self.work.follow(desired, snapshot, plan)

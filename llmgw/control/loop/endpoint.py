@@ -13,7 +13,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from llmgw.control.loop.monitor import Monitor
 
 MAX_BODY_BYTES = 25 * 2**20  # the most that GitHub sends
-MOST_CONNECTIONS = 32
+MAX_CONNECTIONS = 32
 
 
 class Endpoint(ThreadingHTTPServer):
@@ -28,11 +28,11 @@ class Endpoint(ThreadingHTTPServer):
         self.address_family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
         super().__init__(address, _Handler)
         self.monitor, self.healthy, self.wake, self.secret = monitor, healthy, wake, secret.encode()
-        self._room = threading.BoundedSemaphore(MOST_CONNECTIONS)
+        self._slots = threading.BoundedSemaphore(MAX_CONNECTIONS)
         threading.Thread(target=self.serve_forever, args=(60,), daemon=True).start()
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
-        return self._room.acquire(blocking=False)
+        return self._slots.acquire(blocking=False)
 
     def finish_request(self, request: Any, client_address: Any) -> None:
         try:
@@ -40,7 +40,7 @@ class Endpoint(ThreadingHTTPServer):
         except OSError:
             pass  # the client has gone
         finally:
-            self._room.release()
+            self._slots.release()
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -69,7 +69,7 @@ class _Handler(BaseHTTPRequestHandler):
             self._answer(404)
 
     def do_POST(self) -> None:
-        """The body is only ever signed over, never read: a webhook can do nothing but bring the next fetch forward."""
+        """The body is used only to check the signature. A webhook can do nothing but bring the next fetch forward."""
         length, secret = self.headers.get("Content-Length", "0"), self.server.secret
         if self.path.partition("?")[0] != "/webhook" or not secret:
             return self._answer(404)

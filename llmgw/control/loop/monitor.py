@@ -1,4 +1,4 @@
-"""What the controller tells the outside: its log, its metrics, and notifications."""
+"""The controller's log, metrics and notifications."""
 
 import json
 import logging
@@ -84,7 +84,7 @@ class Monitor:
         self.snapshot: Snapshot | None = None  # the latest, while this controller is the active one
         self.cluster, self.state = "", "starting"
         self._notifier = notifier
-        self._standing: dict[str, dict[tuple[str, str], str]] = {}
+        self._conditions: dict[str, dict[tuple[str, str], str]] = {}
         ProcessCollector(registry=self.registry)
 
         def gauge(name: str, text: str, *labels: str) -> Gauge:
@@ -119,18 +119,18 @@ class Monitor:
                 }
             )
 
-    def _stand(self, topic: str, conditions: dict[tuple[str, str], str]) -> None:
-        """A condition is told when it begins, and not again until it has ended."""
+    def _set_conditions(self, topic: str, conditions: dict[tuple[str, str], str]) -> None:
+        """Emits an event when a condition begins, and not again until the condition has ended."""
         for (event, name), message in conditions.items():
-            if (event, name) not in self._standing.get(topic, {}):
+            if (event, name) not in self._conditions.get(topic, {}):
                 self.event(event, message, name=name)
-        self._standing[topic] = conditions
+        self._conditions[topic] = conditions
 
     def role(self, role: Role, why: str) -> None:
         self.state = role
         self._active.set(role is Role.ACTIVE)
         self.snapshot = self.snapshot if role is Role.ACTIVE else None
-        self._stand("role", {("role", role): f"{role}: {why}"})
+        self._set_conditions("role", {("role", role): f"{role}: {why}"})
 
     def chose(self, tip: Tip, target: Target) -> None:
         name = tip.revision or "the config"
@@ -143,7 +143,7 @@ class Monitor:
             and f"{name} is awaiting `llmgw approve`: {target.awaiting_approval}",
             ("standstill", ""): target.blocked,
         }
-        self._stand("source", {key: message for key, message in conditions.items() if message})
+        self._set_conditions("source", {key: message for key, message in conditions.items() if message})
         for why, trouble in (
             ("fetch_failed", tip.fetch_error),
             ("rejected", target.rejected),
@@ -174,13 +174,13 @@ class Monitor:
                 )
                 if has < wanted and wait.code is not Why.STARTING:
                     conditions[key] = f"{wait.name} has {has} of {wanted} replicas: {wait.reason}"
-        for key, message in self._standing.get("fleet", {}).items():
+        for key, message in self._conditions.get("fleet", {}).items():
             model = desired.model_named.get(key[1])
             if key[0] == "model_short" and model and ready[model.name] < model.min_replicas:
-                conditions.setdefault(key, message)  # a try that follows a failure does not end the shortage
+                conditions.setdefault(key, message)  # a retry after a failure does not end the shortage
         if snapshot.cluster_state.applied and snapshot.cluster_state.applied.revision == revision(desired):
             conditions["applied", revision(desired)] = f"applied {revision(desired)}"
-        self._stand("fleet", conditions)
+        self._set_conditions("fleet", conditions)
         self._measure(desired.models, desired.nodes, snapshot, plan, ready)
 
     def _measure(
@@ -196,9 +196,9 @@ class Monitor:
             self._ready.labels(model.name).set(ready[model.name])
         for wait in plan.waiting:
             self._waiting.labels(wait.kind, wait.code).inc()
-        silent = sum(not snapshot.node_named[node.name].reachable for node in nodes)
-        self._nodes.labels("reachable").set(len(nodes) - silent)
-        self._nodes.labels("unreachable").set(silent)
+        unreachable = sum(not snapshot.node_named[node.name].reachable for node in nodes)
+        self._nodes.labels("reachable").set(len(nodes) - unreachable)
+        self._nodes.labels("unreachable").set(unreachable)
 
     def began(self, step: Step) -> None:
         self.event("step_began", f"{step.title}: {step.reason}", step=encode(step))

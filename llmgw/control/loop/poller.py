@@ -1,4 +1,4 @@
-"""The config's source, polled apart from the controller so that a remote that hangs holds up nothing."""
+"""Polls the config's source in a thread of its own, so that a remote that hangs does not block the controller."""
 
 import threading
 import time
@@ -17,11 +17,11 @@ _REMEMBERED = 4
 
 @dataclass(frozen=True)
 class Tip:
-    """The newest that the source has."""
+    """The newest revision that the source has."""
 
     revision: str | None = None
     desired: Desired | None = None  # None: it is not valid
-    fault: str | None = None  # why not
+    fault: str | None = None  # why it is not valid
     fetched_at: float | None = None  # when the last fetch that succeeded began, by the monotonic clock
     fetch_error: str | None = None
     failed_at: float = 0  # when the last fetch that failed began
@@ -50,7 +50,7 @@ class ConfigPoller:
             began = time.monotonic()
             try:
                 self.tip = self._fetch(began)
-            except Exception as error:  # whatever it is, the next try may go better
+            except Exception as error:  # the next poll retries, whatever the error
                 why = str(error) if isinstance(error, LlmgwError) else repr(error)
                 self.tip = replace(self.tip, fetch_error=why, failed_at=began)
             self.on_change()
@@ -85,24 +85,24 @@ class ConfigPoller:
         return bool(self.mirror and self.mirror.descends(newer, older))
 
     def load(self, wanted: str) -> Desired | None:
-        """A revision that this controller has, if it is valid. One that it lacks may come with the next fetch."""
+        """The config at a revision, or None if it is invalid or missing. A later fetch may bring a missing revision."""
         if wanted not in self._loaded and self.mirror:
             with suppress(LlmgwError):
-                self._hold(wanted, self._origin.read_commit(self.mirror, self.mirror.commit(wanted)))
+                self._keep_loaded(wanted, self._origin.read_commit(self.mirror, self.mirror.commit(wanted)))
         return self._loaded.get(wanted)
 
     def remember(self, desired: Desired) -> None:
-        """As the last good config, which a restart finds even with the remote down."""
-        self._hold(revision(desired), desired)
+        """Stores the last good config, which a restart finds even if the remote is down."""
+        self._keep_loaded(revision(desired), desired)
         with suppress(LlmgwError):
             self._origin.remember(self._cache, desired)
 
-    def _hold(self, name: str, desired: Desired) -> None:
+    def _keep_loaded(self, name: str, desired: Desired) -> None:
         self._loaded = dict([*self._loaded.items(), (name, desired)][-_REMEMBERED:])
 
     def last_good(self) -> Desired | None:
         return self._origin.last_good(self._cache)
 
     def nearest_cluster(self) -> Desired | None:
-        """Enough to reach the nodes, whose record then names the commit to go by."""
+        """Enough config to reach the nodes. Their cluster state then names the target revision."""
         return self._origin.nearest_cluster(self._cache)

@@ -28,11 +28,11 @@ class Publisher:
         snapshot = self._monitor.snapshot
         if not snapshot:
             return
-        gist = (
+        summary = (
             replace(snapshot.cluster_state, demand={}),
             [(n.name, n.reachable, [(r.id, r.state) for r in n.replicas]) for n in snapshot.nodes],
         )
-        if gist == self._published[1] and time.monotonic() < self._published[0] + AT_LEAST_EVERY:
+        if summary == self._published[1] and time.monotonic() < self._published[0] + AT_LEAST_EVERY:
             return
         text = json.dumps(encode(snapshot)) + "\n"
         try:
@@ -42,6 +42,6 @@ class Publisher:
                 staging.replace(self._file)
             if self._mirror:
                 self._mirror.push_file(BRANCH, "snapshot.json", text)
-            self._published = time.monotonic(), gist
+            self._published = time.monotonic(), summary
         except (OSError, LlmgwError) as error:
             log.warning("the snapshot was not published: %s", error)

@@ -1,4 +1,4 @@
-"""Which config the controller goes by."""
+"""Chooses the target revision: the commit that the controller reconciles the fleet with."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ from llmgw.planner.mass_stop import mass_stop
 @dataclass(frozen=True)
 class Target:
     desired: Desired | None  # None: change nothing
-    rejected: str | None = None  # why the tip is not it
+    rejected: str | None = None  # why the newest commit is not the target
     awaiting_approval: str | None = None
     blocked: str | None = None
 
@@ -19,10 +19,11 @@ class Target:
 def choose_target(
     poller: ConfigPoller, tip: Tip, cluster: str, snapshot: Snapshot, since: float, allow_mass_stop: bool
 ) -> Target:
-    """The tip if it may be applied, else what the fleet last went by, and never anything older than that.
+    """The newest commit if it may be applied, else the fleet's stored target revision, and never an older one.
 
-    Another controller may have gone on to a commit that this one lacks. `since` is the last moment at which that could
-    have become known: when the lease was taken, or the record changed. Only a fetch begun later settles the question.
+    Another controller may have moved on to a commit that this controller lacks. `since` is the last moment at which
+    that could have become known: when the lease was taken, or the stored revision changed. Only a fetch that began
+    after `since` shows which commit is the newest.
     """
     cluster_state = snapshot.cluster_state
     recorded = cluster_state.attempted and cluster_state.attempted.revision

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator
 
-from llmgw.control.executor import LEFT_TO_THE_NODE, Executor, forgetting
+from llmgw.control.executor import LEFT_TO_THE_NODE, Executor, forget_records
 from llmgw.control.fleet.observe import Observer
 from llmgw.control.journal import Entry
 from llmgw.control.launch import weights_settings
@@ -18,11 +18,11 @@ from llmgw.model.steps.replicas import Await, Start
 from llmgw.protocol.agent import Agent
 
 RETRY_AFTER = 10.0  # for a failed step that leaves no record for the planner to back off from
-MOST_OUTCOMES = 20_000  # in one apply of the history
+MAX_OUTCOMES = 20_000  # in one entry of the history
 
 
 def _takes_a_task(step: Step, snapshot: Snapshot) -> bool:
-    """The next plan sees a starting replica become ready, so only a part that waits for its order is awaited."""
+    """An Await needs a task only for a part that waits for `release`. Otherwise a later plan sees the replica ready."""
     if not isinstance(step, Await):
         return True
     return any(part.gated and part.id == step.replica for part in snapshot.node_named[step.node].replicas)
@@ -45,7 +45,7 @@ class Work:
         return moved
 
     def follow(self, desired: Desired, snapshot: Snapshot, plan: Plan) -> None:
-        """Drops what the plan no longer wants and has not reached its node, and begins what waits for nothing."""
+        """Withdraws uncommitted tasks that the new plan lacks, and begins the steps that depend on no other step."""
         now, own = time.monotonic(), revision(desired)
         self.retry_at = {key: time for key, time in self.retry_at.items() if time > now}
         ready = {step.key: step for step in plan.steps if not step.after and _takes_a_task(step, snapshot)}
@@ -53,7 +53,7 @@ class Work:
         stale = [task for task in self._revocable() if (task.steps[0].key, task.steps[0].purpose) not in wanted]
         self.executor.withdraw(stale, "a later plan does not have it")
         busy = bool(self.executor.tasks)
-        if self._entry and (self._entry[0] != own or not (busy or ready) or len(self._outcomes) > MOST_OUTCOMES):
+        if self._entry and (self._entry[0] != own or not (busy or ready) or len(self._outcomes) > MAX_OUTCOMES):
             self._close("superseded" if busy else "done")
 
         context = PlanContext(self._observer, desired, snapshot, plan.steps, lambda *_: None)
@@ -61,10 +61,10 @@ class Work:
             self._entry = self._entry or (own, Entry(desired, "run"))
             self.executor.submit(context, steps)
         if plan.forget and not self._forgetting:
-            self._forgetting = forgetting(self._observer, plan)
+            self._forgetting = forget_records(self._observer, plan)
 
-    def hold_back(self) -> None:
-        """With no config to go by, no replica that still serves is stopped."""
+    def withdraw_pending(self) -> None:
+        """Called when there is no valid config. Withdraws uncommitted tasks, so that no serving replica is stopped."""
         self.executor.withdraw(self._revocable(), "the controller has no valid config")
 
     def abandon(self, why: str) -> None:
@@ -100,6 +100,7 @@ class Work:
             failed = any(outcome.result is Result.FAILED for outcome in self._outcomes)
             going_on = [o for task in self.executor.tasks for o in task.ending(Result.ABANDONED, LEFT_TO_THE_NODE)]
             self._entry[1].close("failed" if failed else ending, self._outcomes + going_on)
-            for session in self._observer.fleet.reachable() if ending == "done" else ():
-                session.require_link().submit(Agent.evict, weights=weights_settings(session.node))
+            if ending == "done":
+                for session in self._observer.fleet.reachable():
+                    session.require_link().submit(Agent.evict, weights=weights_settings(session.node))
         self._entry, self._outcomes = None, []

@@ -1,4 +1,4 @@
-"""What each kind of step does. Importing a module here enters its handlers in the table."""
+"""What each kind of step does. Importing a module here registers its handlers in `HANDLERS`."""
 
 from llmgw.control.steps import jobs, nodes, replicas, slurm
 from llmgw.control.steps.context import HANDLERS

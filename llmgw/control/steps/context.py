@@ -17,7 +17,7 @@ from llmgw.protocol.errors import ErrorKind
 from llmgw.protocol.report import Report
 from llmgw.transport.link import Operation, P, Refused
 
-Progress = Callable[[Step, str, tuple[int, int] | None], None]  # what a step is doing, with bytes done and in all
+Progress = Callable[[Step, str, tuple[int, int] | None], None]  # what a step is doing, with done and total bytes
 Waiting = Iterator[None]
 
 
@@ -25,11 +25,11 @@ class PlanContext:
     """What the tasks of one plan share."""
 
     def __init__(
-        self, observer: Observer, desired: Desired, snapshot: Snapshot, steps: Sequence[Step], tell: Progress
+        self, observer: Observer, desired: Desired, snapshot: Snapshot, steps: Sequence[Step], progress: Progress
     ) -> None:
-        self.observer, self.desired, self.snapshot, self.tell = observer, desired, snapshot, tell
+        self.observer, self.desired, self.snapshot, self.progress = observer, desired, snapshot, progress
         self.steps: Mapping[int, Step] = {step.id: step for step in steps}
-        self.sessions = dict(observer.fleet.sessions)  # as they are now: a commit may take one out of the fleet
+        self.sessions = dict(observer.fleet.sessions)  # a copy, since a later commit may remove a node
         self.came_up: dict[str, set[str]] = defaultdict(set)  # by model, the replicas that became ready in this plan
         self.groups: dict[Hashable, list[Step]] = {}
         for step in steps:
@@ -44,8 +44,9 @@ class PlanContext:
             elif isinstance(step, Train):
                 job = desired.job_named[step.job]
                 reveal_all({**desired.node_named[step.node].env, **job.env}, desired.root)
-                for kind, one in job.initializers.items():
-                    reveal_all({**one.env, f"the {kind} initializer's secret": one.secret or ""}, desired.root)
+                for kind, initializer in job.initializers.items():
+                    secret = {f"the {kind} initializer's secret": initializer.secret or ""}
+                    reveal_all({**initializer.env, **secret}, desired.root)
 
 
 class StepContext:
@@ -68,16 +69,21 @@ class StepContext:
             self.requesting = False
 
     def moved(self, why: str) -> Refused:
+        """The error to raise if the fleet has changed since the plan was made. The step then counts as skipped."""
         return Refused(why, ErrorKind.MOVED)
 
     def holders(self, item: str) -> list[transfer.Source]:
-        return [transfer.OnNode(m) for m in self.sessions.values() if m.reachable and item in m.report["artifacts"]]
+        return [
+            transfer.OnNode(session)
+            for session in self.sessions.values()
+            if session.reachable and item in session.report["artifacts"]
+        ]
 
     def meter(self, step: Step, item: str) -> transfer.Meter:
-        return lambda done, total: self.plan_context.tell(step, f"copying {item}", (done, total))
+        return lambda done, total: self.plan_context.progress(step, f"copying {item}", (done, total))
 
     def deliver(self, step: Step, item: str, node: str, source: transfer.Source | None = None) -> Waiting:
-        """From the source, or else from a node that has it."""
+        """Copies an artifact to the node, unless it is there: from `source`, or else from a node that has it."""
         session = self.sessions[node]
         if item not in session.report["artifacts"]:
             sources = [source] if source else self.holders(item)

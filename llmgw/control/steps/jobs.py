@@ -53,7 +53,7 @@ def train(context: StepContext, first: Train) -> Waiting:
             if not head and (view := context.sessions[part.node].trainer(part.trainer)):
                 head = {**view["ports"], "address": launch["address"]}
     except LlmgwError as error:
-        # The parts that did start are of an earlier turn from here on, and the next plan stops them.
+        # Raising the turn makes the parts that did start outdated, so the next plan stops them.
         cluster_state.note_run(
             job.run, replace(entry, state=JobState.QUEUED, turn=entry.turn + 1, message=str(error)[:500])
         )
@@ -90,14 +90,14 @@ def cancel(context: StepContext, step: Cancel) -> Waiting:
     yield from context.change(step.node, Agent.stop, id=step.trainer, grace=grace, standby=True)
     context.committed = True
     while session.require_link() and (view := session.trainer(step.trainer)) and view["state"] == "draining":
-        context.plan_context.tell(step, view["message"] or "stopping", None)
+        context.plan_context.progress(step, view["message"] or "stopping", None)
         yield
 
 
 @handles(Collect)
 def collect(context: StepContext, step: Collect) -> Waiting:
-    """The second node comes first: the store is a convenience, and may be on a disk that is gone tomorrow."""
+    """Copies to a second node first. The copy in the state directory is only a convenience, and may be lost."""
     yield from context.deliver(step, step.run, step.node)
-    store = transfer.Here(artifacts(context.desired.name))
+    store = transfer.Local(artifacts(context.desired.name))
     yield from transfer.fetch(step.run, context.holders(step.run), store, context.meter(step, step.run))
     context.cluster_state.put_lasting(f"collected/{step.run}", True)

@@ -43,11 +43,12 @@ def start(context: StepContext, step: Start) -> Waiting:
         context.committed = True
         yield from _until_ready(context, [(part, part.node) for part in parts], id, [part.node for part in parts])
     except LlmgwError:
-        # The part that failed stays, so that the next plan sees the failure.
-        for part in parts if len(parts) > 1 else ():
-            if context.sessions[part.node].replica_state(id) in ("starting", "ready"):
-                with suppress(LlmgwError):
-                    yield from context.change(part.node, Agent.stop, id=id, grace=0, standby=False)
+        # Stop the other parts. The part that failed stays, so that the next plan sees the failure.
+        if len(parts) > 1:
+            for part in parts:
+                if context.sessions[part.node].replica_state(id) in ("starting", "ready"):
+                    with suppress(LlmgwError):
+                        yield from context.change(part.node, Agent.stop, id=id, grace=0, standby=False)
         raise
 
 
@@ -78,7 +79,7 @@ def _until_ready(
 def _send(
     context: StepContext, step: Start, head: Head, prepare_only: bool = False
 ) -> Generator[None, None, str | None]:
-    """Returns the address by which other parts reach this one."""
+    """Sends the launch to its node. Returns the address at which the other parts reach this part."""
     plan_context, session = context.plan_context, context.sessions[step.node]
     if step.restored:
         launch = launches.restored(session.require_link().call(Agent.launch, id=step.replica), session.node)
@@ -143,7 +144,7 @@ def _require_enough_ready(context: StepContext, step: Stop, replacements: Sequen
 
 
 def follow(context: StepContext, parts: Sequence[tuple[Step, str]], id: str, until: str) -> Waiting:
-    while not all([_reached(context, step, node, id, until) for step, node in parts]):  # noqa: C419 - each must be told
+    while not all([_reached(context, step, node, id, until) for step, node in parts]):  # noqa: C419 - all show progress
         yield
 
 
@@ -157,7 +158,7 @@ def _reached(context: StepContext, step: Step, node: str, id: str, until: str) -
     if until == "ready" and state in ("gone", "draining"):
         raise Withdrawn(f"it was stopped on {node} before it was ready")
     if view and state != until:
-        context.plan_context.tell(step, view["message"] or state, _bytes_done(view))
+        context.plan_context.progress(step, view["message"] or state, _bytes_done(view))
     return state == until
 
 
@@ -177,7 +178,7 @@ def load(context: StepContext, step: Load) -> Waiting:
     )
     context.committed = True
     while session.require_link() and (view := session.replica(step.replica)) and view["loading"]:
-        context.plan_context.tell(step, view["message"] or "loading", _bytes_done(view))
+        context.plan_context.progress(step, view["message"] or "loading", _bytes_done(view))
         yield
     view = session.replica(step.replica)
     if not view or view["state"] != "ready":

@@ -62,13 +62,13 @@ def configure(context: StepContext, step: SlurmConfigure) -> Waiting:
 
     def until_idle() -> Waiting:
         while session.require_link() and (doing := (session.report["slurm"] or {}).get("doing")):
-            plan_context.tell(step, doing, None)
+            plan_context.progress(step, doing, None)
             yield
 
     yield from until_idle()
     own, source = _setup_of(context, step.node), _setup_of(context, step.key_from or step.node)
     if own and own["digest"] == step.digest and own["key"] == (source and source["key"]):
-        return  # an earlier apply began it
+        return  # an earlier apply began this setup, and it has finished
     copied = step.key_from and step.key_from != step.node
     key = context.sessions[step.key_from].require_link().call(Agent.munge_key) if step.key_from and copied else None
     request = _setup_request(plan_context.desired, plan_context.snapshot, step, key)
