@@ -9,7 +9,7 @@ from llmgw.config.lock import locked
 from llmgw.config.settings import duration, known_engine, read_env
 from llmgw.config.workflow import read_workflow
 from llmgw.engines import ENGINES, WORKFLOW_ENGINES
-from llmgw.model.desired import Model, Need, Node, Profile
+from llmgw.model.desired import GpuRequirement, Model, Node, Profile
 from llmgw.model.digest import digest
 from llmgw.model.lock import Lock
 from llmgw.model.source import hub_source
@@ -107,19 +107,19 @@ def _profile(entry: Entry, model: Entry, files: Files) -> Profile:
         workflow=read_workflow(workflow_engine, entry, model, source, files) if workflow_engine else None,
     )
     if known_engine(profile.engine, entry, "engine"):
-        for key, message in ENGINES[profile.engine].objections(profile):
+        for key, message in ENGINES[profile.engine].profile_problems(profile):
             entry.refuse(key, message)
     return profile
 
 
-def _need(entry: Entry) -> Need | None:
+def _need(entry: Entry) -> GpuRequirement | None:
     if "gpu_class" in entry and "gpu" in entry:
         entry.refuse("gpu_class", 'a profile has "gpu_class" or "gpu", not both', "a class already fixes the GPU")
     if "gpu_class" in entry:
-        return Need(gpu_class=entry["gpu_class"])
+        return GpuRequirement(gpu_class=entry["gpu_class"])
     if "gpu" in entry:
         capability, memory = (entry["gpu"].get(key) for key in ("min_compute_capability", "min_memory_gb"))
-        return Need(None, capability and float(capability), memory and float(memory))
+        return GpuRequirement(None, capability and float(capability), memory and float(memory))
     for key in ("gpus_per_node", "gpu_memory_mib"):
         if key in entry:
             entry.refuse(key, f'"{key}" is set, but the profile runs on the CPU', 'add "gpu: {}" for any GPU')

@@ -6,7 +6,7 @@ from llmgw.config.entry import Entry, Names, seconds
 from llmgw.config.files import Files
 from llmgw.config.settings import controller_path
 from llmgw.model.codec import read_time
-from llmgw.model.gateway import Gateway, Key, host_and_port, is_key_hash, is_loopback
+from llmgw.model.gateway import ApiKey, Gateway, host_and_port, is_key_hash, is_loopback
 
 _AS_WRITTEN = ("affinity", "max_body_mib", "max_queue", "max_per_replica")
 
@@ -30,7 +30,7 @@ def read_gateway(entry: Entry, files: Files) -> Gateway:
     )
 
 
-def _keys(gateway: Entry) -> tuple[Key, ...]:
+def _keys(gateway: Entry) -> tuple[ApiKey, ...]:
     """An API key's models need not be in the catalog, or retiring a model would wait on every key that names it."""
     names, hashes, keys = Names("an API key"), Names("an API key"), []
     for entry in gateway.children("keys"):
@@ -46,7 +46,7 @@ def _keys(gateway: Entry) -> tuple[Key, ...]:
             entry.refuse("expires", '"expires" is no date', "as in 2027-03-31, or 2027-03-31T12:00:00Z")
         models = tuple(entry["models"]) if "models" in entry else None
         keys.append(
-            Key(
+            ApiKey(
                 entry["name"],
                 entry["hash"],
                 models,

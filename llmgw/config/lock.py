@@ -9,7 +9,7 @@ from llmgw.config.jsonfile import parse_json, refuse
 from llmgw.config.problems import ConfigError, Problem
 from llmgw.config.schema import faults
 from llmgw.engines import ENGINES
-from llmgw.engines.memory import CUDA_CONTEXT_MIB, Estimate, Unknown
+from llmgw.engines.memory import CUDA_CONTEXT_MIB, Estimate, NoEstimate
 from llmgw.model.codec import decode
 from llmgw.model.desired import Conflict, Node, Profile
 from llmgw.model.gpus import class_gib
@@ -40,11 +40,11 @@ def locked(profile: Profile, entry: Entry, lock: Lock, nodes: Sequence[Node]) ->
     estimate = None
     try:
         if not hub_source(profile.source):
-            raise Unknown("the size of weights on the nodes is unknown; give a number of MiB")
+            raise NoEstimate("the size of weights on the nodes is unknown; give a number of MiB")
         if not pin:
-            raise Unknown(f"{LOCK_FILE} does not have {profile.source}; run `llmgw lock` and commit the file")
+            raise NoEstimate(f"{LOCK_FILE} does not have {profile.source}; run `llmgw lock` and commit the file")
         estimate = engine.estimate(profile, pin)
-    except Unknown as why:
+    except NoEstimate as why:
         if profile.auto_share:
             entry.refuse("gpu_memory_mib", f'"auto" cannot be worked out: {why}')
     conflicts = [*(engine.conflicts(profile, pin, nodes) if pin else ()), *_too_heavy(profile, estimate)]

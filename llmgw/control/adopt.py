@@ -90,7 +90,7 @@ def chat_model(nodes: list[SeenNode]) -> str | None:
     lines = [_SCHEMA, "# The largest of its family that the free GPUs take.", "name: chat"]
     lines += [f"source: hf://{repo}", f"replicas: 1                 # there is room for {engines.total()}", "profiles:"]
     for engine in sorted(engines, reverse=True):
-        why = "" if engine == starter.PREFERRED else f"        # {starter.WHY_ANOTHER}"
+        why = "" if engine == starter.PREFERRED else f"        # {starter.WHY_NOT_PREFERRED}"
         lines += [
             f"  - name: {engine}",
             f"    engine: {engine}{why}",

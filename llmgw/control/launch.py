@@ -46,7 +46,7 @@ def launch(step: Start, part: Placed) -> ReplicaLaunch:
         "replica": _spec(step),
         "engine": engine.name,
         "api": engine.api,
-        "loading": engine.loading(step.model, step.adapters),
+        "loading": engine.adapter_calls(step.model, step.adapters),
         "keyed": recipe.keyed,
         "health": recipe.health,
         "queue": recipe.queue,

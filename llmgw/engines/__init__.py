@@ -15,6 +15,6 @@ WORKFLOW_ENGINES = {name: engine for name, engine in ENGINES.items() if isinstan
 
 
 def api_of(view: ReplicaView) -> EngineApi:
-    """A replica that an earlier release launched does not state its API, which is then that of its engine."""
+    """A replica that an earlier release launched does not state its API, so its engine's API is used."""
     engine = ENGINES.get(view["engine"] or "")
     return view["api"] or (engine.api if engine else OPENAI)

@@ -8,9 +8,9 @@ from contextlib import suppress
 
 from llmgw.model.desired import Profile
 
-Objection = tuple[str | tuple[str | int, ...], str]  # the profile's key, and what is wrong with it
+ProfileProblem = tuple[str | tuple[str | int, ...], str]  # the profile's key, and what is wrong with it
 
-_SEVERAL = re.compile(r"--?[A-Za-z][\w.-]*(\s|=\S*\s+--?[A-Za-z])")
+_SEVERAL_ARGUMENTS = re.compile(r"--?[A-Za-z][\w.-]*(\s|=\S*\s+--?[A-Za-z])")
 _MULTIPLES = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
 _PLAIN_IN_YAML = re.compile(r"-{0,2}[A-Za-z0-9][\w./=-]*")
 
@@ -40,22 +40,24 @@ def has_flag(profile: Profile, *flags: str) -> bool:
     return any(flag_of(argument).partition(".")[0] in flags for argument in profile.args)
 
 
-def mistakes(profile: Profile, owned: Mapping[str, str], abbreviates: bool) -> Iterator[Objection]:
+def argument_problems(profile: Profile, owned: Mapping[str, str], abbreviates: bool) -> Iterator[ProfileProblem]:
     """`owned` has the flags that llmgw sets itself, each with what to write instead."""
     entries = [_split(entry) for entry in profile.args]
     for index, arguments in enumerate(entries):
         for flag in map(flag_of, arguments):
             shortens = abbreviates and len(flag) > 3 and flag.startswith("--")
-            if fought := next((name for name in owned if name == flag or (shortens and name.startswith(flag))), None):
-                yield ("args", index), f"{flag} would fight llmgw's own setting: {owned[fought]}"
+            if conflicting := next(
+                (name for name in owned if name == flag or (shortens and name.startswith(flag))), None
+            ):
+                yield ("args", index), f"{flag} would fight llmgw's own setting: {owned[conflicting]}"
         if arguments != [profile.args[index]]:
             whole = ", ".join(_in_yaml(argument) for entry in entries for argument in entry)
             yield ("args", index), f"each entry of args is one argument; write args: [{whole}]"
 
 
 def _split(entry: str) -> list[str]:
-    """As a shell would, except that JSON stays whole without quotes around it."""
-    if not _SEVERAL.match(entry):
+    """Splits as a shell would, except that unquoted JSON stays in one piece."""
+    if not _SEVERAL_ARGUMENTS.match(entry):
         return [entry]
     for opening in re.finditer(r"(?<=[\s=])[\[{]", entry):
         with suppress(ValueError, RecursionError):

@@ -1,4 +1,4 @@
-"""What an engine is: a placed profile in, a recipe out. No I/O happens here."""
+"""The interface of an engine: it turns a placed profile into a `Recipe`, its command line. No I/O happens here."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from llmgw.engines.api import OPENAI
-from llmgw.engines.arguments import Objection, mistakes
+from llmgw.engines.arguments import ProfileProblem, argument_problems
 from llmgw.engines.cuda import Requirement
-from llmgw.engines.memory import Estimate, Unknown
+from llmgw.engines.memory import Estimate, NoEstimate
 from llmgw.model.desired import Conflict, EngineSettings, Node, Policy, Profile
 from llmgw.model.lock import Pin
 from llmgw.model.secret import Env
@@ -29,7 +29,7 @@ class Placed:
     rank: int = 0
     policy: Policy = field(default_factory=Policy)
     adapters: Mapping[str, Adapter] = field(default_factory=dict)
-    lora_rank: int = 0  # of adapters that are to come
+    lora_rank: int = 0  # the largest rank among the adapters that will be loaded later
     cuda: str | None = None  # the newest CUDA that the node's driver runs
     arch: str | None = None
 
@@ -39,7 +39,7 @@ class Placed:
 
     @property
     def host(self) -> str:
-        """The address to listen on. Its supervisor asks it on loopback either way."""
+        """The address to listen on. The supervisor connects on loopback either way."""
         return "0.0.0.0" if self.node.direct else "127.0.0.1"
 
     def key(self, variable: str) -> dict[str, Arg]:
@@ -56,14 +56,16 @@ class Placed:
 
 @dataclass(frozen=True)
 class Recipe:
+    """How to start an engine: its command line and environment, and how to tell that it is ready."""
+
     argv: list[Arg]
     health: str | None  # a path that answers 200 when it is ready; None: it is ready once it runs
     env: Mapping[str, Arg] = field(default_factory=dict)
     ports: tuple[str, ...] = ("http",)
     notes: Mapping[str, Any] = field(default_factory=dict)  # kept on the node, for whoever talks to the replica
     queue: JobQueue | None = None
-    keyed: bool = False  # the agent makes a key for it, and it may then be asked over the network
-    facts: Mapping[str, Arg] = field(default_factory=dict)  # for its supervisor, once they are known
+    keyed: bool = False  # the agent makes an API key for the engine, which may then be reached over the network
+    facts: Mapping[str, Arg] = field(default_factory=dict)  # values for the supervisor, resolved on the node
     takes_uuids: bool = True  # in CUDA_VISIBLE_DEVICES; otherwise it gets its GPUs by number
 
 
@@ -72,7 +74,7 @@ class Engine(ABC):
     default_version: ClassVar[str]
     older_version: ClassVar[str | None] = None  # the newest for the drivers and GPUs that the default has dropped
     own_variables: ClassVar[frozenset[str]] = frozenset()
-    abbreviates: ClassVar[bool] = False  # it takes the start of a flag for the flag
+    abbreviates: ClassVar[bool] = False  # the engine accepts a prefix of a flag as that flag
     installs_for_cpu: ClassVar[bool] = True
     spans_nodes: ClassVar[bool] = False
     api: ClassVar[EngineApi] = OPENAI
@@ -106,12 +108,12 @@ class Engine(ABC):
     def trial_exchanges(self, model: str) -> list[Exchange]:
         """What proves that the trial profile's replica works."""
 
-    def loading(self, model: str, adapters: Mapping[str, Adapter]) -> dict[str, AdapterCalls]:
-        """For one that `hot_loads`: by adapter, its files and the requests that load and unload it."""
+    def adapter_calls(self, model: str, adapters: Mapping[str, Adapter]) -> dict[str, AdapterCalls]:
+        """For an engine that `hot_loads`: by adapter, its files and the requests that load and unload it."""
         return {}
 
     def estimate(self, profile: Profile, pin: Pin) -> Estimate:
-        raise Unknown(f"llmgw cannot tell how much {self.name} needs; give a number of MiB")
+        raise NoEstimate(f"llmgw cannot tell how much {self.name} needs; give a number of MiB")
 
     def conflicts(self, profile: Profile, pin: Pin, nodes: Sequence[Node]) -> Iterator[Conflict]:
         """Where the profile asks for what these weights cannot do."""
@@ -124,7 +126,7 @@ class Engine(ABC):
     def version(self, settings: EngineSettings) -> str:
         return settings.version or self.default_version
 
-    def objections(self, profile: Profile) -> Iterator[Objection]:
+    def profile_problems(self, profile: Profile) -> Iterator[ProfileProblem]:
         if not self.spans_nodes:
             if profile.nodes > 1:
                 yield "nodes", f"a {self.name} replica cannot span nodes"
@@ -133,10 +135,11 @@ class Engine(ABC):
             elif profile.tp != profile.gpus_per_node:
                 yield "tp", f'{self.name} has no "tp": it uses all of gpus_per_node'
         if profile.args:
-            yield from mistakes(profile, self.own_flags(profile), self.abbreviates)
+            yield from argument_problems(profile, self.own_flags(profile), self.abbreviates)
 
 
 def dependency(kind: str, **arguments: Any) -> Arg:
+    """An argument that the node resolves before the start, such as a download, an install or a free port."""
     return {"need": kind, **arguments}
 
 
@@ -152,5 +155,5 @@ def adapter_files(adapter: Adapter) -> Arg:
 
 
 def on_node(text: str) -> Arg:
-    """A word that the user wrote for a node, where `~/` is the SSH user's home."""
+    """An argument that the user wrote for a node, where `~/` is the SSH user's home."""
     return dependency("expand", path=text) if text.startswith("~/") else text

@@ -11,7 +11,7 @@ class Requirement:
     cuda: float  # the oldest CUDA that the driver may offer
     capability: float  # the oldest compute capability that the build has code for
 
-    # What the driver does not tell is taken to be met.
+    # If the driver does not report a value, the requirement counts as met.
 
     def fits_gpu(self, gpu: SeenGpu) -> bool:
         return not gpu.compute_capability or float(gpu.compute_capability) >= self.capability

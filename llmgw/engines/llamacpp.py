@@ -1,4 +1,4 @@
-"""llama.cpp's llama-server, from conda-forge."""
+"""llama.cpp's llama-server, from conda-forge: its command line, and how much VRAM it needs."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,18 +7,18 @@ from typing import ClassVar
 
 from llmgw.engines import memory, trial
 from llmgw.engines.api import OPENAI
-from llmgw.engines.arguments import Objection, has_flag, number_of, value_of
+from llmgw.engines.arguments import ProfileProblem, has_flag, number_of, value_of
 from llmgw.engines.base import Engine, Placed, Recipe, adapter_files, dependency, on_node, weights
 from llmgw.engines.cuda import Requirement, runs_cuda_13
 from llmgw.model.desired import Conflict, EngineSettings, Node, Profile
 from llmgw.model.lock import Pin
 from llmgw.protocol.launch import Arg, EngineApi, Exchange
 
-# Left to itself it takes the model's longest context, or as much as fills the GPU.
+# By default llama.cpp takes the model's longest context, or as much as fills the GPU.
 BOUNDED_CONTEXT_LENGTH = 4096
 LORA_CONVERTER = "convert_lora_to_gguf.py"
-_MOST_SLOTS = 256
-_BATCH = 512  # its default for the tokens that it computes at once
+_MAX_SLOTS = 256
+_BATCH = 512  # llama.cpp's default number of tokens to compute at once
 
 # conda-forge's package has no converters. This source archive holds llama.cpp's own.
 _CONVERTERS = dependency(
@@ -46,7 +46,7 @@ class LlamaCpp(Engine):
     name = "llamacpp"
     default_version = "9222"
     api: ClassVar[EngineApi] = {**OPENAI, "adapter_scales": "lora"}
-    own_python_key = "python"  # its only Python is the converters', which llmgw installs beside a command too
+    own_python_key = "python"  # only the converters use Python, and llmgw installs that even when `command` is set
     own_variables = frozenset({"LLAMA_API_KEY", "LLAMA_ARG_API_PREFIX"})
 
     def recipe(self, placed: Placed) -> Recipe:
@@ -69,13 +69,13 @@ class LlamaCpp(Engine):
             *_batch_flags(placed, model),
             *_device_flags(placed),
         ]
-        if context_length := _context_length(profile):  # it divides this among its slots
+        if context_length := _context_length(profile):  # llama.cpp divides this among its slots
             argv += ["--ctx-size", str(context_length * (profile.max_concurrent or 1))]
         if placed.gpus:  # on "auto" it would quietly leave layers on the CPU
             argv += ["--n-gpu-layers", "999"]
         if placed.adapters:  # at scale 0, so that a request which names none gets the base model
             argv += ["--lora-scaled", _adapters(placed)]
-        for argument in profile.args:  # it does not take `--flag=value`
+        for argument in profile.args:  # llama.cpp does not take `--flag=value`
             argv += argument.split("=", 1) if re.match(r"--[a-z][\w-]*=", argument) else [argument]
         return Recipe(argv, "/health", placed.key("LLAMA_API_KEY"), keyed=placed.node.direct)
 
@@ -94,10 +94,10 @@ class LlamaCpp(Engine):
             flags |= dict.fromkeys(["-kvu", "--kv-unified"], "with max_concurrent each slot has a cache of its own")
         return flags
 
-    def objections(self, profile: Profile) -> Iterator[Objection]:
-        yield from super().objections(profile)
-        if (profile.max_concurrent or 0) > _MOST_SLOTS:
-            yield "max_concurrent", f"llama.cpp works on at most {_MOST_SLOTS} requests at once"
+    def profile_problems(self, profile: Profile) -> Iterator[ProfileProblem]:
+        yield from super().profile_problems(profile)
+        if (profile.max_concurrent or 0) > _MAX_SLOTS:
+            yield "max_concurrent", f"llama.cpp works on at most {_MAX_SLOTS} requests at once"
 
     def requirement(self, version: str) -> Requirement:
         return Requirement(12.0, 5.0)
@@ -105,13 +105,13 @@ class LlamaCpp(Engine):
     def estimate(self, profile: Profile, pin: Pin) -> memory.Estimate:
         shape = memory.geometry(pin)
         if has_flag(profile, *_CONTEXT_FLAGS):
-            raise memory.Unknown("its context is set in args; set context_length instead")
+            raise memory.NoEstimate("its context is set in args; set context_length instead")
         tokens, slots = profile.context_length or BOUNDED_CONTEXT_LENGTH, profile.max_concurrent or 1
         # GPUs get whole layers, and the output counts as one more.
         part = min(1, (ceil(shape.layers / profile.gpus_per_node) + 1) / shape.layers)
-        held = memory.loaded_bytes(pin, 2) * 1.01  # conversion widens the norms
+        weight_bytes = memory.loaded_bytes(pin, 2) * 1.01  # conversion widens the norms
         if profile.gpus_per_node > 1:
-            held = held * part + shape.vocabulary * shape.hidden * 2
+            weight_bytes = weight_bytes * part + shape.vocabulary * shape.hidden * 2
         types = value_of(profile, "-ctk", "--cache-type-k"), value_of(profile, "-ctv", "--cache-type-v")
         per_token = shape.layers * shape.kv_heads * shape.kv_width * (4 if "f32" in types else 2)
         cache = slots * ceil(tokens / 256) * 256 * per_token * part
@@ -120,12 +120,12 @@ class LlamaCpp(Engine):
         batch = number_of(profile, *_BATCH_FLAGS) or max(_BATCH, longest)
         buffers = batch * (shape.vocabulary + 16 * shape.hidden + 2 * tokens) * 4
         overhead = memory.CUDA_CONTEXT_MIB + memory.mib(buffers)
-        return memory.Estimate(memory.mib(held), memory.mib(cache), overhead, slots * tokens)
+        return memory.Estimate(memory.mib(weight_bytes), memory.mib(cache), overhead, slots * tokens)
 
     def conflicts(self, profile: Profile, pin: Pin, nodes: Sequence[Node]) -> Iterator[Conflict]:
-        limit, asked = pin.geometry and pin.geometry.context_limit, profile.context_length
-        if asked and limit and asked > limit and not has_flag(profile, "--override-kv"):
-            message = f"a context of {asked} tokens is more than the model's limit of {limit}"
+        limit, requested = pin.geometry and pin.geometry.context_limit, profile.context_length
+        if requested and limit and requested > limit and not has_flag(profile, "--override-kv"):
+            message = f"a context of {requested} tokens is more than the model's limit of {limit}"
             yield Conflict("context_length", f"{message}, so llama.cpp refuses longer requests; lower it", fatal=False)
 
     def trial_profile(self, profile: Profile) -> Profile:
@@ -133,7 +133,7 @@ class LlamaCpp(Engine):
 
     def trial_checks(self, placed: Placed) -> dict[str, list[Arg]]:
         program = self._installed(placed)
-        # It reads its arguments in order: a device that it lacks is an error, and `--version` then ends it.
+        # llama-server reads its arguments in order: a missing device is an error, and `--version` then ends it.
         gpu: dict[str, list[Arg]] = {"gpu": [program, *_device_flags(placed), "--list-devices"]}
         return {"imports": [program, "--version"], **(gpu if placed.gpus else {})}
 
@@ -148,7 +148,10 @@ def _context_length(profile: Profile) -> int | None:
 
 
 def _slot_flags(placed: Placed) -> list[str]:
-    """Its default of four slots shares one context, so requests that each fit fail together. With one, they wait."""
+    """llama.cpp's four default slots share one context, so requests that each fit can fail together.
+
+    With one slot, they queue instead.
+    """
     profile = placed.profile
     chosen = has_flag(profile, *_SLOT_FLAGS) or "LLAMA_ARG_N_PARALLEL" in placed.env
     return ["--parallel", str(profile.max_concurrent or 1)] if profile.max_concurrent or not chosen else []
@@ -172,14 +175,14 @@ def _device_flags(placed: Placed) -> list[str]:
 
 
 def _adapters(placed: Placed) -> Arg:
-    """By links in the folder that it runs in: its list cannot hold a path with a comma or a colon."""
+    """Names each adapter by a link in the working directory, since the list cannot hold a comma or a colon."""
     settings, base = placed.settings, weights(placed.profile.source)
     tools = {"python": python(settings), "script": converter(settings, LORA_CONVERTER), "base": base}
-    words: list[Arg] = []
+    args: list[Arg] = []
     for _, adapter in sorted(placed.adapters.items()):
         file = dependency("lora_gguf", adapter=adapter_files(adapter), **tools)
-        words += [",", dependency("link", name=f"{adapter.id}.gguf", target=file), ":0"]
-    return words[1:]
+        args += [",", dependency("link", name=f"{adapter.id}.gguf", target=file), ":0"]
+    return args[1:]
 
 
 def python(settings: EngineSettings, cuda: int | None = None) -> Arg:

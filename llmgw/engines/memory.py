@@ -1,4 +1,4 @@
-"""How much of each GPU a model needs, from the lock file alone."""
+"""How much VRAM a model needs on each GPU, from the lock file alone."""
 
 from dataclasses import dataclass
 from math import ceil
@@ -9,7 +9,7 @@ MIB = 2**20
 CUDA_CONTEXT_MIB = 768  # an allowance for what a process holds on a GPU before it has allocated anything
 
 
-class Unknown(Exception):
+class NoEstimate(Exception):
     """There is no estimate, and the message says why. A guess of zero would overbook a GPU."""
 
 
@@ -33,7 +33,7 @@ class Estimate:
 
 def geometry(pin: Pin) -> Geometry:
     if not pin.geometry:
-        raise Unknown("llmgw cannot size this kind of model from its metadata; give a number of MiB")
+        raise NoEstimate("llmgw cannot size this kind of model from its metadata; give a number of MiB")
     return pin.geometry
 
 
@@ -41,7 +41,7 @@ def mib(size: float) -> int:
     return ceil(size / MIB)
 
 
-def loaded_bytes(pin: Pin, number_bytes: int) -> float:
-    """Engines hold plain tensors at their own precision, whatever the file's. Quantised ones stay as they are."""
+def loaded_bytes(pin: Pin, element_bytes: int) -> float:
+    """Engines load unquantised tensors at their own precision, whatever the file's. Quantised ones keep their size."""
     stored = {"float32": 4, "float16": 2, "bfloat16": 2}.get(pin.dtype or "")
-    return pin.bytes * number_bytes / stored if stored else pin.bytes
+    return pin.bytes * element_bytes / stored if stored else pin.bytes

@@ -5,7 +5,7 @@ from llmgw.model.snapshot import SeenGpu
 
 FOR_CPUS = llamacpp.ENGINE.name
 PREFERRED = vllm.ENGINE.name
-WHY_ANOTHER = "for the GPUs or drivers that are too old for vLLM"
+WHY_NOT_PREFERRED = "for the GPUs or drivers that are too old for vLLM"
 
 
 def for_gpu(cuda: str | None, gpu: SeenGpu) -> str | None:

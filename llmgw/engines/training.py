@@ -21,15 +21,17 @@ def _settings(node: Node, engine: str) -> EngineSettings:
 
 
 def trainer_python(job: Job, model: Model | None, node: Node, seen: SeenNode) -> Arg:
-    """Whichever the node has, or is about to have for the job's model, so that torch is not installed twice."""
-    own, llama = _settings(node, "vllm"), _settings(node, "llamacpp")
-    if configured := own.python or llama.python:
+    """A Python that the node has, or will have for the job's model, so that torch is not installed twice."""
+    vllm_settings, llama_settings = _settings(node, "vllm"), _settings(node, "llamacpp")
+    if configured := vllm_settings.python or llama_settings.python:
         return on_node(configured)
-    fallback = llamacpp.python(llama, (13 if runs_cuda_13(seen.cuda, seen.gpus) else 12) if job.gpu_count else None)
-    if own.command:
-        return dependency("python_of", program=on_node(own.command[0]), otherwise=fallback)
+    fallback = llamacpp.python(
+        llama_settings, (13 if runs_cuda_13(seen.cuda, seen.gpus) else 12) if job.gpu_count else None
+    )
+    if vllm_settings.command:
+        return dependency("python_of", program=on_node(vllm_settings.command[0]), otherwise=fallback)
     profile = next((p for p in model.profiles if p.engine == "vllm" and p.need), None) if model else None
-    settings = profile.settings_on(node) if profile else own
+    settings = profile.settings_on(node) if profile else vllm_settings
     if profile and job.gpu_count:
         return [vllm.ENGINE.environment(settings), "/bin/python"]
     return dependency(

@@ -11,7 +11,7 @@ TRIAL_MIB = 3000
 
 
 def tiny_profile(profile: Profile, **settings: object) -> Profile:
-    """It keeps only what decides which copy of the engine runs, and in which environment."""
+    """A profile for the tiny model. It keeps only the settings that choose the engine's copy and environment."""
     kept = {key: getattr(profile, key) for key in ("need", "version", "locked_version", "packages", "env")}
     own = {"source": TINY_MODEL, "share_mib": TRIAL_MIB if profile.need else None, **settings}
     return Profile(profile.name, profile.engine, **kept, **own)  # type: ignore[arg-type]

@@ -18,10 +18,10 @@ class WorkflowRequest:
     prompt: str | None = None
     image: tuple[str, bytes] | None = None  # its file name and content
     seed: int | None = None  # None: a new one, if the workflow takes one
-    output: str | None = None  # what it must make
+    output: str | None = None  # "images" or "meshes", which the workflow must make
 
 
-class Unsuited(LlmgwError):
+class UnsupportedRequest(LlmgwError):
     """The workflow cannot do what was asked of it."""
 
 
@@ -50,5 +50,7 @@ class WorkflowEngine(Engine):
         """By field, the input that it goes to unless the config names another."""
 
     @abstractmethod
-    def run(self, client: Client, workflow: Workflow, request: WorkflowRequest, timeout: float, left: Event) -> Outputs:
-        """`left` is set once nobody waits for the result."""
+    def run(
+        self, client: Client, workflow: Workflow, request: WorkflowRequest, timeout: float, cancelled: Event
+    ) -> Outputs:
+        """`cancelled` is set once the client no longer waits for the result."""

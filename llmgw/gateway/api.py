@@ -21,7 +21,7 @@ from llmgw.gateway.metrics import Metrics
 from llmgw.gateway.relay import Fields, Relay
 from llmgw.gateway.routing import ModelPool, Router
 from llmgw.model.desired import Desired
-from llmgw.model.gateway import Key, is_loopback
+from llmgw.model.gateway import ApiKey, is_loopback
 from llmgw.model.text import did_you_mean
 from llmgw.protocol.launch import EngineApi
 
@@ -98,7 +98,7 @@ class Api:
                 return b"".join(parts)
         raise ApiError(413, "request_too_large", f"the body exceeds the limit of {limit // 2**20} MiB")
 
-    def _parse(self, body: bytes, key: Key) -> tuple[Fields, ModelPool, str | None]:
+    def _parse(self, body: bytes, key: ApiKey) -> tuple[Fields, ModelPool, str | None]:
         try:
             fields = _fields(body)
             requested = _text(fields["model"])
@@ -108,7 +108,7 @@ class Api:
         model, adapter = self._resolve_model(requested, key)
         return fields, self._router.pool(model), adapter
 
-    def _resolve_model(self, requested: str, key: Key) -> tuple[str, str | None]:
+    def _resolve_model(self, requested: str, key: ApiKey) -> tuple[str, str | None]:
         name, _, adapter = requested.partition(":")
         pool = self._router.pools.get(self._names.get(name, name))
         model = self._names.get(name) or (name if pool and pool.routes else None)
@@ -152,7 +152,7 @@ class Api:
         where = f"{apis[0]['routes'][0]} and the like" if apis[0]["routes"] else " and ".join(apis[0]["workflows"])
         raise ApiError(400, "not_supported", f"{pool.model} is served at {where}")
 
-    def _model_names(self, key: Key) -> list[str]:
+    def _model_names(self, key: ApiKey) -> list[str]:
         """An adapter is listed once a replica serves it. For a model with no replica, all its adapters are listed."""
         pools = self._router.pools
         names = {name: name for name, pool in pools.items() if pool.routes} | self._names

@@ -5,9 +5,9 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from llmgw.gateway.errors import ApiError
-from llmgw.model.gateway import Key, key_hash
+from llmgw.model.gateway import ApiKey, key_hash
 
-ANONYMOUS = Key("", "", operator=True)
+ANONYMOUS = ApiKey("", "", operator=True)
 
 
 @dataclass
@@ -20,16 +20,16 @@ class Auth:
     def __init__(self) -> None:
         self.open = False
         self.revoked: Collection[str] = ()
-        self._keys: dict[str, Key] = {}
+        self._keys: dict[str, ApiKey] = {}
         self._buckets: dict[str, _TokenBucket] = {}
 
-    def configure(self, keys: tuple[Key, ...] | None, on_loopback: bool) -> None:
+    def configure(self, keys: tuple[ApiKey, ...] | None, on_loopback: bool) -> None:
         """Without `keys`, only a gateway on loopback is open to everyone. On the network it rejects every request."""
         self.open = keys is None and on_loopback
         self._keys = {key.hash: key for key in keys or ()}
         self._buckets = {hash: bucket for hash, bucket in self._buckets.items() if hash in self._keys}
 
-    def authenticate(self, token: str) -> Key:
+    def authenticate(self, token: str) -> ApiKey:
         """Rejects an API key that is missing, unknown, revoked or expired."""
         if self.open:
             return ANONYMOUS
@@ -47,7 +47,7 @@ class Auth:
             raise ApiError(401, "invalid_api_key", "this API key has expired")
         return key
 
-    def enforce_rate_limit(self, key: Key) -> None:
+    def enforce_rate_limit(self, key: ApiKey) -> None:
         """A token bucket for each API key. It holds one minute's requests, and refills at a steady rate."""
         rate = key.requests_per_minute
         if not rate:
@@ -61,6 +61,6 @@ class Auth:
         bucket.tokens -= 1
 
 
-def allows(key: Key, model: str, adapter: str | None) -> bool:
+def allows(key: ApiKey, model: str, adapter: str | None) -> bool:
     """An API key that may use a model may also use its adapters."""
     return key.models is None or model in key.models or (bool(adapter) and f"{model}:{adapter}" in key.models)

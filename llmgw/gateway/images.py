@@ -12,7 +12,7 @@ from aiohttp import web
 
 from llmgw.control.engine_client import EngineClient
 from llmgw.control.workflows import run_workflow
-from llmgw.engines.workflows import Unsuited, WorkflowRequest
+from llmgw.engines.workflows import UnsupportedRequest, WorkflowRequest
 from llmgw.gateway.counters import Counters
 from llmgw.gateway.errors import ApiError
 from llmgw.gateway.routing import AVOIDED_FOR, AllReplicasFailed, ModelPool, Route, Router
@@ -57,7 +57,9 @@ async def generate(router: Router, pool: ModelPool, body: bytes, output: str, co
             failure, route.avoided_until = f"{route.id}: {error}", time.monotonic() + AVOIDED_FOR
             tried.append(route)
         except LlmgwError as error:
-            raise ApiError(400 if isinstance(error, Unsuited) else 500, "workflow_failed", str(error)) from None
+            raise ApiError(
+                400 if isinstance(error, UnsupportedRequest) else 500, "workflow_failed", str(error)
+            ) from None
         finally:
             cancelled.set()
             router.release(pool, route)

@@ -1,1 +1,1 @@
-"""The frozen values that every other package speaks in: Desired, Snapshot and Plan."""
+"""The data model (not a language model): the frozen values Desired, Snapshot and Plan, which all packages share."""

@@ -36,7 +36,7 @@ class EngineSettings:
 
 @dataclass(frozen=True)
 class Weights:
-    """Where a node keeps what it downloads, and how much of it."""
+    """Where a node keeps the weights that it downloads, and how much disk they may take."""
 
     path: str | None = None  # None: in the workdir
     budget_gb: float = 500
@@ -66,7 +66,7 @@ class Node:
     engines: Mapping[str, EngineSettings] = field(default_factory=dict)
     weights: Weights = Weights()
     state: NodeState = NodeState.READY
-    direct: bool = False  # its engines listen on the network, each with a key
+    direct: bool = False  # its engines listen on the network, each with an API key of its own
 
     def excludes(self, index: int, uuid: str) -> bool:
         """Whether `gpus.exclude` names this GPU: by its index, its UUID or the start of its UUID."""
@@ -77,7 +77,7 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Need:
+class GpuRequirement:
     """The GPUs that a profile can use. With no field set, any GPU."""
 
     gpu_class: str | None = None
@@ -97,7 +97,7 @@ class CustomNode:
 
 @dataclass(frozen=True)
 class Workflow:
-    """What a profile runs whose engine makes images or meshes."""
+    """The graph that a profile runs, if its engine makes images or meshes."""
 
     path: str
     graph: Mapping[str, Any]
@@ -111,7 +111,7 @@ class Workflow:
 class Conflict:
     """Something that a profile asks for and that its weights cannot do, as the lock file tells."""
 
-    key: str  # of the profile
+    key: str  # the profile's setting that is at fault
     message: str
     fatal: bool = True  # the engine would not start
     where: str = ""  # the file and line
@@ -127,18 +127,18 @@ class Profile:
     source: str  # with the lock file's revision, if it has one
     version: str | None = None
     priority: int = 0
-    need: Need | None = None  # None: it runs on the CPU
+    need: GpuRequirement | None = None  # None: it runs on the CPU
     gpus_per_node: int = 1
     nodes: int = 1
     tp: int = 1
-    share_mib: int | None = None  # None: it takes whole GPUs
+    share_mib: int | None = None  # the VRAM limit on each GPU. None: it takes whole GPUs
     context_length: int | None = None
     args: tuple[str, ...] = ()
     env: Env = field(default_factory=dict)
     workflow: Workflow | None = None
-    auto_share: bool = False  # the share is llmgw's estimate
+    auto_share: bool = False  # the VRAM limit is llmgw's estimate
     locked_version: str | None = None
-    estimate: tuple[int, str] | None = None  # the MiB that it needs of each GPU, and how they add up
+    estimate: tuple[int, str] | None = None  # the MiB that it needs on each GPU, and a breakdown of them
     dp: int = 1
     max_concurrent: int | None = None
     start_timeout: float | None = None  # None: the policy's
@@ -149,8 +149,8 @@ class Profile:
     conflicts: tuple[Conflict, ...] = ()
 
     @property
-    def obstacle(self) -> Conflict | None:
-        """Why no replica of it is started."""
+    def fatal_conflict(self) -> Conflict | None:
+        """The conflict that keeps this profile's replicas from starting, if there is one."""
         return next((conflict for conflict in self.conflicts if conflict.fatal), None) if self.conflicts else None
 
     def settings_on(self, node: Node) -> EngineSettings:
@@ -162,9 +162,9 @@ class Profile:
             return replace(settings, version=self.version or self.locked_version, command=())
         return settings
 
-    def placed_name(self, gpu_class_of: str) -> str:
-        """A need stands for one profile per class of GPU that meets it."""
-        return f"{self.name}@{gpu_class_of}" if self.need and not self.need.gpu_class else self.name
+    def placed_name(self, gpu_class: str) -> str:
+        """A profile that names no GPU class stands for one profile per class that meets its requirement."""
+        return f"{self.name}@{gpu_class}" if self.need and not self.need.gpu_class else self.name
 
 
 @dataclass(frozen=True)
@@ -199,7 +199,7 @@ class Policy:
     hung_after: float = 60
     request_grace: float = 120
     lease_timeout: float = 30
-    keepers: int = 3
+    keepers: int = 3  # how many nodes store the cluster state
     checkpoint_grace: float = 300
 
 
@@ -242,12 +242,12 @@ class Desired:
 
     @property
     def sha(self) -> str | None:
-        """Of the commit that it is exactly."""
+        """The commit's SHA, if the config has no uncommitted changes."""
         return self.commit.sha if self.commit and not self.commit.dirty else None
 
     @property
     def sources(self) -> dict[str, tuple[str, Env]]:
-        """All weights that it names, each with the model or job that does and the variables for downloading."""
+        """Every source of weights, with the model or job that names it and the environment for its download."""
         found: dict[str, tuple[str, Env]] = {
             job.base: (job.model or job.name, job.env) for job in self.jobs if job.base
         }

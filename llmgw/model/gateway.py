@@ -1,4 +1,4 @@
-"""The gateway's settings and keys, and the demand that it leaves in the cluster state."""
+"""The gateway's settings and API keys, and the demand that it writes to the cluster state."""
 
 import hashlib
 import ipaddress
@@ -11,7 +11,7 @@ HEARTBEAT = 15.0  # how often a gateway renews demand that has not changed
 
 
 @dataclass(frozen=True)
-class Key:
+class ApiKey:
     name: str
     hash: str
     models: tuple[str, ...] | None = None  # None: all
@@ -24,7 +24,7 @@ class Key:
 class Gateway:
     listen: tuple[str, int] = ("127.0.0.1", 8080)
     tls: tuple[str, str] | None = None  # the files of the certificate and its key
-    keys: tuple[Key, ...] | None = None  # None: none is asked for
+    keys: tuple[ApiKey, ...] | None = None  # None: clients need no API key
     affinity: bool = True
     max_body_mib: int = 32
     max_queue: int = 1000
@@ -34,17 +34,17 @@ class Gateway:
 
 @dataclass(frozen=True, slots=True)
 class Demand:
-    """One gateway's, for one model."""
+    """The load that one gateway sees for one model. Autoscaling is based on it."""
 
     at: Time
-    peak: int = 0  # the most requests at once, for some seconds, within the model's `idle_after`
-    busy: bool = False  # it has some now, or had a moment ago
+    peak: int = 0  # the highest sustained number of concurrent requests within the model's `idle_after`
+    busy: bool = False  # the model has requests now, or had some a moment ago
     used_at: Time | None = None
     starved_since: Time | None = None  # when requests began to wait with no replica
 
 
 def key_hash(key: str) -> str:
-    """An API key is random, so its hash needs no salt and no slowness."""
+    """An API key is random, so it needs neither a salt nor a slow hash."""
     return "sha256:" + hashlib.sha256(key.encode(errors="replace")).hexdigest()
 
 

@@ -1,9 +1,9 @@
-"""A GPU's class, and whether a GPU meets a need."""
+"""A GPU's class, and whether a GPU meets a profile's requirement."""
 
 import re
 from functools import cache
 
-from llmgw.model.desired import Need
+from llmgw.model.desired import GpuRequirement
 
 _WORD = re.compile(r"[a-z0-9]+")
 _MEMORY = re.compile(r"\d+gb?")
@@ -18,8 +18,8 @@ def gib(memory_mib: int) -> int:
 def gpu_class_of(name: str, memory_mib: int) -> str:
     """The model token and the memory in GiB: `a100-80g`.
 
-    The token is the first word with a digit in it, less any "RTX" or "GTX" joined to it. A name with none (TITAN Xp)
-    gives its words less the brands.
+    The token is the first word with a digit in it, without any "RTX" or "GTX" joined to it. A name with no digit
+    (TITAN Xp) gives all its words except the brands.
     """
     words = [word for word in _WORD.findall(name.lower()) if word not in _BRANDS and not _MEMORY.fullmatch(word)]
     numbered = next((word for word in words if any(letter.isdigit() for letter in word)), None)
@@ -38,8 +38,8 @@ def gres_type(name: str) -> str:
     return (series[0] if series and token[0].isdigit() else "") + token
 
 
-def shortfall(need: Need, gpu_class: str, capability: str | None) -> str | None:
-    """Why GPUs of this class and capability do not meet the need, or None if they do."""
+def shortfall(need: GpuRequirement, gpu_class: str, capability: str | None) -> str | None:
+    """Why GPUs of this class and capability do not meet the requirement, or None if they do."""
     if need.gpu_class and need.gpu_class != gpu_class:
         return "GPUs of another class"
     if need.min_memory_gb and class_gib(gpu_class) < need.min_memory_gb:

@@ -12,7 +12,7 @@ LOCK_FORMAT = 1
 
 @dataclass(frozen=True)
 class Cache:
-    """What each of the layers of one kind keeps for a request."""
+    """The KV cache that each layer of one kind keeps for a request."""
 
     layers: int
     kv_heads: int = 0
@@ -24,7 +24,7 @@ class Cache:
 
 @dataclass(frozen=True)
 class Geometry:
-    """What sizes a transformer's cache and buffers."""
+    """The dimensions of a transformer that decide the size of its KV cache and buffers."""
 
     layers: int
     kv_heads: int
@@ -43,7 +43,7 @@ class Geometry:
 
     @property
     def complete(self) -> bool:
-        """The first release wrote nothing from `heads` on. `llmgw lock` adds that without moving the pin."""
+        """The first release did not write `heads` or later fields. `llmgw lock` adds them without moving the pin."""
         return self.heads is not None
 
 
@@ -60,7 +60,7 @@ class Pin:
 @dataclass(frozen=True)
 class Lock:
     format: int = always(LOCK_FORMAT)
-    engines: Mapping[str, str] = field(default_factory=dict)  # for where the config names no version
+    engines: Mapping[str, str] = field(default_factory=dict)  # engine versions, used where the config names none
     sources: Mapping[str, Pin] = field(default_factory=dict)
 
     def pin(self, source: str) -> str:

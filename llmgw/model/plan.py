@@ -12,6 +12,8 @@ PLAN_FORMAT = 1
 
 
 class Why(StrEnum):
+    """Why something has to wait. docs/reference/plans.md explains each code."""
+
     NO_FIT = "no_fit"
     BACKOFF = "backoff"
     PARKED = "parked"
@@ -48,7 +50,10 @@ class Wait:
 
 @dataclass(frozen=True, slots=True, order=True)
 class Forget:
-    """An ended replica's or trainer's record, or a job's spent input. Removing it stops nothing, so it is no step."""
+    """An ended replica's or trainer's record, or a job's used input, to delete.
+
+    That stops nothing, so it is not a step.
+    """
 
     node: str
     replica: str

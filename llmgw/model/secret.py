@@ -1,4 +1,4 @@
-"""A secret is only ever referred to."""
+"""References to secrets. The config never holds a secret's value."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Secret:
-    """Where the controller finds a secret: in one of its variables, or in one of its files."""
+    """Where the controller finds a secret: in an environment variable, or in a file on its machine."""
 
     env: str | None = None
     file: str | None = None

@@ -36,11 +36,11 @@ class Containers:
 
 @dataclass(frozen=True)
 class Slurm:
-    """While it is not enabled, it has no controller and no nodes."""
+    """While Slurm is not enabled, `controller` is None and `nodes` is empty."""
 
     managed: bool = True
     controller: str | None = None
-    nodes: Mapping[str, str] = field(default_factory=dict)  # each to its name in Slurm
+    nodes: Mapping[str, str] = field(default_factory=dict)  # each node's name in Slurm, by its name in llmgw
     lent: tuple[str, ...] = ()
     windows: tuple[Window, ...] = ()
     pool: tuple[str, ...] = ()
@@ -56,14 +56,14 @@ class Slurm:
 
 @dataclass(frozen=True, slots=True)
 class Setup:
-    """The part in llmgw's own Slurm that a machine was last given."""
+    """The role and configuration that a machine was last given in the Slurm that llmgw manages."""
 
     digest: str | None = None  # None: some of it is lost, or was never finished
     controller: bool = False
     slurmd: bool = False
-    head: str | None = None  # the node that it knows as the controller
+    head: str | None = None  # the node that this machine uses as Slurm's controller
     plugstack: bool = False
-    key: str | None = None  # tells munge keys apart, and gives away nothing of one
+    key: str | None = None  # a fingerprint of the munge key, which reveals nothing of the key
     listed: tuple[str, ...] = ()  # a controller's NodeName lines, of slurm.conf and gres.conf
     at: Time | None = None
 
@@ -78,7 +78,7 @@ class Queue:
 
 @dataclass(frozen=True, slots=True)
 class Attempt:
-    """A configuration that failed, or the loading of an adapter."""
+    """A failed attempt to configure Slurm, or to load an adapter."""
 
     digest: str
     at: Time
@@ -98,7 +98,7 @@ class SeenSlurm:
     setup: Setup | None = None
     failed: Attempt | None = None
     queue: Queue | None = None
-    drained: bool = False  # llmgw has drained it, and not lifted that
+    drained: bool = False  # llmgw has drained the node in Slurm, and has not lifted that drain
     offered_at: Time | None = None
     reclaimed_at: Time | None = None
     requeued_at: Time | None = None
@@ -117,8 +117,8 @@ class Phase(StrEnum):
 class Loan:
     phase: Phase
     reason: str = ""
-    back_at: Time | None = None  # when it is expected to serve again
-    changes_at: Time | None = None  # when the clock alone may change what is asked of it
+    back_at: Time | None = None  # when the node is expected to serve models again
+    changes_at: Time | None = None  # when the node's wanted phase may change through time alone
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ class SeenGpu:
     uuid: str = always("")
     name: str = always("")
     memory_mib: int = always(0)
-    foreign_mib: int = always(0)
+    foreign_mib: int = always(0)  # VRAM used by other processes
     compute_capability: str | None = always(None)
     foreign_processes: tuple[str, ...] = ()
     error: str | None = None  # why nothing may be placed on it
@@ -58,7 +58,8 @@ class SeenReplica:
     message: str = always("")
     digest: str | None = None  # absent: it is taken to be up to date
     definition: str | None = None
-    share_mib: int | None = None  # absent: whole GPUs, or the profile's share if there is no digest either
+    # The VRAM limit. Absent: whole GPUs, or the profile's limit if there is no digest either.
+    share_mib: int | None = None
     rank: int = 0
     parts: int = 1
     port: int | None = None
@@ -71,9 +72,9 @@ class SeenReplica:
     restored: bool = False
     adapters: Mapping[str, str] = field(default_factory=dict)  # the id of each, by its name
     lora_rank: int = 0  # the largest adapter that it can load as it runs
-    ranks: Mapping[str, int] = field(default_factory=dict)  # by id, of the adapters that it has looked at
+    ranks: Mapping[str, int] = field(default_factory=dict)  # the LoRA rank of each adapter that it has inspected, by id
     refused: Attempt | None = None
-    gated: bool = False  # it has downloaded all, and waits for the order to begin together with its other parts
+    gated: bool = False  # its downloads are done, and it waits for the signal to start together with its other parts
 
     @property
     def live(self) -> bool:
@@ -95,9 +96,9 @@ class SeenNode:
     arch: str | None = None
     cuda: str | None = None  # the newest CUDA that its driver runs
     driver_error: str | None = None
-    strays: tuple[str, ...] = ()  # users who run this cluster there under a node's name that nobody knows
+    strays: tuple[str, ...] = ()  # users under whom this cluster also runs on the machine, with an unknown node name
     draining_since: Time | None = None
-    silent_since: Time | None = None  # when a controller first missed it; absent: `last_seen`
+    silent_since: Time | None = None  # when a controller first found it unreachable; absent: `last_seen`
     error: str | None = None  # why it is unreachable
     address: str | None = None  # its host as ssh resolves it, where that is another name
     slurm: SeenSlurm | None = None
@@ -106,7 +107,7 @@ class SeenNode:
 
     @property
     def occupants(self) -> int:
-        return sum(one.live for one in self.replicas) + sum(one.live for one in self.trainers)
+        return sum(replica.live for replica in self.replicas) + sum(trainer.live for trainer in self.trainers)
 
     def address_of(self, node: Node) -> str:
         """How other nodes reach it."""
@@ -124,7 +125,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Revision:
-    """A config that a controller went by."""
+    """A config that was a controller's target revision."""
 
     revision: str
     at: Time
@@ -134,7 +135,7 @@ class Revision:
 
 @dataclass(frozen=True)
 class Fetched:
-    """The newest that the controller has fetched, and why it does not go by it."""
+    """The newest revision that the controller has fetched, and any reason why it is not the target revision."""
 
     revision: str | None = None
     error: str | None = None  # of the latest fetch
@@ -145,7 +146,7 @@ class Fetched:
 
 @dataclass(frozen=True)
 class ClusterState:
-    """What outlives any one node. The roster's part of it shows as the unreachable nodes' last sightings."""
+    """The state that outlives any one node. Its entries about nodes show as the unreachable nodes' last seen state."""
 
     fetched: Fetched | None = None
     attempted: Revision | None = None
@@ -156,9 +157,9 @@ class ClusterState:
     approved: Mapping[str, Request] = field(default_factory=dict)  # by revision
     runs: Mapping[str, Run] = field(default_factory=dict)
     served: Mapping[str, str] = field(default_factory=dict)  # by job, the run whose adapter was last served
-    collected: tuple[str, ...] = ()  # the runs whose artifact a controller has had in its store
+    collected: tuple[str, ...] = ()  # the runs whose artifact a controller has copied to its state directory
     demand: Mapping[str, tuple[Demand, ...]] = field(default_factory=dict)  # by model, one from each gateway
-    partial: bool = False  # no keeper answered
+    partial: bool = False  # none of the nodes that store the cluster state answered
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -175,7 +176,7 @@ class Snapshot:
 
     @cached_property
     def artifacts(self) -> frozenset[str]:
-        """The items that some reachable node keeps."""
+        """The artifacts that some reachable node has."""
         return frozenset(item for node in self.nodes if node.reachable for item in node.artifacts)
 
 

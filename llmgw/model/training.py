@@ -52,7 +52,7 @@ class Job:
     model: str | None = None
     base: str | None = None  # with the lock file's revision, if it has one
     data_digest: str | None = None
-    lora: Lora | None = None  # None: a runtime of the user's
+    lora: Lora | None = None  # None: the job uses a runtime that the user wrote
     max_loss: float | None = None
     serve: bool = False
     suspend: bool = False
@@ -70,19 +70,20 @@ class Job:
     labels: Mapping[str, str] = field(default_factory=dict)
     annotations: Mapping[str, str] = field(default_factory=dict)
     initializers: Mapping[str, Initializer] = field(default_factory=dict)
-    files: Mapping[str, bytes] = field(default_factory=dict, repr=False)  # what each trainer gets, its pairs too
+    # The files that each trainer gets, including the training examples.
+    files: Mapping[str, bytes] = field(default_factory=dict, repr=False)
 
     @property
     def gpu_count(self) -> int:
         return self.resources.gpus or int(bool(self.share_mib))
 
     @property
-    def forms(self) -> bool:
+    def is_gang(self) -> bool:
         """Whether its trainers wait for each other, or for an initializer."""
         return self.num_nodes > 1 or bool(self.initializers)
 
     def needs(self, rank: int) -> Resources:
-        """The initializers run beside rank 0."""
+        """The resources needed on the node of this rank. The initializers run on rank 0's node."""
         parts = [self.resources, *(initializer.resources for initializer in self.initializers.values() if not rank)]
         return Resources(sum(part.cpu for part in parts), sum(part.memory_mib for part in parts), self.gpu_count)
 
@@ -95,10 +96,10 @@ class Job:
 
 @dataclass(frozen=True)
 class Adapter:
-    """One that a model serves: trained elsewhere and named by its source, or made by a run."""
+    """A LoRA adapter that a model serves: trained elsewhere and named by its source, or made by a run."""
 
     id: str  # changes with its weights
-    source: str | None = None  # None: it is the run of that id
+    source: str | None = None  # None: it is the artifact of the run with this id
     rank: int | None = None
 
 
@@ -122,7 +123,7 @@ class Progress:
     loss: float | None = None
     held_out_loss: float | None = None
     peak_mib: int | None = None
-    curve: tuple[tuple[float, ...], ...] = ()  # step and loss, thinned out
+    curve: tuple[tuple[float, ...], ...] = ()  # (step, loss), downsampled
 
 
 @dataclass(frozen=True)
@@ -132,7 +133,7 @@ class Run:
     job: str
     state: JobState = always(JobState.QUEUED)
     attempt: int = 1  # rises with `train retry`
-    turn: int = 1  # rises whenever it goes back to the queue; a trainer of an earlier turn does not speak for it
+    turn: int = 1  # rises whenever the run goes back to the queue; trainers of earlier turns no longer count
     at: Time | None = None
     nodes: tuple[str, ...] = ()  # by rank
     message: str = ""

@@ -5,7 +5,7 @@ import pytest
 from llmgw.config import files, tree
 from llmgw.config.load import load
 from llmgw.config.problems import ConfigError
-from llmgw.model.desired import Need
+from llmgw.model.desired import GpuRequirement
 from llmgw.model.secret import Secret
 from tests.support.tools import write_tree
 
@@ -73,7 +73,7 @@ def test_anchors_and_merge_keys_work_and_the_own_key_wins(read):
     high, low = (
         read(model + "  - {<<: *base, name: low}\n  - {priority: 2, <<: *base, name: high}\n").models[0].profiles
     )
-    assert (high.name, high.priority, low.priority, low.need) == ("high", 2, 1, Need())
+    assert (high.name, high.priority, low.priority, low.need) == ("high", 2, 1, GpuRequirement())
 
 
 @pytest.mark.parametrize("text", ["on", "no", "010", "3.10", "1e3", "true", "0x1F", "12:30", "2026-01-01"])
@@ -92,7 +92,7 @@ def test_where_a_number_or_a_truth_is_meant_it_is_one(read):
 
 
 def test_an_empty_need_is_any_gpu_and_never_the_cpu(read):
-    assert read(MODEL + "    gpu:\n      # min_memory_gb: 8\n").models[0].profiles[0].need == Need()
+    assert read(MODEL + "    gpu:\n      # min_memory_gb: 8\n").models[0].profiles[0].need == GpuRequirement()
 
 
 @pytest.mark.parametrize(

@@ -81,7 +81,7 @@ def test_a_lock_file_that_does_not_know_the_rope_scaling_only_warns(site, locked
     ],
 )
 def test_what_may_still_start_is_only_warned_of(locked, capsys, profile, said):
-    assert not locked(**profile).obstacle and said in capsys.readouterr().err
+    assert not locked(**profile).fatal_conflict and said in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pytest
 from llmgw.control import geometry
 from llmgw.engines import ENGINES
 from llmgw.engines.trial import TINY_MODEL
-from llmgw.model.desired import Need, Profile
+from llmgw.model.desired import GpuRequirement, Profile
 from llmgw.model.lock import Pin
 from tests.installed.recipes import arguments, every_recipe, of_site
 from tests.support import shapes
@@ -198,7 +198,7 @@ def test_the_estimate_covers_the_cache_that_vllm_insists_on(vllm, tmp_path, tp, 
         if pin.geometry and (pin.model_type, pin.geometry) not in seen:  # many differ only in their quantization
             seen.add((pin.model_type, pin.geometry))
             context = min(tokens, pin.geometry.context_limit)
-            profile = Profile("p", "vllm", "", need=Need(), gpus_per_node=tp, tp=tp, context_length=context)
+            profile = Profile("p", "vllm", "", need=GpuRequirement(), gpus_per_node=tp, tp=tp, context_length=context)
             estimates[name] = ENGINE.estimate(profile, pin).cache
             flags = ["--max-model-len", str(context), "--max-num-seqs", "32", "--language-model-only", *split(tp)]
             cases.append(["serve", folder_with(config, tmp_path / name), *flags, *NO_TOKENIZER])

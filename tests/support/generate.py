@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from llmgw.model.desired import Desired, Model, Need, Node, NodeState, Policy, Profile
+from llmgw.model.desired import Desired, GpuRequirement, Model, Node, NodeState, Policy, Profile
 from llmgw.model.slurm import Slurm, Window
 from llmgw.model.snapshot import Snapshot
 from llmgw.model.training import Job
@@ -15,7 +15,7 @@ def random_profile(rng, name, priority):
     )
     if rng.random() < 0.1:
         return profile
-    need = Need(None, rng.choice([None, None, 8.0, 8.9]), rng.choice([None, None, 24, 40]))
+    need = GpuRequirement(None, rng.choice([None, None, 8.0, 8.9]), rng.choice([None, None, 24, 40]))
     width = rng.choice([1, 1, 1, 2])
     share = rng.choice([None, None, 5000, 12000, 30000])
     return replace(profile, need=need, gpus_per_node=width, tp=width, nodes=rng.choice([1] * 7 + [2]), share_mib=share)

@@ -49,7 +49,7 @@ def run(args: Namespace) -> None:
         show([[f"{LOCK_FILE} pins {pins}; ", "it is unchanged." if lock == old else "commit it."]])
     locked = load(root, repo)  # raises if some "auto" still cannot be worked out
     warn(locked.warnings)
-    if blocked := sum(bool(profile.obstacle) for model in locked.models for profile in model.profiles):
+    if blocked := sum(bool(profile.fatal_conflict) for model in locked.models for profile in model.profiles):
         raise LlmgwError(f"{count(blocked, 'profile')} cannot start with these weights")
 
 

@@ -174,7 +174,7 @@ def load(context: StepContext, step: Load) -> Waiting:
     yield from _bring_adapters(context, step)
     engine = ENGINES[(yield from session.ask(Agent.launch, id=step.replica))["engine"]]
     yield from context.change(
-        step.node, Agent.load, id=step.replica, adapters=engine.loading(step.model, step.adapters)
+        step.node, Agent.load, id=step.replica, adapters=engine.adapter_calls(step.model, step.adapters)
     )
     context.committed = True
     while session.require_link() and (view := session.replica(step.replica)) and view["loading"]:

@@ -8,7 +8,7 @@ from threading import Event
 from typing import Any, ClassVar
 
 from llmgw.engines import trial
-from llmgw.engines.arguments import Objection
+from llmgw.engines.arguments import ProfileProblem
 from llmgw.engines.base import Placed, Recipe, dependency, on_node, weights
 from llmgw.engines.cuda import Requirement
 from llmgw.engines.workflows import Client, Outputs, WorkflowEngine, WorkflowRequest
@@ -17,9 +17,9 @@ from llmgw.model.desired import Profile, Workflow
 from llmgw.protocol.launch import Arg, EngineApi, Exchange, JobQueue
 
 REPOSITORY = "https://github.com/Comfy-Org/ComfyUI.git"
-# Its requirements leave torch open. This one is built for CUDA 12, and is of the default version's time.
+# ComfyUI's requirements do not pin torch. This build is for CUDA 12, and as old as the default version.
 TORCH = ["torch==2.8.0", "torchvision==0.23.0", "torchaudio==2.8.0"]
-_UNLISTED = ["requests"]  # it imports this, and its requirements lack it
+_UNLISTED = ["requests"]  # ComfyUI imports this, but its requirements lack it
 _FOLDERS = ("input", "output", "temp", "user")
 _PATHS = {"llmgw": {"checkpoints": "models", "diffusion_models": "models", "custom_nodes": "custom_nodes"}}
 _GIT: Arg = [dependency("conda", title="git", specs=["git"]), "/bin/git"]
@@ -47,8 +47,8 @@ class ComfyUi(WorkflowEngine):
         profile, settings, workflow = placed.profile, placed.settings, placed.profile.workflow
         assert workflow
         if settings.command:
-            argv = [on_node(word) for word in settings.command]
-        else:  # its database would be in the checkout, which replicas share
+            argv = [on_node(arg) for arg in settings.command]
+        else:  # by default the database is in the checkout, which replicas share
             database: Arg = ["sqlite:///", dependency("scratch"), "/user/comfyui.db"]
             argv = [self._python(placed), [self._checkout(placed), "/main.py"], "--database-url", database]
         checkpoint = dependency("within", path=weights(profile.source), name=workflow.checkpoint)
@@ -90,8 +90,8 @@ class ComfyUi(WorkflowEngine):
     def requirement(self, version: str) -> Requirement:
         return Requirement(12.0, 7.0)
 
-    def objections(self, profile: Profile) -> Iterator[Objection]:
-        yield from super().objections(profile)
+    def profile_problems(self, profile: Profile) -> Iterator[ProfileProblem]:
+        yield from super().profile_problems(profile)
         if profile.context_length:
             yield "context_length", 'ComfyUI has no "context_length"'
         if profile.max_concurrent:
@@ -119,13 +119,15 @@ class ComfyUi(WorkflowEngine):
                 return {"checkpoint": loaders[0]}
         return {}
 
-    def run(self, client: Client, workflow: Workflow, request: WorkflowRequest, timeout: float, left: Event) -> Outputs:
+    def run(
+        self, client: Client, workflow: Workflow, request: WorkflowRequest, timeout: float, cancelled: Event
+    ) -> Outputs:
         from llmgw.engines.comfyui.client import run
 
-        return run(client, workflow, request, timeout, left)
+        return run(client, workflow, request, timeout, cancelled)
 
     def trial_profile(self, profile: Profile) -> Profile:
-        """It keeps the custom nodes, whose requirements are a part of the environment."""
+        """It keeps the custom nodes, whose requirements are part of the environment."""
         assert profile.workflow
         return trial.tiny_profile(profile, source="/dev/null", workflow=replace(profile.workflow, graph={}))
 

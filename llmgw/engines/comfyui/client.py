@@ -9,7 +9,7 @@ from threading import Event
 from typing import Any
 from urllib.parse import quote, urlencode
 
-from llmgw.engines.workflows import Client, Outputs, Unsuited, WorkflowRequest
+from llmgw.engines.workflows import Client, Outputs, UnsupportedRequest, WorkflowRequest
 from llmgw.model.desired import Workflow
 from llmgw.model.errors import LlmgwError
 
@@ -21,15 +21,17 @@ def filled(workflow: Workflow, values: dict[str, Any]) -> dict[str, Any]:
     graph = copy.deepcopy(dict(workflow.graph))
     for field, value in values.items():
         if field not in workflow.inputs:
-            raise Unsuited(f"the workflow takes no {field}; name the input that does under comfyui.inputs.{field}")
+            raise UnsupportedRequest(
+                f"the workflow takes no {field}; name the input that does under comfyui.inputs.{field}"
+            )
         node, _, name = workflow.inputs[field].partition(".")
         graph[node]["inputs"][name] = value
     return graph
 
 
-def run(client: Client, workflow: Workflow, request: WorkflowRequest, timeout: float, left: Event) -> Outputs:
+def run(client: Client, workflow: Workflow, request: WorkflowRequest, timeout: float, cancelled: Event) -> Outputs:
     if request.output not in (None, workflow.output):
-        raise Unsuited(f"the workflow makes {workflow.output}, and not {request.output}")
+        raise UnsupportedRequest(f"the workflow makes {workflow.output}, and not {request.output}")
     values: dict[str, Any] = {"prompt": request.prompt, "image": request.image and "", "seed": request.seed}
     usual = {"seed": secrets.randbelow(2**32), "checkpoint": workflow.checkpoint}
     values = {key: value for key, value in usual.items() if key in workflow.inputs} | {
@@ -42,7 +44,7 @@ def run(client: Client, workflow: Workflow, request: WorkflowRequest, timeout: f
     if queued.get("node_errors"):  # with 200 too, when only some outputs are valid
         client.request("POST", "/queue", json.dumps({"delete": [queued["prompt_id"]]}).encode())
         raise LlmgwError(f"ComfyUI refuses the workflow: {_node_errors(queued['node_errors'])}")
-    outputs = _await_outputs(client, queued["prompt_id"], timeout, left)
+    outputs = _await_outputs(client, queued["prompt_id"], timeout, cancelled)
     made = [file for output in outputs.values() for file in output.get(_OUTPUT_KEYS[workflow.output], ())]
     saved = [file for file in made if file["type"] == "output"] or made  # previews only if there is nothing else
     if not saved:
@@ -64,14 +66,14 @@ def _upload(client: Client, name: str, content: bytes) -> str:
     return str(PurePosixPath(stored.get("subfolder", ""), stored["name"]))
 
 
-def _await_outputs(client: Client, id: str, timeout: float, left: Event) -> dict[str, Any]:
+def _await_outputs(client: Client, id: str, timeout: float, cancelled: Event) -> dict[str, Any]:
     deadline = time.monotonic() + timeout
     while not (history := client.json("GET", f"/history/{quote(id)}")):
         if time.monotonic() > deadline:
             raise LlmgwError(f"the workflow has not ended after {timeout:g}s; it goes on running on {client.replica}")
-        if left.wait(POLL_EVERY):
+        if cancelled.wait(POLL_EVERY):
             _cancel(client, id)
-            raise LlmgwError("nobody waits for the workflow any more")
+            raise LlmgwError("the workflow was cancelled, since its client has left")
     status = history[id].get("status") or {}
     if status.get("status_str") == "error":
         details: dict[str, Any] = next((data for event, data in status["messages"] if event == "execution_error"), {})
@@ -83,7 +85,7 @@ def _await_outputs(client: Client, id: str, timeout: float, left: Event) -> dict
 
 
 def _cancel(client: Client, id: str) -> None:
-    """An interrupt hits whatever runs, so it is sent only while that is this one."""
+    """An interrupt stops whichever workflow is running, so it is sent only while this workflow runs."""
     client.request("POST", "/queue", json.dumps({"delete": [id]}).encode())
     if any(entry[1] == id for entry in client.json("GET", "/queue")["queue_running"]):
         client.request("POST", "/interrupt", json.dumps({"prompt_id": id}).encode())

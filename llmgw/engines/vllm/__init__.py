@@ -1,4 +1,8 @@
-"""vLLM, from its own wheel, in an environment per version."""
+"""vLLM. `Vllm.recipe` builds its command line (`vllm serve ...`) and environment.
+
+`sizing` computes the GPU memory fraction (--gpu-memory-utilization) and the VRAM estimate. `install` describes the
+environment that llmgw installs for each version. `limits` finds settings that the weights rule out.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from math import ceil
@@ -6,7 +10,7 @@ from typing import ClassVar
 
 from llmgw.engines import memory, trial
 from llmgw.engines.api import OPENAI
-from llmgw.engines.arguments import Objection, has_flag, value_of
+from llmgw.engines.arguments import ProfileProblem, has_flag, value_of
 from llmgw.engines.base import Engine, Placed, Recipe, adapter_files, dependency, on_node, weights
 from llmgw.engines.cuda import Requirement
 from llmgw.engines.vllm import install, limits, sizing
@@ -15,7 +19,7 @@ from llmgw.model.lock import Pin
 from llmgw.model.training import Adapter
 from llmgw.protocol.launch import AdapterCalls, Arg, EngineApi, Exchange
 
-_FIRST_WITH_UUIDS = [0, 33]  # as far as has been checked; 0.19.1 takes only numbers
+_FIRST_WITH_UUIDS = [0, 33]  # as far as has been checked; 0.19.1 takes only GPU indexes
 _RANKS = [16, 32, 64, 128, 256, 320, 512]  # what --max-lora-rank takes, from its default up
 _ADAPTERS_AT_ONCE = 4
 _SPLIT = "use tp, gpus_per_node and nodes"
@@ -62,15 +66,15 @@ class Vllm(Engine):
         prefix = self.environment(settings)
         argv: list[Arg] = [*map(on_node, settings.command)] if settings.command else [[prefix, "/bin/vllm"]]
         argv += [] if settings.command[-1:] == ("serve",) else ["serve"]
-        argv += [weights(profile.source), "--served-model-name", placed.model, *_split_flags(profile)]
+        argv += [weights(profile.source), "--served-model-name", placed.model, *_parallelism_flags(profile)]
         if profile.context_length:
             argv += ["--max-model-len", str(profile.context_length)]
         if placed.gpus:
-            argv += ["--gpu-memory-utilization", f"{sizing.fraction(placed):.4f}"]
+            argv += ["--gpu-memory-utilization", f"{sizing.gpu_memory_utilization(placed):.4f}"]
         argv += sizing.batch_flags(placed)
         env: dict[str, Arg] = {
             "VLLM_NO_USAGE_STATS": "1",
-            "VLLM_ENGINE_READY_TIMEOUT_S": str(ceil(placed.start_timeout)),  # or it gives up after ten minutes
+            "VLLM_ENGINE_READY_TIMEOUT_S": str(ceil(placed.start_timeout)),  # or vLLM gives up after ten minutes
             **placed.key("VLLM_API_KEY"),
             **({} if settings.command else install.compiler_env(placed, prefix)),
         }
@@ -86,7 +90,7 @@ class Vllm(Engine):
         else:  # or its workers would talk to each other on ports that the network can reach
             env |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
         argv += ["--headless"] if placed.rank else ["--host", placed.host, "--port", dependency("own", name="http")]
-        env = {name: word for name, word in env.items() if name not in placed.env}
+        env = {name: arg for name, arg in env.items() if name not in placed.env}
         if not settings.command:
             env["PATH"] = [prefix, "/bin:", dependency("variable", name="PATH")]
         return Recipe(
@@ -118,26 +122,26 @@ class Vllm(Engine):
             flags["--max-num-seqs"] = "use max_concurrent"
         return flags
 
-    def objections(self, profile: Profile) -> Iterator[Objection]:
-        yield from super().objections(profile)
+    def profile_problems(self, profile: Profile) -> Iterator[ProfileProblem]:
+        yield from super().profile_problems(profile)
         gpus = profile.gpus_per_node * profile.nodes
-        whole, of_a_rank = f"the replica's {gpus} GPUs (gpus_per_node times nodes)", gpus // profile.dp
+        whole, gpus_per_rank = f"the replica's {gpus} GPUs (gpus_per_node times nodes)", gpus // profile.dp
         if gpus % profile.dp:
             yield "dp", f'"dp" must divide {whole}, and {profile.dp} does not'
-        elif of_a_rank % profile.gpus_per_node and profile.gpus_per_node % of_a_rank:
+        elif gpus_per_rank % profile.gpus_per_node and profile.gpus_per_node % gpus_per_rank:
             fix = "choose a dp that gives each rank whole nodes, or an equal part of one"
-            yield "dp", f"each data-parallel rank would have {of_a_rank} GPUs, which splits a node unevenly; {fix}"
-        elif of_a_rank % profile.tp:
+            yield "dp", f"each data-parallel rank would have {gpus_per_rank} GPUs, which splits a node unevenly; {fix}"
+        elif gpus_per_rank % profile.tp:
             times = ' times "dp"' if profile.dp > 1 else ""
             yield "tp", f'"tp"{times} must divide {whole}, and {profile.tp * profile.dp} does not'
 
-    def loading(self, model: str, adapters: Mapping[str, Adapter]) -> dict[str, AdapterCalls]:
+    def adapter_calls(self, model: str, adapters: Mapping[str, Adapter]) -> dict[str, AdapterCalls]:
         calls: dict[str, AdapterCalls] = {}
         for name, adapter in adapters.items():
             body = {"lora_name": _ADAPTER_MODEL.format(model=model, id=adapter.id)}
             calls[name] = {
                 "id": adapter.id,
-                # A path from the folder that it runs in, which is another on each node of a replica.
+                # Relative to the working directory, which differs between the nodes of a replica.
                 "files": dependency("link", name=adapter.id, target=adapter_files(adapter)),
                 "load": ["/v1/load_lora_adapter", {**body, "lora_path": adapter.id}],
                 "unload": ["/v1/unload_lora_adapter", body],
@@ -157,7 +161,7 @@ class Vllm(Engine):
         return limits.oldest_gpu(profile)
 
     def trial_profile(self, profile: Profile) -> Profile:
-        """On a GPU it compiles the model as any other start would, which proves Triton and the C compiler."""
+        """On a GPU vLLM compiles the model as any other start would, which proves Triton and the C compiler."""
         args = () if profile.need else ("--enforce-eager",)
         return trial.tiny_profile(profile, context_length=512, max_concurrent=4, args=args)
 
@@ -165,7 +169,7 @@ class Vllm(Engine):
         python: Arg = [self.environment(placed.settings), "/bin/python"]
         checks = trial.torch_checks(python, placed, ["vllm.entrypoints.cli.serve", "av", "soundfile"])
         capability = placed.gpus[0].compute_capability if placed.gpus else None
-        if capability and float(capability) >= 8:  # it does not use FlashInfer on older GPUs
+        if capability and float(capability) >= 8:  # vLLM does not use FlashInfer on older GPUs
             checks["kernels"] = trial.selftest(python, "kernels", capability)
         return checks
 
@@ -173,7 +177,7 @@ class Vllm(Engine):
         return trial.chat_exchanges(model)
 
 
-def _split_flags(profile: Profile) -> list[str]:
+def _parallelism_flags(profile: Profile) -> list[str]:
     flags = ["--tensor-parallel-size", str(profile.tp)]
     if sizing.stages(profile) > 1:
         flags += ["--pipeline-parallel-size", str(sizing.stages(profile))]
@@ -184,7 +188,8 @@ def _adapter_flags(placed: Placed, rank: Arg) -> list[Arg]:
     flags: list[Arg] = ["--enable-lora", "--max-lora-rank", rank]
     if not has_flag(placed.profile, "--max-loras"):  # with one, requests for different adapters would take turns
         flags += ["--max-loras", str(min(len(placed.adapters) + 1, _ADAPTERS_AT_ONCE))]
-    if placed.profile.dp > 1 and not placed.rank:  # it would start a server for each rank, and then load no adapters
+    # vLLM would start an API server for each rank, and then load no adapters.
+    if placed.profile.dp > 1 and not placed.rank:
         flags += ["--api-server-count", "1"]
     return flags
 
@@ -194,15 +199,15 @@ def _rendezvous_ports(profile: Profile) -> tuple[str, ...]:
 
 
 def _rendezvous_flags(placed: Placed) -> list[Arg]:
-    def of_the_head(name: str) -> Arg:
+    def head_value(name: str) -> Arg:
         return dependency("head" if placed.rank else "own", name=name)
 
     flags: list[Arg] = ["--distributed-executor-backend", "mp"]
     flags += ["--nnodes", str(placed.profile.nodes), "--node-rank", str(placed.rank)]
-    flags += ["--master-addr", of_the_head("address"), "--master-port", of_the_head("dist")]
+    flags += ["--master-addr", head_value("address"), "--master-port", head_value("dist")]
     if placed.profile.dp > 1:  # the head binds this address, and ZeroMQ binds no host name
-        flags += ["--data-parallel-address", dependency("ip", host=of_the_head("address"))]
-        flags += ["--data-parallel-rpc-port", of_the_head("rpc")]
+        flags += ["--data-parallel-address", dependency("ip", host=head_value("address"))]
+        flags += ["--data-parallel-rpc-port", head_value("rpc")]
     return flags
 
 

@@ -6,7 +6,7 @@ from llmgw.engines.base import Placed, dependency
 from llmgw.engines.cuda import CUDA_13, Requirement
 from llmgw.protocol.launch import Arg
 
-_FIRST_FOR_CUDA_13 = [0, 20]  # its wheel follows torch's
+_FIRST_FOR_CUDA_13 = [0, 20]  # vLLM's wheel uses the same CUDA as torch's
 _FOR_CUDA_12 = Requirement(12.0, 7.0)
 # FlashInfer's sampler includes cuRAND; its fp8 and mixture-of-experts kernels link NVRTC and cuBLAS.
 _TOOLKIT = ["cuda-nvcc-impl", "cuda-cudart-dev", "cuda-driver-dev", "cuda-nvrtc-dev", "libcurand-dev", "libcublas-dev"]
@@ -27,14 +27,14 @@ def requirement(version: str) -> Requirement:
 
 
 def environment(version: str, packages: tuple[str, ...]) -> Arg:
-    """The toolkit is of the wheel's major version. 12.9 is the oldest that builds for Blackwell, and for DeepGEMM."""
+    """The toolkit has the wheel's major CUDA version. 12.9 is the oldest that builds for Blackwell and DeepGEMM."""
     toolkit = "13.0" if requirement(version) is CUDA_13 else "12.9"
     specs = ["python 3.12.*", "pip", "gcc 14.*", "gxx 14.*", f"cuda-version {toolkit}.*", *_TOOLKIT]
     return dependency("python", title=f"vLLM {version}", specs=specs, packages=[f"vllm[audio]=={version}", *packages])
 
 
 def compiler_env(placed: Placed, prefix: Arg) -> dict[str, Arg]:
-    """Leads vLLM to the environment's own compilers, whatever the node has, and to a lasting kernel cache."""
+    """Points vLLM at the environment's own compilers, whatever the node has, and at a persistent kernel cache."""
     kernels = dependency("kernels", environment=prefix)
     env: dict[str, Arg] = {"CC": [prefix, "/bin/gcc"], "CXX": [prefix, "/bin/g++"]}
     if "CUDA_HOME" not in placed.env:

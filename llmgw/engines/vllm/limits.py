@@ -31,9 +31,9 @@ def _may_read_gguf(profile: Profile, node: Node) -> bool:
 
 def _context(profile: Profile, shape: Geometry, nodes: Sequence[Node]) -> Iterator[Conflict]:
     key = "context_length" if profile.context_length else "args"
-    asked, limit = profile.context_length or number_of(profile, "--max-model-len"), shape.context_limit
-    if asked and limit and asked > limit and not any(_allows_long(profile, node) for node in nodes):
-        message = f"a context of {asked} tokens is more than the model's limit of {limit}; "
+    requested, limit = profile.context_length or number_of(profile, "--max-model-len"), shape.context_limit
+    if requested and limit and requested > limit and not any(_allows_long(profile, node) for node in nodes):
+        message = f"a context of {requested} tokens is more than the model's limit of {limit}; "
         if shape.complete:
             yield Conflict(key, message + "lower it, or extend the limit with --hf-overrides in args")
         else:  # RoPE scaling may raise the limit
@@ -63,7 +63,7 @@ def oldest_gpu(profile: Profile) -> tuple[float, str] | None:
     if dtype == "bfloat16":
         return 8.0, "--dtype bfloat16"
     if pin and profile.auto_share and pin.model_type in _NO_FLOAT16 and dtype in (None, "auto"):
-        return 8.0, f"the estimate for {pin.model_type} at 16 bits"  # on older GPUs vLLM loads it at 32
+        return 8.0, f"the estimate for {pin.model_type} at 16 bits"  # on older GPUs vLLM loads the model at 32 bits
     if pin and pin.quantization in _QUANTIZED_FROM:
         return _QUANTIZED_FROM[pin.quantization], f"{pin.quantization} quantization"
     return None

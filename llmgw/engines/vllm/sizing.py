@@ -1,4 +1,4 @@
-"""How much VRAM vLLM needs in order to start, and how large a batch fits a profile's VRAM.
+"""vLLM's VRAM: the GPU memory fraction that it is given, how much it needs to start, and how large a batch fits.
 
 vLLM gives its KV cache what is left of its budget after a trial run of the largest batch. It refuses to start unless
 that holds one request of the longest context and, for a hybrid model, one block for each sequence of a batch.
@@ -20,7 +20,7 @@ BATCH_TOKENS = 8192  # vLLM's default on an H100. It is 2048 on smaller GPUs, an
 _LARGE_MIB, _HUGE_MIB = 70 * 1024, 160 * 1024
 
 # These allowances have not been measured on a GPU.
-_WORKING_MIB = 1280  # the least for activations and CUDA graphs, besides a twentieth of the weights
+_WORKING_MIB = 1280  # the minimum for activations and CUDA graphs, to which a twentieth of the weights is added
 _GRAPHS_MIB = 768  # CUDA graphs and workspaces, where the batch decides
 _SAMPLER_COPIES = 10  # of a sequence's row of the vocabulary, at 32 bits: logits, their sorted values and indices
 
@@ -33,8 +33,11 @@ def stages(profile: Profile) -> int:
     return max(1, profile.gpus_per_node * profile.nodes // (profile.tp * profile.dp))
 
 
-def fraction(placed: Placed) -> float:
-    """vLLM budgets only what it allocates once CUDA is up, so the context comes out of the VRAM limit first."""
+def gpu_memory_utilization(placed: Placed) -> float:
+    """The fraction of each GPU's memory for --gpu-memory-utilization.
+
+    vLLM counts only what it allocates once CUDA is up, so the CUDA context is subtracted from the VRAM limit first.
+    """
     fractions = []
     for gpu in placed.gpus:
         budget = placed.profile.share_mib or gpu.memory_mib - gpu.foreign_mib - placed.node.reserve_mib
@@ -45,7 +48,7 @@ def fraction(placed: Placed) -> float:
 def batch_flags(placed: Placed) -> list[str]:
     """vLLM sizes its batch by the whole GPU, however little of it the replica may use."""
     profile, flags = placed.profile, []
-    sequences = _asked_sequences(profile) or (_fitting_sequences(placed) if placed.gpus else None)
+    sequences = _requested_sequences(profile) or (_fitting_sequences(placed) if placed.gpus else None)
     if sequences and not has_flag(profile, "--max-num-seqs"):
         flags += ["--max-num-seqs", str(sequences)]
     huge = any(gpu.memory_mib >= _HUGE_MIB for gpu in placed.gpus)
@@ -54,7 +57,7 @@ def batch_flags(placed: Placed) -> list[str]:
     return flags
 
 
-def _asked_sequences(profile: Profile) -> int | None:
+def _requested_sequences(profile: Profile) -> int | None:
     """Each data-parallel rank has a batch of its own."""
     return ceil(profile.max_concurrent / profile.dp) if profile.max_concurrent else number_of(profile, "--max-num-seqs")
 
@@ -70,8 +73,8 @@ def _fitting_sequences(placed: Placed) -> int | None:
     if profile.auto_share:
         return SEQUENCES
     sequences = _default_sequences(gpu, profile.share_mib or gpu.memory_mib)
-    budget = fraction(placed) * gpu.memory_mib + memory.CUDA_CONTEXT_MIB
-    with suppress(memory.Unknown):
+    budget = gpu_memory_utilization(placed) * gpu.memory_mib + memory.CUDA_CONTEXT_MIB
+    with suppress(memory.NoEstimate):
         while profile.pin and sequences > SEQUENCES and estimate(profile, profile.pin, sequences).total > budget:
             sequences //= 2
     return sequences if sequences < _default_sequences(gpu, gpu.memory_mib) else None
@@ -82,19 +85,23 @@ def estimate(profile: Profile, pin: Pin, sequences: int | None = None) -> memory
     in_args = has_flag(profile, "--max-model-len")
     tokens = number_of(profile, "--max-model-len") if in_args else profile.context_length or shape.context_limit
     if not tokens:
-        raise memory.Unknown("its context is unknown; set context_length")
-    sequences = sequences or _asked_sequences(profile) or SEQUENCES
+        raise memory.NoEstimate("its context is unknown; set context_length")
+    sequences = sequences or _requested_sequences(profile) or SEQUENCES
     batch = number_of(profile, "--max-num-batched-tokens") or min(BATCH_TOKENS, sequences * tokens)
-    number = 4 if value_of(profile, "--dtype") in ("float32", "float") else 2
-    held = memory.loaded_bytes(pin, number) * ceil(shape.layers / stages(profile)) / shape.layers / profile.tp
-    cache = _cache_bytes(profile, shape, tokens, batch, sequences, number)
-    activations = batch * (4 * shape.hidden + 3 * (shape.feed_forward or 4 * shape.hidden) / profile.tp) * number
+    element_bytes = 4 if value_of(profile, "--dtype") in ("float32", "float") else 2
+    weight_bytes = (
+        memory.loaded_bytes(pin, element_bytes) * ceil(shape.layers / stages(profile)) / shape.layers / profile.tp
+    )
+    cache = _cache_bytes(profile, shape, tokens, batch, sequences, element_bytes)
+    activations = batch * (4 * shape.hidden + 3 * (shape.feed_forward or 4 * shape.hidden) / profile.tp) * element_bytes
     sampler = sequences * shape.vocabulary * 4 * _SAMPLER_COPIES
-    working = max(_WORKING_MIB + memory.mib(held / 20), _GRAPHS_MIB + memory.mib(max(activations, sampler)))
-    return memory.Estimate(memory.mib(held), memory.mib(cache), memory.CUDA_CONTEXT_MIB + working, tokens)
+    working = max(_WORKING_MIB + memory.mib(weight_bytes / 20), _GRAPHS_MIB + memory.mib(max(activations, sampler)))
+    return memory.Estimate(memory.mib(weight_bytes), memory.mib(cache), memory.CUDA_CONTEXT_MIB + working, tokens)
 
 
-def _cache_bytes(profile: Profile, shape: Geometry, tokens: int, batch: int, sequences: int, number: int) -> float:
+def _cache_bytes(
+    profile: Profile, shape: Geometry, tokens: int, batch: int, sequences: int, element_bytes: int
+) -> float:
     """vLLM sorts layers into groups of one kind and equal size. A block has one page for each layer of a group."""
     kinds = shape.caches or (Cache(shape.layers, shape.kv_heads, shape.kv_width),)
     counts, depth = [kind.layers for kind in kinds], stages(profile)
@@ -103,7 +110,7 @@ def _cache_bytes(profile: Profile, shape: Geometry, tokens: int, batch: int, seq
 
     def per_token(kind: Cache) -> int:
         # With more GPUs than key heads, each GPU keeps a copy of one. Sparse attention has an fp8 format of its own.
-        size = 1 if fp8 and not kind.index_bytes else number
+        size = 1 if fp8 and not kind.index_bytes else element_bytes
         return ceil(kind.kv_heads / profile.tp) * kind.kv_width * size + kind.index_bytes
 
     widest, state = max(map(per_token, kinds)), max(kind.state_bytes for kind in kinds) / profile.tp

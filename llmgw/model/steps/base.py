@@ -56,7 +56,7 @@ class Step:
 
     @property
     def purpose(self) -> Hashable:
-        """If a later plan has this step for another purpose, the step begins again."""
+        """If a later plan has this step with another purpose, the step is restarted."""
         return None
 
 

@@ -46,7 +46,7 @@ class RunStep(JobStep):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Train(TrainerStep):
-    """Starts one node's trainer, and succeeds once the node has the order."""
+    """Starts one node's trainer, and succeeds once the node has accepted the launch."""
 
     past = "sent to train"
     sign = "+"
@@ -150,7 +150,7 @@ class Cancel(TrainerStep):
 
     action: str = always("cancel")
     gpus: tuple[int, ...]
-    checkpoint: bool = False  # it gets time to write one
+    checkpoint: bool = False  # the trainer gets time to write a checkpoint
 
     @property
     def place(self) -> str:
@@ -168,7 +168,7 @@ def _cancel(prediction: Prediction, step: Cancel) -> None:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Conclude(RunStep):
-    """Writes the end of a run, or of its turn, into the cluster state. It needs nothing of the node."""
+    """Records in the cluster state that a run, or its current turn, has ended. It does not contact the node."""
 
     past = "concluded"
 
@@ -187,7 +187,7 @@ def _conclude(prediction: Prediction, step: Conclude) -> None:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Collect(RunStep):
-    """Copies a run's artifact to the store, and to this node."""
+    """Copies a run's artifact to the state directory, and to this node."""
 
     past = "collected"
 
@@ -203,7 +203,7 @@ def _collect(prediction: Prediction, step: Collect) -> None:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Promote(RunStep):
-    """Writes into the cluster state that this run's adapter is the job's."""
+    """Records in the cluster state that this run's adapter is the one to serve for the job."""
 
     past = "promoted"
 

@@ -48,7 +48,7 @@ class Start(ReplicaStep):
     crashes: int = 0
     restored: bool = False  # started as the node last ran it, whatever the config says now
     adapters: Mapping[str, Adapter] = field(default_factory=dict)
-    lora_rank: int = 0  # it is to be able to load adapters of this rank later
+    lora_rank: int = 0  # the largest adapter rank that the replica must be able to load later
 
     @property
     def place(self) -> str:
@@ -111,7 +111,7 @@ def _stop(prediction: Prediction, step: Stop) -> None:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Await(ReplicaStep):
-    """Succeeds when a replica that was starting already is ready. It lets parts begin once they have all downloaded."""
+    """Waits until a replica that is already starting is ready. Lets its parts begin once all have downloaded."""
 
     past = "came up"
 
@@ -120,7 +120,7 @@ class Await(ReplicaStep):
 
 @predicts(Await)
 def _await(prediction: Prediction, step: Await) -> None:
-    """Nothing more: a prediction takes every starting replica to come up, awaited or not."""
+    """No effect: a prediction assumes that every starting replica becomes ready, awaited or not."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

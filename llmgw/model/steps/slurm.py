@@ -19,7 +19,7 @@ def _slurm_of(prediction: Prediction, step: Step) -> SeenSlurm:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class SlurmConfigure(Step):
-    """Gives a machine its whole part in llmgw's own Slurm. With no daemon to run, it stops those that it ran."""
+    """Configures a machine in the Slurm that llmgw manages. If it is to run no daemon, stops those that it ran."""
 
     past = "configured"
 
@@ -67,7 +67,7 @@ class Lend(Step):
 
     action: str = always("lend")
     reserve_from: Time | None = None  # Slurm starts no job that would run past this
-    forget: bool = False  # llmgw has done with the node
+    forget: bool = False  # llmgw no longer manages this node in Slurm
 
     @property
     def detail(self) -> str:
@@ -91,7 +91,7 @@ class Reclaim(Step):
     past = "reclaimed"
 
     action: str = always("reclaim")
-    withdraw: bool = True  # it is not about to be lent either
+    withdraw: bool = True  # also withdraw any offer to lend the node
 
 
 @predicts(Reclaim)
@@ -106,7 +106,7 @@ def _reclaim(prediction: Prediction, step: Reclaim) -> None:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Offer(Step):
-    """Marks a node of the pool as the one to lend, so that later plans choose the same."""
+    """Marks a node of the pool as the one to lend, so that later plans choose the same node."""
 
     past = "offered"
 

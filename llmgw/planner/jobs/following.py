@@ -68,7 +68,7 @@ def _form(run: RunState, job: Job, artifacts: Container[str], builder: PlanBuild
     """Runs the job's initializers, and releases its trainers once all are ready. Returns what the job waits for."""
     entry, message = run.entry, run.status.message
     stages = {trainer.state for _, trainer in run.trainers}
-    if not job.forms or stages.isdisjoint({Stage.STARTING, Stage.WAITING}):
+    if not job.is_gang or stages.isdisjoint({Stage.STARTING, Stage.WAITING}):
         return Wait("job", job.name, Why.TRAINING, message or f"{_progress(run)}, on {', '.join(entry.nodes[:4])}")
     started = {trainer.role for _, trainer in run.current}
     unfetched = [role for role in job.initializers if f"{run.id}.{role}" not in artifacts]

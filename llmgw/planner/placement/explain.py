@@ -53,8 +53,8 @@ class Explainer:
         return ". ".join(f"Profile {profile.name} {self._why_profile(model, profile)}" for profile in model.profiles)
 
     def _why_profile(self, model: Model, profile: Profile) -> str:
-        if profile.obstacle:
-            return f"cannot start: {profile.obstacle}"
+        if profile.fatal_conflict:
+            return f"cannot start: {profile.fatal_conflict}"
         return self.why(profile_requirements(profile, tuple(sorted(model.node_selector.items()))))
 
     def why(self, requirements: Requirements, pinned_to: str | None = None) -> str:

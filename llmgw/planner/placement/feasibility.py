@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from enum import Enum, IntEnum, auto
 from typing import NamedTuple
 
-from llmgw.model.desired import Need, Profile
+from llmgw.model.desired import GpuRequirement, Profile
 from llmgw.model.gpus import shortfall
 from llmgw.model.training import Job
 from llmgw.planner.state.drivers import Build, build
@@ -14,7 +14,7 @@ from llmgw.planner.state.hosts import GpuKind, Host, Labels, SizeRank
 class Requirements(NamedTuple):
     """What a replica or a job asks of each of its nodes."""
 
-    need: Need | None  # None: it runs on the CPU
+    need: GpuRequirement | None  # None: it runs on the CPU
     width: int  # GPUs on each node
     nodes: int
     limit_mib: int | None  # None: it takes its GPUs whole
@@ -33,7 +33,7 @@ def profile_requirements(profile: Profile, selector: Labels) -> Requirements:
 def job_requirements(job: Job, rank: int) -> Requirements:
     resources = job.needs(rank)
     return Requirements(
-        Need() if job.gpu_count else None,
+        GpuRequirement() if job.gpu_count else None,
         job.gpu_count,
         job.num_nodes,
         job.share_mib,

@@ -59,7 +59,7 @@ class Options:
         return self._holders.get(source, [])
 
     def _shape(self, profile: Profile, selector: Labels) -> Shape | None:
-        if profile.obstacle:
+        if profile.fatal_conflict:
             return None
         requirements = profile_requirements(profile, selector)
         if requirements.build not in self._unfit_builds:  # an engine that every GPU can run makes no difference
