@@ -81,7 +81,7 @@ def gateway(folder, tunnel):
 @contextmanager
 def router(engine):
     port = free_port()
-    words = [
+    args = [
         "--worker-urls",
         f"http://127.0.0.1:{engine}",
         "--host",
@@ -91,8 +91,8 @@ def router(engine):
         "--log-level",
         "error",
     ]
-    words += ["--policy", "round_robin", "--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
-    command = [pip_program("vllm-router", "vllm-router"), *map(str, words)]
+    args += ["--policy", "round_robin", "--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
+    command = [pip_program("vllm-router", "vllm-router"), *map(str, args)]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         peer = SimpleNamespace(url=f"http://127.0.0.1:{port}", key="none", pids=[process.pid])
 
@@ -167,8 +167,8 @@ def memory(folder):
             print(f"{name}: idle {resident_mb(proxy):.0f} MB")
             stalled = uvloop.run(hold(proxy, talk("flood", stream=True, max_tokens=10**6), 1, 10))
             print(f"{name}: a reader that has stalled on an endless stream, after 10 and 20 s: {stalled}")
-            held = uvloop.run(hold(proxy, talk(prompt(1000), stream=True, max_tokens=10**6), 1000, 5))
-            print(f"{name}: 1,000 open streams, after 5 and 10 s: {held}")
+            sizes = uvloop.run(hold(proxy, talk(prompt(1000), stream=True, max_tokens=10**6), 1000, 5))
+            print(f"{name}: 1,000 open streams, after 5 and 10 s: {sizes}")
 
 
 def affinity(folder):
@@ -180,9 +180,9 @@ def affinity(folder):
             live.cluster["gateway"]["affinity"] = on
             live.node(via=sshd, workdir=str(PEERS / "workdir"))
             live.model(replicas=2, source="hf://HuggingFaceTB/SmolLM2-135M-Instruct", context_length=8192).apply()
-            running, rng, talks = live.gateway(), random.Random(0), [[] for _ in range(7)]
+            running, rng, conversations = live.gateway(), random.Random(0), [[] for _ in range(7)]
             for _ in range(5):
-                for messages in rng.sample(talks, len(talks)):
+                for messages in rng.sample(conversations, len(conversations)):
                     messages.append({"role": "user", "content": " ".join(str(rng.randrange(1000)) for _ in range(40))})
                     answer = post(running, {"model": "m", "messages": messages, "max_tokens": 16, "temperature": 0})[1]
                     messages.append(answer["choices"][0]["message"])

@@ -35,7 +35,7 @@ host.get_fact(File, "/etc/passwd")
 host.get_fact(Command, "kill -0 1")
 """
 PLAYBOOK = "- {hosts: all, gather_facts: false, tasks: [{stat: {path: /etc/passwd}}, {command: kill -0 1}]}"
-# It reads the clock itself, so that its own start is not counted.
+# The script reads the clock itself, so that its own start-up is not counted.
 WEBHOOK = """
 import sys, time, urllib.request
 request = urllib.request.Request(sys.argv[1], b"", {"X-Gitlab-Token": "secret"})
@@ -81,17 +81,17 @@ def hosts(root):
         cold = results["llmgw"][0]
         for name, (seconds, _) in results.items():
             print(f"{name:8} {seconds:5.2f} s  {seconds / cold:5.2f} times llmgw's")
-        loop = lab.loop("--interval", "1h", env={"LLMGW_WEBHOOK_SECRET": "secret"})
-        loop.until("applied")
+        controller = lab.loop("--interval", "1h", env={"LLMGW_WEBHOOK_SECRET": "secret"})
+        controller.until("applied")
         to_step, to_replan = [], []
         for number in range(1, 6):
             sha = lab.model(f"n{number}").push()
             hook = subprocess.run(
-                [*lab.inside, PYTHON, "-c", WEBHOOK, f"{loop.url}/webhook"], capture_output=True, check=True
+                [*lab.inside, PYTHON, "-c", WEBHOOK, f"{controller.url}/webhook"], capture_output=True, check=True
             )
             time.sleep(1)
-            to_step.append(read_time(loop.until("step_began", f"start n{number}")["time"]) - float(hook.stdout))
-            loop.until("applied", sha)
+            to_step.append(read_time(controller.until("step_began", f"start n{number}")["time"]) - float(hook.stdout))
+            controller.until("applied", sha)
             [engine] = [
                 pid
                 for host, _ in lab.hosts.values()
@@ -101,7 +101,7 @@ def hosts(root):
             killed_at = time.time()
             kill(engine)
             time.sleep(1)
-            to_replan.append(read_time(loop.until("model_short", f"n{number} has")["time"]) - killed_at)
+            to_replan.append(read_time(controller.until("model_short", f"n{number} has")["time"]) - killed_at)
             lab.models.pop(f"n{number}")
         for name, found in ("webhook to first step", to_step), ("engine death to replan", to_replan):
             print(f"{name}: {statistics.median(found):.3f} s, {statistics.median(found) / cold:.2f} of the cold plan")
@@ -126,17 +126,17 @@ def _many(live, sshd, size):
 
 def idle(root, seconds=60):
     def busy():
-        fields = Path(f"/proc/{loop.process.pid}/stat").read_text().rpartition(")")[2].split()
+        fields = Path(f"/proc/{controller.process.pid}/stat").read_text().rpartition(")")[2].split()
         return sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")  # git's time too
 
     with Sshd(root / "sshd", "MaxStartups 300") as sshd, Live(root) as live:
         _many(live, sshd, 200).push()
-        loop = live.loop("--interval", "30s")
-        eventually(lambda: loop.events("applied"), 300)
+        controller = live.loop("--interval", "30s")
+        eventually(lambda: controller.events("applied"), 300)
         time.sleep(5)
         before = busy()
         time.sleep(seconds)
-        load_, size = (busy() - before) / seconds, _resident(loop.process.pid)
+        load_, size = (busy() - before) / seconds, _resident(controller.process.pid)
         print(f"{len(sshd.agents())} agents: {load_:.1%} of a core, {size:.0f} MB")
 
 
@@ -148,16 +148,16 @@ def memory(root, passes=10_000):
         poller.start()
         desired = load(live.folder)
         monitor, fleet = Monitor(None), Fleet(desired, watch=True)
-        loop = Controller(poller, fleet, desired, monitor)
-        eventually(lambda: loop.turn() or (monitor.snapshot and monitor.snapshot.cluster_state.applied), 300)
+        controller = Controller(poller, fleet, desired, monitor)
+        eventually(lambda: controller.turn() or (monitor.snapshot and monitor.snapshot.cluster_state.applied), 300)
         with patch("llmgw.control.loop.controller.PLAN_AT_LEAST_EVERY", 0):
-            loop.due_at = 0
+            controller.due_at = 0
             for number in range(1, passes + 1):
-                loop.turn()
+                controller.turn()
                 if number % (passes // 5) == 0 or number == passes // 10:
                     print(f"pass {number}: {_resident():.1f} MB, {len(gc.get_objects())} objects", flush=True)
         assert monitor.registry.get_sample_value("llmgw_plans_total") >= passes
-        loop.close()
+        controller.close()
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Timing whole commands, in turns, so that whatever else the machine does falls on all alike."""
+"""Times whole commands in turns, so that other load on the machine affects all of them alike."""
 
 import os
 import statistics

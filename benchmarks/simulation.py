@@ -1,4 +1,4 @@
-"""Many seeded histories of the loop under faults: `python -m benchmarks.simulation [HISTORIES [FIRST]]`."""
+"""Many seeded histories of the controller under faults: `python -m benchmarks.simulation [HISTORIES [FIRST]]`."""
 
 import sys
 import time
@@ -19,10 +19,10 @@ def history(seed):
 def main(histories=10_000, first=0):
     began = time.perf_counter()
     with ProcessPoolExecutor() as pool:
-        tally = sum(pool.map(history, range(first, first + histories), chunksize=10), Counter())
-    violations = tally.pop(("violation", ""), 0)
+        counts = sum(pool.map(history, range(first, first + histories), chunksize=10), Counter())
+    violations = counts.pop(("violation", ""), 0)
     print(f"{histories} histories, {violations} violations, {time.perf_counter() - began:.0f} s")
-    print(", ".join(f"{number} {action} {result}" for (action, result), number in sorted(tally.items())))
+    print(", ".join(f"{number} {action} {result}" for (action, result), number in sorted(counts.items())))
     return bool(violations)
 
 

@@ -37,7 +37,7 @@ print((times[-1] - times[{WARM - 1}]) / {STEPS - WARM})
 
 
 def ours(folder):
-    """With its supervisor, from outside."""
+    """CPU seconds a step, of the trainer and its supervisor, measured from outside."""
     with Live(folder) as live:
         live.cluster |= {"engines": {}, "env": DOWNLOAD_ENV}
         live.node(workdir=str(WORKDIR)).model(replicas=0, source="hf://HuggingFaceTB/SmolLM2-135M-Instruct")

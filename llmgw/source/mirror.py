@@ -17,7 +17,7 @@ from urllib.parse import unquote, urlsplit
 from llmgw.model.desired import Commit
 from llmgw.model.errors import LlmgwError
 from llmgw.model.text import did_you_mean
-from llmgw.source.commit import DESCRIBE, described
+from llmgw.source.commit import DESCRIBE, parse_commit
 from llmgw.source.signers import trusting
 
 os.environ.setdefault("GIT_PYTHON_REFRESH", "quiet")  # a missing git is reported below, in a sentence
@@ -27,7 +27,7 @@ FETCH_TIMEOUT = 120
 CHECKOUT_KEPT_FOR = 86400
 _HEAD = "refs/llmgw/HEAD"
 _REF = re.compile(r"[\w][\w./+@-]*")
-# Set while a git hook runs, and about that hook's repository.
+# git sets these while a hook runs. They point at that hook's repository, so they are unset for our commands.
 _HOOK_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY", "GIT_QUARANTINE_PATH")
 _HELPER = (
     '!f() { test "$1" != get || printf "username=%s\\npassword=%s\\n" "$LLMGW_GIT_USER" "$LLMGW_GIT_PASSWORD"; }; f'
@@ -39,7 +39,7 @@ class GitError(LlmgwError):
 
 
 class Mirror:
-    """A bare clone. One that is damaged is made anew."""
+    """A bare clone. If it is damaged, it is cloned again."""
 
     def __init__(self, cache: Path, source: str) -> None:
         self._url, self._login = _split_login(os.path.abspath(source) if os.path.isdir(source) else source)
@@ -55,19 +55,19 @@ class Mirror:
             ) from None
 
     def fetch(self, ref: str | None) -> Commit:
-        """Follows the remote wherever it went, also through a force-push."""
+        """Fetches the ref, and follows it even through a force-push."""
         if ref and not _REF.fullmatch(ref):
-            raise GitError(f'--ref "{ref}" is no branch, tag or commit')
+            raise GitError(f'--ref "{ref}" is not a branch, tag or commit')
         wanted = ["+refs/heads/*:refs/heads/*", "+refs/tags/*:refs/tags/*"]
         wanted += [f"+HEAD:{_HEAD}"] if ref in (None, "HEAD") else [f"+{ref}:{ref}"] if ref.startswith("refs/") else []
         with self._locked():
-            # Whoever made a lock file held our lock too, and so is gone.
+            # The process that made one of git's lock files also held our lock, so that process has ended.
             for stale in self._folder.rglob("*.lock"):
                 stale.unlink()
             try:
                 return self._update(wanted, ref)
             except GitError:
-                if self._sound():
+                if self._is_intact():
                     raise
             shutil.rmtree(self._folder, ignore_errors=True)
             return self._update(wanted, ref)
@@ -81,25 +81,25 @@ class Mirror:
         except GitError as error:
             hint = " (it has no commit on its default branch; name one with --ref)" if "ref HEAD" in str(error) else ""
             raise GitError(f"{self._url} cannot be fetched: {error}{hint}") from None
-        for name in _names(ref):
+        for name in _ref_candidates(ref):
             with suppress(GitError):
                 return self.commit(name)
         branches = self._git("for-each-ref", "--format=%(refname:lstrip=2)", "refs/heads", "refs/tags").split()
         raise GitError(f'{self._url} has no branch, tag or commit "{ref}". {did_you_mean(ref or "", branches)}'.strip())
 
-    def _sound(self) -> bool:
+    def _is_intact(self) -> bool:
         with suppress(GitError):
             self._git("fsck", "--no-dangling", "--no-progress")
             return True
         return False
 
     def commit(self, name: str) -> Commit:
-        return described(self._git(*DESCRIBE, "--end-of-options", f"{name}^{{commit}}", "--"))
+        return parse_commit(self._git(*DESCRIBE, "--end-of-options", f"{name}^{{commit}}", "--"))
 
-    def recent(self, ref: str | None, most: int) -> Iterator[Commit]:
-        for name in _names(ref):
+    def recent(self, ref: str | None, limit: int) -> Iterator[Commit]:
+        for name in _ref_candidates(ref):
             with suppress(GitError):
-                yield from map(self.commit, self._git("rev-list", "--first-parent", f"-{most}", name, "--").split())
+                yield from map(self.commit, self._git("rev-list", "--first-parent", f"-{limit}", name, "--").split())
                 return
 
     def descends(self, newer: str, older: str) -> bool:
@@ -109,7 +109,7 @@ class Mirror:
         return False
 
     def keep(self, ref: str, commit: Commit) -> None:
-        """Under a ref of llmgw's own, which no force-push takes away."""
+        """Keeps the commit under a ref of llmgw's own, which no force-push removes."""
         self._git("update-ref", ref, commit.sha)
 
     def verify(self, commit: Commit, signers: str) -> None:
@@ -138,11 +138,11 @@ class Mirror:
                 self._trees.mkdir(exist_ok=True)
                 for old in self._trees.iterdir():
                     if old.stat().st_mtime < time.time() - CHECKOUT_KEPT_FOR:
-                        # By another name first, so that no half-deleted tree is ever read as a config.
+                        # Renamed first, so that a half-deleted tree is never read as a config.
                         shutil.rmtree(old.rename(old.with_name(f".{old.name.lstrip('.')}")), ignore_errors=True)
                 self._check_out(commit, tree)
         except OSError as error:
-            if not tree.is_dir():  # else another command was quicker
+            if not tree.is_dir():  # if it exists, another command checked it out first
                 raise GitError(
                     f"commit {commit.sha[:7]} cannot be checked out in {self._trees}: {error.strerror}"
                 ) from None
@@ -174,14 +174,14 @@ class Mirror:
             fcntl.flock(lock, fcntl.LOCK_EX)
             yield
 
-    def _git(self, *words: str, **env: str) -> str:
+    def _git(self, *args: str, **env: str) -> str:
         env = {**self._login, "GIT_DIR": str(self._folder), **env}
-        unset = [word for name in _HOOK_VARIABLES if name in os.environ and name not in env for word in ("-u", name)]
+        unset = [arg for name in _HOOK_VARIABLES if name in os.environ and name not in env for arg in ("-u", name)]
         program = ["env", *unset, "git"] if unset else ["git"]
         helper = ["-c", "credential.helper=", "-c", f"credential.helper={_HELPER}"] if self._login else []
-        # In a session of its own it cannot ask at the terminal, and its helpers can be ended with it.
+        # In a session of its own, git cannot prompt at the terminal, and its helpers can be killed with it.
         running = git.Git().execute(
-            [*program, *helper, *words],
+            [*program, *helper, *args],
             as_process=True,
             env={**env, "GIT_TERMINAL_PROMPT": "0"},
             start_new_session=True,
@@ -200,8 +200,8 @@ class Mirror:
         return str(out.decode(errors="replace"))
 
 
-def _names(ref: str | None) -> list[str]:
-    """git prefers a tag to a branch of the same name, and anyone who may push a tag could use that."""
+def _ref_candidates(ref: str | None) -> list[str]:
+    """The branch comes first. git itself prefers a tag of the same name, which anyone who may push tags could abuse."""
     return [_HEAD] if ref in (None, "HEAD") else [f"refs/heads/{ref}", str(ref)] if _REF.fullmatch(str(ref)) else []
 
 

@@ -25,7 +25,7 @@ class Origin:
     source: str = "."
     ref: str | None = None
     path: str = ""
-    signers: str | None = None  # a file of the keys of which one must have signed the commit
+    signers: str | None = None  # a file of keys, one of which must have signed the commit
 
     @property
     def is_git(self) -> bool:
@@ -40,7 +40,7 @@ class Origin:
         return re.sub(r"^(https?://)[^/]+@", r"\1", self.source)
 
     def mirror(self, cache: Path) -> "Mirror":
-        from llmgw.source.mirror import Mirror  # gitpython takes long to load, and a folder does without
+        from llmgw.source.mirror import Mirror  # GitPython is slow to import, and a folder does not need it
 
         return Mirror(cache, self.source)
 
@@ -69,10 +69,10 @@ class Origin:
         if not root.is_relative_to(top.resolve()):
             raise LlmgwError(f"--path {self.path} leads outside {self.shown}")
         if not root.is_dir():
-            raise LlmgwError(f"--path {self.path} is no folder of {self.shown}")
+            raise LlmgwError(f"--path {self.path} is not a folder of {self.shown}")
         return root
 
-    # With the remote down, or its newest commit broken, the cached clone still has these.
+    # The methods below use only the cached clone, so they work when the remote is down or its tip is invalid.
 
     @property
     def _good_ref(self) -> str:
@@ -95,9 +95,10 @@ class Origin:
 
     def nearest_cluster(self, cache: Path) -> Desired | None:
         """The nodes, and no models, of the newest cached commit whose cluster.yaml can be read."""
-        mirror = self.mirror(cache) if self.is_git else None
-        for commit in mirror.recent(self.ref, _LOOK_BACK) if mirror else ():
+        if not self.is_git:
+            return None
+        mirror = self.mirror(cache)
+        for commit in mirror.recent(self.ref, _LOOK_BACK):
             with suppress(LlmgwError):
-                assert mirror
                 return self.read_commit(mirror, commit, catalog=False)
         return None

@@ -1,4 +1,4 @@
-"""Checks a commit's signature against a list that the controller has, and no commit can change."""
+"""Checks a commit's signature against a list of keys on the controller's machine, which no commit can change."""
 
 import subprocess
 import tempfile
@@ -34,4 +34,4 @@ def trusting(signers: str) -> Iterator[tuple[list[str], dict[str, str]]]:
             "gpg.x509.program": "false",
             "gpg.minTrustLevel": "undefined" if openpgp else "fully",
         }
-        yield [word for key, value in settings.items() for word in ("-c", f"{key}={value}")], {"GNUPGHOME": keyring}
+        yield [arg for key, value in settings.items() for arg in ("-c", f"{key}={value}")], {"GNUPGHOME": keyring}

@@ -1,1 +1,1 @@
-"""What a controller keeps on its own disk. Losing it changes no plan."""
+"""The state directory: what a controller keeps on its own disk. Losing it changes no plan."""

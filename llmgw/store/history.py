@@ -12,8 +12,8 @@ from llmgw.model.errors import LlmgwError
 from llmgw.store.paths import state_dir
 
 FORMAT = 1
-MOST_APPLIES = 2000
-MOST_BYTES = 64 * 2**20  # of their steps; the newest apply is kept whatever its size
+MAX_APPLIES = 2000
+MAX_BYTES = 64 * 2**20  # for the steps of all applies; the newest apply is kept whatever its size
 _TABLE = """
 CREATE TABLE IF NOT EXISTS applies (
     id INTEGER PRIMARY KEY AUTOINCREMENT,
@@ -66,7 +66,7 @@ class History:
             newer = "SELECT id, COUNT(*) OVER later AS number, SUM(size) OVER later AS bytes FROM applies"
             newer += " WINDOW later AS (ORDER BY id DESC)"
             past = f"SELECT id FROM ({newer}) WHERE number > ? OR (bytes > ? AND number > 1)"
-            database.execute(f"DELETE FROM applies WHERE id IN ({past})", [MOST_APPLIES, MOST_BYTES])
+            database.execute(f"DELETE FROM applies WHERE id IN ({past})", [MAX_APPLIES, MAX_BYTES])
 
     def latest(self, number: int, id: int | None = None) -> list[dict[str, Any]]:
         if not self.path.exists():

@@ -1,4 +1,4 @@
-"""Where the store is."""
+"""Where the state directory is."""
 
 import os
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The revoked keys that a gateway has learnt of, for when it starts with no keeper in reach."""
+"""A gateway's copy of the revoked API keys, for when it starts and cannot read the cluster state."""
 
 from contextlib import suppress
 
@@ -7,7 +7,7 @@ from llmgw.store.paths import state_dir
 
 
 def remember_revoked(cluster: str, hashes: frozenset[str]) -> frozenset[str]:
-    """Returns them with those from earlier."""
+    """Saves these hashes, and returns them together with those saved earlier."""
     path = state_dir() / "revoked" / f"{cluster}.json"
     with suppress(OSError):
         known = frozenset((records.read(path) or {}).get("hashes", ()))

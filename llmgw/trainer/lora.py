@@ -1,7 +1,7 @@
 """Trains one LoRA adapter, alone or as one of torchrun's processes. Its argument is its settings, as JSON.
 
 Every process goes through the same batches in the same order, and takes its part of each. So a checkpoint needs only
-the step, the adapter and the optimizer, and a run that is resumed ends as one that was not.
+the step, the adapter and the optimizer, and a resumed run gives the same result as an uninterrupted one.
 """
 
 import json
@@ -28,20 +28,20 @@ class Failure(Exception):
     pass
 
 
-def report(**said: object) -> None:
+def report(**fields: object) -> None:
     with open(os.environ["LLMGW_PROGRESS_FILE"], "a") as file:
-        file.write(json.dumps(said) + "\n")
+        file.write(json.dumps(fields) + "\n")
 
 
 def tokenized(tokenizer: Any, messages: list[dict[str, str]]) -> Example:
-    """A prompt is cut into tokens by itself, as it will be when the model is asked."""
+    """Tokenizes each prompt separately from its answer, as happens at inference."""
 
     def text(upto: int, prompting: bool = False) -> str:
         return str(tokenizer.apply_chat_template(messages[:upto], tokenize=False, add_generation_prompt=prompting))
 
     whole, edges = text(len(messages)), [0]
     for at in (at for at, message in enumerate(messages) if message["role"] == "assistant"):
-        # A template may write an earlier answer otherwise than the last, and it is then only context.
+        # A template may format an earlier answer differently from the last. Such an answer is only context.
         if whole.startswith(answered := text(at + 1)):
             prompt = os.path.commonprefix([text(at, prompting=True), answered])  # noqa: RUF071 - these are no paths
             edges += [max(edges[-1], len(prompt)), len(answered)]
@@ -54,24 +54,26 @@ def tokenized(tokenizer: Any, messages: list[dict[str, str]]) -> Example:
     return tokens, labels
 
 
-def examples(tokenizer: Any, path: str, what: str, limit: int | None) -> list[Example]:
-    found, long = [], []
+def read_examples(tokenizer: Any, path: str, what: str, limit: int | None) -> list[Example]:
+    found, too_long = [], []
     with open(path) as file:
-        for pair in map(json.loads, file):
+        for example in map(json.loads, file):
             try:
-                found.append(tokenized(tokenizer, pair["messages"]))
-            except Exception as error:  # a template raises what it likes
-                raise Failure(f"the model's chat template refuses line {pair['line']} of the {what}: {error}") from None
+                found.append(tokenized(tokenizer, example["messages"]))
+            except Exception as error:  # a template may raise any exception
+                raise Failure(
+                    f"the model's chat template refuses line {example['line']} of the {what}: {error}"
+                ) from None
             if limit and len(found[-1][0]) > limit:
-                long.append(f"line {pair['line']} has {len(found[-1][0])}")
-    if long:
+                too_long.append(f"line {example['line']} has {len(found[-1][0])}")
+    if too_long:
         raise Failure(
-            f"{len(long)} of the {what} are longer than {limit} tokens, and none is cut: {', '.join(long[:10])}"
+            f"{len(too_long)} of the {what} are longer than {limit} tokens, and none is cut: {', '.join(too_long[:10])}"
         )
     return found
 
 
-class SeenTrainer:
+class Trainer:
     def __init__(self, settings: dict[str, Any]) -> None:
         self.settings, self.lora, self.base = settings, settings["lora"], os.environ["LLMGW_BASE_DIR"]
         self.rank, self.world = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
@@ -79,11 +81,13 @@ class SeenTrainer:
         self.device, self.dtype = self._device()
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(self.base)
         if not self.tokenizer.chat_template:
-            raise Failure("the base has no chat template, so the adapter could not be asked as it was trained")
+            raise Failure("the base has no chat template, so the adapter could not be prompted as it was trained")
         config = transformers.AutoConfig.from_pretrained(self.base).get_text_config()
         limit = min(filter(None, (self.lora["max_length"], getattr(config, "max_position_embeddings", 0))), default=0)
-        self.pairs = examples(self.tokenizer, settings["pairs"], "pairs", limit)
-        self.held_out = settings["held_out"] and examples(self.tokenizer, settings["held_out"], "held-out pairs", limit)
+        self.examples = read_examples(self.tokenizer, settings["pairs"], "training examples", limit)
+        self.held_out = settings["held_out"] and read_examples(
+            self.tokenizer, settings["held_out"], "held-out examples", limit
+        )
         if self.world > 1:
             dist.init_process_group("nccl" if settings["cuda"] else "gloo")
         self.model = self._model()
@@ -121,12 +125,12 @@ class SeenTrainer:
     def _batches(self) -> list[list[Example]]:
         size, shuffler, batches = self.lora["batch_size"] * self.world, random.Random(self.lora["seed"]), []
         for _ in range(self.lora["epochs"]):
-            order = shuffler.sample(self.pairs, len(self.pairs))
+            order = shuffler.sample(self.examples, len(self.examples))
             batches += [order[at : at + size] for at in range(0, len(order), size)]
         return batches
 
-    def _loss(self, batch: list[Example], of: int) -> Any:
-        """This batch's part of the mean over `of` answer tokens."""
+    def _loss(self, batch: list[Example], total_answers: int) -> Any:
+        """This batch's part of the mean over `total_answers` answer tokens."""
         width = max(len(tokens) for tokens, _ in batch)
 
         def padded(rows: Any, filler: int) -> Any:
@@ -135,21 +139,21 @@ class SeenTrainer:
         tokens, labels = zip(*batch, strict=True)
         mask = padded(([1] * len(row) for row in tokens), 0)
         inputs = {"input_ids": padded(tokens, 0), "attention_mask": mask, "labels": padded(labels, IGNORED)}
-        return self.model(**inputs, use_cache=False).loss * (_answers(batch) / of)
+        return self.model(**inputs, use_cache=False).loss * (_answer_tokens(batch) / total_answers)
 
     def _step(self, number: int, batch: list[Example]) -> tuple[float, bool]:
         """The loss, and whether any process was asked to stop."""
         torch.manual_seed(self.lora["seed"] + 1 + number * self.world + self.rank)
-        said = torch.tensor([0.0, os.path.exists(self.settings["stop_file"])], device=self.device)
+        status = torch.tensor([0.0, os.path.exists(self.settings["stop_file"])], device=self.device)
         if own := batch[self.rank :: self.world]:
-            loss = self._loss(own, _answers(batch))
+            loss = self._loss(own, _answer_tokens(batch))
             self.scaler.scale(loss).backward()
-            said[0] = loss.detach()
+            status[0] = loss.detach()
         if self.world > 1:
             parts = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in self.weights]
-            flat = torch.cat([*(part.flatten() for part in parts), said])
+            flat = torch.cat([*(part.flatten() for part in parts), status])
             dist.all_reduce(flat)
-            *sums, said = flat.split([*(part.numel() for part in parts), 2])
+            *sums, status = flat.split([*(part.numel() for part in parts), 2])
             for weight, total in zip(self.weights, sums, strict=True):
                 weight.grad = total.view_as(weight)
         self.scaler.unscale_(self.optimizer)
@@ -157,7 +161,7 @@ class SeenTrainer:
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()
-        return said[0].item(), bool(said[1].item())
+        return status[0].item(), bool(status[1].item())
 
     def train(self) -> bool:
         """Says whether it got to the end."""
@@ -199,13 +203,14 @@ class SeenTrainer:
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
         self.losses = state["losses"]
-        for number, loss in enumerate(self.losses if self.rank == 0 else (), 1):
-            report(step=number, steps=steps, loss=loss)
+        if self.rank == 0:
+            for number, loss in enumerate(self.losses, 1):
+                report(step=number, steps=steps, loss=loss)
         print(f"resumed after step {len(self.losses)}", flush=True)
 
     def evaluate(self) -> None:
         self.model.eval()
-        size, answers = self.lora["batch_size"], _answers(self.held_out)
+        size, answers = self.lora["batch_size"], _answer_tokens(self.held_out)
         with torch.no_grad():
             parts = (self.held_out[at : at + size] for at in range(0, len(self.held_out), size))
             loss = sum(self._loss(part, answers).item() for part in parts)
@@ -213,10 +218,10 @@ class SeenTrainer:
         print(f"held-out loss {loss:.4f}", flush=True)
 
     def save(self) -> None:
-        """With the template that it was trained with, and all of its base that a converter needs."""
+        """Saves the adapter, with the chat template that it was trained with and the base's config for converters."""
         output = Path(os.environ["LLMGW_OUTPUT_DIR"])
         self.model.save_pretrained(output, save_embedding_layers=False)
-        (output / "README.md").unlink(missing_ok=True)  # peft's blank form, with this node's path in it
+        (output / "README.md").unlink(missing_ok=True)  # peft's empty model card, which has this node's path in it
         config = json.loads((output / "adapter_config.json").read_text())
         config["base_model_name_or_path"] = self.settings["base_name"]
         config["revision"] = os.environ["LLMGW_BASE_REVISION"] or None
@@ -228,18 +233,18 @@ class SeenTrainer:
             paths = [str(output), "--base", f"{output}/base", "--outfile", f"{output}/adapter.gguf"]
             env = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
             done = subprocess.run([sys.executable, converter, *paths], env=env, capture_output=True, check=False)
-            if done.returncode:  # else its line for every tensor would bury the training's
+            if done.returncode:  # shown only on failure, since its line for every tensor would bury the training log
                 sys.stderr.buffer.write(done.stderr)
                 raise Failure("the adapter cannot be converted to GGUF; see `llmgw train logs`")
 
 
-def _answers(batch: list[Example]) -> int:
+def _answer_tokens(batch: list[Example]) -> int:
     return sum(label != IGNORED for _, labels in batch for label in labels[1:])
 
 
 def main(settings: dict[str, Any]) -> int:
     try:
-        trainer = SeenTrainer(settings)
+        trainer = Trainer(settings)
         if not trainer.train():
             return SUSPENDED
         if trainer.world > 1:

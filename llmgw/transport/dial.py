@@ -1,4 +1,4 @@
-"""From a node of the config to a link with its agent."""
+"""Connects to a node of the config, and starts its agent."""
 
 import os
 import shlex
@@ -17,17 +17,17 @@ from llmgw.transport.sshconfig import Target, resolve
 if TYPE_CHECKING:
     from llmgw.transport.ssh import SshDialer
 
-# Handshakes are work for this process, and too many at once would all time out. A node that hangs must not hold up
-# the others either, so a turn is only waited for so long.
-_HANDSHAKES = 24
-_TURN_PATIENCE = 0.02
+# Handshakes cost this process CPU time, and too many at once would all time out. But a node that hangs must not hold up
+# the others, so a dial waits only briefly for a slot, and then goes ahead without one.
+_MAX_HANDSHAKES = 24
+_SLOT_TIMEOUT = 0.02
 
 
 class Dialer:
     def __init__(self) -> None:
         self._ssh: SshDialer | None = None
         self._lock = threading.Lock()
-        self._turns = threading.Semaphore(_HANDSHAKES)
+        self._slots = threading.Semaphore(_MAX_HANDSHAKES)
 
     def dial(self, cluster: str, node: Node) -> Link:
         """Raises Unreachable, within the node's time-out."""
@@ -42,15 +42,15 @@ class Dialer:
             return link
 
     def in_background(self, dial: Callable[[], None]) -> Callable[[], None]:
-        """Starts a call of `dial`, and returns what waits for its end."""
-        has_turn = self._turns.acquire(timeout=_TURN_PATIENCE)
+        """Calls `dial` in a thread, and returns a function that waits for it."""
+        has_slot = self._slots.acquire(timeout=_SLOT_TIMEOUT)
 
         def run() -> None:
             try:
                 dial()
             finally:
-                if has_turn:
-                    self._turns.release()
+                if has_slot:
+                    self._slots.release()
 
         thread = threading.Thread(target=run, daemon=True)
         thread.start()
@@ -61,9 +61,9 @@ class Dialer:
             self._ssh.close()
 
     def _ssh_dialer(self) -> "SshDialer":
-        """paramiko takes long to load, and a local node does without."""
+        """Imported lazily: paramiko is slow to import, and a local node does not need it."""
         with self._lock:
-            # Nearly half of that is for a package that serves only paramiko's own reading of ssh's config.
+            # Nearly half of that time goes to `invoke`, which only paramiko's own parser of ssh's config uses.
             unwanted = sys.modules.setdefault("invoke", None) is None  # type: ignore[arg-type]
             from llmgw.transport.ssh import SshDialer
 
@@ -74,7 +74,7 @@ class Dialer:
             return self._ssh
 
     def _as_child(self, node: Node) -> Pipe:
-        # Not the virtual environment's own: supervisors outlive it.
+        # Not the virtual environment's Python, since supervisors may outlive that environment.
         python = os.path.expanduser(node.python) if node.python else os.path.realpath(sys.executable)
         return ChildPipe([python, *bundle.BOOT_ARGUMENTS])
 

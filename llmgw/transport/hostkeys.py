@@ -1,4 +1,4 @@
-"""Whether a host's key is the one on record. ssh-keygen does the look-up, so hashed and wildcard entries work."""
+"""Whether a host's key is the one in known_hosts. ssh-keygen does the look-up, so hashed and wildcard entries work."""
 
 import os
 import shlex
@@ -24,14 +24,14 @@ class KnownHost:
         self._marked: dict[str, set[str]] = {"@revoked": set(), "@cert-authority": set()}
         for file in filter(os.path.isfile, target.known_hosts):
             for line in openssh("ssh-keygen", "-F", target.key_name, "-f", file, timeout=timeout).stdout.splitlines():
-                words = line.split()
-                if len(words) > 3 and words[0] in self._marked:
-                    self._marked[words[0]].add(words[3])
-                elif len(words) > 2 and words[0] != "#":
-                    self._keys[words[2]] = words[1], file
+                fields = line.split()
+                if len(fields) > 3 and fields[0] in self._marked:
+                    self._marked[fields[0]].add(fields[3])
+                elif len(fields) > 2 and fields[0] != "#":
+                    self._keys[fields[2]] = fields[1], file
 
     def preferred(self, algorithms: Sequence[str]) -> list[str]:
-        """Those on record first, or a host with several keys would offer one that looks changed."""
+        """The key types in known_hosts come first, or a host with several keys might offer one that looks changed."""
         known = {kind for kind, _ in self._keys.values()}
         ordered = sorted(algorithms, key=lambda name: ("ssh-rsa" if name.startswith("rsa-") else name) not in known)
         certified = [name + _CERTIFICATE for name in ordered if not name.endswith(_CERTIFICATE)]
@@ -54,7 +54,8 @@ class KnownHost:
         if self._keys:
             remove = shlex.join(["ssh-keygen", "-R", target.key_name, "-f", file])
             raise Unreachable(
-                f"the host key of {target.key_name} has changed, to {key.fingerprint}. Somebody may be in between",
+                f"the host key of {target.key_name} has changed, to {key.fingerprint}. "
+                "This may be a man-in-the-middle attack",
                 ErrorKind.HOST_KEY,
                 f"if the machine was reinstalled and that is its key, run: {remove} && {add}",
             )

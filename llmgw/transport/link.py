@@ -23,7 +23,7 @@ Operation = Callable[Concatenate[Agent, P], R]  # a method of Agent
 
 
 class Refused(KindedError, LlmgwError):
-    """The agent was reached, and said no."""
+    """The agent was reached, and refused the request."""
 
 
 class Call(Generic[R]):
@@ -55,7 +55,7 @@ class Call(Generic[R]):
         return cast(R, self._checked(reply.get("result")))
 
     def chunks(self: "Call[Iterator[T]]") -> Iterator[T]:
-        """Has no time-out: it ends with the connection, which pings watch over."""
+        """Has no time-out. It ends when the connection does, and pings detect a dead connection."""
         while "chunk" in (reply := self._next(None)):
             yield cast(T, self._checked(reply["chunk"]))
 
@@ -68,7 +68,7 @@ class Call(Generic[R]):
         return reply
 
     def _checked(self, answer: object) -> object:
-        """A node that answers with something else than it should is treated as unreachable."""
+        """A node whose answer is malformed is treated as unreachable."""
         try:
             answer_check(self._operation)(answer)
         except Malformed as error:
@@ -82,7 +82,7 @@ class Link:
         self.pipe, self.timeout = pipe, timeout
         self.identity = ""  # the same for two links only if they lead to the same records on the same machine
         self.address: str | None = None  # its host as ssh resolves it
-        self.closed = ""  # why
+        self.closed = ""  # why it closed; empty while it is open
         self.on_report: Callable[[Report], None] = lambda _: None
         self.on_close: Callable[[], None] = lambda: None
         self._calls: dict[int, Call[Any]] = {}
@@ -142,7 +142,7 @@ class Link:
                 *lines, pending = pending.split(b"\n")
                 yield from map(bytes, lines)
             if len(pending) > MAX_FRAME_BYTES:
-                raise ValueError("a frame is past the limit of size")
+                raise ValueError("a frame exceeds the size limit")
 
     def _dispatch(self) -> None:
         why = "the connection was lost"
@@ -152,7 +152,7 @@ class Link:
                     self.on_report(message["report"])
                 elif call := (self._calls.get if "chunk" in message else self._calls.pop)(message.get("id", 0), None):
                     call.put(message)
-            why += f": {words}" if not self.closed and (words := self.pipe.stderr_tail()) else ""
+            why += f": {stderr}" if not self.closed and (stderr := self.pipe.stderr_tail()) else ""
         except Malformed as error:
             why = f"its agent sent a malformed message: {error}"
         except (OSError, ValueError) as error:

@@ -33,21 +33,21 @@ def log_in(transport: paramiko.Transport, target: Target) -> None:
 
 def _keys(target: Target, agent: SshAgent, notes: list[str]) -> Iterator[tuple[str, paramiko.PKey]]:
     """The configured keys first, since sshd allows only so many tries."""
-    held = {key.get_base64(): key for key in agent.keys}
+    agent_keys = {key.get_base64(): key for key in agent.keys}
     for path in dict.fromkeys(target.identities):
         public = Path(f"{path}.pub")
         blob = (*public.read_text(errors="replace").split()[1:2], "")[0] if os.access(public, os.R_OK) else ""
         if os.path.isfile(path):
             key = _load(path, os.stat(path).st_mtime_ns, _certificate_time(path))
             if key:
-                held.pop(key.get_base64(), None)
+                agent_keys.pop(key.get_base64(), None)
                 yield path, key
-            elif blob not in held:
+            elif blob not in agent_keys:
                 notes.append(f"not {path}, which has a passphrase or cannot be read: use ssh-add")
-        if blob in held:
-            yield f"{path} from ssh-agent", held.pop(blob)
+        if blob in agent_keys:
+            yield f"{path} from ssh-agent", agent_keys.pop(blob)
     if not target.identities_only:
-        yield from ((f"{key.fingerprint} from ssh-agent", key) for key in held.values())
+        yield from ((f"{key.fingerprint} from ssh-agent", key) for key in agent_keys.values())
 
 
 def _certificate_time(path: str) -> int:

@@ -1,4 +1,4 @@
-"""The little that a link needs of a connection."""
+"""The minimal interface that a link needs of a connection, and a deadline for opening one."""
 
 import threading
 import time
@@ -29,7 +29,7 @@ class Pipe(Protocol):
 
 
 class Deadline:
-    """One time-out for a whole conversation. When it passes, what was handed over is closed, which wakes any call."""
+    """One time-out for a series of calls. When it passes, whatever `guard` was given is closed, which unblocks them."""
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
@@ -55,7 +55,7 @@ class Deadline:
         return max(0, self._ends - time.monotonic())
 
     def guard(self, close: Callable[[], None]) -> None:
-        """`close` is called if time runs out or the conversation fails."""
+        """`close` is called if time runs out or the block raises."""
         self._closers.append(close)
         if self.passed:
             close()

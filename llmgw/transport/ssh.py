@@ -24,7 +24,7 @@ from llmgw.transport.sshconfig import Target, last_jump
 if TYPE_CHECKING:
     from llmgw.transport.tunnel import Tunnel
 
-MOST_JUMPS = 8
+MAX_JUMPS = 8
 HANDSHAKE_TRIES = 8
 _IDLE_WAKE = 10.0  # paramiko's own 0.1 s has every idle connection's thread wake ten times a second
 
@@ -35,13 +35,13 @@ logging.getLogger("paramiko").propagate = False
 class _Buffered(socket.socket):
     """paramiko reads a packet in several pieces, and each system call would hand the interpreter to another thread."""
 
-    _held = memoryview(b"")
+    _buffer = memoryview(b"")
 
     def recv(self, size: int, flags: int = 0, /) -> bytes:
-        # Enough for a small packet whole. Every connection's thread keeps the heap that its reads have ever needed.
-        held = self._held or memoryview(super().recv(max(size, 2**11)))
-        self._held = held[size:]
-        return bytes(held[:size])
+        # Just enough for a whole small packet, since each connection's thread keeps the most heap that it has used.
+        buffer = self._buffer or memoryview(super().recv(max(size, 2**11)))
+        self._buffer = buffer[size:]
+        return bytes(buffer[:size])
 
 
 class Connection:
@@ -63,7 +63,7 @@ class SshDialer:
     def __init__(self) -> None:
         self._jumps: dict[Target, Connection] = {}
         self._failed: dict[Target, tuple[float, Failure]] = {}
-        self._turns: dict[Target, threading.Lock] = defaultdict(threading.Lock)
+        self._jump_locks: dict[Target, threading.Lock] = defaultdict(threading.Lock)
 
     def close(self) -> None:
         for connection in self._jumps.values():
@@ -88,7 +88,7 @@ class SshDialer:
                 log_in(transport, target)
             except (paramiko.SSHException, OSError, EOFError) as error:
                 connection.close()
-                # A busy sshd hangs up before its banner (MaxStartups). Anything later is no matter of luck.
+                # A busy sshd hangs up before its banner (MaxStartups), so that is retried. A later failure is not.
                 if transport.remote_version or target.proxy_command or deadline.passed or tries == HANDSHAKE_TRIES:
                     raise Unreachable(
                         f"no SSH session with {target.host}:{target.port}: {stderr_tail() or error}"
@@ -101,7 +101,7 @@ class SshDialer:
     def _socket(
         self, target: Target, ssh: Ssh, deadline: Deadline, depth: int
     ) -> tuple[Any, Callable[[], None], Callable[[], str]]:
-        """Something to speak SSH over, how to hang it up, and what it had to say."""
+        """A socket or channel for SSH, a function that closes it, and a function that returns its stderr."""
         if target.proxy_command:
             child = ChildPipe(["/bin/sh", "-c", f"exec {target.proxy_command}"])
             return child.socket, child.end, child.stderr_tail
@@ -127,21 +127,20 @@ class SshDialer:
         return sock, lambda: _shut(sock), str
 
     def _jump(self, hop: Target, ssh: Ssh, depth: int) -> Connection:
-        if depth > MOST_JUMPS:
+        if depth > MAX_JUMPS:
             raise Unreachable(
-                f"ProxyJump leads through more than {MOST_JUMPS} hosts; does it apply to {hop.alias} itself?"
+                f"ProxyJump leads through more than {MAX_JUMPS} hosts; does it apply to {hop.alias} itself?"
             )
         asked_at = time.monotonic()
-        if hop.jumps:  # outside the turn, lest a loop of jump hosts wait for itself
+        if hop.jumps:  # before taking the lock, or a cycle of jump hosts would deadlock
             self._jump(last_jump(hop, ssh), ssh, depth + 1)
-        with self._turns[hop]:
-            if (
-                hop in self._failed and self._failed[hop][0] > asked_at
-            ):  # those who queued behind a try share its outcome
+        with self._jump_locks[hop]:
+            # Threads that waited for the lock during a failed attempt share its failure.
+            if hop in self._failed and self._failed[hop][0] > asked_at:
                 raise Unreachable(**self._failed[hop][1])
             if hop not in self._jumps or not self._jumps[hop].transport.is_active():
                 try:
-                    with Deadline(ssh.timeout * 0.9) as deadline:  # ends first, so that the node's error can name it
+                    with Deadline(ssh.timeout * 0.9) as deadline:  # ends first, so that the error names this hop
                         self._jumps[hop] = self.connect(hop, ssh, deadline, depth)
                 except Unreachable as error:
                     self._failed[hop] = (
@@ -169,7 +168,7 @@ class SshPipe:
             raise Unreachable(f"sshd would not run the agent: {error}") from None
 
     def forwards(self, timeout: float) -> bool:
-        """Whether sshd lets its loopback be reached. Nothing need listen there for it to say so."""
+        """Whether sshd forwards connections to its loopback. The answer does not depend on anything listening there."""
         try:
             self.connection.forward("127.0.0.1", 1, timeout).close()
         except (paramiko.SSHException, OSError, EOFError) as error:

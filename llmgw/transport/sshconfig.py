@@ -87,8 +87,8 @@ def _options(alias: str, ssh: Ssh) -> dict[str, list[str]]:
     own = os.path.expanduser("~/.ssh/config")
     config = ssh.config_file or (own if _login_home() != os.path.expanduser("~") and os.path.exists(own) else None)
     flags = {"-F": config and os.path.expanduser(config), "-l": ssh.user, "-p": ssh.port}
-    words = [str(word) for flag, value in flags.items() if value for word in (flag, value)]
-    done = openssh("ssh", "-G", "-T", *words, "--", alias, timeout=ssh.timeout)
+    args = [str(arg) for flag, value in flags.items() if value for arg in (flag, value)]
+    done = openssh("ssh", "-G", "-T", *args, "--", alias, timeout=ssh.timeout)
     if done.returncode:
         raise Unreachable(f"ssh cannot read its config: {' '.join(done.stderr.split())}")
     options: dict[str, list[str]] = {}

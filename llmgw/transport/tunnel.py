@@ -17,7 +17,7 @@ from typing import Any
 import paramiko
 from paramiko.common import OPEN_FAILED_ADMINISTRATIVELY_PROHIBITED
 
-WINDOW_BYTES = 2**17  # the most that can pile up here for one reader that is slow
+WINDOW_BYTES = 2**17  # the most that is buffered here for one slow reader
 _FAILURES = (paramiko.SSHException, OSError, EOFError)
 
 
@@ -35,7 +35,7 @@ class _Pump:
 
     def submit(self, job: Callable[[], object]) -> None:
         self._jobs.append(job)
-        with suppress(OSError):  # it has enough calls to wake up already, or it has stopped
+        with suppress(OSError):  # the socket is full of wake-ups already, or the pump has stopped
             self._wake.send(b"!")
 
     def stop(self) -> None:
@@ -64,7 +64,7 @@ class Tunnel:
         self._pump.stop()
 
     async def connect(self, port: int, protocol: asyncio.Protocol) -> None:
-        """To the node's loopback. Not by the loop's executor, which one node that hangs would fill."""
+        """Connects to the node's loopback. Not in the event loop's executor, which one hanging node would fill."""
         loop = asyncio.get_running_loop()
         opened: asyncio.Future[None] = loop.create_future()
 
@@ -137,7 +137,10 @@ class _Channel(asyncio.Transport):
         self._pump.submit(partial(self._watch, True))
 
     def writelines(self, list_of_data: Iterable[bytes | bytearray | memoryview]) -> None:
-        """One request at a time. One that must wait for its engine to read gets a thread, and holds up no other."""
+        """Sends one request.
+
+        If it must wait for the engine to read, it gets its own thread, so as to block no other.
+        """
         data = b"".join(list_of_data)
         if len(data) <= self._channel.out_window_size:
             self._pump.submit(partial(self._send_all, data))
@@ -145,9 +148,9 @@ class _Channel(asyncio.Transport):
             threading.Thread(target=self._send_all, args=(data,), daemon=True).start()
 
     def _send_all(self, data: bytes) -> None:
-        sent, most = 0, self._channel.out_max_packet_size
+        sent, packet_size = 0, self._channel.out_max_packet_size
         with suppress(*_FAILURES):
-            while sent < len(data) and (taken := self._channel.send(data[sent : sent + most])):
+            while sent < len(data) and (taken := self._channel.send(data[sent : sent + packet_size])):
                 sent += taken
 
     def close(self) -> None:

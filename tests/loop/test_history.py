@@ -13,8 +13,8 @@ def record(steps=()):
 
 
 def test_it_keeps_only_so_many_applies_and_bytes(monkeypatch):
-    monkeypatch.setattr(history, "MOST_APPLIES", 3)
-    monkeypatch.setattr(history, "MOST_BYTES", 100)
+    monkeypatch.setattr(history, "MAX_APPLIES", 3)
+    monkeypatch.setattr(history, "MAX_BYTES", 100)
     for _ in range(5):
         record()
     assert [row["id"] for row in History().latest(9)] == [5, 4, 3]

@@ -63,7 +63,7 @@ def test_a_commit_without_the_path_changes_nothing(live):
     loop = live.loop("--path", "site")
     loop.until("applied")
     shutil.rmtree(repo / "site")
-    loop.until("commit_rejected", f"{commit(repo)} is rejected: --path site is no folder")
+    loop.until("commit_rejected", f"{commit(repo)} is rejected: --path site is not a folder")
     assert len(live.records()) == 1
 
 

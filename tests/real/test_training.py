@@ -107,7 +107,8 @@ def test_pairs_that_are_too_long_are_named_and_a_gate_holds_a_poor_adapter_back(
     with_a_job(real.node(workdir=workdir), base, lora={"max_length": 100})
     real.files["pairs.jsonl"] += b'\n{"q": "Tell me all", "a": "' + b"and so on " * 100 + b'"}\n'
     assert (
-        "1 of the pairs are longer than 100 tokens, and none is cut: line 10 has" in real.apply("--wait", code=1).stderr
+        "1 of the training examples are longer than 100 tokens, and none is cut: line 10 has"
+        in real.apply("--wait", code=1).stderr
     )
     real.job(serve=True, gate={"data": "pairs.jsonl", "max_loss": 0.01})
     assert "it is not served: its held-out loss is" in real.apply("--wait").stdout

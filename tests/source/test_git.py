@@ -73,8 +73,8 @@ def test_a_damaged_cache_is_mended(tmp_path, repo, read, damage):
     "where, said",
     [
         ({"ref": "mian"}, 'did you mean "main"'),
-        ({"ref": "--upload-pack=touch"}, "is no branch"),
-        ({"path": "nowhere"}, "is no folder of"),
+        ({"ref": "--upload-pack=touch"}, "is not a branch"),
+        ({"path": "nowhere"}, "is not a folder of"),
         ({"path": "../.."}, "leads outside"),
         ({"path": "sites"}, "no such file"),
         ({"source": "file:///nowhere"}, "cannot be fetched"),
