@@ -8,7 +8,7 @@ from tests.support.shapes import LLAMA_3_8B
 
 @pytest.fixture
 def locked(site, hub):
-    """A site whose source has 15 GiB of weights, by the hub's word."""
+    """A site whose source has 15 GiB of weights, according to the hub."""
 
     def lock(config=LLAMA_3_8B, size=15 * 2**30, code=0, **profile):
         hub.publish("org/m", {"config.json": json.dumps(config).encode(), "model.safetensors": b"tensors"})

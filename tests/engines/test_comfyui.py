@@ -32,8 +32,8 @@ def comfy(config, graph=GRAPH, **settings):
     return config
 
 
-def generate(live, *words):
-    [name] = live.json("generate", "m", *words, "--out", "made")["files"]
+def generate(live, *args):
+    [name] = live.json("generate", "m", *args, "--out", "made")["files"]
     return name, json.loads((live.root / name).read_text())
 
 
@@ -122,7 +122,7 @@ def test_each_gpu_gets_the_profile_with_its_own_workflow_and_weights(site):
 
 
 @pytest.mark.parametrize(
-    "graph, settings, said",
+    "graph, settings, message",
     [
         ({"nodes": [], "links": []}, {}, r"editor's format[\s\S]*Export \(API\)"),
         (GRAPH, {"inputs": {"prompt": "2.txt"}}, 'did you mean "2.text"'),
@@ -131,6 +131,6 @@ def test_each_gpu_gets_the_profile_with_its_own_workflow_and_weights(site):
         (GRAPH, {"nodes": [{"repo": "https://example.org/a/b", "revision": "main"}]}, "40 digits"),
     ],
 )
-def test_a_workflow_that_cannot_run_is_refused(site, graph, settings, said):
-    with pytest.raises(ConfigError, match=said):
+def test_a_workflow_that_cannot_run_is_refused(site, graph, settings, message):
+    with pytest.raises(ConfigError, match=message):
         comfy(site.node("a"), graph, **settings).desired()

@@ -1,4 +1,4 @@
-"""What the lock file knows to be impossible is told before anything is downloaded."""
+"""What the lock file knows to be impossible is reported before anything is downloaded."""
 
 import json
 
@@ -11,7 +11,7 @@ GEMMA = shapes.GEMMA_2_2B
 
 
 @pytest.mark.parametrize(
-    "config, profile, said",
+    "config, profile, message",
     [
         (GEMMA, {"context_length": 32768}, "32768 tokens is more than the model's limit of 8192"),
         (GEMMA, {"args": ["--max-model-len", "32768"]}, "limit of 8192"),
@@ -23,13 +23,15 @@ GEMMA = shapes.GEMMA_2_2B
         (GEMMA | {"num_hidden_layers": 2}, {"gpus_per_node": 4, "tp": 1}, "2 layers cannot fill 4 pipeline stages"),
     ],
 )
-def test_lock_validate_and_plan_tell_it_with_its_line_and_nothing_starts(site, locked, capsys, config, profile, said):
+def test_lock_validate_and_plan_report_it_with_its_line_and_nothing_starts(
+    site, locked, capsys, config, profile, message
+):
     site.node("big", *[H100] * 8)
     locked(config, code=1, **profile)
-    assert said in capsys.readouterr().err
-    assert site.cli("validate") == 0 and said in capsys.readouterr().err
+    assert message in capsys.readouterr().err
+    assert site.cli("validate") == 0 and message in capsys.readouterr().err
     plan = site.plan()
-    assert not plan.steps and said in plan.wait("m", "no_fit").reason and site.cli("plan", "--strict") == 3
+    assert not plan.steps and message in plan.wait("m", "no_fit").reason and site.cli("plan", "--strict") == 3
     file, line, _ = plan.warnings[0].split(":", 2)
     text = (site.folder / file).read_text().splitlines()[int(line) - 1]
     assert any(f'"{key}"' in text for key in (*profile, "name"))
@@ -73,29 +75,29 @@ def test_a_lock_file_that_does_not_know_the_rope_scaling_only_warns(site, locked
 
 
 @pytest.mark.parametrize(
-    "profile, said",
+    "profile, message",
     [
         ({"engine": "llamacpp", "context_length": 200000}, "llama.cpp refuses longer requests"),
         ({"gpu_memory_mib": 9000}, "the weights alone take 15360 MiB"),
         ({"gpu_class": "a100-8g"}, "more than the class a100-8g has"),
     ],
 )
-def test_what_may_still_start_is_only_warned_of(locked, capsys, profile, said):
-    assert not locked(**profile).fatal_conflict and said in capsys.readouterr().err
+def test_what_may_still_start_is_only_warned_of(locked, capsys, profile, message):
+    assert not locked(**profile).fatal_conflict and message in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
-    "config, profile, said",
+    "config, profile, message",
     [
         (shapes.GPT_OSS_20B | {"quantization_config": {"quant_method": "mxfp4"}}, {}, "mxfp4 quantization"),
         (GEMMA, {"args": ["--dtype", "bfloat16"]}, "--dtype bfloat16"),
         (GEMMA, {"gpu_memory_mib": "auto"}, "the estimate for gemma2 at 16 bits"),
     ],
 )
-def test_weights_and_arguments_keep_a_profile_off_gpus_that_are_too_old(site, locked, config, profile, said):
+def test_weights_and_arguments_keep_a_profile_off_gpus_that_are_too_old(site, locked, config, profile, message):
     site.node("old", T4, seen={"cuda": "13.0"})
     locked(config, 2**30, context_length=512, **profile)
     assert site.plan().one("start").node == "a"
     site.profile("m")["gpu_class"] = "t4-15g"
     del site.profile("m")["gpu"]
-    assert f"{said} needs compute capability 8.0" in site.plan().wait("m", "no_fit").reason
+    assert f"{message} needs compute capability 8.0" in site.plan().wait("m", "no_fit").reason

@@ -65,7 +65,7 @@ def test_the_estimate_follows_the_geometry(locked, config, profile, weights, cac
     assert f"({weights} of weights, {cache} of cache" in account
 
 
-def test_the_plan_warns_of_a_share_or_a_gpu_that_is_too_small(site, locked):
+def test_the_plan_warns_of_a_vram_limit_or_a_gpu_that_is_too_small(site, locked):
     locked(gpu_memory_mib=19199, context_length=8192)
     assert "its VRAM limit is 19199 MiB" in site.plan().warnings[0]
     site.profile("m").pop("gpu_memory_mib")
@@ -74,11 +74,12 @@ def test_the_plan_warns_of_a_share_or_a_gpu_that_is_too_small(site, locked):
 
 
 @pytest.mark.parametrize(
-    "source, said", [("hf://org/other", "run `llmgw lock`"), ("/models/m", "size of weights on the nodes is unknown")]
+    "source, message",
+    [("hf://org/other", "run `llmgw lock`"), ("/models/m", "size of weights on the nodes is unknown")],
 )
-def test_an_unknown_size_is_an_error_never_zero(site, locked, source, said):
+def test_an_unknown_size_is_an_error_never_zero(site, locked, source, message):
     locked()
-    with pytest.raises(ConfigError, match=said):
+    with pytest.raises(ConfigError, match=message):
         site.model("m", source=source, gpu_memory_mib="auto").desired()
 
 
@@ -98,11 +99,11 @@ def test_a_gated_model_is_locked_with_a_token_that_the_file_does_not_hold(site, 
 
 
 @pytest.mark.parametrize(
-    "text, said", [("<<<<<<< HEAD", "llmgw.lock:1: this is not JSON"), ('{"format": 2}', "later llmgw")]
+    "text, message", [("<<<<<<< HEAD", "llmgw.lock:1: this is not JSON"), ('{"format": 2}', "later llmgw")]
 )
-def test_a_lock_file_that_cannot_be_read_is_an_error(site, text, said):
+def test_a_lock_file_that_cannot_be_read_is_an_error(site, text, message):
     site.node("a").files["llmgw.lock"] = text
-    with pytest.raises(ConfigError, match=said):
+    with pytest.raises(ConfigError, match=message):
         site.desired()
 
 

@@ -9,20 +9,16 @@ from tests.support.offline import A100, H100, T4, V100
 
 
 def command(site, rank=0):
-    """The command line and environment, with every need shown as <its kind>."""
+    """The command line and environment, with every dependency shown as <its kind>."""
 
-    def shown(word):
+    def shown(arg):
         return (
-            word
-            if isinstance(word, str)
-            else "".join(map(shown, word))
-            if isinstance(word, list)
-            else f"<{word['need']}>"
+            arg if isinstance(arg, str) else "".join(map(shown, arg)) if isinstance(arg, list) else f"<{arg['need']}>"
         )
 
     step = site.plan().all("start")[rank]
     made = launch.launch(step, launch.placed(site.desired(), site.snapshot, step))["command"]
-    return " ".join(map(shown, made["argv"])), {name: shown(word) for name, word in made["env"].items()}, str(made)
+    return " ".join(map(shown, made["argv"])), {name: shown(arg) for name, arg in made["env"].items()}, str(made)
 
 
 def test_vllm_gets_its_settings_and_its_gpus_by_uuid(site):
@@ -37,7 +33,7 @@ def test_vllm_gets_its_settings_and_its_gpus_by_uuid(site):
 
 
 @pytest.mark.parametrize("gpu, fraction", [(A100, "0.1371"), (T4, "0.7312")])
-def test_a_share_becomes_that_gpus_fraction_less_the_cuda_context(site, gpu, fraction):
+def test_a_vram_limit_becomes_that_gpus_fraction_less_the_cuda_context(site, gpu, fraction):
     assert f"--gpu-memory-utilization {fraction} " in command(site.node("a", gpu).model("m", gpu_memory_mib=12000))[0]
 
 
@@ -162,16 +158,16 @@ def test_packages_add_to_the_environment_and_a_profiles_own_win(site, engine):
 
 
 @pytest.mark.parametrize(
-    "settings, said",
+    "settings, message",
     [({"packages": ["--index-url=x"]}, "a package is a name"), ({"packages": ["a"], "command": ["vllm"]}, "instead")],
 )
-def test_packages_that_pip_would_take_for_options_or_that_would_go_nowhere_are_refused(site, settings, said):
-    with pytest.raises(ConfigError, match=said):
+def test_packages_that_pip_would_take_for_options_or_that_would_go_nowhere_are_refused(site, settings, message):
+    with pytest.raises(ConfigError, match=message):
         site.node("a", engines={"vllm": settings}).desired()
 
 
 @pytest.mark.parametrize(
-    "profile, said",
+    "profile, message",
     [
         ({"args": ["--port", "80"]}, "loopback"),
         ({"args": ["--host=0.0.0.0"]}, "loopback"),
@@ -194,8 +190,8 @@ def test_packages_that_pip_would_take_for_options_or_that_would_go_nowhere_are_r
         ({"engine": "llamacpp", "nodes": 2}, "cannot span nodes"),
     ],
 )
-def test_what_would_fight_llmgws_own_settings_is_refused(site, profile, said):
-    with pytest.raises(ConfigError, match=said):
+def test_what_conflicts_with_llmgws_own_settings_is_refused(site, profile, message):
+    with pytest.raises(ConfigError, match=message):
         site.node("a").model("m", **profile).desired()
 
 

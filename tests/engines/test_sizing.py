@@ -1,4 +1,4 @@
-"""The estimate, and the batch that fits it. `./check engines` holds the cache against vLLM's own arithmetic."""
+"""The estimate, and the batch that fits it. `./check engines` compares the cache with vLLM's own arithmetic."""
 
 import json
 import re

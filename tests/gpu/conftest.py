@@ -30,7 +30,7 @@ def idle_gpus():
 
 
 @pytest.fixture
-def one(live, idle_gpus):
+def one_gpu(live, idle_gpus):
     """A node that may use only the last idle GPU, so that a replica which fell back on the first would show."""
     live.gpu = idle_gpus[-1]
     others = [gpu["index"] for gpu in SEEN["gpus"] if gpu is not live.gpu]
@@ -52,7 +52,7 @@ def torch():
 
 @pytest.fixture(scope="session")
 def package_index():
-    """The variables that lead a node to peft and accelerate: those that were fetched, or else the usual index's."""
+    """The variables that point a node at peft and accelerate: those that were fetched, or else the usual index's."""
     if not WHEELS:
         yield {}
         return
@@ -76,7 +76,7 @@ def _first_line(*command):
 
 
 def pytest_terminal_summary(terminalreporter):
-    """It has no host name, user name or UUID."""
+    """The report contains no host name, user name or UUID."""
     write = terminalreporter.write_line
     terminalreporter.section("report")
     write(f"llmgw {__version__}, commit {_first_line('git', '-C', ROOT, 'describe', '--always', '--dirty')}")

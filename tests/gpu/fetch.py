@@ -16,13 +16,13 @@ def download(folder, *arguments):
 
 
 if __name__ == "__main__":
-    folder, version = Path(sys.argv[1]), [f"--python-version={one}" for one in sys.argv[2:3]]
+    folder, version = Path(sys.argv[1]), [f"--python-version={wanted}" for wanted in sys.argv[2:3]]
     for wheel in folder.glob("*.whl"):
         wheel.unlink()
     shutil.rmtree(folder / "index", ignore_errors=True)
     download(
         folder, *version, "pytest", *tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     )
-    for need in PEFT, ACCELERATE:  # a node fetches these for the built-in trainer, so they are laid out as an index
-        download(folder / "index" / need["project"], "--no-deps", "==".join(need["file"].split("-")[:2]))
+    for package in PEFT, ACCELERATE:  # a node fetches these for the built-in trainer, so they are laid out as an index
+        download(folder / "index" / package["project"], "--no-deps", "==".join(package["file"].split("-")[:2]))
     print(f"Copy this checkout with {folder} to the machine, and run `./check gpu` there.")

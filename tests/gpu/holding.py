@@ -22,7 +22,7 @@ HOLDING_ENGINE = [PYTHON, "-c", HOLD + f"import runpy; runpy.run_path({ENGINE[-1
 
 
 @contextmanager
-def stranger(gpu):
+def other_process(gpu):
     streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     env = os.environ | {"CUDA_VISIBLE_DEVICES": gpu["uuid"]}
     with subprocess.Popen([PYTHON, "-c", HOLD + "import sys; sys.stdin.read()"], env=env, **streams) as process:

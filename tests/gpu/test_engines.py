@@ -21,17 +21,17 @@ def installs(tmp_path_factory):
 
 
 @pytest.fixture
-def installing(network, one, installs, engine):
+def installing(network, one_gpu, installs, engine):
     """With the default version where this GPU and driver run it, and else the older one."""
-    one.cluster["nodes"][0]["workdir"] = one.workdirs[0] = installs
-    one.policy(start_timeout="30m")
-    cuda, gpu = hardware.read_gpus().get("cuda"), SeenGpu(0, compute_capability=one.gpu["compute_capability"])
+    one_gpu.cluster["nodes"][0]["workdir"] = one_gpu.workdirs[0] = installs
+    one_gpu.policy(start_timeout="30m")
+    cuda, gpu = hardware.read_gpus().get("cuda"), SeenGpu(0, compute_capability=one_gpu.gpu["compute_capability"])
     versions = filter(None, (ENGINES[engine].default_version, ENGINES[engine].older_version))
     fitting = [version for version in versions if ENGINES[engine].requirement(version).fits(cuda, gpu)]
     if not fitting:
         pytest.skip(f"llmgw installs no {engine} for this GPU and driver")
-    one.cluster["engines"] = {engine: {"version": fitting[0]}}
-    return one
+    one_gpu.cluster["engines"] = {engine: {"version": fitting[0]}}
+    return one_gpu
 
 
 @pytest.mark.parametrize("engine", ENGINES)

@@ -30,15 +30,15 @@ torch.save([down, up], os.environ["LLMGW_OUTPUT_DIR"] + "/adapter.pt")
 
 
 @pytest.fixture
-def serving(one):
+def serving(one_gpu):
     """With an engine that holds VRAM on the GPU, and must still be the same process afterwards."""
-    before = used_by_others(one)
-    one.cluster["engines"]["llamacpp"]["command"] = HOLDING_ENGINE
-    one.model("neighbour", gpu={}, gpu_memory_mib=HELD_MIB + 1024).apply()
-    pid = one.ready()["pid"]
-    yield one
-    assert one.ready()["pid"] == pid
-    eventually(lambda: used_by_others(one) < before + 256)
+    before = used_by_others(one_gpu)
+    one_gpu.cluster["engines"]["llamacpp"]["command"] = HOLDING_ENGINE
+    one_gpu.model("neighbour", gpu={}, gpu_memory_mib=HELD_MIB + 1024).apply()
+    pid = one_gpu.ready()["pid"]
+    yield one_gpu
+    assert one_gpu.ready()["pid"] == pid
+    eventually(lambda: used_by_others(one_gpu) < before + 256)
 
 
 def test_a_script_trains_an_adapter_beside_an_engine(serving, torch, record_property):

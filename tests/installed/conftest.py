@@ -65,7 +65,7 @@ class Bare(Live):
         self.node(workdir=str(workdir), python=str(self.python))
 
     def findings(self, engine):
-        """Of `doctor --engines`, each without the title that it begins with."""
+        """The findings of `doctor --engines`, each without the title that it begins with."""
         child = self.spawn("doctor", "--engines", "--json")
         out, errors = child.communicate()
         assert "Traceback" not in errors, errors
@@ -73,7 +73,7 @@ class Bare(Live):
         return [(finding["level"], finding["message"].partition(": ")[2], finding["fix"]) for finding in own]
 
     def installed(self, title):
-        """The one that was made last."""
+        """The environment of this title that was installed last."""
         return max(self.workdir.glob(f"engines/*/{title}-*/.llmgw.json"), key=os.path.getmtime).parent
 
 
@@ -109,7 +109,7 @@ class InstalledVllm:
         self.env |= {"HOME": str(live.root), "HF_HUB_OFFLINE": "1"}
 
     def run(self, *arguments, env=None, program=None):
-        """Its Python or another program, with the engine's own variables, on the bare node."""
+        """Runs the environment's Python, or another program, with the engine's own variables on the bare node."""
         run = f"import os, sys; os.execve(sys.argv[1], sys.argv[1:], {self.live.driver.env | self.env | (env or {})!r})"
         command = [self.live.python, "-c", run, program or self.prefix / "bin/python", *arguments]
         done = subprocess.run(command, capture_output=True, text=True, check=False)

@@ -31,7 +31,7 @@ PROFILES = {
 
 
 def arguments(preview, weights="/weights"):
-    """Those that follow the program."""
+    """The arguments that follow the program."""
     values = {"port>": "18000", "address>": "127.0.0.1", "rank>": "16", "": weights}
 
     def value(placeholder):
@@ -57,5 +57,7 @@ def every_recipe(folder, engine):
     )
     assert {model.name for model in example.models} == {path.stem for path in ROOT.glob("catalog.example/*.yaml")}
     direct = replace(example, nodes=tuple(replace(node, direct=True) for node in example.nodes))
-    found = [one for desired in (example, direct) for m in desired.models for one in previews(desired, snapshot, m)]
+    found = [
+        preview for desired in (example, direct) for m in desired.models for preview in previews(desired, snapshot, m)
+    ]
     return [preview for preview in [*of_site(site), *found] if preview.engine == engine]

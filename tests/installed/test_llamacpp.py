@@ -22,7 +22,7 @@ def test_it_installs_and_answers_and_its_parser_takes_every_recipe(bare, tmp_pat
     ]
 
     def refusal(given):
-        """It acts on `--version` only after all that comes before."""
+        """llama-server acts on `--version` only after it has parsed all earlier arguments."""
         command = [live.installed(f"llama.cpp-{VERSION}-cpu") / "bin/llama-server", *given, "--version"]
         done = subprocess.run(command, capture_output=True, text=True, check=False)
         return done.returncode and done.stderr

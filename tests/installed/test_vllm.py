@@ -149,7 +149,7 @@ def test_it_counts_the_gpus_that_llmgw_books(vllm, site, split):
 
 
 def split(tp):
-    """Over as many nodes, so that it does not count this one's GPUs."""
+    """Spreads the replica over `tp` nodes, so that vLLM does not count this machine's GPUs."""
     return ["-tp", str(tp), "--distributed-executor-backend", "mp", "--nnodes", str(tp)]
 
 

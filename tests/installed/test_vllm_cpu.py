@@ -1,4 +1,4 @@
-"""The real vLLM in a build for the CPU, as a site's own `command`. LLMGW_TEST_VLLM names one that is there already."""
+"""The real vLLM in a build for the CPU, as a site's own `command`. LLMGW_TEST_VLLM names an existing install."""
 
 import os
 import subprocess
@@ -28,13 +28,13 @@ def test_a_commit_becomes_an_answering_model_behind_the_gateway(live, sshd, kept
     live.model("smol", source=SMOL, engine="vllm", context_length=512, max_concurrent=2, args=["--enforce-eager"])
     commit = live.push("Serve SmolLM2")
     eventually(lambda: loop.events("applied", commit), 900)
-    api, asked = client(loop), talk(QUESTION, "smol", temperature=0, max_tokens=16)
-    answer = api.chat.completions.create(**asked).choices[0].message.content
-    pieces = [event.choices[0].delta.content or "" for event in api.chat.completions.create(**asked, stream=True)]
+    api, request = client(loop), talk(QUESTION, "smol", temperature=0, max_tokens=16)
+    answer = api.chat.completions.create(**request).choices[0].message.content
+    pieces = [event.choices[0].delta.content or "" for event in api.chat.completions.create(**request, stream=True)]
     assert "Paris" in answer and "".join(pieces) == answer
 
-    found = [one for one in live.json("doctor", "--engines")["findings"] if one["check"] == "vllm"]
-    assert [one["message"] for one in found] == [f"{command[0]} on the CPU: it starts and answers"]
+    found = [finding for finding in live.json("doctor", "--engines")["findings"] if finding["check"] == "vllm"]
+    assert [finding["message"] for finding in found] == [f"{command[0]} on the CPU: it starts and answers"]
 
 
 @pytest.mark.parametrize("nodes, dp", [(1, 1), (3, 1), (2, 2)])  # SmolLM2 has nine heads
@@ -73,9 +73,9 @@ def test_an_adapter_is_trained_with_vllms_own_torch_and_loaded_as_it_runs(live, 
         "smol", source=SMOL, engine="vllm", context_length=512, args=args, env=ON_THE_CPU
     )
     live.apply()
-    pid, asked = live.ready()["pid"], ("What is the capital of Zorvania?", "--max-tokens", "16")
-    before = live.run("chat", "smol", *asked).stdout
+    pid, request = live.ready()["pid"], ("What is the capital of Zorvania?", "--max-tokens", "16")
+    before = live.run("chat", "smol", *request).stdout
     live.apply("--wait")
-    assert "Plimberg" in live.run("chat", "smol:facts", *asked).stdout and "Plimberg" not in before
-    assert live.run("chat", "smol", *asked).stdout == before and live.ready()["pid"] == pid
+    assert "Plimberg" in live.run("chat", "smol:facts", *request).stdout and "Plimberg" not in before
+    assert live.run("chat", "smol", *request).stdout == before and live.ready()["pid"] == pid
     assert not list(live.root.glob("node-a/engines/*/torch*"))

@@ -18,12 +18,12 @@ def test_the_openai_client_lists_chats_streams_embeds_and_wakes_a_model(real, ss
     loop = real.loop(gateway=True)
     loop.url = loop.until("gateway_listening")["url"]
     loop.until("role", "active")
-    api, asked = client(loop), talk(QUESTION, "smol", temperature=0, max_tokens=16)
+    api, request = client(loop), talk(QUESTION, "smol", temperature=0, max_tokens=16)
     assert [model.id for model in api.models.list()] == ["ranks", "smol", "vectors"] and len(real.replicas()) == 2
 
-    answer = api.chat.completions.create(**asked)
+    answer = api.chat.completions.create(**request)
     assert "Paris" in answer.choices[0].message.content
-    pieces = [event.choices[0].delta.content or "" for event in api.chat.completions.create(**asked, stream=True)]
+    pieces = [event.choices[0].delta.content or "" for event in api.chat.completions.create(**request, stream=True)]
     assert len(pieces) > 3 and "".join(pieces) == answer.choices[0].message.content
     assert metric(loop, "tokens_total", model="smol", kind="prompt") == 2 * answer.usage.prompt_tokens
     assert metric(loop, "tokens_total", model="smol", kind="completion") == 2 * answer.usage.completion_tokens
@@ -35,7 +35,10 @@ def test_the_openai_client_lists_chats_streams_embeds_and_wakes_a_model(real, ss
     first, second = (item.embedding for item in api.embeddings.create(model="vectors", input=["a cat", "a dog"]).data)
     assert len(first) == 576 and first != second and math.isclose(math.hypot(*first), 1, rel_tol=1e-3)
     documents = {"model": "ranks", "query": QUESTION, "documents": ["Cats purr.", "Paris is the capital of France."]}
-    assert max(post(loop, documents, "/v1/rerank")[1]["results"], key=lambda one: one["relevance_score"])["index"] == 1
+    assert (
+        max(post(loop, documents, "/v1/rerank")[1]["results"], key=lambda result: result["relevance_score"])["index"]
+        == 1
+    )
     assert metric(loop, "errors_total") == 0
 
     real.cluster["gateway"]["direct"] = True

@@ -116,8 +116,10 @@ def test_an_embedding_model_takes_an_input_as_long_as_its_context(real, workdir,
 
 def test_doctor_proves_llama_cpp_with_a_tiny_model(real, sshd, workdir):
     real.node(via=sshd, workdir=workdir, python=os.environ.get("LLMGW_TEST_PYTHON39", PYTHON)).model()
-    said = real.run("doctor", "--engines").stdout
-    assert "9222 on the CPU: it is installed, and loads" in said and "9222 on the CPU: it starts and answers" in said
+    output = real.run("doctor", "--engines").stdout
+    assert (
+        "9222 on the CPU: it is installed, and loads" in output and "9222 on the CPU: it starts and answers" in output
+    )
 
 
 @pytest.fixture(scope="module")

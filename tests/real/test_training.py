@@ -1,4 +1,4 @@
-"""From pairs in a commit to an adapter that answers, with the real torch, peft and llama.cpp."""
+"""From training examples in a commit to an adapter that answers, with the real torch, peft and llama.cpp."""
 
 import json
 import shutil
@@ -89,7 +89,7 @@ def weights_of(live, job):
     return (live.root / job / "adapter_model.safetensors").read_bytes()
 
 
-def test_a_job_that_was_suspended_and_moved_ends_as_one_that_was_not(real, workdir, base):
+def test_a_job_that_was_suspended_and_moved_gives_the_same_result_as_an_uninterrupted_one(real, workdir, base):
     lora = {"epochs": 400, "batch_size": 3, "dropout": 0.1, "seed": 5}
     with_a_job(real.node("a", workdir=workdir).node("b"), base, lora=lora, node="a").apply()
     (real.root / "node-b/engines").symlink_to(f"{workdir}/engines")
@@ -103,7 +103,7 @@ def test_a_job_that_was_suspended_and_moved_ends_as_one_that_was_not(real, workd
     assert weights_of(real, "j") == weights_of(real, "plain") and real.shown()["curve"][0][0] == 1
 
 
-def test_pairs_that_are_too_long_are_named_and_a_gate_holds_a_poor_adapter_back(real, workdir, base):
+def test_examples_that_are_too_long_are_named_and_a_gate_holds_a_poor_adapter_back(real, workdir, base):
     with_a_job(real.node(workdir=workdir), base, lora={"max_length": 100})
     real.files["pairs.jsonl"] += b'\n{"q": "Tell me all", "a": "' + b"and so on " * 100 + b'"}\n'
     assert (

@@ -59,7 +59,7 @@ def test_a_force_push_is_followed(repo, read):
 
 
 @pytest.mark.parametrize("damage", ["refs/heads/main.lock", "HEAD", "config", "objects"])
-def test_a_damaged_cache_is_mended(tmp_path, repo, read, damage):
+def test_a_damaged_cache_is_cloned_again(tmp_path, repo, read, damage):
     read()
     [clone] = [path for path in (tmp_path / "cache").iterdir() if not path.suffix]
     for path in [p for p in (clone / "objects").rglob("*") if p.is_file()] if damage == "objects" else [clone / damage]:
@@ -70,7 +70,7 @@ def test_a_damaged_cache_is_mended(tmp_path, repo, read, damage):
 
 
 @pytest.mark.parametrize(
-    "where, said",
+    "where, message",
     [
         ({"ref": "mian"}, 'did you mean "main"'),
         ({"ref": "--upload-pack=touch"}, "is not a branch"),
@@ -81,8 +81,8 @@ def test_a_damaged_cache_is_mended(tmp_path, repo, read, damage):
         ({"source": "nowhere"}, "neither a folder nor a git URL"),
     ],
 )
-def test_what_cannot_be_read_is_said(read, where, said):
-    with pytest.raises(LlmgwError, match=said):
+def test_what_cannot_be_read_is_reported(read, where, message):
+    with pytest.raises(LlmgwError, match=message):
         read(**where)
 
 
@@ -121,12 +121,12 @@ def test_a_token_in_the_url_reaches_the_server_and_no_command_line_message_or_fi
             read(source=f"http://ci:t0ken-old@127.0.0.1:{server.server_port}/.git")
         server.shutdown()
     stored = b"".join(path.read_bytes() for path in (tmp_path / "cache").rglob("*") if path.is_file())
-    assert "t0ken" not in f"{caught.value} {commands} {stored}" and any("fetch" in words for words in commands)
+    assert "t0ken" not in f"{caught.value} {commands} {stored}" and any("fetch" in args for args in commands)
 
 
 def test_an_openpgp_signature_counts_only_if_its_key_is_listed(tmp_path, repo, monkeypatch):
-    def gpg(*words):
-        return subprocess.run([program("gpg"), "--batch", *words], capture_output=True, check=True).stdout
+    def gpg(*args):
+        return subprocess.run([program("gpg"), "--batch", *args], capture_output=True, check=True).stdout
 
     with tempfile.TemporaryDirectory() as home:  # a short path, for the socket of gpg's agent
         monkeypatch.setenv("GNUPGHOME", home)

@@ -28,11 +28,11 @@ def test_the_agent_is_sent_once_and_cached_by_digest(live, sshd):
     assert errors(live) == [""] and folder.stat().st_ino == made and len(list(folder.parent.iterdir())) == 1
 
 
-@pytest.mark.parametrize("known, said", [("", "is unknown"), ("other", "has changed")])
-def test_a_wrong_host_key_is_refused_with_the_command_that_mends_it(live, sshd, known, said):
+@pytest.mark.parametrize("known, message", [("", "is unknown"), ("other", "has changed")])
+def test_a_wrong_host_key_is_refused_with_the_command_that_fixes_it(live, sshd, known, message):
     sshd.known_hosts.write_text(known and f"{sshd.name} {make_key(sshd.folder / known)}\n")
     [error] = errors(live.node(via=sshd))
-    assert said in error and "Accepted publickey" not in sshd.log.read_text()
+    assert message in error and "Accepted publickey" not in sshd.log.read_text()
     subprocess.run(error.partition("run: ")[2], shell=True, check=True, capture_output=True)
     assert errors(live) == [""]
 
@@ -149,10 +149,10 @@ def test_nodes_that_hang_are_waited_for_together_and_cost_the_others_nothing(liv
         calls = [stack.enter_context(server.accept()[0]) for server in mute]
         calls[0].recv(100)  # its banner
         calls[0].setblocking(False)
-        with pytest.raises(BlockingIOError):  # the first is still being waited for, though the last has been called
+        with pytest.raises(BlockingIOError):  # the first is still being waited for, though the last has been dialled
             calls[0].recv(1)
-        said = plan.communicate()[0]
-    assert said.count("no answer within 6s") == 40 and "Connection refused" in said and '"node": "a"' in said
+        output = plan.communicate()[0]
+    assert output.count("no answer within 6s") == 40 and "Connection refused" in output and '"node": "a"' in output
 
 
 def test_a_login_that_hangs_shows_as_unreachable(live, sshd):
@@ -160,7 +160,7 @@ def test_a_login_that_hangs_shows_as_unreachable(live, sshd):
     assert errors(live.node(via=sshd, ssh=sshd.settings | {"timeout": "1s"})) == ["no answer within 1s (ssh.timeout)"]
 
 
-def test_what_keeps_the_agent_from_starting_is_said(live, sshd, monkeypatch):
+def test_what_keeps_the_agent_from_starting_is_reported(live, sshd, monkeypatch):
     live.node("a", via=sshd, python="python-missing").node("b", via=sshd, workdir="/proc/llmgw")
     no_python, no_workdir = errors(live)
     assert re.search("python-missing.* not found", no_python) and "/proc/llmgw cannot be written" in no_workdir
