@@ -81,7 +81,7 @@ def hosts(root):
         cold = results["llmgw"][0]
         for name, (seconds, _) in results.items():
             print(f"{name:8} {seconds:5.2f} s  {seconds / cold:5.2f} times llmgw's")
-        controller = lab.loop("--interval", "1h", env={"LLMGW_WEBHOOK_SECRET": "secret"})
+        controller = lab.controller("--interval", "1h", env={"LLMGW_WEBHOOK_SECRET": "secret"})
         controller.until("applied")
         to_step, to_replan = [], []
         for number in range(1, 6):
@@ -131,7 +131,7 @@ def idle(root, seconds=60):
 
     with Sshd(root / "sshd", "MaxStartups 300") as sshd, Live(root) as live:
         _many(live, sshd, 200).push()
-        controller = live.loop("--interval", "30s")
+        controller = live.controller("--interval", "30s")
         eventually(lambda: controller.events("applied"), 300)
         time.sleep(5)
         before = busy()

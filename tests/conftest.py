@@ -27,7 +27,7 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(autouse=True)
-def own_store(tmp_path, monkeypatch):
+def own_state_dir(tmp_path, monkeypatch):
     monkeypatch.setenv("LLMGW_STATE_DIR", str(tmp_path / "state"))
     monkeypatch.delenv("SSH_AUTH_SOCK", raising=False)
 
@@ -63,7 +63,7 @@ def slurm(tmp_path):
 
 @pytest.fixture(scope="session")
 def workdir(tmp_path_factory, worker_id):
-    """One for all workers, so that llama.cpp and torch are installed once."""
+    """A workdir that all test workers share, so that llama.cpp and torch are installed once."""
     base = tmp_path_factory.getbasetemp()
     return str((base if worker_id == "master" else base.parent) / "workdir")
 

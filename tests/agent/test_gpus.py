@@ -39,7 +39,7 @@ def test_a_gpu_is_reported_with_all_that_placement_needs(live, driver):
     assert seen["cuda"] == "12.8"
 
 
-def test_a_gpu_that_errs_or_is_split_costs_only_itself(live, driver):
+def test_a_faulty_or_mig_gpu_does_not_affect_the_others(live, driver):
     live.node(**driver.gpus((*A100, "lost"), (*A100, "mig"), A100)).model(replicas=3, gpu={})
     plan = live.plan()
     assert [step["gpus"] for step in plan["steps"]] == [[2]]
@@ -55,7 +55,7 @@ def test_a_driver_that_hangs_does_not_take_the_node_with_it(live, driver):
     assert seen["reachable"] and seen["driver_error"] == "the NVIDIA driver does not answer"
 
 
-def test_a_gpu_with_unified_memory_has_the_machines(live, driver):
+def test_a_gpu_with_unified_memory_reports_the_machines_memory(live, driver):
     seen = live.node(**driver.gpus(("NVIDIA GB10", 0, "12.1", "unified"))).seen()
     assert seen["gpus"][0]["memory_mib"] == seen["memory_mib"]
 
@@ -81,7 +81,7 @@ def test_doctor_advises_persistence_mode_for_a_slow_driver(live, driver):
 
 
 @pytest.mark.parametrize("trait", ["garbled", "wsl", "legacy"])
-def test_a_field_that_cannot_be_read_costs_only_that_field(live, driver, trait):
+def test_a_field_that_cannot_be_read_does_not_affect_the_other_fields(live, driver, trait):
     live.node(**driver.gpus((*RTX3090, trait), T4)).model(gpu_class="3090-24g")
     assert [gpu["memory_mib"] for gpu in live.seen()["gpus"]] == [24576, 15360]
     plan = live.plan()
@@ -106,7 +106,7 @@ def test_engines_get_their_gpus_by_uuid(live, driver):
     assert visible == {"m": f"{uuid(1)},{uuid(2)}", "cpu": ""}
 
 
-def test_only_what_others_hold_is_foreign_and_the_reason_names_them(live, driver):
+def test_vram_used_by_other_processes_is_counted_and_the_reason_names_them(live, driver):
     live.node(**driver.gpus(A100)).model(gpu={}, gpu_memory_mib=30000, env={"STANDIN_HOLDS": "29000"}).apply()
     with subprocess.Popen(["sleep", "600"]) as stranger:
         driver.hold(stranger.pid, 0, 40000)
@@ -116,7 +116,7 @@ def test_only_what_others_hold_is_foreign_and_the_reason_names_them(live, driver
     assert f"40000 MiB used by sleep (pid {stranger.pid}" in wait["reason"]
 
 
-def test_engines_load_onto_one_gpu_in_turns(live, driver, tmp_path):
+def test_engines_load_onto_one_gpu_one_at_a_time(live, driver, tmp_path):
     live.node(**driver.gpus(A100)).model(
         replicas=2, gpu={}, gpu_memory_mib=20000, env={"STANDIN_GATE": str(tmp_path / "go")}
     )
@@ -127,14 +127,14 @@ def test_engines_load_onto_one_gpu_in_turns(live, driver, tmp_path):
     assert apply.wait() == 0
 
 
-def test_the_memory_has_returned_before_the_gpu_is_used_again(live, driver):
+def test_the_vram_is_freed_before_the_gpu_is_used_again(live, driver):
     live.node(**driver.gpus(A100)).model(gpu={}, env={"STANDIN_HOLDS": "70000"}).apply()
     live.model(gpu={}, env={"STANDIN_HOLDS": "75000"}).apply()
     assert ask(live.ready())["env"]["STANDIN_HOLDS"] == "75000" and live.seen()["gpus"][0]["foreign_mib"] == 0
 
 
-@pytest.mark.parametrize("profile", [{}, {"gpu_memory_mib": 50000}], ids=["whole", "share"])
-def test_the_agent_refuses_a_start_whose_room_has_gone(live, driver, profile):
+@pytest.mark.parametrize("profile", [{}, {"gpu_memory_mib": 50000}], ids=["whole GPU", "VRAM limit"])
+def test_the_agent_refuses_a_replica_that_no_longer_fits_in_vram(live, driver, profile):
     desired = load(live.node(**driver.gpus(A100)).model(gpu={}, **profile).write())
     with Fleet(desired, watch=True) as fleet:
         fleet.connect()

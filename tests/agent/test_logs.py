@@ -8,7 +8,7 @@ def writer(path, *secrets):
     return logs.LogWriter(reader, path, logs.Redactor(secrets)), into
 
 
-def test_a_secret_is_taken_out_even_if_it_arrives_in_pieces(tmp_path):
+def test_a_secret_is_redacted_even_if_it_arrives_in_pieces(tmp_path):
     log, pipe = writer(tmp_path / "log", "hunter22")
     for piece in b"key: hun", b"ter22\nlast":
         os.write(pipe, piece)

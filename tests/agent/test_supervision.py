@@ -98,7 +98,7 @@ def rewrite_status(live, change):
     (folder / "status.json").write_text(json.dumps(status))
 
 
-def test_a_pid_that_is_now_somebody_elses_is_left_alone(live):
+def test_a_pid_that_was_reused_is_left_alone(live):
     live.node().model().apply()
     with subprocess.Popen(["sleep", "600"]) as stranger:
         rewrite_status(live, lambda process: [stranger.pid, *process[1:]])
@@ -107,7 +107,7 @@ def test_a_pid_that_is_now_somebody_elses_is_left_alone(live):
         stranger.kill()
 
 
-def test_after_a_reboot_a_replica_is_started_again_without_blame(live):
+def test_after_a_reboot_a_replica_is_started_again_and_no_crash_is_counted(live):
     live.policy(max_backoff="5m")
     live.node().model().apply()
     rewrite_status(live, lambda process: [*process[:2], "an earlier boot"])
@@ -115,7 +115,7 @@ def test_after_a_reboot_a_replica_is_started_again_without_blame(live):
     assert "the node restarted" in step["reason"]
 
 
-def test_an_intent_that_was_never_acted_on_is_repaired(live):
+def test_a_launch_that_was_stored_but_never_started_is_repaired(live):
     live.node().model().apply()
     rewrite_status(live, lambda process: process)
     (live.records()[0] / "status.json").unlink()

@@ -140,7 +140,7 @@ def cycle_through(live, hub, *names):
     return [source[9:] for source in live.seen()["weights"]]
 
 
-def test_past_the_budget_the_longest_unused_download_goes(live, hub, tmp_path):
+def test_over_the_budget_the_least_recently_used_download_is_evicted(live, hub, tmp_path):
     folder = tmp_path / "big-disk"
     (folder / "theirs").mkdir(parents=True)
     (folder / "theirs/w.gguf").write_bytes(WEIGHTS * 9)

@@ -58,9 +58,9 @@ def test_an_example_says_what_is_wrong_with_the_real_gpus(site, capsys):
 
 
 def test_it_prefers_a_node_that_answers_and_says_when_there_is_none(site, capsys):
-    site.node("a").node("b").model("m", replicas=0, engine="llamacpp", gpu=None).silence("a")
+    site.node("a").node("b").model("m", replicas=0, engine="llamacpp", gpu=None).disconnect("a")
     assert "llamacpp on b" in rendered(site, capsys)
-    site.silence("b")
+    site.disconnect("b")
     assert "a is unreachable" in rendered(site, capsys)
 
 

@@ -64,7 +64,7 @@ def test_a_gpu_reads_without_colour_and_a_small_screen_keeps_what_is_wrong(site)
         site.node(f"n{number:02}", A100)
     site.see_gpu("n00", 0, foreign_mib=10240)
     site.model("m", gpu_memory_mib=40960).job(gpu_memory_mib=20480, node="n00").apply()
-    site.silence("n39")
+    site.disconnect("n39")
     lines = list(map(plain, gpu_map(fleet_view(site.desired(), site.snapshot, site.plan().made), 100, 24)))
     assert len(lines) <= 24 and lines[2].startswith("n39 unreachable")
     assert "n00 ready        0 m ==========j ++++xxx..." in lines

@@ -76,7 +76,7 @@ def test_a_timeout_ends_the_wait_and_not_the_start(live):
     assert len(live.replicas("starting")) == 1
 
 
-def test_a_version_that_fails_in_the_only_room_gives_way_to_the_old_one(live, driver):
+def test_a_version_that_fails_after_the_old_one_was_stopped_is_rolled_back(live, driver):
     live.node(**driver.gpus(A100)).model(gpu={}, args=["--old"]).apply()
     old = live.ready()
     live.model(gpu={}, env={"STANDIN_EXITS": "1"})
@@ -88,7 +88,7 @@ def test_a_version_that_fails_in_the_only_room_gives_way_to_the_old_one(live, dr
     assert [ask(replica)["argv"][-1] for replica in live.replicas()] == ["--new"]
 
 
-def test_nothing_is_stopped_for_a_version_whose_weights_cannot_be_had(live, driver, hub):
+def test_nothing_is_stopped_for_a_version_whose_weights_cannot_be_downloaded(live, driver, hub):
     live.node(**driver.gpus(A100), env=hub.env).model(gpu={}).apply()
     old = live.ready()
     live.model(gpu={}, source="hf://org/typo")
@@ -96,7 +96,7 @@ def test_nothing_is_stopped_for_a_version_whose_weights_cannot_be_had(live, driv
     assert live.ready()["pid"] == old["pid"]
 
 
-def test_a_higher_model_preempts_a_lower_one(live, driver):
+def test_a_model_preempts_one_of_lower_priority(live, driver):
     live.node(**driver.gpus(A100)).model("low", gpu={}).apply()
     live.model("high", gpu={}).models["high"]["priority"] = 1
     assert "preempted by high" in live.apply().stdout

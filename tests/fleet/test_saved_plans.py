@@ -51,7 +51,7 @@ def test_a_file_that_is_no_saved_plan_is_refused(live):
     assert "plan --out" in live.run("apply", "saved.json", code=1).stderr
 
 
-def test_apply_needs_leave_for_a_mass_stop(live):
+def test_apply_needs_approval_for_a_mass_stop(live):
     live.node().model("a").model("b").apply()
     live.models.clear()
     assert "--allow-mass-stop" in live.apply(code=1).stderr and len(live.replicas("ready")) == 2

@@ -12,7 +12,7 @@ WEIGHTS = {"config.json": b"{}", "model.safetensors": b"tensors"}
 
 @pytest.fixture
 def slow(live, hub):
-    """The hub of the second part's node, which holds its files back."""
+    """A hub for the second part's node, which delays its downloads."""
     with Hub() as slow:
         for one in hub, slow:
             one.publish("org/m", WEIGHTS)
@@ -36,14 +36,14 @@ def test_a_parts_timeout_does_not_run_while_another_part_downloads(live, slow):
 
 
 @pytest.mark.parametrize("successor", ["apply", "run"])
-def test_parts_whose_controller_has_gone_are_started_by_the_next(live, slow, successor):
+def test_parts_whose_controller_has_gone_are_started_by_the_next_controller(live, slow, successor):
     apply = live.spawn("apply", "--auto-approve")
     eventually(lambda: waiting(live) and len(live.replicas()) == 2)
     apply.kill()
     slow.flowing.set()
     eventually(lambda: waiting(live) == ["a", "b"])
     began = [part["started_at"] for part in live.replicas()]
-    live.apply() if successor == "apply" else live.loop()
+    live.apply() if successor == "apply" else live.controller()
     assert eventually(lambda: len(live.replicas("ready")) == 2)
     assert [part["started_at"] for part in live.replicas()] == began
 

@@ -66,7 +66,7 @@ def test_an_old_replica_serves_on_if_one_that_the_plan_counted_on_is_down(fault,
     assert replace_old(3, fault(name)) == f"it goes on serving, since {name} is no longer known to be ready"
 
 
-def test_it_is_stopped_if_enough_are_left_without_it():
+def test_an_old_replica_is_stopped_if_enough_are_left_without_it():
     assert replace_old(2, crash("peer")) == "done"
 
 

@@ -45,7 +45,7 @@ def test_an_engine_serves_on_and_a_job_trains_on_through_the_upgrade(live, old_c
     began, supervisor = ask(before)["began"], live.supervisor(before)
 
     assert live.plan()["steps"] == [] and "No changes" in live.apply().stdout
-    controller = live.loop(gateway=True)
+    controller = live.controller(gateway=True)
     controller.url = controller.until("gateway_listening")["url"]
     assert post(controller, talk("hello"))[0] == post(old_gateway, talk("hello"))[0] == 200
     assert live.shown()["state"] == "running"

@@ -71,7 +71,7 @@ def test_a_key_is_removed_by_commit_or_revoked_at_once_with_git_down_and_no_reve
     live.cluster["gateway"]["keys"] = both
     live.push()
     eventually(lambda: status(gateway, first) == 200)
-    assert status(gateway, second) == status(live.gateway(store="empty"), second) == 401
+    assert status(gateway, second) == status(live.gateway(state_dir="empty"), second) == 401
     live.cluster["gateway"]["keys"] = []
     live.push()
     eventually(lambda: status(gateway, first) == status(gateway, None) == 401)

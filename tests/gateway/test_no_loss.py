@@ -20,7 +20,7 @@ SELF = 'import sys, urllib.request as web; print(web.urlopen(f"http://127.0.0.1:
 
 def test_a_rollout_and_a_lend_lose_no_request_of_ten_thousand(slurm):
     slurm.head().machine("a").machine("b").model(replicas=2).push()
-    loop = slurm.loop(gateway=True)
+    loop = slurm.controller(gateway=True)
     loop.until("applied")
     url, enough = loop.until("gateway_listening")["url"], slurm.root / "enough"
     with subprocess.Popen([*slurm.inside, sys.executable, "-c", LOAD, url, enough], stdout=subprocess.PIPE) as load:

@@ -10,7 +10,7 @@ from tests.support.tools import eventually
 
 def with_a_controller(live):
     sha = live.push()
-    loop = live.loop()
+    loop = live.controller()
     loop.until("applied", sha)
     return loop, live.gateway()
 

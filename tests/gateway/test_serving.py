@@ -195,7 +195,7 @@ def test_it_serves_tls(live, tmp_path):
 
 def test_run_keeps_a_gateway_beside_it_that_ends_with_it(live):
     live.node().model().push()
-    loop = live.loop(gateway=True)
+    loop = live.controller(gateway=True)
 
     def child():
         return next(
@@ -213,7 +213,7 @@ def test_run_keeps_a_gateway_beside_it_that_ends_with_it(live):
 
 def test_a_separate_gateway_keeps_serving_while_the_controller_restarts_and_lets_a_stream_end_on_sigterm(live, served):
     with http(served, body=talk("first wait last", stream=True)) as response:
-        loop = live.loop()
+        loop = live.controller()
         loop.until("applied")
         loop.stop()
         assert post(served, talk("hello"))[0] == 200

@@ -98,7 +98,7 @@ class Reader:
 
     def start_controller(self, **options):
         """From now on, the reader waits after each push until the controller has applied it."""
-        self.controller = self.fleet.loop("--interval", "0.5", **options)
+        self.controller = self.fleet.controller("--interval", "0.5", **options)
         self.wait_until_applied()
 
     def wait_until_applied(self):

@@ -67,7 +67,7 @@ def test_a_standby_takes_over_and_no_replica_restarts(lab):
         reader.until("curl -s http://127.0.0.1:9180/metrics", "llmgw_in_sync 1")
         before = lab.replicas("ready")
 
-        reader.inside = lab.desk("second")
+        reader.inside = lab.controller_host("second")
         reader.start(command=command, LLMGW_STATE_DIR=str(lab.root / "second"))
         reader.until(f"{HEALTH} && curl -s http://127.0.0.1:8080/healthz", "standby")
         reader.follow("Start a second controller")
@@ -86,7 +86,7 @@ def test_a_new_controller_takes_over_the_replicas_and_the_drains_of_a_lost_one(l
         before = lab.replicas()
         reader.controller.process.kill()
 
-        reader.inside, reader.folder = lab.desk("new"), lab.root
+        reader.inside, reader.folder = lab.controller_host("new"), lab.root
         reader.env["LLMGW_STATE_DIR"] = str(lab.root / "new")
         assert "In sync." in reader.step("Start a new controller")
         reader.start("Start a new controller")

@@ -23,7 +23,7 @@ def command(kept):
 def test_a_commit_becomes_an_answering_model_behind_the_gateway(live, sshd, kept, command):
     live.cluster |= {"engines": {"vllm": {"command": command}}, "env": DOWNLOAD_ENV | ON_THE_CPU}
     live.node(via=sshd, workdir=str(kept / "node")).push("Add a node")
-    loop = live.loop(gateway=True)
+    loop = live.controller(gateway=True)
     loop.url = loop.until("gateway_listening")["url"]
     live.model("smol", source=SMOL, engine="vllm", context_length=512, max_concurrent=2, args=["--enforce-eager"])
     commit = live.push("Serve SmolLM2")

@@ -27,11 +27,11 @@ def planning_lines(service):
 @pytest.mark.parametrize("service", ["github", "gitlab"])
 def test_the_examples_commands_plan_a_change_from_the_published_snapshot(live, service):
     live.node().model().push()
-    loop = live.loop("--publish-branch")
-    loop.until("applied")
+    controller = live.controller("--publish-branch")
+    controller.until("applied")
     show = ["git", "-C", live.folder, "show", "llmgw-snapshot:snapshot.json"]
     eventually(lambda: b'"ready"' in subprocess.run(show, capture_output=True, check=False).stdout)
-    loop.stop()
+    controller.stop()
     live.model(replicas=2).push()
     runner = live.root / "runner"
     git(live.root, "clone", "--depth=1", live.source, runner)

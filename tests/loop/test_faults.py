@@ -9,12 +9,12 @@ from tests.support.tools import eventually
 
 @pytest.fixture
 def serving(lab):
-    """Two hosts, one replica on the first, and a loop that has applied that."""
+    """Two hosts, one replica on the first, and a controller that has applied that."""
     sha = lab.host("a").host("b").model().push("Serve m")
-    loop = lab.loop()
-    loop.until("applied", sha)
+    controller = lab.controller()
+    controller.until("applied", sha)
     assert lab.engines() == {"a": 1, "b": 0}
-    return loop
+    return controller
 
 
 def test_a_commit_is_converged_on_and_sigterm_leaves_the_engines(lab, serving):
@@ -36,15 +36,15 @@ def test_a_killed_engine_is_replaced_elsewhere(lab, serving):
 
 
 def test_a_rebooted_host_gets_its_replica_again(lab):
-    loop = lab.host("a").model().push() and lab.loop()
-    loop.until("applied")
+    controller = lab.host("a").model().push() and lab.controller()
+    controller.until("applied")
     lab.reboot("a")
     assert lab.engines() == {"a": 0}
-    loop.until("step_ended", "done", number=2)
+    controller.until("step_ended", "done", number=2)
     assert lab.run("chat", "m", "back").stdout == "back \n"
 
 
-def test_a_partition_is_bridged_and_its_healing_leaves_no_duplicate(lab, serving):
+def test_a_replica_behind_a_partition_is_replaced_and_healing_leaves_no_duplicate(lab, serving):
     lab.partition("a")
     serving.until("node_lost", "a is lost")
     lab.until_engines(a=1, b=1)
@@ -52,11 +52,11 @@ def test_a_partition_is_bridged_and_its_healing_leaves_no_duplicate(lab, serving
     lab.until_engines(a=1, b=0)
 
 
-def test_a_controller_killed_in_mid_apply_is_followed_by_one_with_an_empty_store(lab, serving, tmp_path):
+def test_a_controller_killed_in_mid_apply_is_followed_by_one_with_an_empty_state_directory(lab, serving, tmp_path):
     sha = lab.model(env={"STANDIN_GATE": str(tmp_path / "gate")}).push()
     eventually(lambda: sum(lab.engines().values()) == 2)
     serving.process.kill()
-    second = lab.loop(store="empty")
+    second = lab.controller(state_dir="empty")
     second.until("role", "active")
     assert sum(lab.engines().values()) == 2
     (tmp_path / "gate").touch()
@@ -64,8 +64,8 @@ def test_a_controller_killed_in_mid_apply_is_followed_by_one_with_an_empty_store
     assert sum(lab.engines().values()) == 1 and not second.events("step_began", "start")
 
 
-def test_a_second_loop_stands_by_and_takes_over_when_the_first_dies(lab, serving):
-    second = lab.loop(store="second")
+def test_a_second_controller_stands_by_and_takes_over_when_the_first_dies(lab, serving):
+    second = lab.controller(state_dir="second")
     assert str(serving.process.pid) in second.until("role", "standby")["message"]
     assert "holds the fleet" in lab.apply(code=1).stderr
     serving.process.kill()
@@ -73,8 +73,8 @@ def test_a_second_loop_stands_by_and_takes_over_when_the_first_dies(lab, serving
     assert lab.engines() == {"a": 1, "b": 1}
 
 
-def test_a_frozen_loop_is_replaced_and_on_waking_changes_nothing(lab, serving):
-    second = lab.loop(store="second")
+def test_a_frozen_controller_is_replaced_and_on_waking_changes_nothing(lab, serving):
+    second = lab.controller(state_dir="second")
     second.until("role", "standby")
     serving.process.send_signal(signal.SIGSTOP)
     second.until("applied", lab.model(replicas=2).push())
@@ -86,8 +86,8 @@ def test_a_frozen_loop_is_replaced_and_on_waking_changes_nothing(lab, serving):
     assert lab.engines() == {"a": 1, "b": 1} and len(serving.events("step_began")) == 1
 
 
-def test_loops_on_either_side_of_a_partition_end_as_one(lab, serving):
-    second = lab.loop(store="second", inside=lab.desk("far"))
+def test_of_controllers_on_either_side_of_a_partition_one_leads_after_it_heals(lab, serving):
+    second = lab.controller(state_dir="second", inside=lab.controller_host("far"))
     second.until("role", "standby")
     lab.partition("b", "far")
     second.until("role", "active")
@@ -98,17 +98,17 @@ def test_loops_on_either_side_of_a_partition_end_as_one(lab, serving):
     assert str(second.process.pid) in lab.json("status")["held_by"]
 
 
-def test_a_full_disk_costs_no_engine_and_new_replicas_go_elsewhere(lab):
-    loop = lab.host("a", disk="8m").model().push() and lab.loop()
-    loop.until("applied")
+def test_a_full_disk_stops_no_engine_and_new_replicas_go_elsewhere(lab):
+    controller = lab.host("a", disk="8m").model().push() and lab.controller()
+    controller.until("applied")
     first = lab.ready()
     fill = f"cat /dev/zero >>{lab.root}/node-a/filler"
     lab.shell("a", f"rm {lab.root}/node-a/machines/*/*/ballast; {fill}")
     lab.host("b").declared("b")["state"] = "cordoned"
     lab.model("n").push()
-    loop.until("step_failed", "No space left")
+    controller.until("step_failed", "No space left")
     del lab.declared("b")["state"]
-    loop.until("applied", lab.push())
+    controller.until("applied", lab.push())
     assert lab.engines() == {"a": 1, "b": 1} and first in lab.replicas("ready")
 
 
@@ -130,7 +130,7 @@ def test_a_bad_commit_changes_nothing_even_across_a_restart_and_its_fix_is_appli
     ]
     serving.stop()
     lab.shell("a", f"kill -9 {lab.ready()['pid']}")
-    again = lab.loop(store="empty")
+    again = lab.controller(state_dir="empty")
     lab.until_engines(a=0, b=1)
     del lab.cluster["nodez"]
     again.until("applied", lab.push())

@@ -12,7 +12,7 @@ def record(steps=()):
     History().end(History().begin("lab", "abc", None, "run", "ops"), "done", list(steps))
 
 
-def test_it_keeps_only_so_many_applies_and_bytes(monkeypatch):
+def test_the_history_is_limited_in_applies_and_bytes(monkeypatch):
     monkeypatch.setattr(history, "MAX_APPLIES", 3)
     monkeypatch.setattr(history, "MAX_BYTES", 100)
     for _ in range(5):
@@ -28,7 +28,7 @@ def test_an_apply_that_never_ended_shows_as_interrupted(capsys):
     assert main(["history"]) == 0 and "interrupted" in capsys.readouterr().out.splitlines()[1]
 
 
-def test_a_store_of_a_later_format_is_refused_and_kept():
+def test_a_history_of_a_later_format_is_refused_and_kept():
     record()
     sqlite3.connect(History().path).execute("PRAGMA user_version = 2").connection.close()
     with pytest.raises(LlmgwError, match="later llmgw"):

@@ -13,11 +13,11 @@ from tests.support.sshd import make_key
 from tests.support.tools import commit, eventually, git, running
 
 
-def applied(live, *words, **options):
+def applied(live, *args, **options):
     sha = live.push()
-    loop = live.loop(*words, **options)
-    loop.until("applied", sha)
-    return loop
+    controller = live.controller(*args, **options)
+    controller.until("applied", sha)
+    return controller
 
 
 def http(url, body=None, **headers):
@@ -30,24 +30,24 @@ def http(url, body=None, **headers):
 
 def test_a_long_download_holds_up_nothing_and_a_newer_commit_supersedes_it(live, hub):
     hub.publish("org/big", {"w.gguf": b"GGUF"})
-    loop = applied(live.node(env=hub.env).model())
+    controller = applied(live.node(env=hub.env).model())
     old = live.ready()
     hub.flowing.clear()
     live.model(source="hf://org/big").push()
     eventually(hub.downloads)
     live.model("other").push()
-    loop.until("step_ended", "start other")
-    loop.until("applied", live.model().push("Go back"))
+    controller.until("step_ended", "start other")
+    controller.until("applied", live.model().push("Go back"))
     assert old in live.replicas() and len(live.replicas()) == 2
 
 
 def test_with_the_remote_gone_the_last_good_commit_is_reconciled_across_a_restart(live):
-    loop = applied(live.node().model())
+    controller = applied(live.node().model())
     live.folder.rename(live.root / "away")
-    loop.until("fetch_failed")
-    loop.stop()
+    controller.until("fetch_failed")
+    controller.stop()
     kill(live.ready()["pid"])
-    live.loop().until("step_ended", "done")
+    live.controller().until("step_ended", "done")
     status = live.run("status")
     assert (
         "fetch failed: " in status.stdout and "1 of 1 ready" in status.stdout and "cannot be fetched" in status.stderr
@@ -60,63 +60,63 @@ def test_a_commit_without_the_path_changes_nothing(live):
     shutil.copytree(live.folder, repo / "site")
     live.source = f"file://{repo}"
     commit(repo)
-    loop = live.loop("--path", "site")
-    loop.until("applied")
+    controller = live.controller("--path", "site")
+    controller.until("applied")
     shutil.rmtree(repo / "site")
-    loop.until("commit_rejected", f"{commit(repo)} is rejected: --path site is not a folder")
+    controller.until("commit_rejected", f"{commit(repo)} is rejected: --path site is not a folder")
     assert len(live.records()) == 1
 
 
-def test_a_force_push_is_followed_and_said(live):
-    loop = applied(live.node().model())
+def test_a_force_push_is_followed_and_logged(live):
+    controller = applied(live.node().model())
     live.model(replicas=2).write()
     git(live.folder, "commit", "-a", "--amend", "-m", "Rewritten")
-    loop.until("applied", git(live.folder, "rev-parse", "HEAD"))
-    assert loop.events("fetched", "force-push") and len(live.replicas("ready")) == 2
+    controller.until("applied", git(live.folder, "rev-parse", "HEAD"))
+    assert controller.events("fetched", "force-push") and len(live.replicas("ready")) == 2
 
 
-def test_a_commit_that_cuts_the_way_to_the_nodes_can_be_mended_by_the_next(live, sshd):
-    loop = applied(live.node(via=sshd).model())
+def test_a_commit_that_makes_the_nodes_unreachable_can_be_fixed_by_the_next(live, sshd):
+    controller = applied(live.node(via=sshd).model())
     live.declared("a")["ssh"] = sshd.settings | {"user": "no-such-user"}
     live.push()
-    loop.until("role", "no node is reachable")
+    controller.until("role", "no node is reachable")
     live.declared("a")["ssh"] = sshd.settings
-    loop.until("applied", live.model(replicas=2).push())
+    controller.until("applied", live.model(replicas=2).push())
 
 
-def test_a_mass_stop_is_held_until_it_is_approved(live):
-    loop = applied(live.node().model("a").model("b").model("c"))
+def test_a_mass_stop_awaits_approval(live):
+    controller = applied(live.node().model("a").model("b").model("c"))
     del live.models["a"], live.models["b"]
     sha = live.push()
-    assert "2 of the 3 served models" in loop.until("commit_held", sha)["message"]
+    assert "2 of the 3 served models" in controller.until("commit_held", sha)["message"]
     assert "awaiting approval: " in live.run("status").stdout and "llmgw approve" in live.plan()["warnings"][0]
     kill(next(replica["pid"] for replica in live.replicas() if replica["model"] == "a"))
-    loop.until("step_ended", "start a-", number=2)  # the commit before is still kept up
+    controller.until("step_ended", "start a-", number=2)  # the previous commit is still reconciled
     assert "is " + sha in live.run("approve", "0000000", code=1).stderr
     live.run("approve", sha[:7])
-    loop.until("applied", sha)
+    controller.until("applied", sha)
     assert [replica["model"] for replica in live.replicas()] == ["c"]
 
 
 def test_a_commit_that_renames_the_cluster_is_rejected(live):
-    loop = applied(live.node().model())
+    controller = applied(live.node().model())
     name, live.cluster["name"] = live.cluster["name"], "another"
-    loop.until("commit_rejected", live.push())
+    controller.until("commit_rejected", live.push())
     live.cluster["name"] = name
     assert not list(live.root.glob("node-a/machines/*/another"))
 
 
 def test_a_node_that_leaves_the_config_with_replicas_is_reported_until_it_is_forgotten(live):
-    loop = applied(live.node("a").node("b").model(replicas=2))
+    controller = applied(live.node("a").node("b").model(replicas=2))
     live.cluster["nodes"].pop()
-    loop.until("applied", live.push())
-    assert loop.events("warning", "b is not in cluster.yaml") and "removed" in live.run("status").stdout
+    controller.until("applied", live.push())
+    assert controller.events("warning", "b is not in cluster.yaml") and "removed" in live.run("status").stdout
     live.run("node", "forget", "b")
     assert not live.plan()["warnings"]
 
 
 def test_pause_lets_a_person_apply_with_git_down_and_resume_goes_back_to_git(live):
-    loop = applied(live.node().model())
+    controller = applied(live.node().model())
     url, away = live.source, live.folder.rename(live.root / "away")
     live.run("pause", "--reason", "hotfix")
     live.source = str(live.root / "by-hand")
@@ -126,18 +126,18 @@ def test_pause_lets_a_person_apply_with_git_down_and_resume_goes_back_to_git(liv
     assert "paused by" in live.run("status").stdout and "(hotfix)" in live.plan()["warnings"][0]
     live.source = url
     live.run("resume")
-    loop.until("standstill", "folder-")
+    controller.until("standstill", "folder-")
     assert len(live.replicas("ready")) == 2
     away.rename(live.root / "config")
     eventually(lambda: len(live.replicas()) == 1)
 
 
-@pytest.mark.parametrize("with_loop", [True, False], ids=["by the controller", "by itself"])
-def test_a_drain_returns_when_the_node_is_empty_with_git_down(live, with_loop):
-    loop = applied(live.node("a").node("b").model())
+@pytest.mark.parametrize("with_controller", [True, False], ids=["by the controller", "by itself"])
+def test_a_drain_returns_when_the_node_is_empty_with_git_down(live, with_controller):
+    controller = applied(live.node("a").node("b").model())
     old = live.ready()
-    if not with_loop:
-        loop.stop()
+    if not with_controller:
+        controller.stop()
     live.folder.rename(live.root / "away")
     assert "safe to reboot" in live.run("node", "drain", "a", "--wait", "--reason", "new fans").stdout
     assert not running(old["pid"]) and live.ready()["node"] == "b" and "(new fans)" in live.run("status").stdout
@@ -167,27 +167,27 @@ def test_only_commits_signed_by_a_listed_key_are_applied(live):
     (live.root / "signers").write_text(f"ops@example.org {make_key(live.root / 'trusted')}\n")
     make_key(live.root / "other")
     live.node().model().push()
-    loop = live.loop("--signers", live.root / "signers")
-    loop.until("standstill", "is not signed")
-    loop.until("applied", sign(live, live.root / "trusted"))
-    loop.until("commit_rejected", live.model(replicas=2).push())
-    loop.until("commit_rejected", sign(live, live.root / "other"))
+    controller = live.controller("--signers", live.root / "signers")
+    controller.until("standstill", "is not signed")
+    controller.until("applied", sign(live, live.root / "trusted"))
+    controller.until("commit_rejected", live.model(replicas=2).push())
+    controller.until("commit_rejected", sign(live, live.root / "other"))
     assert len(live.replicas()) == 1
 
 
-def test_a_webhook_with_the_secret_wakes_it_and_metrics_and_health_are_served(live):
-    loop = applied(live.node().model(), "--interval", "1h", env={"LLMGW_WEBHOOK_SECRET": "s3cret"})
+def test_a_webhook_with_the_secret_wakes_the_controller_and_metrics_and_health_are_served(live):
+    controller = applied(live.node().model(), "--interval", "1h", env={"LLMGW_WEBHOOK_SECRET": "s3cret"})
     sha = live.model(replicas=2).push()
     signature = "sha256=" + hmac.new(b"s3cret", b"{}", "sha256").hexdigest()
     wrong = [{}, {"X-Gitlab-Token": "guess"}, {"X-Hub-Signature-256": signature}]
-    assert [http(f"{loop.url}/webhook", b"{ }", **headers)[0] for headers in wrong] == [403] * 3 and not loop.events(
-        "fetched", sha
-    )
-    assert http(f"{loop.url}/webhook", b"{}", **{"X-Hub-Signature-256": signature})[0] == 202
-    loop.until("applied", sha)
-    eventually(lambda: 'llmgw_replicas_ready{model="m"} 2.0' in http(f"{loop.url}/metrics")[1])
-    assert http(f"{loop.url}/healthz") == (200, '{"healthy": true, "role": "active"}')
-    assert http(f"{loop.url}/webhook", b"", **{"X-Gitlab-Token": "s3cret"})[0] == 202
+    assert [http(f"{controller.url}/webhook", b"{ }", **headers)[0] for headers in wrong] == [
+        403
+    ] * 3 and not controller.events("fetched", sha)
+    assert http(f"{controller.url}/webhook", b"{}", **{"X-Hub-Signature-256": signature})[0] == 202
+    controller.until("applied", sha)
+    eventually(lambda: 'llmgw_replicas_ready{model="m"} 2.0' in http(f"{controller.url}/metrics")[1])
+    assert http(f"{controller.url}/healthz") == (200, '{"healthy": true, "role": "active"}')
+    assert http(f"{controller.url}/webhook", b"", **{"X-Gitlab-Token": "s3cret"})[0] == 202
 
 
 def test_trouble_is_posted_once_to_the_notification_url(live):
@@ -203,14 +203,14 @@ def test_trouble_is_posted_once_to_the_notification_url(live):
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         live.policy(park_after=2)
         live.node().model(env={"STANDIN_EXITS": "1"}).push()
-        loop = live.loop(env={"LLMGW_NOTIFY_URL": f"http://127.0.0.1:{server.server_port}/s3cret"})
-        loop.until("model_parked")
+        controller = live.controller(env={"LLMGW_NOTIFY_URL": f"http://127.0.0.1:{server.server_port}/s3cret"})
+        controller.until("model_parked")
         live.cluster["typo"] = 1
         live.push()
         eventually(lambda: "commit_rejected" in posted)
         server.shutdown()
     assert sorted(posted) == ["commit_rejected", "model_parked", "model_short", "step_failed", "step_failed"]
-    assert "s3cret" not in loop.log.read_text()
+    assert "s3cret" not in controller.log.read_text()
     assert {apply["outcome"] for apply in live.json("history")["applies"]} == {"failed"}
 
 

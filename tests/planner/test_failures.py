@@ -103,7 +103,7 @@ def test_a_lower_model_does_not_take_the_gpu_of_one_that_backs_off(site):
 
 def test_a_silent_nodes_replicas_are_replaced_only_once_it_is_lost(site):
     first = site.node("a", A100, A100).model("m").apply().one("start")
-    site.node("b", A100).silence("a")
+    site.node("b", A100).disconnect("a")
     site.wait(119)
     assert not site.plan().steps and site.plan().wait("a", "unreachable").until == NOON + 120
     site.wait(1)
@@ -119,7 +119,7 @@ def test_a_node_that_the_snapshot_lacks_is_unreachable(site):
 
 def test_a_lost_part_takes_the_whole_replica_with_it(site):
     site.node("a", A100).node("b", A100).model("m", nodes=2).apply()
-    site.node("c", A100).silence("b")
+    site.node("c", A100).disconnect("b")
     assert not site.plan().steps
     site.wait(120)
     plan = site.plan()

@@ -44,7 +44,7 @@ def test_a_node_is_lent_only_after_its_job_has_checkpointed(site):
 
 def test_a_lost_node_fails_its_job_and_its_late_success_changes_nothing(site):
     site.node("a").node("b").model("m", 0).job(node="a").apply()
-    site.silence("a")
+    site.disconnect("a")
     assert not site.apply().steps
     site.wait(120)
     assert "a is lost" in site.apply().one("conclude").reason
@@ -108,7 +108,7 @@ def test_llama_cpp_is_rolled_for_an_adapter_and_a_gate_keeps_the_better_one(site
 def test_an_artifact_gets_another_copy_once_a_holder_is_lost(site):
     site.node("a").node("b").node("c").model("m", 0).job(node="a").apply()
     finish(site)
-    site.silence("a")
+    site.disconnect("a")
     assert not site.plan().steps
     site.wait(120)
     assert actions(site.apply()) == [("collect", "c")] and not site.plan().steps

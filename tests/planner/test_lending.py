@@ -145,7 +145,9 @@ def managed(site, **settings):
 
 
 def test_no_key_is_made_while_a_machine_that_may_have_one_is_silent(site):
-    with_slurm(site.node("head", seen={"slurm": SeenSlurm(jobs=0)}), "a", managed=True, controller="head").silence("a")
+    with_slurm(site.node("head", seen={"slurm": SeenSlurm(jobs=0)}), "a", managed=True, controller="head").disconnect(
+        "a"
+    )
     assert not site.plan().steps and site.plan().wait("head", "slurm_key")
     site.see("a", reachable=True)
     assert [step.key_from for step in site.apply().steps] == [None, "head"]
@@ -172,7 +174,7 @@ def test_a_machine_that_joins_without_the_plugin_is_not_lent_and_the_others_keep
 
 
 def test_a_silent_controllers_queue_is_given_up_only_by_name(site):
-    managed(site).silence("head")
+    managed(site).disconnect("head")
     site.slurm["controller"] = "a"
     assert not site.plan().steps and "abandon_queue_of: head" in site.plan().wait("a", "slurm_queue").reason
     site.slurm["abandon_queue_of"] = "head"

@@ -108,7 +108,7 @@ def test_a_displacement_that_was_begun_is_carried_on(site):
 
 def test_no_replica_is_stopped_early_while_another_is_silent(site):
     site.node("a", A100).node("b", A100).model("m", 2).apply()
-    site.silence("b")
+    site.disconnect("b")
     assert not site.model("m", 2, **NEW).plan().steps
 
 

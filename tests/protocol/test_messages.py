@@ -1,4 +1,4 @@
-"""Messages are checked where they arrive, and a malformed one costs only its own connection."""
+"""Messages are checked where they arrive, and a malformed message closes only its own connection."""
 
 import json
 from queue import SimpleQueue

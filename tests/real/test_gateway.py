@@ -15,18 +15,18 @@ def test_the_openai_client_lists_chats_streams_embeds_and_wakes_a_model(real, ss
     real.model("vectors", source=SMOL, context_length=512, args=["--embeddings", "--pooling", "mean"])
     real.model("ranks", source="hf://cross-encoder/ms-marco-MiniLM-L6-v2", args=["--reranking"]).push()
     real.apply()
-    loop = real.loop(gateway=True)
-    loop.url = loop.until("gateway_listening")["url"]
-    loop.until("role", "active")
-    api, request = client(loop), talk(QUESTION, "smol", temperature=0, max_tokens=16)
+    controller = real.controller(gateway=True)
+    controller.url = controller.until("gateway_listening")["url"]
+    controller.until("role", "active")
+    api, request = client(controller), talk(QUESTION, "smol", temperature=0, max_tokens=16)
     assert [model.id for model in api.models.list()] == ["ranks", "smol", "vectors"] and len(real.replicas()) == 2
 
     answer = api.chat.completions.create(**request)
     assert "Paris" in answer.choices[0].message.content
     pieces = [event.choices[0].delta.content or "" for event in api.chat.completions.create(**request, stream=True)]
     assert len(pieces) > 3 and "".join(pieces) == answer.choices[0].message.content
-    assert metric(loop, "tokens_total", model="smol", kind="prompt") == 2 * answer.usage.prompt_tokens
-    assert metric(loop, "tokens_total", model="smol", kind="completion") == 2 * answer.usage.completion_tokens
+    assert metric(controller, "tokens_total", model="smol", kind="prompt") == 2 * answer.usage.prompt_tokens
+    assert metric(controller, "tokens_total", model="smol", kind="completion") == 2 * answer.usage.completion_tokens
 
     assert api.completions.create(model="smol", prompt="One, two,", max_tokens=4, temperature=0).choices[0].text
     same = {"model": "smol", "input": QUESTION, "temperature": 0, "max_output_tokens": 16}
@@ -36,11 +36,13 @@ def test_the_openai_client_lists_chats_streams_embeds_and_wakes_a_model(real, ss
     assert len(first) == 576 and first != second and math.isclose(math.hypot(*first), 1, rel_tol=1e-3)
     documents = {"model": "ranks", "query": QUESTION, "documents": ["Cats purr.", "Paris is the capital of France."]}
     assert (
-        max(post(loop, documents, "/v1/rerank")[1]["results"], key=lambda result: result["relevance_score"])["index"]
+        max(post(controller, documents, "/v1/rerank")[1]["results"], key=lambda result: result["relevance_score"])[
+            "index"
+        ]
         == 1
     )
-    assert metric(loop, "errors_total") == 0
+    assert metric(controller, "errors_total") == 0
 
     real.cluster["gateway"]["direct"] = True
-    loop.until("applied", real.push())
+    controller.until("applied", real.push())
     assert api.embeddings.create(model="vectors", input="a cat").data[0].embedding == pytest.approx(first, abs=1e-2)

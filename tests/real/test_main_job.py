@@ -114,7 +114,7 @@ def test_an_embedding_model_takes_an_input_as_long_as_its_context(real, workdir,
         assert f"--ubatch-size\0{batch}\0" in file.read()
 
 
-def test_doctor_proves_llama_cpp_with_a_tiny_model(real, sshd, workdir):
+def test_doctor_tries_llama_cpp_with_a_tiny_model(real, sshd, workdir):
     real.node(via=sshd, workdir=workdir, python=os.environ.get("LLMGW_TEST_PYTHON39", PYTHON)).model()
     output = real.run("doctor", "--engines").stdout
     assert (

@@ -139,11 +139,11 @@ def test_two_hosts_train_one_adapter_and_cutting_one_off_fails_the_job_and_frees
         return lab.shell(host, "grep -l 'train[.]py' /proc/[0-9]*/cmdline").split()
 
     lab.job(num_nodes=2, lora={"epochs": 100_000}).push()
-    loop = lab.loop()
+    controller = lab.controller()
     eventually(lambda: lab.shown()["step"], 120)
     assert trainers("a") and trainers("b")
     lab.partition("b")
-    assert "b is lost" in loop.until("job_failed")["message"]
+    assert "b is lost" in controller.until("job_failed")["message"]
     eventually(lambda: not trainers("a"), 60)
     lab.partition()
     eventually(lambda: not trainers("b"), 90)

@@ -8,8 +8,8 @@ from tests.support.launches import replica_launch
 from tests.support.tools import eventually
 
 
-def actions(slurm, *words):
-    return [(step["action"], step["node"]) for step in slurm.json("apply", "--auto-approve", *words)["steps"]]
+def actions(slurm, *args):
+    return [(step["action"], step["node"]) for step in slurm.json("apply", "--auto-approve", *args)["steps"]]
 
 
 @pytest.mark.parametrize("managed", [True, False], ids=["llmgw's own Slurm", "a site's own"])
@@ -35,15 +35,15 @@ def test_a_node_is_lent_and_comes_back_only_when_its_job_has_ended(slurm, manage
     slurm.slurm["lent"] = []
     slurm.declared("b")["state"] = "cordoned"
     sha = slurm.model(replicas=2).push("Take a back")
-    loop = slurm.loop()
-    loop.until("applied", sha)
+    controller = slurm.controller()
+    controller.until("applied", sha)
     assert "1 Slurm job still on it" in slurm.run("status").stdout and slurm.phases()["a"] == "reclaiming"
     assert slurm.engines()["a"] == 0 and slurm.job(job) == "RUNNING"
     (slurm.root / "seen.json").write_text(slurm.run("observe").stdout)
     assert slurm.json("plan", "--observed", "seen.json")["waiting"] == slurm.plan()["waiting"]
     slurm.finish("batch", job)
     slurm.until_engines(head=0, a=1, b=1)
-    loop.stop()
+    controller.stop()
 
     slurm.run("destroy", "--auto-approve")
     if managed:
@@ -105,7 +105,7 @@ def test_no_job_starts_beside_a_replica_even_when_the_drain_is_lifted_by_hand(sl
     assert not slurm.began("batch") and slurm.engines()["a"] == 1
 
 
-def test_a_lent_node_refuses_a_start_whoever_orders_it(slurm):
+def test_a_lent_node_refuses_a_start_whoever_requests_it(slurm):
 
     slurm.head().machine("a").slurm["lent"] = ["a"]
     slurm.apply()
@@ -152,12 +152,12 @@ def test_pending_jobs_get_a_spare_node_and_a_model_gets_it_back(slurm):
     slurm.head().machine("a", labels={"is": "a"}).machine("b").model()
     slurm.slurm["on_demand"] = {"nodes": ["a"], "min_stay": "1s"}
     sha = slurm.push()
-    loop = slurm.loop()
-    loop.until("applied", sha)
+    controller = slurm.controller()
+    controller.until("applied", sha)
     job = slurm.submit("batch")
     assert eventually(lambda: slurm.began("batch"), 60) == ["a"] and slurm.engines() == {"head": 0, "a": 0, "b": 1}
     slurm.model("picky").models["picky"]["node_selector"] = {"is": "a"}
     slurm.push()
-    loop.until("step_began", "picky no longer fits without it")
+    controller.until("step_began", "picky no longer fits without it")
     slurm.finish("batch", job)
     slurm.until_engines(head=0, a=1, b=1)

@@ -42,7 +42,7 @@ def test_slurms_reason_is_shown_for_a_node_with_less_than_was_declared(slurm):
     eventually(lambda: "Low RealMemory" in slurm.run("plan").stdout, 90)
 
 
-def test_a_lost_setup_is_given_again_and_a_slip_in_a_setting_leaves_the_queue_running(slurm):
+def test_a_lost_setup_is_restored_and_a_bad_setting_leaves_the_queue_running(slurm):
     slurm.head().machine("a").slurm["lent"] = ["a"]
     slurm.apply()
     job = slurm.submit("batch")

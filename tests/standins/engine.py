@@ -1,4 +1,4 @@
-"""A stand-in for llama-server and vLLM that misbehaves to order, by STANDIN_* variables.
+"""A stand-in for llama-server and vLLM that misbehaves as the STANDIN_* variables say.
 
 It refuses what llama.cpp 9222 refuses or, given `serve`, what vLLM 0.19.1 does: a site's `command` may be that old.
 """
@@ -20,7 +20,7 @@ from pathlib import Path
 BEGAN, ADAPTERS, SEEN, COUNTS = time.time(), set(), deque(maxlen=1000), Counter()
 
 
-def order(name, default=""):
+def setting(name, default=""):
     return os.environ.get(f"STANDIN_{name}", default)
 
 
@@ -38,8 +38,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         if self.path == "/health":
-            loading = time.time() < BEGAN + float(order("LOADS", "0")) or (
-                order("GATE") and not Path(order("GATE")).exists()
+            loading = time.time() < BEGAN + float(setting("LOADS", "0")) or (
+                setting("GATE") and not Path(setting("GATE")).exists()
             )
             return self.answer(503 if loading else 200, {})
         if self.path.startswith("/say/"):
@@ -67,16 +67,18 @@ class Handler(BaseHTTPRequestHandler):
         return self.answer(200, {})
 
     def chat(self, words, stream):
-        """It says the words back. Some are orders too: wait, pause, break, refuse, flood."""
+        """Echoes the words. Some words are also commands: wait, pause, break, refuse, flood."""
         if "refuse" in words:
             return self.answer(400, {"error": {"message": "too long"}})
-        self.close_connection = bool(order("HANGS_UP"))
+        self.close_connection = bool(setting("HANGS_UP"))
         if stream and not self.close_connection:
             self.send_response(200)
             self.send_header("Content-Type", "text/event-stream")
             self.send_header("Transfer-Encoding", "chunked")
             self.end_headers()
-        for word in words if not self.close_connection else ():
+        if self.close_connection:
+            words = []
+        for word in words:
             event = f"data: {json.dumps({'id': str(os.getpid()), 'choices': [{'delta': {'content': f'{word} '}}]})}\n\n"
             if word == "break":  # in mid-event, and cleanly, as llama.cpp does on SIGTERM
                 return self.chunk(event[:20]), self.chunk("")
@@ -102,7 +104,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def wait(self):
         """Says whether the client is still there."""
-        while not (order("RESUME") and Path(order("RESUME")).exists()):
+        while not (setting("RESUME") and Path(setting("RESUME")).exists()):
             if select.select([self.connection], [], [], 0.02)[0]:
                 COUNTS["abandoned"] += 1
                 return False
@@ -160,21 +162,21 @@ def meet_the_other_parts():
         time.sleep(0.05)
 
 
-print("the stand-in is starting", order("PRINTS") and os.environ[order("PRINTS")], flush=True)
-if order("EXITS") and order("ONLY_WITH", sys.argv[1]) in sys.argv:
+print("the stand-in is starting", setting("PRINTS") and os.environ[setting("PRINTS")], flush=True)
+if setting("EXITS") and setting("ONLY_WITH", sys.argv[1]) in sys.argv:
     print("out of memory, says the stand-in", file=sys.stderr)
-    sys.exit(int(order("EXITS")))
+    sys.exit(int(setting("EXITS")))
 NAMED = [name for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name]
 if refusal := (refusal_of_vllm if "serve" in sys.argv else refusal_of_llama_cpp)(NAMED):
     sys.exit(refusal)
-if order("HOLDS"):
-    held = "".join(f"{gpu} {order('HOLDS')}\n" for gpu in visible_gpus())
+if setting("HOLDS"):
+    held = "".join(f"{gpu} {setting('HOLDS')}\n" for gpu in visible_gpus())
     Path(os.environ["STANDIN_NVML"], "processes", str(os.getpid())).write_text(held)
-if order("IGNORES_TERM"):
+if setting("IGNORES_TERM"):
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-# Workers as hard to find as any: in a session of their own, with an empty environment, deaf to SIGTERM.
+# Workers as hard to find as any: in a session of their own, with an empty environment, ignoring SIGTERM.
 DEAF = ["/bin/sh", "-c", "trap '' TERM; while :; do sleep 1; done"]
-WORKERS = [subprocess.Popen(DEAF, env={}, start_new_session=True).pid for _ in range(int(order("WORKERS", "0")))]
+WORKERS = [subprocess.Popen(DEAF, env={}, start_new_session=True).pid for _ in range(int(setting("WORKERS", "0")))]
 if flag("--nnodes"):
     meet_the_other_parts()
 if "--headless" in sys.argv:

@@ -18,14 +18,14 @@ def chromium():
 @contextmanager
 def visit(browser, url, **options):
     """Fails if the page errs, opens a dialog, or asks for anything from elsewhere."""
-    troubles, own = [], url.rpartition("/")[0]
+    problems, own = [], url.rpartition("/")[0]
     with browser.new_context(**options) as context:
         page = context.new_page()
         page.set_default_timeout(60_000)
-        page.on("pageerror", lambda error: troubles.append(error.stack))
-        page.on("dialog", lambda dialog: (troubles.append(dialog.message), dialog.dismiss()))
-        page.on("console", lambda said: "Content Security Policy" in said.text and troubles.append(said.text))
-        page.on("request", lambda request: request.url.startswith(own) or troubles.append(request.url))
+        page.on("pageerror", lambda error: problems.append(error.stack))
+        page.on("dialog", lambda dialog: (problems.append(dialog.message), dialog.dismiss()))
+        page.on("console", lambda message: "Content Security Policy" in message.text and problems.append(message.text))
+        page.on("request", lambda request: request.url.startswith(own) or problems.append(request.url))
         page.goto(url)
         yield page
-    assert not troubles
+    assert not problems

@@ -1,4 +1,4 @@
-"""Asking a gateway."""
+"""Sends requests to a gateway."""
 
 import asyncio
 import json
@@ -41,7 +41,7 @@ def metric(gateway, name, **labels):
 
 
 def streams(gateway, body, at_once, go_on):
-    """Streams for as long as `go_on(outcomes)` says. Counts the whole ones by engine, and the others by their text."""
+    """Streams while `go_on(outcomes)` is true. Counts complete answers by engine, and other answers by their text."""
     outcomes = Counter()
 
     async def one_client(session):

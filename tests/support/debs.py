@@ -16,7 +16,7 @@ def architecture():
 
 
 def package(folder, name, version, programs=()):
-    """One whose programs do nothing."""
+    """Builds a package whose programs do nothing."""
     control = f"Package: {name}\nVersion: {version}\nArchitecture: {architecture()}\n"
     control += "Maintainer: Test <test@example.org>\nDescription: a stand-in\n"
     tree = write_tree(

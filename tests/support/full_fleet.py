@@ -10,8 +10,8 @@ MACHINES = [[T4] * 4, [RTX6000] * 2, [RTX3090] * 2, [L40S] * 4, [A100] * 8, [H10
 REPLICAS_PER_MODEL = 5
 
 
-def _tenants(rng, gpus):
-    """As (capability, GB, GPUs, share), each asking for no more than it was given."""
+def _replicas_that_fill(rng, gpus):
+    """As (capability, GB, GPUs, VRAM limit), each asking for no more than it was given."""
     _, mib, capability = gpus[0]
     left = len(gpus)
     while left:
@@ -34,13 +34,13 @@ def full_fleet(root, size, seed=0):
     machines = {f"n{number:05}": rng.choice(MACHINES) for number in range(size)}
     site.cluster["nodes"] = [{"name": name} for name in machines]
     site.snapshot = replace(site.snapshot, nodes=tuple(seen_node(name, *gpus) for name, gpus in machines.items()))
-    for (asks, gb, width, share), number in Counter(
-        t for gpus in machines.values() for t in _tenants(rng, gpus)
+    for (asks, gb, width, limit), number in Counter(
+        t for gpus in machines.values() for t in _replicas_that_fill(rng, gpus)
     ).items():
         need = {"min_compute_capability": asks} | ({"min_memory_gb": gb} if gb else {})
         for first in range(0, number, REPLICAS_PER_MODEL):
             replicas = min(REPLICAS_PER_MODEL, number - first)
-            site.model(f"m{rng.getrandbits(40):010x}", replicas, gpu=need, gpus_per_node=width, gpu_memory_mib=share)
+            site.model(f"m{rng.getrandbits(40):010x}", replicas, gpu=need, gpus_per_node=width, gpu_memory_mib=limit)
     return site
 
 

@@ -17,8 +17,8 @@ def random_profile(rng, name, priority):
         return profile
     need = GpuRequirement(None, rng.choice([None, None, 8.0, 8.9]), rng.choice([None, None, 24, 40]))
     width = rng.choice([1, 1, 1, 2])
-    share = rng.choice([None, None, 5000, 12000, 30000])
-    return replace(profile, need=need, gpus_per_node=width, tp=width, nodes=rng.choice([1] * 7 + [2]), share_mib=share)
+    limit = rng.choice([None, None, 5000, 12000, 30000])
+    return replace(profile, need=need, gpus_per_node=width, tp=width, nodes=rng.choice([1] * 7 + [2]), share_mib=limit)
 
 
 def random_model(rng, name):

@@ -1,7 +1,7 @@
 """Test hosts: each has its own network, processes, mounts and name, and a real sshd.
 
-They hang on a bridge in a namespace of its own, so the machine's network is never touched. A partition moves some of
-them to a second bridge. All of it ends with the process that made it.
+They are attached to a bridge in its own namespace, so the machine's network is never touched. A partition moves some
+hosts to a second bridge. Everything ends with the process that created it.
 """
 
 import os
@@ -56,19 +56,19 @@ class Lab(Live):
         files = {"identity_file": f"{keys}/id", "known_hosts": f"{keys}/known_hosts", "config_file": os.devnull}
         self.cluster |= {"ssh": {"user": "root", "timeout": "4s", **files}, "python": PYTHON}
         self.policy(lost_after="2s", lease_timeout="4s")
-        self.inside = self.desk("desk")
+        self.inside = self.controller_host("desk")
 
     def __exit__(self, *_):
         super().__exit__()
         for namespace in *(host for host, _ in self.hosts.values()), self.switch:
             namespace.end()
 
-    def desk(self, name):
-        """A place on the network for a controller. Returns what runs a command there."""
+    def controller_host(self, name):
+        """A network namespace for a controller. Returns the prefix that runs a command there."""
         return self._plug(name, Namespace("echo up; read")).enter
 
     def host(self, name, disk=None, own=(), **settings):
-        """`disk` is the size of a file system for the workdir. What it writes in the `own` folders, only it sees."""
+        """`disk` is the size of a file system for the workdir. Writes to the `own` folders stay private to the host."""
         workdir = self.root / f"node-{name}"
         workdir.mkdir()
         mounts = [f"mount -t tmpfs -o size={disk} none {shlex.quote(str(workdir))}"] if disk else []
@@ -114,9 +114,9 @@ class Lab(Live):
         """Runs in the host, and returns what it printed."""
         outer = self.hosts[name][0].process.pid
         first = Path(f"/proc/{outer}/task/{outer}/children").read_text().strip()
-        words = [program("nsenter"), "--target", first, "--net", "--pid", "--mount", "--uts", "--ipc"]
+        args = [program("nsenter"), "--target", first, "--net", "--pid", "--mount", "--uts", "--ipc"]
         env = {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin", "HOME": "/tmp"}
-        done = subprocess.run([*words, "bash", "-c", command], env=env, capture_output=True, text=True, check=False)
+        done = subprocess.run([*args, "bash", "-c", command], env=env, capture_output=True, text=True, check=False)
         print(done.stderr, end="")
         return done.stdout
 
@@ -132,7 +132,7 @@ class Lab(Live):
         self._boot(name)
 
     def partition(self, *names):
-        """These on one side and all others on the other; with none, it heals."""
+        """Cuts the named hosts off from all others. With no names, it heals the partition."""
         self.switch.ip(
             *(
                 f"link set {port} master {'apart' if name in names else 'whole'}"

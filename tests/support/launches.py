@@ -1,4 +1,4 @@
-"""The least that a launch must have."""
+"""A minimal valid launch."""
 
 
 def replica_launch(id="m-0", gpus=(), limit_mib=None, **fields):

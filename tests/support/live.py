@@ -26,7 +26,7 @@ class Live(Config):
         self.weights.write_bytes(b"GGUF")
         self.source = None  # what -C gets; the folder, written anew, unless a test says otherwise
         self.command = [sys.executable, "-m", "llmgw"]
-        self.inside = []  # what runs the command in a test host's namespace
+        self.inside = []  # the prefix that runs a command in a test host's namespace
         self.workdirs, self._children = [], []
 
     def __enter__(self):
@@ -63,15 +63,15 @@ class Live(Config):
         self.source = f"file://{self.folder}"
         return commit(self.write(), message)
 
-    def loop(self, *words, store=None, gateway=False, **options):
-        loop = Running(
-            self, ["run", "--listen", "127.0.0.1:0", *["--no-gateway"] * (not gateway), *words], store, options
+    def controller(self, *args, state_dir=None, gateway=False, **options):
+        controller = Running(
+            self, ["run", "--listen", "127.0.0.1:0", *["--no-gateway"] * (not gateway), *args], state_dir, options
         )
-        loop.url = f"http://127.0.0.1:{loop.until('listening')['port']}"
-        return loop
+        controller.url = f"http://127.0.0.1:{controller.until('listening')['port']}"
+        return controller
 
-    def gateway(self, *words, store=None, **options):
-        gateway = Running(self, ["gateway", *words], store, options)
+    def gateway(self, *args, state_dir=None, **options):
+        gateway = Running(self, ["gateway", *args], state_dir, options)
         gateway.url = gateway.until("gateway_listening")["url"]
         return gateway
 
@@ -79,26 +79,26 @@ class Live(Config):
         pattern = f"machines/*/{self.cluster['name']}*/records/replicas/*"
         return [folder for workdir in self.workdirs for folder in (self.root / workdir).glob(pattern)]
 
-    def spawn(self, *words, env=None, inside=None, **options):
+    def spawn(self, *args, env=None, inside=None, **options):
         source = self.source or str(self.write())
         streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        command = [*(inside or self.inside), *self.command, *map(str, words), "-C", source]
+        command = [*(inside or self.inside), *self.command, *map(str, args), "-C", source]
         self._children.append(
             subprocess.Popen(command, text=True, env=os.environ | (env or {}), cwd=self.root, **streams | options)
         )
         return self._children[-1]
 
-    def run(self, *words, code=0, **options):
-        child = self.spawn(*words, **options)
+    def run(self, *args, code=0, **options):
+        child = self.spawn(*args, **options)
         out, errors = child.communicate(timeout=900)
         assert child.returncode == code and "Traceback" not in errors, f"exit {child.returncode}\n{out}\n{errors}"
-        return subprocess.CompletedProcess(words, code, out, errors)
+        return subprocess.CompletedProcess(args, code, out, errors)
 
-    def json(self, *words, **options):
-        return json.loads(self.run(*words, "--json", **options).stdout)
+    def json(self, *args, **options):
+        return json.loads(self.run(*args, "--json", **options).stdout)
 
-    def apply(self, *words, **options):
-        return self.run("apply", "--auto-approve", *words, **options)
+    def apply(self, *args, **options):
+        return self.run("apply", "--auto-approve", *args, **options)
 
     def plan(self):
         return self.json("plan")
@@ -123,11 +123,13 @@ class Live(Config):
 
 
 class Running:
-    def __init__(self, live, words, store, options):
-        self.log = live.root / f"loop-{uuid.uuid4().hex[:6]}.log"
-        options["env"] = options.get("env", {}) | ({"LLMGW_STATE_DIR": str(live.root / store)} if store else {})
+    """A controller or a gateway in the background, and the events in its log."""
+
+    def __init__(self, live, args, state_dir, options):
+        self.log = live.root / f"process-{uuid.uuid4().hex[:6]}.log"
+        options["env"] = options.get("env", {}) | ({"LLMGW_STATE_DIR": str(live.root / state_dir)} if state_dir else {})
         with self.log.open("w") as log:
-            self.process = live.spawn(words[0], "--interval", "0.2", *words[1:], stderr=log, **options)
+            self.process = live.spawn(args[0], "--interval", "0.2", *args[1:], stderr=log, **options)
 
     def events(self, event, text=""):
         lines = [json.loads(line) for line in self.log.read_text().split("\n")[:-1]]
@@ -148,7 +150,7 @@ class Running:
 
 
 def ask(replica, path="/self"):
-    """What the stand-in engine knows of itself."""
+    """Asks the stand-in engine, by default for its description of itself."""
     with urllib.request.urlopen(f"http://127.0.0.1:{replica['port']}{path}", timeout=30) as response:
         return json.load(response)
 

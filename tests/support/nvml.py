@@ -28,7 +28,7 @@ class Driver:
         self.python.chmod(0o755)
 
     def gpus(self, *gpus, cuda=13000):
-        """Each is a name, MiB and a compute capability, followed by any of the traits that nvml.c lists."""
+        """Each GPU is a name, MiB and a compute capability, followed by any of the traits that nvml.c lists."""
         lines = [
             f"{uuid(at)} {mib} {capability} {'+'.join(traits) or 'none'} {name}"
             for at, (name, mib, capability, *traits) in enumerate(gpus)
@@ -37,7 +37,7 @@ class Driver:
         return {"python": str(self.python)}
 
     def hold(self, pid, gpu, mib):
-        """Memory counts as used for as long as the process lives."""
+        """The VRAM counts as used for as long as the process lives."""
         (self.folder / "processes" / str(pid)).write_text(f"{uuid(gpu)} {mib}\n")
 
     def is_open(self):

@@ -107,14 +107,14 @@ class Site(Config):
     def fail(self, id, node=None, **fields):
         self.see_replica(id, node, state=State.FAILED, since=self.snapshot.taken_at, message="it exited", **fields)
 
-    def silence(self, name):
+    def disconnect(self, name):
         self.see(name, reachable=False, silent_since=self.snapshot.taken_at)
 
     def replicas(self, state="ready"):
         return [(node.name, r) for node in self.snapshot.nodes for r in node.replicas if r.state == state]
 
-    def cli(self, *words):
+    def cli(self, *args):
         """The command's exit code; its output is capsys's."""
         (self.root / "seen.json").write_text(json.dumps(encode(self.snapshot)))
-        observed = ["--observed", str(self.root / "seen.json")] if words[0] in ("plan", "render") else []
-        return main([*map(str, words), *observed, "-C", str(self.write())])
+        observed = ["--observed", str(self.root / "seen.json")] if args[0] in ("plan", "render") else []
+        return main([*map(str, args), *observed, "-C", str(self.write())])

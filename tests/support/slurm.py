@@ -36,15 +36,15 @@ class SlurmLab(Lab):
         return {name: loan["phase"] for name, loan in self.plan()["slurm"]["nodes"].items()}
 
     def sinfo(self, node):
-        """Its state and reason, less the star that it has for a moment after any change."""
+        """The node's state and reason, without the `*` that Slurm shows for a moment after any change."""
         return self.shell("head", f"sinfo -h -N -n {node} -o '%T %E'").strip().replace("*", "")
 
     def submit(self, name, *options):
         """A job that notes where it began, and ends when the test lets it."""
         began, end = (shlex.quote(str(self.root / f"{name}.{what}")) for what in ("began", "end"))
         script = f"hostname >>{began}; until [ -e {end} ]; do sleep 0.1; done"
-        words = ["sbatch", "--parsable", "-D", "/tmp", "-o", "/dev/null", *options, "--wrap", script]
-        return int(self.shell("head", shlex.join(words)))
+        args = ["sbatch", "--parsable", "-D", "/tmp", "-o", "/dev/null", *options, "--wrap", script]
+        return int(self.shell("head", shlex.join(args)))
 
     def began(self, name):
         path = self.root / f"{name}.began"
@@ -61,7 +61,7 @@ class SlurmLab(Lab):
         return self.shell(host, f"grep -lx {daemon} /proc/[0-9]*/comm | cut -d/ -f3").split()
 
     def by_hand(self, names):
-        """A site's own Slurm, on the controller and on these hosts, each with its name there."""
+        """Sets up a Slurm that llmgw does not manage. `names` maps each host to its name in Slurm."""
         lines = ["ClusterName=site", f"SlurmctldHost=head({self.address('head')})", "SlurmUser=root", "MpiDefault=none"]
         lines += ["StateSaveLocation=/var/spool/site", "SlurmdSpoolDir=/var/spool/slurmd", "ReturnToService=1"]
         lines += [f"{key}={value}" for key, value in SETTINGS.items()]

@@ -23,7 +23,7 @@ tokenizer.save_pretrained(folder)
 
 
 def base(workdir, folder):
-    """Made by a job, which also fills the workdir for hosts that cannot download."""
+    """Makes the base model with a job, which also fills the workdir for hosts that cannot download."""
     with Live(folder) as live:
         live.cluster |= {"engines": {}, "env": DOWNLOAD_ENV}
         live.node(workdir=workdir).runtime(torch=True, command=["python", "-c", MAKE])
@@ -32,9 +32,9 @@ def base(workdir, folder):
     return str(folder / "base")
 
 
-def python(workdir, script, *words):
+def python(workdir, script, *args):
     """Runs in the Python that llmgw installed, with peft."""
     [engines] = Path(workdir, "engines").iterdir()
     [program] = engines.glob("torch-*/bin/python")
     path = ":".join(str(folder) for name in ("peft", "accelerate") for folder in engines.glob(f"{name}-*"))
-    return subprocess.check_output([program, "-c", script, *words], env=os.environ | {"PYTHONPATH": path}, text=True)
+    return subprocess.check_output([program, "-c", script, *args], env=os.environ | {"PYTHONPATH": path}, text=True)

@@ -22,7 +22,7 @@ DOWNLOAD_ENV = {
 
 
 def require(present, what):
-    """In CI nothing may be missing."""
+    """Skips the test if something that it needs is missing. In CI it fails instead."""
     if not present:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
     return present
@@ -32,9 +32,9 @@ def program(name):
     return require(shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin:/sbin"), name)
 
 
-def eventually(condition, patience=30):
-    """The condition's first true value. The patience is only there so that a failing test ends."""
-    deadline = time.monotonic() + patience
+def eventually(condition, timeout=30):
+    """Polls, and returns the condition's first true value. The time-out is only there so that a failing test ends."""
+    deadline = time.monotonic() + timeout
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.05)
@@ -62,9 +62,9 @@ def descendants(pid):
     return found
 
 
-def git(folder, *words):
+def git(folder, *args):
     identity = ["-c", "user.name=Test", "-c", "user.email=test@example.org", "-c", "init.defaultBranch=main"]
-    done = subprocess.run(["git", *identity, "-C", folder, *words], capture_output=True, text=True, check=False)
+    done = subprocess.run(["git", *identity, "-C", folder, *args], capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
 

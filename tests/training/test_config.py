@@ -14,7 +14,7 @@ def lines(question, answer):
     return "".join(json.dumps({question: q, answer: a}) + "\n" for q, a in CLEAN)
 
 
-def said(data, name="pairs.csv"):
+def parsed(data, name="pairs.csv"):
     file = decoded(name, data if isinstance(data, bytes) else data.encode())
     return [tuple(message["content"] for message in messages) for _, messages in read_pairs(file)]
 
@@ -38,8 +38,8 @@ def said(data, name="pairs.csv"):
     ],
     ids=range(8),
 )
-def test_pairs_read_alike_however_they_were_saved(data):
-    assert said(data) == CLEAN
+def test_training_examples_read_alike_however_they_were_saved(data):
+    assert parsed(data) == CLEAN
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_pairs_read_alike_however_they_were_saved(data):
 )
 def test_a_bad_line_is_named(data, message):
     with pytest.raises(ConfigError, match=message):
-        said(data)
+        parsed(data)
 
 
 def run_of(site, **settings):
@@ -103,6 +103,6 @@ def test_a_run_is_known_by_what_decides_its_result(site):
         ({"runtime": "r", "serve": True}, '"serve" needs the "model"'),
     ],
 )
-def test_a_slip_in_a_job_is_named(site, settings, message):
+def test_a_mistake_in_a_job_is_named(site, settings, message):
     with pytest.raises(ConfigError, match=message):
         site.node("a").model("m").runtime(command=["x"]).job(**settings).desired()

@@ -30,7 +30,7 @@ def trainers(live, node="a"):
     return live.seen(node).get("trainers", [])
 
 
-def test_a_job_runs_once_and_what_it_made_outlives_a_node_the_store_and_destroy(live, tmp_path):
+def test_a_job_runs_once_and_its_artifact_outlives_a_node_the_state_directory_and_destroy(live, tmp_path):
     live.files["code/step.sh"] = (
         'for s in 1 2 3; do echo "{\\"step\\": $s, \\"steps\\": 3, \\"loss\\": 0.$((9-s))}"; done'
     )
@@ -106,7 +106,7 @@ def test_a_job_outlives_its_supervisor(live):
     assert live.shown()["state"] == "done"
 
 
-def test_a_job_that_takes_more_than_its_share_fails(live, driver):
+def test_a_job_that_exceeds_its_vram_limit_fails(live, driver):
     text = 'echo "$CUDA_VISIBLE_DEVICES 5000" >"$STANDIN_NVML/processes/$$"; hold'
     script(live.node(**driver.gpus(A100)), text, gpu_memory_mib=4000)
     assert "it holds 5000 MiB of GPU 0, and its VRAM limit is 4000" in live.apply("--wait", code=1).stderr
@@ -147,14 +147,14 @@ def test_an_initializer_takes_a_folder_of_links_as_the_hubs_own_cache_has(live):
     assert live.run("train", "logs", "j").stdout.endswith("weights\n")
 
 
-def test_a_gang_that_does_not_form_in_time_gives_everything_back(live):
+def test_a_gang_that_does_not_form_in_time_frees_its_nodes(live):
     script(live.node("a").node("b"), "true", num_nodes=2, initializers={"dataset": {"command": ["sleep", "1000"]}})
     live.runtimes["r"]["gang"] = {"timeout": "3s"}
     assert "the gang did not form within 3s" in live.apply(code=1).stderr and not starts(live)
     assert all(trainer["state"] in ("failed", "stopped") for node in "ab" for trainer in trainers(live, node))
 
 
-def test_a_gang_fails_whole(live):
+def test_one_failed_trainer_fails_the_whole_gang(live):
     script(live.node("a").node("b"), '[ "$LLMGW_RANK" = 0 ] || exit 9; hold', num_nodes=2)
     assert "on b: it exited with code 9" in live.apply("--wait", code=1).stderr
     assert trainers(live)[0]["state"] == "stopped"

@@ -24,7 +24,7 @@ def copy(sources, target, meter=lambda *_: None):
     return {name: (target.path("item") / name).read_bytes() for name in target.manifest("item")}
 
 
-def test_a_transfer_that_was_cut_goes_on_and_counts_only_when_whole(stores):
+def test_a_transfer_that_was_interrupted_resumes_and_is_visible_only_when_complete(stores):
     first, _, target = stores
 
     def cut(done, total):
@@ -56,6 +56,6 @@ def test_no_more_than_a_few_pieces_are_held_at_once(stores):
 
 
 @pytest.mark.parametrize("name", ["../out", "/etc/out", "a//b"])
-def test_a_node_cannot_name_a_file_outside_the_item(tmp_path, name):
+def test_a_node_cannot_name_a_file_outside_the_artifact(tmp_path, name):
     with pytest.raises(LlmgwError, match="not a valid name for a file"):
         list(fetch("item", [InMemory({name: b"x"})], Local(ArtifactStore(tmp_path)), lambda *_: None))

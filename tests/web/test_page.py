@@ -27,7 +27,7 @@ def test_the_page_follows_the_fleet_and_shows_hostile_text_as_text(browser, live
         """for s in 1 2 3; do echo "{\\"step\\": $s, \\"loss\\": 0.$((9-s))}"; done >>"$LLMGW_PROGRESS_FILE"; hold"""
     )
     sha = script(live, losses, gpu_memory_mib=20000).push(HOSTILE)
-    loop = live.loop(gateway=True)
+    loop = live.controller(gateway=True)
     driver.hold(loop.process.pid, 1, 20000)
     with visit(browser, loop.until("gateway_listening")["url"] + "/") as page:
         expect(page.locator("header")).to_contain_text(f"applied {sha[:7]} {HOSTILE}")
@@ -101,7 +101,7 @@ def test_it_fits_a_phone_in_either_scheme(browser, tmp_path, scheme):
 def test_a_thousand_nodes_can_be_searched_and_filtered(browser, site, tmp_path):
     for number in range(1000):
         site.node(f"n{number:03}", *[T4 if number % 2 else A100] * 4, labels={"room": f"r{number % 100}"})
-    site.model("m", 3900).silence("n777")
+    site.model("m", 3900).disconnect("n777")
     site.cli("plan", "--html", tmp_path / "plan.html")
     with visit(browser, f"file://{tmp_path}/plan.html") as page:
         expect(page.locator(".tile h3").first).to_have_text("n777")
