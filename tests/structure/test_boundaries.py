@@ -34,6 +34,12 @@ def test_the_transport_uses_no_private_part_of_another_package():
     assert private and [name for name in private if not re.fullmatch(r"self\.\w+", name)] == []
 
 
+def test_no_step_handler_makes_a_call_that_blocks():
+    """A handler that waited for one node would hold up the controller's heartbeat to all the others."""
+    handlers = [path for path in SOURCES if path.parent == ROOT / "llmgw/control/steps"]
+    assert handlers and [path.name for path in handlers if re.search(r"\.(call|result|sleep)\(", code_of(path))] == []
+
+
 MISTAKES = """
 from llmgw.agent.folder import Folder
 from llmgw.control.fleet.session import NodeSession

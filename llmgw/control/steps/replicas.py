@@ -82,7 +82,7 @@ def _send(
     """Sends the launch to its node. Returns the address at which the other parts reach this part."""
     plan_context, session = context.plan_context, context.sessions[step.node]
     if step.restored:
-        launch = launches.restored(session.require_link().call(Agent.launch, id=step.replica), session.node)
+        launch = launches.restored((yield from session.ask(Agent.launch, id=step.replica)), session.node)
     else:
         launch = launches.launch(step, launches.placed(plan_context.desired, plan_context.snapshot, step))
     address = plan_context.snapshot.node_named[step.node].address_of(session.node) if step.parts > 1 else None

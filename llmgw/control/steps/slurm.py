@@ -69,8 +69,9 @@ def configure(context: StepContext, step: SlurmConfigure) -> Waiting:
     own, source = _setup_of(context, step.node), _setup_of(context, step.key_from or step.node)
     if own and own["digest"] == step.digest and own["key"] == (source and source["key"]):
         return  # an earlier apply began this setup, and it has finished
-    copied = step.key_from and step.key_from != step.node
-    key = context.sessions[step.key_from].require_link().call(Agent.munge_key) if step.key_from and copied else None
+    key = None
+    if step.key_from and step.key_from != step.node:
+        key = yield from context.sessions[step.key_from].ask(Agent.munge_key)
     request = _setup_request(plan_context.desired, plan_context.snapshot, step, key)
     yield from context.change(step.node, Agent.slurm_configure, request=request)
     context.committed = True
