@@ -26,9 +26,9 @@ def predict(desired: Desired, snapshot: Snapshot, plan: Plan) -> Snapshot:
     return _without_records(predicted, read_fleet(desired, predicted).replicas.forget)
 
 
-def without(desired: Desired, snapshot: Snapshot, names: Collection[str]) -> Snapshot:
-    """The fleet once these nodes have been silent for `lost_after`."""
-    silent_since = snapshot.taken_at - desired.policy.lost_after
+def without(snapshot: Snapshot, names: Collection[str], lost_after: float) -> Snapshot:
+    """The fleet once these nodes have been unreachable for `lost_after`."""
+    silent_since = snapshot.taken_at - lost_after
     lost = {"reachable": False, "silent_since": silent_since, "error": "taken as lost, for --without"}
     nodes = (replace(seen, **lost) if seen.name in names else seen for seen in snapshot.nodes)  # type: ignore[arg-type]
     return replace(snapshot, nodes=tuple(nodes))

@@ -29,7 +29,7 @@ def test_it_agrees_with_a_whole_plan_for_the_loss_of_each_node():
             continue
         expected = {}
         for node in desired.nodes:
-            lost = without(desired, snapshot, [node.name])
+            lost = without(snapshot, [node.name], desired.policy.lost_after)
             after = ready_counts(predict(desired, lost, plan(desired, lost)))
             expected |= {node.name: down} if (down := sorted(ready_counts(snapshot).keys() - after.keys())) else {}
         assert models_lost(desired, snapshot) == expected, seed

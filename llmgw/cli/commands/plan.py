@@ -56,7 +56,7 @@ def run(args: Namespace) -> int:
             raise LlmgwError("--without: " + ". ".join(no_node(name, desired.node_named)).strip())
     snapshot = _snapshot(args, desired)
     if args.without:
-        snapshot = without(desired, snapshot, args.without)
+        snapshot = without(snapshot, args.without, desired.policy.lost_after)
     plan = make_plan(desired, snapshot)
     if harm := mass_stop(desired, snapshot, plan):
         plan = replace(
