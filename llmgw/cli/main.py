@@ -65,7 +65,9 @@ def parser_for(*commands_wanted: str) -> Parser:
 
 def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
+    gc.disable()  # imports leave next to no garbage, and looking for it would take a tenth of their time
     parser = parser_for(*argv[:1])
+    gc.enable()
     if argv and argv[0] not in COMMANDS and not argv[0].startswith("-"):
         from llmgw.model.text import did_you_mean
 

@@ -11,7 +11,6 @@ from llmgw.model.errors import LlmgwError
 from llmgw.model.gateway import host_and_port
 from llmgw.model.snapshot import ClusterState
 from llmgw.source.origin import Origin
-from llmgw.store.paths import state_dir
 
 
 def add_source(parser: ArgumentParser) -> None:
@@ -65,6 +64,8 @@ def read_target_config(args: Namespace, cluster_state: ClusterState) -> Desired:
 
 
 def git_cache() -> Path:
+    from llmgw.store.paths import state_dir  # a dry run does without the state directory
+
     return state_dir() / "git"
 
 

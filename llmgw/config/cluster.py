@@ -1,6 +1,7 @@
 """cluster.yaml to nodes and policy."""
 
 from dataclasses import replace
+from typing import Any
 
 from llmgw.config.entry import Entry, Names
 from llmgw.config.files import Files
@@ -55,9 +56,9 @@ def _node(entry: Entry, defaults: Node, files: Files) -> Node:
     )
 
 
-def _with_settings(base: Node, entry: Entry, files: Files, **own: object) -> Node:
+def _with_settings(base: Node, entry: Entry, files: Files, **own: Any) -> Node:
     """Lays the settings that both the cluster and a node can have over those of `base`."""
-    own |= {key: entry[key] for key in _INHERITED if key in entry}
+    own |= {key: entry[key] for key in entry.data.keys() & _INHERITED}
     if "ssh" in entry:
         own["ssh"] = _ssh(base.ssh, entry.child("ssh"), files)
     if "weights" in entry:
@@ -68,7 +69,7 @@ def _with_settings(base: Node, entry: Entry, files: Files, **own: object) -> Nod
         engines = entry.child("engines")
         known = [name for name in engines.data if known_engine(name, engines, name)]
         own["engines"] = {**base.engines, **{name: _engine(base, name, engines.child(name)) for name in known}}
-    return replace(base, **own)  # type: ignore[arg-type]
+    return Node(**vars(base) | own)  # as `replace` does, in half the time
 
 
 def _ssh(base: Ssh, entry: Entry, files: Files) -> Ssh:

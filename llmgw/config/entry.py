@@ -14,7 +14,7 @@ from llmgw.config.tree import Document
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Entry:
     document: Document
     problems: list[Problem]

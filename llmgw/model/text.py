@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
-from difflib import get_close_matches
 
 DAYS = ("mon", "tue", "wed", "thu", "fri", "sat", "sun")
 
@@ -41,6 +40,8 @@ def gpu_list(indexes: Sequence[int]) -> str:
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """The question to put under an error, or nothing if no choice is close."""
+    from difflib import get_close_matches  # only a mistake needs it
+
     close = get_close_matches(word[:100].lower(), list(choices), n=1)
     return f'did you mean "{close[0]}"?' if close else ""
 

@@ -56,6 +56,8 @@ class Search:
     def find(self, request: PlacementRequest, siblings: Mapping[Host, int]) -> Placement | None:
         """Another node than where the model failed, else another GPU, else anywhere; within each, the best profile."""
         failures = request.replica_set.failures
+        if self.strategy is PREFERRED and not failures.hosts and (found := self._usual(request, siblings)):
+            return found
         avoided = [(failures.hosts, _NO_GPUS), (_NO_HOSTS, failures.gpus)] if failures.hosts else []
         options = sorted(request.options, key=_footprint_gib) if self.strategy.smallest_profile else request.options
         for hosts, gpus in (*avoided, (_NO_HOSTS, _NO_GPUS)):
@@ -73,6 +75,20 @@ class Search:
             self._kinds[shape] = kinds
         return self._kinds[shape]
 
+    def _usual(self, request: PlacementRequest, siblings: Mapping[Host, int]) -> Placement | None:
+        """A short way to what `_best` finds for most replicas, which run on the GPUs of one node. None: ask `_best`."""
+        if not request.options:
+            return None
+        profile, shape = option = request.options[0]
+        if shape.nodes > 1 or self.options.holders(profile.source):
+            return None
+        width, limit_mib = shape.width, shape.limit_mib
+        for kind in self.kinds(shape):
+            if may_have_room(kind, width, limit_mib):
+                spot = self.capacity.tightest(kind, width, limit_mib, siblings, _SAMPLE)
+                return placement(request, option, (spot,)) if spot else None
+        return None
+
     def _best(
         self,
         request: PlacementRequest,
@@ -86,7 +102,7 @@ class Search:
             return _gather(shape, self._fits(shape, avoided_gpus), avoided_hosts)
         holders = self.options.holders(profile.source)
         if shape.nodes == 1 and not (holders or avoided_hosts or avoided_gpus):
-            # The usual case needs no ranking: the first spot on a node without a sibling is ideal.
+            # No ranking is needed: the first spot on a node without a sibling is ideal.
             for spot in self._fits(shape, _NO_GPUS, _SAMPLE):
                 if not siblings.get(spot[0]):
                     return (spot,)

@@ -118,7 +118,7 @@ class Scheduler:
         placements.sort(key=lambda placement: (-placement.priority.level, placement.owner, placement.spots[0][0].order))
         late = {each: None for each in placements if contested and not contested.isdisjoint(each.gpus)}
         started = {each.request: self.start(each, after) for each in placements if each not in late}
-        replacements = {request.replaces: steps for request, steps in started.items()}
+        replacements = {request.replaces: steps for request, steps in started.items() if request.replaces}
         for victim, request in layout.preempted.items():
             self._preempt(layout, victim, request, after + replacements.get(victim, ()))
         started |= {placement.request: self.start(placement, after) for placement in late}

@@ -127,6 +127,24 @@ class Capacity:
             if gpus := room_on(host, kind, width, limit_mib):
                 yield host, gpus
 
+    def tightest(
+        self, kind: GpuKind, width: int, limit_mib: int | None, siblings: Mapping[Host, int], most: int
+    ) -> Spot | None:
+        """The first of `candidates` on a host without siblings. It gives up after `most` entries of the indexes."""
+        if limit_mib:
+            first = bisect_left(kind.partials, (limit_mib,))
+            for _, order in kind.partials[first : first + most]:
+                gpu, most = self.gpus[order], most - 1
+                host = gpu.host
+                if not siblings.get(host) and (gpus := (gpu,) if width == 1 else room_on(host, kind, width, limit_mib)):
+                    return host, gpus
+        first = bisect_left(kind.wholes, (width,))
+        for _, order in kind.wholes[first : first + most]:
+            host = self.hosts[order]
+            if not siblings.get(host) and (gpus := room_on(host, kind, width, limit_mib)):
+                return host, gpus
+        return None
+
 
 def may_have_room(kind: GpuKind, width: int, limit_mib: int | None) -> bool:
     """A quick look at the ends of the indexes. If it says no, the kind has no candidates."""
@@ -139,10 +157,17 @@ def room_on(
     host: Host, kind: GpuKind, width: int, limit_mib: int | None, avoided: frozenset[Gpu] = frozenset()
 ) -> tuple[Gpu, ...]:
     """The host's `width` GPUs of this kind that fit most tightly, or none if too few fit."""
-    gpus = [gpu for gpu in host.by_kind.get(kind, ()) if gpu.fits(limit_mib) and gpu not in avoided]
+    gpus = []
+    for gpu in host.by_kind.get(kind, ()):
+        if gpu.fits(limit_mib) and gpu not in avoided:
+            gpus.append(gpu)
+            if not limit_mib and len(gpus) == width:  # whole GPUs all fit alike
+                break
     if len(gpus) < width:
         return ()
     if limit_mib and len(gpus) > width:
+        if width == 1:
+            return (min(gpus, key=_by_tightness),)
         gpus = sorted(sorted(gpus, key=_by_tightness)[:width], key=_by_order)
     return tuple(gpus[:width])
 
