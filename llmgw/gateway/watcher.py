@@ -92,7 +92,7 @@ class FleetWatcher:
         fleet.heartbeat()
         for session in {*self._node_states, *fleet.sessions.values()}:
             link = session.link if session.reachable else None
-            if self._node_states.get(session) != (state := (link, session.changes, session.report.get("record"))):
+            if self._node_states.get(session) != (state := (link, session.changes, session.report["state_stamp"])):
                 self._node_states[session] = state
                 self._loop.call_soon_threadsafe(
                     self._router.update_node, session, link, session.serving() if link else []
