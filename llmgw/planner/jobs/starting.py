@@ -109,8 +109,11 @@ def _no_room(job: Job, requirements: Requirements, hosts: Sequence[Host], missin
 
 
 def _fits_after_its_job(requirements: Requirements, host: Host) -> bool:
+    """It counts the GPUs that are large enough, whatever their kind."""
+    if host.closed or not host.job or judge(requirements, host).nearness < Nearness.TOO_FEW_GPUS:
+        return False
     large_enough = sum(gpu.usable and gpu.usable_mib >= (requirements.limit_mib or 1) for gpu in host.gpus.values())
-    return judge(requirements, host).nearness is Nearness.TRAINING and large_enough >= requirements.width
+    return large_enough >= requirements.width
 
 
 def _train(
