@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 def test_no_history_breaks_a_rule_and_all_converge(first):
     tally = sum((World(seed).run() for seed in range(first, first + 50)), Counter())
     assert tally["start", "done"] > 200 and tally["stop", "done"] > 100 and tally["start", "failed"] > 10
-    assert min(tally["lend", "done"], tally["reclaim", "done"], tally["Slurm job", "ended"]) > 5
+    assert min(tally["lend", "done"], tally["reclaim", "done"], tally["Slurm job", "ended"]) > 10
     assert min(tally["train", "done"], tally["conclude", "done"], tally["collect", "done"]) > 5
 
 

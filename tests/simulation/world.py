@@ -201,16 +201,22 @@ class World:
                 self._approve()
 
     def _disturb_slurm(self):
-        slurmd = self.rng.choice(list(self.nodes.values())).slurm
-        match self.rng.randrange(8):
+        """Outages are short and faulty fans are rare, since either keeps nodes from being lent."""
+        slurmd, slurm = self.rng.choice(list(self.nodes.values())).slurm, self.newest.slurm
+        self.slurm_down = self.slurm_down and self.chance(0.5)
+        match self.rng.randrange(12):
             case 0 | 1:
                 self.commit(replace(self.newest, slurm=random_slurm(self.rng, self.newest)))
             case 2 | 3 | 4:
                 self.pending += self.rng.randint(1, 3)
             case 5:
-                self.slurm_down = not self.slurm_down
+                self.slurm_down = True
             case 6:
                 slurmd.reason = "bad fan"
+            case 7 | 8 | 9 if slurmd.name in slurm.nodes:  # lends the node, or takes it back
+                self.commit(
+                    replace(self.newest, slurm=replace(slurm, lent=tuple(sorted({slurmd.name} ^ {*slurm.lent}))))
+                )
 
     def _with_args(self, word, only=None):
         models = [
