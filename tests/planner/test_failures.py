@@ -126,3 +126,46 @@ def test_a_lost_part_takes_the_whole_replica_with_it(site):
     assert {s.node for s in plan.all("start")} == {"a", "c"} and plan.orders(
         plan.one("stop", node="a"), plan.one("start", node="c")
     )
+
+
+def test_a_replica_with_a_vram_limit_moves_to_another_partly_used_gpu_after_a_failure(site):
+    site.node("a", A100, A100).see_gpu("a", 0, foreign_mib=40000)
+    site.see_gpu("a", 1, foreign_mib=30000)
+    assert [crash(site.model("m", gpus_per_node=1, gpu_memory_mib=9000))[0].gpus for _ in range(2)] == [(0,), (1,)]
+
+
+def test_a_model_that_has_failed_on_a_node_preempts_on_another(site):
+    site.node("a", A100).node("b", A100).model("low", 2).apply()
+    failed = SeenReplica("m-1", "m", "p", (0,), state=State.FAILED, since=NOON - 60)
+    first = site.model("m", priority=1).plan().one("start").node
+    site.see(first, replicas=(*site.snapshot.node_named[first].replicas, failed))
+    assert site.plan().one("start").node != first
+
+
+def test_a_nodes_fault_is_not_held_against_the_model(site):
+    site.fail(site.node("a", A100).model("m").apply().one("start").replica, cause=Cause.NODE)
+    assert site.plan().one("start", attempt=1, crashes=0)
+
+
+def test_a_crash_after_steady_serving_counts_as_the_first(site):
+    start = site.node("a", A100).model("m").apply().one("start")
+    site.wait(60), site.fail(start.replica, attempt=4, crashes=3), site.wait(10)
+    assert site.plan().one("start", attempt=2, crashes=1)
+
+
+def test_the_latest_of_several_failures_is_the_one_that_is_named(site):
+    ids = sorted(step.replica for step in site.node("a", A100, A100).model("m", 2).apply().steps)
+    site.fail(ids[1]), site.wait(5), site.fail(ids[0])
+    wait = site.plan().wait("m", "backoff")
+    assert wait.reason.startswith(ids[0]) and wait.until == NOON + 15
+
+
+def test_a_replica_on_an_unreachable_node_counts_within_a_range(site):
+    site.node("a", A100).node("b", A100).node("c", A100).model("m", 3).apply()
+    site.model("m", {"min": 0, "max": 3}).disconnect("c")
+    assert not site.plan().steps
+
+
+def test_a_replica_written_without_a_digest_has_its_profiles_vram_limit(site):
+    site.node("a", A100, seen={"replicas": (SeenReplica("m-1", "m", "p", (0,)),)})
+    assert [step.action for step in site.model("m", 2, gpu_memory_mib=9000).plan().steps] == ["start"]

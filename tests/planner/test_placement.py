@@ -220,3 +220,70 @@ def test_a_gpu_that_no_build_has_code_for_is_kept_off(site):
     site.node("old", ("Tesla P100-PCIE-16GB", 16384, "6.0"), seen={"cuda": "12.4"}).model("m", version="0.19.1")
     assert "no code for compute capability 6.0: set engines.vllm.command" in site.plan().wait("m", "no_fit").reason
     assert site.model("m", engine="llamacpp").plan().one("start")
+
+
+def test_a_start_on_two_gpus_waits_for_the_stops_on_both(site):
+    site.node("a", A100, A100).model("old", 2).apply()
+    del site.models["old"]
+    assert site.model("new", gpus_per_node=2).plan().one("start").after == (1, 2)
+
+
+def test_a_start_that_fits_beside_a_stopping_replica_does_not_wait_for_it(site):
+    site.node("a", T4).model("old", gpu_memory_mib=7680).apply()
+    del site.models["old"]
+    assert site.model("new", gpu_memory_mib=7680).plan().one("start").after == ()
+    assert site.model("new", gpu_memory_mib=7681).plan().one("start").after == (1,)
+
+
+def test_replica_ids_and_digests_are_those_of_earlier_releases(site):
+    starts = site.node("a", A100).model("m", 2, gpu_memory_mib=9000).plan().steps
+    assert [(step.replica, step.digest, step.definition) for step in starts] == [
+        ("m-f9d81a", "848ca058c6a0f0a5", "7be3748da785b0bf"),
+        ("m-dab8b4", "848ca058c6a0f0a5", "7be3748da785b0bf"),
+    ]
+
+
+def test_a_new_replica_keeps_away_from_its_models_running_replicas(site):
+    site.node("a", A100).node("b", A100).model("m", gpu_memory_mib=9000).apply()
+    assert site.model("m", 2, gpu_memory_mib=9000).plan().one("start").node == "b"
+
+
+@pytest.mark.parametrize("source", ["/models/m", "hf://org/m"])
+def test_a_wide_replica_with_a_vram_limit_takes_the_fullest_gpus_that_fit(site, source):
+    site.node("a", A100, A100).node("b", A100, A100, A100, seen={"weights": ("hf://org/m",)})
+    site.see_gpu("b", 1, foreign_mib=30000), site.see_gpu("b", 2, foreign_mib=40000)
+    start = site.model("m", gpus_per_node=2, gpu_memory_mib=9000, source=source).plan().one("start")
+    assert (start.node, start.gpus) == ("b", (1, 2))
+
+
+def test_a_partly_used_gpu_near_the_weights_is_preferred_to_a_tighter_fit(site):
+    for number in range(30):
+        site.node(f"a{number}", A100).see_gpu(f"a{number}", 0, foreign_mib=60000)
+    site.node("b", A100, seen={"weights": ("hf://org/m",)}).see_gpu("b", 0, foreign_mib=9000)
+    assert site.model("m", source="hf://org/m", gpu_memory_mib=9000).plan().one("start").node == "b"
+
+
+@pytest.mark.parametrize("gpu", [{}, None])
+def test_replicas_spread_over_the_nodes_with_the_weights_however_many_there_are(site, gpu):
+    for number in range(30):
+        site.node(f"a{number}", T4, T4).node(f"b{number}", T4, T4, seen={"weights": ("hf://org/m",)})
+    nodes = {step.node for step in site.model("m", 30, source="hf://org/m", gpu=gpu).plan().steps}
+    assert nodes == {f"b{number}" for number in range(30)}
+
+
+def test_the_preempted_replica_is_the_one_that_frees_the_least(site):
+    site.node("a", A100).node("b", A100).model("large", gpu_memory_mib=60000).model(
+        "small", gpu_memory_mib=50000
+    ).apply()
+    assert site.model("high", priority=1).plan().one("stop").model == "small"
+
+
+def test_a_wide_replica_preempts_on_several_gpus_and_lists_them_in_order(site):
+    site.node("a", A100, A100).model("low", priority=-1).model("mid").apply()
+    plan = site.model("high", priority=1, gpus_per_node=2).plan()
+    assert (plan.one("start").gpus, plan.one("start").after) == ((0, 1), (1, 2))
+
+
+def test_a_higher_model_is_not_given_up_to_place_more_replicas_of_a_lower_one(site):
+    site.node("a", A100, A100).model("high", priority=1, gpus_per_node=2).model("low", 2)
+    assert places(site.plan()) == {"high": "a"}

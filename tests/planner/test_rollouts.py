@@ -1,3 +1,5 @@
+import pytest
+
 from llmgw.model.snapshot import State
 from tests.support.offline import A100, NOON, T4
 
@@ -143,3 +145,57 @@ def test_a_replica_moves_off_a_gpu_that_is_excluded(site):
     site.declared("a")["gpus"] = {"exclude": [0]}
     plan = site.plan()
     assert chain(plan) == ["start", "stop"] and plan.one("start").gpus == (1,)
+
+
+def test_a_stop_for_a_replacement_names_it_so_that_its_downloads_come_first(site):
+    site.node("a", A100).model("m").apply()
+    plan = site.model("m", **NEW).plan()
+    assert plan.one("stop", standby=True).room_for == plan.one("start").replica
+
+
+@pytest.mark.parametrize("gpus, next_step", [(4, "starts"), (2, "stops")])
+def test_a_rollout_under_way_counts_against_max_rollouts(site, gpus, next_step):
+    site.node("a", *[A100] * gpus).model("m").model("n").policy(max_rollouts=1)
+    site.apply()
+    site.cluster["env"] = {"NEW": "1"}
+    first = site.plan().steps[0]
+    site.follow([first])
+    if next_step == "starts":
+        site.see_replica(first.replica, state=State.STARTING)
+    plan = site.plan()
+    assert all(step.model == "m" for step in plan.steps) and "(policy.max_rollouts)" in plan.wait("n", "rollout").reason
+
+
+def test_a_rollout_with_no_room_waits_until_the_last_replacement_is_ready(site):
+    site.node("a", A100, A100).model("m", 2).apply()
+    stop, start, *_ = site.model("m", 2, **NEW).plan().steps
+    site.follow([stop, start])
+    site.see_replica(start.replica, state=State.STARTING)
+    assert not site.plan().steps and "once the others are all ready" in site.plan().wait("m", "rollout").reason
+
+
+def test_a_larger_version_takes_its_own_room_and_that_of_a_lower_model(site):
+    site.node("a", A100, A100).model("m", priority=1).model("low").apply()
+    plan = site.model("m", priority=1, gpus_per_node=2).plan()
+    assert {step.model for step in plan.all("stop")} == {"m", "low"}
+    assert all(plan.orders(stop, plan.one("start")) for stop in plan.all("stop"))
+
+
+def test_a_missing_replica_is_started_once_while_another_model_rolls(site):
+    site.node("a", *[A100] * 4).model("m").apply()
+    assert [step.model for step in site.model("m", **NEW).model("n").plan().all("start")] == ["n", "m"]
+
+
+def test_a_drain_that_is_called_off_resets_its_clock(site):
+    site.node("a", A100).model("m").apply()
+    site.declared("a")["state"] = "drained"
+    assert site.apply().one("drain", node="a")
+    site.declared("a")["state"] = "ready"
+    assert site.apply().one("undrain", node="a") and not site.plan().steps
+
+
+def test_the_parts_of_a_replica_that_wait_for_each_other_are_awaited(site):
+    id = site.node("a", A100).node("b", A100).model("m", nodes=2).apply().steps[0].replica
+    site.see_replica(id, state=State.STARTING, gated=True, message="waiting")
+    assert [step.node for step in site.apply().all("await", replica=id, reason="it is starting already")] == ["a", "b"]
+    assert [(part.gated, part.message) for _, part in site.replicas()] == [(False, "")] * 2

@@ -2,7 +2,7 @@
 
 import pytest
 
-from llmgw.protocol.admission import IDLE_GPU_MIB, admit
+from llmgw.protocol.admission import IDLE_GPU_MIB, Vram, admit, is_idle
 from llmgw.protocol.errors import ErrorKind, Refusal
 from tests.support.launches import replica_launch
 
@@ -62,6 +62,29 @@ def test_a_launch_without_gpus_does_not_wait_for_the_driver():
 
 def test_a_node_trains_one_job_at_a_time():
     assert not refusal(job("j-1"), [job("j-1"), on(0)]) and not refusal(on(0), [job("j-1")])
-    with pytest.raises(Refusal, match="another job trains on this node") as caught:
+    with pytest.raises(Refusal, match=r"^another job trains on this node$") as caught:
         admit(job("j-2"), [on(0), job("j-1")], None)
     assert caught.value.kind is ErrorKind.MOVED
+
+
+def test_a_gpu_is_idle_up_to_what_a_desktop_session_uses():
+    assert is_idle(IDLE_GPU_MIB) and not is_idle(IDLE_GPU_MIB + 1)
+
+
+def test_a_gpu_that_the_reserve_leaves_nothing_of_cannot_be_taken_whole():
+    assert not refusal(on(0, reserve_mib=9_999)) and refusal(on(0, reserve_mib=10_000))
+
+
+def test_a_whole_booking_leaves_no_vram_free_even_on_a_gpu_that_had_none():
+    for memory_mib, free in (10_000, 0), (0, -1):
+        vram = Vram(memory_mib, 0, 0)
+        vram.book(None)
+        assert vram.free == free
+
+
+def test_a_gpu_is_whole_again_only_once_every_booking_is_taken_back():
+    vram = Vram(10_000, 0, 0)
+    vram.book(1000), vram.book(2000), vram.unbook(1000)
+    assert (vram.free, vram.whole) == (8000, False)
+    vram.unbook(2000)
+    assert (vram.free, vram.whole) == (10_000, True)

@@ -42,6 +42,10 @@ class Steps:
         [step] = self.all(action, **match)
         return step
 
+    @property
+    def waits(self):
+        return [(wait.kind, wait.name, wait.code, wait.reason, wait.until) for wait in self.waiting]
+
     def wait(self, name, code):
         return next((wait for wait in self.waiting if (wait.name, wait.code) == (name, code)), None)
 
