@@ -16,7 +16,7 @@ def preempt_runs(plan_state: PlanState, replan: Callable[[Mapping[str, str]], Pl
         for run in plan_state.fleet.runs.values()
     }
     reason = f"{plan_state.unplaced_models} needs its GPU"
-    every_run = {run_id: reason for run_id, held in gpus.items() if held}
+    every_run = {run_id: reason for run_id, in_use in gpus.items() if in_use}
     if not every_run:
         return plan_state
     trial = replan(every_run)

@@ -1,4 +1,4 @@
-"""Whether a config would take down so much that a person should say so first."""
+"""Whether a config would stop so many models that a person should approve it first."""
 
 from dataclasses import replace
 
@@ -26,11 +26,11 @@ def mass_stop(desired: Desired, snapshot: Snapshot, plan: Plan | None = None) ->
     served = {replica.model for _, replica in running}
     if len(served) < 2:
         return None
-    # The config does not answer for an operator's drain, for a window or for Slurm's demand, so plan without those.
+    # Stops for an operator's drain, a window or Slurm's demand are not the config's doing, so plan without those.
     if not plan or cluster_state.drains or (slurm and (slurm.windows or slurm.pool)):
         fixed = replace(desired, slurm=slurm and replace(slurm, windows=(), pool=()))
         plan = make_plan(fixed, replace(snapshot, cluster_state=replace(cluster_state, drains={})))
-    # It does answer for the nodes that it drains or lends, though their stops come only after `drain_grace`.
+    # The nodes that the config drains or lends do count, though their stops come only after `drain_grace`.
     emptied = {node.name for node in desired.nodes if node.state is NodeState.DRAINED}
     emptied.update(slurm.lent if slurm else ())
     stopped = {step.replica for step in plan.steps if isinstance(step, Stop)}

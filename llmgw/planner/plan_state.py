@@ -22,7 +22,7 @@ from llmgw.planner.state.hosts import Host
 
 
 class PlanState(NamedTuple):
-    pool_change: PoolChange  # that it was made with
+    pool_change: PoolChange  # the change to Slurm's pool that this plan assumes
     fleet: FleetState
     builder: PlanBuilder
     reclaimed: set[Host]

@@ -90,5 +90,5 @@ def _nodes_with_starts(plan_state: PlanState) -> set[str]:
 
 def _harm(plan_state: PlanState) -> int:
     """How many replicas are unplaced or stopped to make room, and how many models are short of room."""
-    displaced = sum(isinstance(step, Stop) and bool(step.room_for) for step in plan_state.builder.steps)
-    return len(plan_state.unplaced) + displaced + sum(wait.code is Why.NO_FIT for wait in plan_state.builder.waiting)
+    preempted = sum(isinstance(step, Stop) and bool(step.room_for) for step in plan_state.builder.steps)
+    return len(plan_state.unplaced) + preempted + sum(wait.code is Why.NO_FIT for wait in plan_state.builder.waiting)

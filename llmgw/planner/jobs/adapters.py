@@ -9,7 +9,7 @@ from llmgw.planner.state.adapters import AdapterSet
 
 
 def served_run(job: Job, runs: Mapping[str, RunState], last_served: Mapping[str, str]) -> RunState | None:
-    """The job's own run once it is done and has passed its gate. Until then the last served, if of the same base."""
+    """The job's own run once it has passed its gate. Until then, the run last served, if it has the same base."""
     own, before = runs[job.run], runs.get(last_served.get(job.name, ""))
     if own.entry.state is JobState.DONE and own.passes_gate:
         return own

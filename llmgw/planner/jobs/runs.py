@@ -43,7 +43,7 @@ class RunState:
 
     @property
     def status(self) -> Status:
-        """By what its nodes say, which its entry may not have yet."""
+        """The run's state as its nodes report it. Its entry in the cluster state may lag behind."""
         entry, stages = self.entry, [trainer.state for _, trainer in self.trainers]
         if self.holders and entry.at is None and not (self.current or self.strays):
             return Status(JobState.DONE)

@@ -11,7 +11,7 @@ from llmgw.model.snapshot import SeenNode
 
 PORT = 6817
 PLUGSTACK = "required /usr/local/lib/slurm/spank_pyxis.so\n"
-MEMORY_PERCENT = 97  # a kernel update leaves a node a little less, and Slurm refuses one with less than declared
+MEMORY_PERCENT = 97  # a kernel update can cost some memory, and Slurm refuses a node with less than declared
 # slurmctld does not start with no node at all.
 _PLACEHOLDER = "NodeName=llmgw-placeholder NodeAddr=127.0.0.1 Port=1 State=FUTURE"
 _TOPOLOGY = re.compile(r"\b(?:CPUs|Boards|SocketsPerBoard|CoresPerSocket|ThreadsPerCore)=\d+")
@@ -39,7 +39,7 @@ _PARTITION = {"Default": "YES", "MaxTime": "INFINITE", "State": "UP"}
 
 
 def node_lines(node: Node, seen: SeenNode) -> list[str]:
-    """Its line of slurm.conf, then those of gres.conf. None until its hardware is known."""
+    """The node's line of slurm.conf, then its lines of gres.conf. Empty until its hardware is known."""
     hardware = (seen.slurm.hardware if seen.slurm else None) or ""
     memory = re.search(r"\bRealMemory=(\d+)", hardware)
     if not memory or seen.driver_error:
@@ -47,9 +47,12 @@ def node_lines(node: Node, seen: SeenNode) -> list[str]:
     gpus = [gpu for gpu in seen.gpus if not gpu.error and not node.excludes(gpu.index, gpu.uuid)]
     devices = sorted((gpu.index if gpu.minor is None else gpu.minor, gres_type(gpu.name)) for gpu in gpus)
     gres = ",".join(f"gpu:{kind}:{number}" for kind, number in Counter(kind for _, kind in devices).items())
-    words = [f"NodeName={node.name}", f"NodeAddr={seen.address_of(node)}", *_TOPOLOGY.findall(hardware)]
-    words += [f"RealMemory={int(memory[1]) * MEMORY_PERCENT // 100}", *([f"Gres={gres}"] if gres else [])]
-    return [" ".join(words), *(f"{words[0]} Name=gpu Type={kind} File=/dev/nvidia{minor}" for minor, kind in devices)]
+    settings = [f"NodeName={node.name}", f"NodeAddr={seen.address_of(node)}", *_TOPOLOGY.findall(hardware)]
+    settings += [f"RealMemory={int(memory[1]) * MEMORY_PERCENT // 100}", *([f"Gres={gres}"] if gres else [])]
+    return [
+        " ".join(settings),
+        *(f"{settings[0]} Name=gpu Type={kind} File=/dev/nvidia{minor}" for minor, kind in devices),
+    ]
 
 
 def by_node(lines: Iterable[str]) -> dict[str, list[str]]:
@@ -78,7 +81,7 @@ def controller_files(cluster: str, slurm: Slurm, host: str, nodes: Mapping[str, 
 
 
 def _merged(*layers: Mapping[str, str]) -> list[str]:
-    """Slurm's keys know no case. An empty value takes a setting out."""
+    """Slurm's keys are case-insensitive. An empty value removes a setting."""
     pairs = {key.lower(): (key, value) for layer in layers for key, value in layer.items()}
     return [f"{key}={value}" for key, value in pairs.values() if value]
 

@@ -26,7 +26,7 @@ def _setup(host: Host) -> Setup:
 
 
 def containers_state(slurm: Slurm, host_named: Mapping[str, Host]) -> str:
-    """As the snapshot finds it."""
+    """Whether Slurm can run containers, as of the snapshot."""
     if not slurm.containers:
         return "off"
     head = host_named.get(slurm.controller or "")

@@ -101,21 +101,21 @@ def _room(host: Host, kind: GpuKind, requirements: Requirements) -> int:
 
 def _tally(number: int, cause: Cause) -> str:
     singular, plural = cause.verb.value
-    return f"{count(number, 'node')} {singular if number == 1 else plural} {cause.words}"
+    return f"{count(number, 'node')} {singular if number == 1 else plural} {cause.text}"
 
 
 def _need(requirements: Requirements, pinned_to: str | None) -> str:
     parts = [_gpu_need(requirements)] if requirements.need else []
     parts += [f"{requirements.cpus:g} CPUs"] if requirements.cpus else []
     parts += [f"{requirements.memory_mib} MiB of memory"] if requirements.memory_mib else []
-    words = " and ".join(parts) or "a CPU"
+    text = " and ".join(parts) or "a CPU"
     if requirements.nodes > 1:
-        words += f" on each of {requirements.nodes} nodes"
+        text += f" on each of {requirements.nodes} nodes"
     elif pinned_to:
-        words += f" on {pinned_to}"
+        text += f" on {pinned_to}"
     if requirements.selector:
-        words += f" where {', '.join(f'{key}={value}' for key, value in requirements.selector)}"
-    return words
+        text += f" where {', '.join(f'{key}={value}' for key, value in requirements.selector)}"
+    return text
 
 
 def _gpu_need(requirements: Requirements) -> str:
@@ -123,12 +123,12 @@ def _gpu_need(requirements: Requirements) -> str:
     assert need
     title = f"{need.gpu_class} GPU" if need.gpu_class else "GPU"
     if not requirements.limit_mib:
-        words = count(width, f"whole {title}")
+        text = count(width, f"whole {title}")
     else:
-        words = f"{requirements.limit_mib} MiB on " + (f"each of {width} {title}s" if width > 1 else f"one {title}")
+        text = f"{requirements.limit_mib} MiB on " + (f"each of {width} {title}s" if width > 1 else f"one {title}")
     minimums = [f"{need.min_memory_gb:g} GB"] if need.min_memory_gb else []
     minimums += [f"compute capability {need.min_compute_capability}"] if need.min_compute_capability else []
-    return f"{words} with at least {' and '.join(minimums)}" if minimums else words
+    return f"{text} with at least {' and '.join(minimums)}" if minimums else text
 
 
 def _nearest(host: Host, verdict: Verdict, requirements: Requirements) -> str | None:

@@ -69,7 +69,7 @@ class Cause(NamedTuple):
     """What is said of the nodes that do not run a workload, as in "3 nodes have smaller GPUs"."""
 
     verb: Verb
-    words: str
+    text: str
 
 
 class Verdict(NamedTuple):

@@ -104,7 +104,7 @@ Spot = tuple[Host, tuple[Gpu, ...]]  # where one node's part runs; it has no GPU
 class Allocation:
     """The room that a replica or a job takes."""
 
-    owner: str  # the model's name, or words for the job
+    owner: str  # the model's name, or "the job NAME"
     priority: Priority
     limit_mib: int | None  # None: it takes its GPUs whole
     spots: tuple[Spot, ...]
