@@ -51,7 +51,9 @@ def parser_for(*commands_wanted: str) -> Parser:
     parser.epilog = "Example: llmgw init fleet && llmgw plan -C fleet"
     parser.add_argument("--version", action="version", version=f"llmgw {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for name, summary in COMMANDS.items():
+    # All the commands are listed only if none is named, as for --help.
+    for name in [name for name in COMMANDS if name in commands_wanted] or COMMANDS:
+        summary = COMMANDS[name]
         child = commands.add_parser(
             name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", allow_abbrev=False
         )

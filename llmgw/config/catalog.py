@@ -45,7 +45,7 @@ def _model(entry: Entry, files: Files, lock: Lock | None, nodes: Sequence[Node])
         profile = _profile(child, entry, files)
         profiles.append(locked(profile, child, lock, nodes) if lock and profile.engine in ENGINES else profile)
     ordered = tuple(sorted(profiles, key=lambda profile: (-profile.priority, profile.need is None, profile.name)))
-    written = next(child.get("source", "") for child in entry.children("profiles") if child["name"] == ordered[0].name)
+    written = next(each.get("source", "") for each in entry["profiles"] if each["name"] == ordered[0].name)
     return Model(
         name=entry["name"],
         profiles=ordered,

@@ -1,8 +1,8 @@
 """A place in a checked document: its data, and a way to object to it."""
 
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import reduce
 from operator import getitem
 from typing import Any
@@ -14,21 +14,20 @@ from llmgw.config.tree import Document
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
-@dataclass(slots=True)
 class Entry:
-    document: Document
-    problems: list[Problem]
-    data: dict[str, Any]
-    location: tuple[str | int, ...] = ()
+    __slots__ = ("data", "document", "get", "location", "problems")
+
+    def __init__(
+        self, document: Document, problems: list[Problem], data: dict[str, Any], location: tuple[str | int, ...] = ()
+    ) -> None:
+        self.document, self.problems, self.data, self.location = document, problems, data, location
+        self.get: Callable[..., Any] = data.get
 
     def __contains__(self, key: str) -> bool:
         return key in self.data
 
     def __getitem__(self, key: str) -> Any:
         return self.data[key]
-
-    def get(self, key: str, default: Any = None) -> Any:
-        return self.data.get(key, default)
 
     def child(self, key: str) -> "Entry":
         """The mapping under a key; an empty one if the key is absent."""

@@ -5,8 +5,8 @@ import os
 import re
 import stat
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from llmgw.config.problems import ConfigError, Problem
 
@@ -15,8 +15,7 @@ MAX_FILES = 20_000
 _ALMOST_YAML = re.compile(r"\.(yam|ymal|yalm|ya?ml\.txt)$", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class File:
+class File(NamedTuple):
     name: str  # relative to the config's root
     text: str
 

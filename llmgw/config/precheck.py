@@ -112,7 +112,9 @@ def _of_type(cls: type, rule: Schema) -> Iterator[Test]:
 
 
 def _sized(least: int, most: float) -> Iterator[Test]:
-    if least or most < inf:
+    if least == 1 and most == inf:
+        yield len
+    elif least or most < inf:
         yield lambda value: least <= len(value) <= most
 
 

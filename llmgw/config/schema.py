@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -82,11 +82,19 @@ def _scalar(text: str, rule: Schema) -> Any:
     if "x-text" in rule:
         return text
     if "integer" in types or "number" in types:
-        if _INTEGER.fullmatch(text):
-            return int(text.replace("_", ""))
-        if _FLOAT.fullmatch(text):
-            number = float(text)
-            return int(number) if number.is_integer() else number
+        number = _number(text)
+        if number is not None:
+            return number
     if "boolean" in types:
         return _BOOLEANS.get(text.lower(), text)
     return text
+
+
+@lru_cache(maxsize=1024)
+def _number(text: str) -> float | None:
+    if _INTEGER.fullmatch(text):
+        return int(text.replace("_", ""))
+    if _FLOAT.fullmatch(text):
+        number = float(text)
+        return int(number) if number.is_integer() else number
+    return None

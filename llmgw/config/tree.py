@@ -5,8 +5,7 @@ An unquoted scalar stays text here: only the schema knows whether `no` or `3.10`
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 from yaml import AliasEvent, MappingEndEvent, MappingStartEvent, ScalarEvent, SequenceEndEvent, SequenceStartEvent
@@ -36,8 +35,7 @@ class Items(list[Any]):
     lines: list[int]
 
 
-@dataclass(frozen=True)
-class Document:
+class Document(NamedTuple):
     file: File
     line: int
     root: Any
@@ -87,76 +85,91 @@ def _syntax_problem(file: File, error: yaml.MarkedYAMLError) -> Problem:
     return file.problem(line, f"this is not YAML: {error.problem}", hint)
 
 
-class _Open:
-    """A mapping or list whose end has not come yet."""
+class _Anchored(NamedTuple):
+    """An anchor's value, and what each alias of it adds to the file."""
 
-    __slots__ = ("anchor", "characters", "height", "key", "key_line", "line", "merges", "value", "values")
-
-    def __init__(self, value: Map | Items, anchor: str | None, line: int, values: int, characters: int) -> None:
-        self.value, self.anchor, self.line = value, anchor, line
-        self.values, self.characters = values, characters  # the file's counts when it began
-        self.height = 1
-        self.key: str | None = None
-        self.key_line = 0
-        self.merges: list[Map] = []
+    value: Any
+    height: int
+    values: int
+    characters: int
 
 
 class _Builder:
     def __init__(self, file: File, problems: list[Problem]) -> None:
         self.file, self.problems = file, problems
-        self.open: list[_Open] = []
-        self.anchors: dict[str, tuple[Any, int, int, int]] = {}  # value, height, values, characters
-        self.values = self.characters = 0
+        self.anchors: dict[str, _Anchored] = {}
+        self.merges: dict[int, list[Map]] = {}  # by the id of an open mapping, what "<<" merges into it
 
     def build(self) -> Iterator[Document]:
-        """Runs once for every event of every file, so an ordinary scalar and an ordinary pair are handled in place."""
+        """The loop runs for every event of every file, so it keeps its state in local variables.
+
+        `parent` is the innermost mapping or list that has not ended, and `key` the key that waits for its value.
+        `outer` keeps those of the levels further out. A height is how many levels a value has.
+        """
         event: Any
-        parent: _Open | None = None
+        value: Any
+        parent: Any = None
+        key: str | None = None
+        outer: list[tuple[Any, ...]] = []
+        key_line = parent_height = values = characters = 0
         for event in iter(yaml.CBaseLoader(self.file.text).get_event, None):
             kind = type(event)
             if kind is ScalarEvent:
                 line, height, value = event.start_mark.line + 1, 0, event.value
+                values += 1
+                characters += len(value)
                 if event.tag or event.anchor:
                     value = self._marked_scalar(event, line)
                 elif not event.style:
                     value = Plain(value)
-                self.values += 1
-                self.characters += len(value)
             elif kind is MappingStartEvent or kind is SequenceStartEvent:
-                parent = self._begin(event, event.start_mark.line + 1)
+                line = event.start_mark.line + 1
+                if event.tag not in (None, "tag:yaml.org,2002:map", "tag:yaml.org,2002:seq"):
+                    raise self._tagged(event.tag, line)
+                if len(outer) >= MAX_DEPTH:
+                    raise self._fatal(line, _TOO_DEEP)
+                outer.append((parent, key, key_line, parent_height, line, event.anchor, values, characters))
+                parent, key, parent_height = Map() if kind is MappingStartEvent else Items(), None, 1
+                parent.lines = {} if kind is MappingStartEvent else []
+                values += 1
                 continue
             elif kind is MappingEndEvent or kind is SequenceEndEvent:
-                value, line, height = self._end()
-                parent = self.open[-1] if self.open else None
+                value, height = parent, parent_height
+                parent, key, key_line, parent_height, line, anchor, values_before, characters_before = outer.pop()
+                if self.merges:
+                    self._merge_into(value)
+                if anchor:
+                    self.anchors[anchor] = _Anchored(
+                        value, height, values - values_before, characters - characters_before
+                    )
             elif kind is AliasEvent:
                 line = event.start_mark.line + 1
-                value, height = self._alias(event.anchor, line)
+                value, height, more_values, more_characters = self._alias(event.anchor, line, len(outer))
+                values, characters = values + more_values, characters + more_characters
             else:
                 continue
-            if self.values > MAX_VALUES or self.characters > MAX_EXPANDED_CHARACTERS:
+            if values > MAX_VALUES or characters > MAX_EXPANDED_CHARACTERS:
                 limit = f"{MAX_VALUES} values or {MAX_EXPANDED_CHARACTERS // 2**20} MiB"
                 raise self._fatal(line, f"with its aliases expanded, the file passes the limit of {limit}")
-            if parent is None:
-                if not (type(value) is Plain and value in ("", "~", "null")):
-                    yield Document(self.file, line, value)
-                continue
-            if height >= parent.height:
-                parent.height = height + 1
-            container, key = parent.value, parent.key
-            if isinstance(container, Items):
-                container.append(value)
-                container.lines.append(line)
-            elif key is None:
+            if height >= parent_height:
+                parent_height = height + 1
+            if key is not None:
+                if key in parent or (key == "<<" and type(key) is Plain):
+                    self._merge_or_refuse(parent, key, key_line, value, len(outer))
+                else:
+                    key = key if type(key) is str else str(key)
+                    parent[key] = value
+                    parent.lines[key] = key_line
+                key = None
+            elif type(parent) is Map:
                 if height:
                     raise self._fatal(line, "a key must be text", 'quote a value that begins with "{" or "["')
-                parent.key, parent.key_line = value, line
-            else:
-                parent.key = None
-                if key in container or (key == "<<" and type(key) is Plain):
-                    self._merge_or_refuse(parent, container, key, value)
-                else:
-                    key = str(key)
-                    container[key], container.lines[key] = value, parent.key_line
+                key, key_line = value, line
+            elif parent is not None:
+                parent.append(value)
+                parent.lines.append(line)
+            elif not (type(value) is Plain and value in ("", "~", "null")):
+                yield Document(self.file, line, value)
 
     def _marked_scalar(self, event: Any, line: int) -> Any:
         """A scalar with a tag or an anchor."""
@@ -164,58 +177,33 @@ class _Builder:
             raise self._tagged(event.tag, line)
         value = event.value if event.style or event.tag else Plain(event.value)
         if event.anchor:
-            self.anchors[event.anchor] = value, 0, 1, len(value)
+            self.anchors[event.anchor] = _Anchored(value, 0, 1, len(value))
         return value
 
-    def _begin(self, event: Any, line: int) -> _Open:
-        if event.tag not in (None, "tag:yaml.org,2002:map", "tag:yaml.org,2002:seq"):
-            raise self._tagged(event.tag, line)
-        if len(self.open) >= MAX_DEPTH:
-            raise self._fatal(line, _TOO_DEEP)
-        value: Map | Items
-        if type(event) is MappingStartEvent:
-            value = Map()
-            value.lines = {}
-        else:
-            value = Items()
-            value.lines = []
-        begun = _Open(value, event.anchor, line, self.values, self.characters)
-        self.open.append(begun)
-        self.values += 1
-        return begun
-
-    def _end(self) -> tuple[Any, int, int]:
-        ended = self.open.pop()
-        if ended.merges and isinstance(ended.value, Map):
-            for merged in ended.merges:
-                for key in merged.keys() - ended.value.keys():
-                    ended.value[key], ended.value.lines[key] = merged[key], merged.lines[key]
-        if ended.anchor:
-            size = self.values - ended.values, self.characters - ended.characters
-            self.anchors[ended.anchor] = ended.value, ended.height, *size
-        return ended.value, ended.line, ended.height
-
-    def _alias(self, anchor: str, line: int) -> tuple[Any, int]:
+    def _alias(self, anchor: str, line: int, depth: int) -> _Anchored:
         if anchor not in self.anchors:
             raise self._fatal(line, f'no anchor "&{shortened(anchor)}" ends before this alias, in this file')
-        value, height, values, characters = self.anchors[anchor]
-        if len(self.open) + height > MAX_DEPTH:
+        if depth + self.anchors[anchor].height > MAX_DEPTH:
             raise self._fatal(line, _TOO_DEEP)
-        self.values += values
-        self.characters += characters
-        return value, height
+        return self.anchors[anchor]
 
-    def _merge_or_refuse(self, parent: _Open, mapping: Map, key: str, value: Any) -> None:
+    def _merge_or_refuse(self, mapping: Map, key: str, line: int, value: Any, depth: int) -> None:
         """For the merge key, and for a key that the mapping has already."""
         if key == "<<" and type(key) is Plain:
             merges = value if isinstance(value, Items) else [value]
             if not all(isinstance(merged, Map) for merged in merges):
-                raise self._fatal(parent.key_line, '"<<" merges a mapping, or a list of them')
-            parent.merges += merges
+                raise self._fatal(line, '"<<" merges a mapping, or a list of them')
+            self.merges.setdefault(id(mapping), []).extend(merges)
         else:
             message = f'"{shortened(key)}" is set twice; the first is on line {mapping.lines[key]}'
-            hint = 'put "---" between two models' if key == "name" and len(self.open) == 1 else ""
-            self.problems.append(self.file.problem(parent.key_line, message, hint))
+            hint = 'put "---" between two models' if key == "name" and depth == 1 else ""
+            self.problems.append(self.file.problem(line, message, hint))
+
+    def _merge_into(self, mapping: Map) -> None:
+        """Once the mapping has ended, since its own keys win wherever they stand."""
+        for merged in self.merges.pop(id(mapping), ()):
+            for key in merged.keys() - mapping.keys():
+                mapping[key], mapping.lines[key] = merged[key], merged.lines[key]
 
     def _tagged(self, tag: str, line: int) -> ConfigError:
         return self._fatal(line, f'the tag "{shortened(tag)}" is not supported', 'quote text that begins with "!"')

@@ -1,7 +1,5 @@
 """What the engines' trials, which `llmgw doctor --engines` runs, have in common."""
 
-from importlib.resources import files
-
 from llmgw.engines.base import Placed, dependency
 from llmgw.model.desired import Profile
 from llmgw.protocol.launch import Arg, Exchange
@@ -30,5 +28,7 @@ def torch_checks(python: Arg, placed: Placed, modules: list[str]) -> dict[str, l
 
 
 def selftest(python: Arg, *arguments: str) -> list[Arg]:
+    from importlib.resources import files  # every command loads the engines, and few run a trial
+
     script = dependency("scratch", files={"selftest.py": (files("llmgw.selftest") / "checks.py").read_text()})
     return [python, [script, "/selftest.py"], *arguments]

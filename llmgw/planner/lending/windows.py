@@ -2,17 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from datetime import datetime, time, timedelta
-from zoneinfo import ZoneInfo
+from typing import NamedTuple
 
 from llmgw.model.slurm import Window
 
 _WEEK = 7 * 86400
 
 
-@dataclass(frozen=True, order=True)
-class Span:
+class Span(NamedTuple):
     opens: float
     closes: float | None  # None: the windows leave no gap
     reserve: bool
@@ -40,6 +38,8 @@ def _span(windows: list[Window], now: float) -> Span:
 
 def _openings(window: Window, now: float) -> Iterator[tuple[float, float]]:
     """By the wall clock: a time that spring skips comes an hour later, and one that comes twice is the first."""
+    from zoneinfo import ZoneInfo  # most fleets have no window, and are spared loading it
+
     zone = ZoneInfo(window.timezone)
     today = datetime.combine(datetime.fromtimestamp(now, zone).date(), time(), zone)
     for day in (today + timedelta(days) for days in range(-8, 16)):

@@ -14,13 +14,14 @@ _WHOLE_GPU_MIB = 2**20  # more than any GPU has, so that a whole GPU ranks as la
 class Shape:
     """All that placement needs to know of a profile. Profiles with the same requirements share one shape."""
 
-    __slots__ = ("cpu_groups", "kinds", "limit_mib", "nodes", "size_mib", "width")
+    __slots__ = ("cpu_groups", "gpu_count", "kinds", "limit_mib", "nodes", "size_mib", "width")
 
     def __init__(self, requirements: Requirements, kinds: tuple[GpuKind, ...], cpu_groups: tuple[Labels, ...]) -> None:
         self.width, self.nodes = requirements.width, requirements.nodes  # a width of 0: it runs on the CPU
         self.limit_mib = requirements.limit_mib if kinds else None
         self.size_mib = self.limit_mib or _WHOLE_GPU_MIB  # on each GPU, for ranking
         self.kinds, self.cpu_groups = kinds, cpu_groups
+        self.gpu_count = sum(kind.gpu_count for kind in kinds)
 
     def footprint(self, kind: GpuKind) -> float:
         """In GPUs."""
@@ -61,12 +62,15 @@ class Options:
     def _shape(self, profile: Profile, selector: Labels) -> Shape | None:
         if profile.fatal_conflict:
             return None
-        requirements = profile_requirements(profile, selector)
-        if requirements.build not in self._unfit_builds:  # an engine that every GPU can run makes no difference
-            requirements = requirements._replace(build=None)
+        written = profile_requirements(profile, selector)
+        if shape := self._shapes.get(written):
+            return shape
+        # An engine that every GPU can run makes no difference.
+        requirements = written if written.build in self._unfit_builds else written._replace(build=None)
         if requirements not in self._shapes:
             self._shapes[requirements] = self._new_shape(requirements)
-        return self._shapes[requirements]
+        shape = self._shapes[written] = self._shapes[requirements]
+        return shape
 
     def _new_shape(self, requirements: Requirements) -> Shape | None:
         if not requirements.need:

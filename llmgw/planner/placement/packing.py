@@ -154,11 +154,17 @@ def _queue_rank(request: PlacementRequest, strategy: Strategy) -> _QueueRank:
         starved_since=replica_set.scale_target.starved_since if replica_set.scale_target else -inf,
         on_cpu=not width,
         after_wholes=strategy.wholes_first and (not smallest or bool(smallest.limit_mib)),
-        eligible_gpus=sum([kind.gpu_count for kind in {kind for shape in shapes for kind in shape.kinds}]),
+        eligible_gpus=_eligible_gpus(shapes),
         minus_width=-width,
         minus_size_mib=-smallest.size_mib if smallest else 0,
         name=replica_set.name,
     )
+
+
+def _eligible_gpus(shapes: Sequence[Shape]) -> int:
+    if len(shapes) == 1:
+        return shapes[0].gpu_count
+    return sum(kind.gpu_count for kind in {kind for shape in shapes for kind in shape.kinds})
 
 
 def _score(layout: Layout, priorities: set[priority.Priority]) -> _Score:

@@ -116,7 +116,7 @@ class Scheduler:
         contested = {gpu for replica in layout.preempted for gpu in replica.allocation.gpus}
         placements = [placement for request, placement in layout.placed.items() if not request.reserve_only]
         placements.sort(key=lambda placement: (-placement.priority.level, placement.owner, placement.spots[0][0].order))
-        late = {each: None for each in placements if contested and not contested.isdisjoint(each.gpus)}
+        late = {each: None for each in placements if not contested.isdisjoint(each.gpus)} if contested else {}
         started = {each.request: self.start(each, after) for each in placements if each not in late}
         replacements = {request.replaces: steps for request, steps in started.items() if request.replaces}
         for victim, request in layout.preempted.items():
