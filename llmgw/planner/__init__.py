@@ -17,8 +17,9 @@ appends steps, waits and warnings.
     set_up_slurm         the Slurm settings, hosts
     report_nodes         hosts, the snapshot
 
-`plan_state.py` runs the stages up to `plan_drains`. `pool_demand.py` and `job_preemption.py` run those again with a
-change, a node lent or a job preempted, and keep the change if the result is better.
+`teardown.py` has the plans for `destroy` and `node drain`. `plan_state.py` runs the stages up to `plan_drains`.
+`pool_demand.py` and `job_preemption.py` run those again with a change, a node lent or a job preempted, and keep the
+change if the result is better.
 
 Glossary:
 

@@ -9,8 +9,6 @@ from llmgw.planner.plan_state import PlanState
 
 def preempt_runs(plan_state: PlanState, replan: Callable[[Mapping[str, str]], PlanState]) -> PlanState:
     """Tries the plan with every run preempted, and then with only those whose GPUs a replica took in that trial."""
-    if not plan_state.unplaced or not plan_state.ended.still_training:
-        return plan_state
     gpus = {
         run.id: {(node.name, index) for node, trainer in run.current if trainer.live for index in trainer.gpus}
         for run in plan_state.fleet.runs.values()

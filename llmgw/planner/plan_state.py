@@ -13,8 +13,7 @@ from llmgw.model.text import some
 from llmgw.planner.builder import PlanBuilder
 from llmgw.planner.drains import plan_drains
 from llmgw.planner.fleet_state import FleetState, read_fleet
-from llmgw.planner.jobs.ending import EndedRuns, end_runs
-from llmgw.planner.lending.handover import reclaim_nodes
+from llmgw.planner.jobs.runs import EndedRuns
 from llmgw.planner.lending.lend_state import NO_CHANGE, PoolChange
 from llmgw.planner.placement.requests import PlacementRequest
 from llmgw.planner.rollout.reconcile import plan_models
@@ -46,8 +45,16 @@ def plan_serving(
     fleet = read_fleet(desired, snapshot, pool_change)
     capacity, replica_sets = fleet.capacity, fleet.replicas.replica_sets
     builder = PlanBuilder(capacity.gpus, fleet.replicas.digests, fleet.replicas.ids)
-    reclaimed = reclaim_nodes(fleet.lending, builder)
-    ended = end_runs(fleet.runs, fleet.trainers, desired.job_named, preempted_runs or {}, now, capacity, builder)
+    reclaimed: set[Host] = set()
+    ended = EndedRuns({}, {}, {})
+    if fleet.lending.nodes:
+        from llmgw.planner.lending.handover import reclaim_nodes
+
+        reclaimed = reclaim_nodes(fleet.lending, builder)
+    if fleet.runs:
+        from llmgw.planner.jobs.ending import end_runs
+
+        ended = end_runs(fleet.runs, fleet.trainers, desired.job_named, preempted_runs or {}, now, capacity, builder)
     unplaced = plan_models(replica_sets, policy.max_rollouts, now, capacity, builder)
     stranded = plan_drains(capacity.hosts, replica_sets, policy.drain_grace, now, builder)
     return PlanState(pool_change, fleet, builder, reclaimed, ended, unplaced, stranded)

@@ -11,7 +11,6 @@ from llmgw.config.load import load
 from llmgw.model.desired import Commit, Desired
 from llmgw.model.digest import digest
 from llmgw.model.errors import LlmgwError
-from llmgw.source.commit import working_commit
 
 if TYPE_CHECKING:
     from llmgw.source.mirror import Mirror
@@ -49,7 +48,11 @@ class Origin:
             mirror = self.mirror(cache)
             return self.read_commit(mirror, mirror.fetch(self.ref), catalog=catalog)
         root, repo = self.folders()
-        return load(root, repo, working_commit(root) if (repo / ".git").exists() else None, catalog=catalog)
+        if not (repo / ".git").exists():
+            return load(root, repo, catalog=catalog)
+        from llmgw.source.commit import working_commit  # it loads subprocess
+
+        return load(root, repo, working_commit(root), catalog=catalog)
 
     def folders(self) -> tuple[Path, Path]:
         """For a folder on disk: the config's root, and the repo that its paths may not leave."""

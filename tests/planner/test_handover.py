@@ -3,7 +3,7 @@
 import pytest
 
 from llmgw.model.slurm import Loan, Queue, SeenSlurm
-from llmgw.planner.plan import plan_destroy, plan_drain
+from llmgw.planner.teardown import plan_destroy, plan_drain
 from tests.planner.test_lending import actions, hear, managed, with_slurm
 from tests.support.offline import NOON, Steps
 

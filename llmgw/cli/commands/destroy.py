@@ -5,7 +5,7 @@ from llmgw.cli.console import Console, add_apply_flags
 from llmgw.control.apply import Apply
 from llmgw.model.errors import LlmgwError
 from llmgw.model.plan import Why
-from llmgw.planner.plan import plan_destroy
+from llmgw.planner.teardown import plan_destroy
 
 EXAMPLE = "llmgw destroy --auto-approve"
 

@@ -12,7 +12,7 @@ from llmgw.control.fleet.lease import Held, holder_of
 from llmgw.control.fleet.state import ReplicatedState
 from llmgw.model.errors import LlmgwError
 from llmgw.model.text import count, no_node, some
-from llmgw.planner.plan import plan_drain
+from llmgw.planner.teardown import plan_drain
 from llmgw.protocol.report import ENDED
 from llmgw.protocol.slurm import SlurmNodeState
 

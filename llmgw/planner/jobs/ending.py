@@ -2,22 +2,15 @@
 
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import replace
-from typing import NamedTuple
 
 from llmgw.model.plan import Forget
 from llmgw.model.snapshot import SeenNode
 from llmgw.model.steps.jobs import Cancel, Conclude
 from llmgw.model.training import JobState, Stage
 from llmgw.planner.builder import Ids, PlanBuilder
-from llmgw.planner.jobs.runs import Placed, RunState, Status, TrainerAllocations
+from llmgw.planner.jobs.runs import EndedRuns, Placed, RunState, Status, TrainerAllocations
 from llmgw.planner.state.capacity import Capacity
 from llmgw.planner.state.hosts import Host
-
-
-class EndedRuns(NamedTuple):
-    concluded: dict[str, int]  # by run, the step that writes its new state
-    cancels: dict[Host, Ids]  # the steps that stop trainers there
-    still_training: TrainerAllocations
 
 
 def end_runs(

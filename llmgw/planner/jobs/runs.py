@@ -7,11 +7,18 @@ from typing import NamedTuple
 
 from llmgw.model.snapshot import SeenNode, Snapshot
 from llmgw.model.training import Job, JobState, Progress, Run, SeenTrainer, Stage
+from llmgw.planner.builder import Ids
 from llmgw.planner.state.hosts import Allocation, Host, Spot
 from llmgw.planner.state.priority import normal
 
 Placed = tuple[SeenNode, SeenTrainer]
 TrainerAllocations = dict[tuple[str, str], Allocation]  # by node and trainer's id
+
+
+class EndedRuns(NamedTuple):
+    concluded: dict[str, int]  # by run, the step that writes its new state
+    cancels: dict[Host, Ids]  # the steps that stop trainers there
+    still_training: TrainerAllocations
 
 
 class Status(NamedTuple):

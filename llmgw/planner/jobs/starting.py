@@ -9,8 +9,7 @@ from llmgw.model.snapshot import Snapshot
 from llmgw.model.steps.jobs import Train
 from llmgw.model.training import Job, JobState, trainer_id
 from llmgw.planner.builder import Ids, PlanBuilder
-from llmgw.planner.jobs.ending import EndedRuns
-from llmgw.planner.jobs.runs import RunState, job_allocation
+from llmgw.planner.jobs.runs import EndedRuns, RunState, job_allocation
 from llmgw.planner.placement.explain import Explainer
 from llmgw.planner.placement.feasibility import Nearness, Requirements, feasible_kinds, job_requirements, judge
 from llmgw.planner.state.capacity import Capacity, room_on
