@@ -69,6 +69,7 @@ def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     gc.disable()  # imports leave next to no garbage, and looking for it would take a tenth of their time
     parser = parser_for(*argv[:1])
+    gc.freeze()  # or the first collection would search all that was imported
     gc.enable()
     if argv and argv[0] not in COMMANDS and not argv[0].startswith("-"):
         from llmgw.model.text import did_you_mean
