@@ -14,6 +14,6 @@ def placed(size, seed):
 
 
 if __name__ == "__main__":
-    for size, seeds in (10, 200), (100, 50), (1000, 5):
+    for size, seeds in (4, 200), (10, 200), (100, 50), (1000, 5):
         shares = [placed(size, seed) for seed in range(seeds)]
         print(f"{size} nodes, {seeds} seeds: mean {statistics.mean(shares):.2%}, least {min(shares):.2%}")

@@ -1,4 +1,4 @@
-"""The whole `plan` command on large fleets, beside OpenTofu: `python -m benchmarks.planning [OTHER]`.
+"""The whole `plan` command on large fleets, beside OpenTofu: `python -m benchmarks.planning [OTHER...]`.
 
 OTHER is the `llmgw` program of another installation, such as an earlier release, which is timed in the same turns.
 """
@@ -32,7 +32,7 @@ def children_cpu_seconds():
     return usage.ru_utime + usage.ru_stime
 
 
-def main(root, other=None):
+def main(root, *others):
     tofu = conda_program("opentofu", "tofu")
     (root / "main.tf").write_text(RESOURCES)
     subprocess.run([tofu, "init"], cwd=root, check=True, stdout=subprocess.DEVNULL)
@@ -47,8 +47,10 @@ def main(root, other=None):
     for name, site in sites.items():
         arguments = plan_arguments(site)
         commands[name] = [*LLMGW, *arguments]
-        if other and name in ("empty", "converged"):
-            commands[f"other, {name}"] = [Path(other).absolute(), *arguments]
+        if name in ("empty", "converged"):
+            commands |= {
+                f"{name}, other {at}": [Path(other).absolute(), *arguments] for at, other in enumerate(others, 1)
+            }
     cpu_seconds = defaultdict(list)
 
     def run(name):
@@ -63,7 +65,7 @@ def main(root, other=None):
     for name, (seconds, megabytes) in results.items():
         elapsed = f"{seconds:5.2f} s ({seconds / results['empty'][0]:5.2f} times empty)"
         print(
-            f"{name:16} {elapsed}  {cpu[name]:5.2f} CPU s ({cpu[name] / cpu['empty']:5.2f} times)  {megabytes:4.0f} MB"
+            f"{name:18} {elapsed}  {cpu[name]:5.2f} CPU s ({cpu[name] / cpu['empty']:5.2f} times)  {megabytes:4.0f} MB"
         )
 
 
