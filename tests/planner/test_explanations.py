@@ -211,5 +211,28 @@ def test_a_profile_can_use_the_gpus_that_are_sound_new_and_large_enough_after_th
 
     assert (usable(), usable(gpu=None), usable(gpu={"min_memory_gb": 40})) == ([0, 3, 4], [], [0, 3])
     assert (usable(gpu_memory_mib=80000), usable(gpu_memory_mib=80001)) == ([0], [])
+    assert usable(gpu={"min_compute_capability": 9.0}) == [3]
     site.see("a", cuda="12.4")
     assert not usable()
+
+
+def test_a_replica_across_nodes_says_that_it_is_stopped_for_a_lost_node(site):
+    site.node("a", T4).node("b", T4).model("m", nodes=2).apply()
+    site.disconnect("b"), site.wait(120)
+    assert site.plan().one("stop").reason == "another of its nodes is lost"
+    assert why(site).startswith("needs 1 whole GPU on each of 2 nodes: ")
+
+
+def test_a_gpu_that_only_other_processes_fill_says_so(site):
+    site.node("a", T4).model("m").see_gpu("a", 0, foreign_mib=15360)
+    assert why(site).endswith("whose GPU 0 has 15360 MiB used by other processes")
+
+
+def test_a_gpu_too_old_for_what_a_profile_asks_says_what_to_do(site):
+    desired = site.node("a", T4, seen={"cuda": "13.0"}).model("m").desired()
+    [model] = desired.models
+    model = replace(model, profiles=(replace(model.profiles[0], oldest_gpu=(8.0, "bfloat16")),))
+    assert plan(replace(desired, models=(model,)), site.snapshot).waiting[0].reason == (
+        "needs 1 whole GPU: 1 node has a driver or GPUs too old for the engine; nearest is a, where bfloat16 needs "
+        "compute capability 8.0, and the GPU has 7.5: add a profile that does without it"
+    )

@@ -110,6 +110,7 @@ def test_a_node_that_cannot_join_slurm_goes_on_serving(site):
     assert not site.plan().steps
     hear(site, "a", error="no such node")
     assert site.plan().one("start") and site.plan().warnings == ("Slurm on a: no such node",)
+    assert loan(site).phase == "llmgw"
 
 
 def test_demand_is_read_from_the_node_that_sees_the_longest_queue(site):
@@ -147,3 +148,18 @@ def test_draining_a_node_takes_only_the_steps_and_waits_that_empty_it(site):
     assert actions(plan) == [("drain", "a")] and [(wait.name, wait.code) for wait in plan.waiting] == [
         ("a", "drain_grace")
     ]
+
+
+def test_a_node_that_was_just_offered_and_is_busy_already_does_not_hold_up_the_next_offer(site):
+    with_slurm(site, "a", "b", on_demand={"nodes": "all"})
+    hear(site, "a", queue=Queue(3, 3, 1))
+    assert site.apply().one("offer").node == "a" and not site.plan().steps
+    hear(site, "a", state="MIXED", jobs=1)
+    assert site.plan().one("offer").node == "b"
+
+
+def test_a_lent_node_is_not_taken_back_for_a_model_that_it_could_not_run(site):
+    with_slurm(site, "a", on_demand={"nodes": "all", "min_stay": "1m"})
+    hear(site, "a", queue=Queue(3, 3, 1))
+    site.apply(), site.wait(60)
+    assert not site.model("m", gpus_per_node=2).plan().steps and site.model("m").plan().one("reclaim")

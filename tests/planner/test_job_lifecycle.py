@@ -213,3 +213,18 @@ def test_a_result_with_no_held_out_loss_does_not_pass_a_gate(site):
     site.apply()
     reason = "it is not served: it reported no held-out loss, and gate.max_loss is 1"
     assert site.plan().waits == [("job", "j", "gated", reason, None)]
+
+
+def test_a_job_with_a_vram_limit_shares_a_gpu_with_a_replica(site):
+    plan = site.node("a", T4).model("m", gpu_memory_mib=9000).job(gpu_memory_mib=4000).plan()
+    assert plan.one("train").gpus == plan.one("start").gpus
+
+
+def test_an_adapter_is_loaded_into_a_replicas_first_part_after_its_others(site):
+    site.node("a", A100).node("b", A100).model("m", nodes=2).job(serve=True).apply()
+    hear(site, "a", [run_of(site)], state=Stage.DONE)
+    site.apply()
+    plan = site.plan()
+    assert plan.orders(plan.one("load", node="b"), plan.one("load", node="a"))
+    site.follow([plan.one("load", node="b")])
+    assert site.plan().one("load").node == "a"

@@ -98,3 +98,11 @@ def test_under_any_demand_plans_settle_and_give_each_model_a_count_in_its_range(
             short, ready = {wait.name for wait in made.waiting}, ready_counts(snapshot)
             assert not made.steps, seed
             assert all(m.name in short or m.min_replicas <= ready[m.name] <= 3 for m in models), seed
+
+
+def test_a_replica_that_has_had_its_turn_gives_way_only_to_its_own_priority_or_a_higher(site):
+    site.node("a", A100).model("m", ASLEEP, priority=1).model("n", ASLEEP, priority=1, gpus_per_node=2).model("low")
+    ask(site, m=busy(), n=busy(starved_since=NOON)).apply()
+    site.wait(60)
+    assert not ask(site, m=busy(), n=busy(starved_since=NOON)).model("low", priority=0).plan().steps
+    assert site.model("low", priority=1).plan().one("stop").model == "m"

@@ -287,3 +287,14 @@ def test_a_wide_replica_preempts_on_several_gpus_and_lists_them_in_order(site):
 def test_a_higher_model_is_not_given_up_to_place_more_replicas_of_a_lower_one(site):
     site.node("a", A100, A100).model("high", priority=1, gpus_per_node=2).model("low", 2)
     assert places(site.plan()) == {"high": "a"}
+
+
+def test_a_node_with_the_weights_must_still_match_the_selector_of_a_model_on_the_cpu(site):
+    site.node("a", seen={"weights": ("hf://org/m",)}).node("b", labels={"room": "x"})
+    assert site.model("m", gpu=None, source="hf://org/m", selector={"room": "x"}).plan().one("start").node == "b"
+
+
+def test_requests_of_different_shapes_each_preempt_where_they_fit(site):
+    site.node("a", T4).node("b", A100).model("low", 2).apply()
+    site.model("small", priority=1, gpu_class="t4-15g").model("large", priority=1, gpu_class="a100-80g")
+    assert places(site.plan()) == {"small": "a", "large": "b"}

@@ -199,3 +199,36 @@ def test_the_parts_of_a_replica_that_wait_for_each_other_are_awaited(site):
     site.see_replica(id, state=State.STARTING, gated=True, message="waiting")
     assert [step.node for step in site.apply().all("await", replica=id, reason="it is starting already")] == ["a", "b"]
     assert [(part.gated, part.message) for _, part in site.replicas()] == [(False, "")] * 2
+
+
+def test_a_setting_of_one_node_replaces_only_that_nodes_replica(site):
+    site.node("a", A100, A100).node("b", A100, A100).model("m", 2).apply()
+    site.declared("b")["env"] = {"NEW": "1"}
+    assert site.plan().one("stop").node == "b"
+
+
+def test_an_old_replica_that_is_not_ready_yet_is_stopped_at_once(site):
+    site.see_replica(site.node("a", A100, A100).model("m").apply().one("start").replica, state=State.STARTING)
+    assert site.model("m", **NEW).plan().one("stop", after=()).reason.endswith("and it was not ready yet")
+
+
+def test_a_version_whose_best_profile_fits_nowhere_starts_beside_the_old_one_on_its_next(site):
+    site.node("a", A100).node("b", T4).model("m", gpu_class="a100-80g").apply()
+    profiles = [{"name": "wide", "priority": 1, "gpu_class": "a100-80g", "gpu_memory_mib": 80000, **NEW}]
+    site.see_gpu("a", 0, foreign_mib=9000)
+    plan = site.model("m", profiles=[*profiles, {"name": "small", "gpu_class": "t4-15g", **NEW}]).plan()
+    assert chain(plan) == ["start", "stop"] and plan.one("start").node == "b"
+
+
+def test_a_replica_with_a_vram_limit_is_brought_back_on_a_gpu_that_it_shares(site):
+    site.node("a", T4).model("m", gpu_memory_mib=9000).model("n", gpu_memory_mib=2000).apply()
+    site.fail(site.model("m", gpu_memory_mib=9000, **NEW).apply().one("start").replica, ready_at=None)
+    assert site.plan().one("start", restored=True).reason.startswith("brings back the old version: m-")
+
+
+def test_a_rollout_that_preempts_waits_for_its_turn_like_any_other(site):
+    site.node("a", A100, A100, T4).policy(max_rollouts=1)
+    site.model("first", priority=1, gpu_class="t4-15g").model("m", priority=1).model("low").apply()
+    site.declared("a")["gpus"] = {"exclude": [next(r.gpus[0] for _, r in site.replicas() if r.model == "m")]}
+    plan = site.model("first", priority=1, gpu_class="t4-15g", **NEW).plan()
+    assert plan.orders(plan.one("start", model="first"), plan.one("start", model="m"))

@@ -118,3 +118,16 @@ def test_containers_are_on_once_every_machine_has_the_tools(site):
     plan = site.apply()
     assert "plugstack.conf" in plan.one("slurm_configure").files and not plan.warnings
     assert site.plan().made.slurm.containers == "on"
+
+
+def test_a_controller_that_is_also_a_node_keeps_its_slurmd_while_it_has_jobs(site):
+    with_slurm(site, "a", "b", managed=True, controller="a").apply()
+    site.slurm["nodes"] = ["b"]
+    hear(site, "a", state="COMPLETING+DRAIN")
+    assert not site.plan().steps
+    site.slurm["enabled"] = False
+    assert actions(site.plan()) == [("slurm_configure", "b")]
+    hear(site, "a", state="IDLE+DRAIN")
+    assert actions(site.plan()) == [("slurm_configure", "b"), ("slurm_configure", "a")]
+    site.slurm["enabled"] = True
+    assert site.plan().one("slurm_configure", node="a", controller=True, slurmd=False)
