@@ -118,7 +118,7 @@ def _need(entry: Entry) -> GpuRequirement | None:
     if "gpu_class" in entry:
         return GpuRequirement(gpu_class=entry["gpu_class"])
     if "gpu" in entry:
-        capability, memory = (entry["gpu"].get(key) for key in ("min_compute_capability", "min_memory_gb"))
+        capability, memory = map(entry["gpu"].get, ("min_compute_capability", "min_memory_gb"))
         return GpuRequirement(None, capability and float(capability), memory and float(memory))
     for key in ("gpus_per_node", "gpu_memory_mib"):
         if key in entry:

@@ -37,9 +37,10 @@ def read_cluster(cluster: Entry, files: Files) -> Desired:
 
 
 def _node(entry: Entry, defaults: Node, files: Files) -> Node:
-    for key in ("host", "ssh") if entry.get("local") else ():
-        if key in entry:
-            entry.refuse(key, f'a local node has no "{key}"', 'remove it, or remove "local: true"')
+    if entry.get("local"):
+        for key in ("host", "ssh"):
+            if key in entry:
+                entry.refuse(key, f'a local node has no "{key}"', 'remove it, or remove "local: true"')
     gpus = entry.get("gpus", {})
     return _with_settings(
         defaults,

@@ -11,7 +11,6 @@ from llmgw.config.entry import Entry, checked
 from llmgw.config.files import Files
 from llmgw.config.lock import read_lock
 from llmgw.config.problems import ConfigError, Problem
-from llmgw.config.training import read_jobs
 from llmgw.config.tree import Document, documents
 from llmgw.model.desired import Commit, Desired, Model
 from llmgw.model.lock import LOCK_FILE, Lock
@@ -45,7 +44,10 @@ def load(
         )
         # What a job names may be in a document that was refused, and that is one mistake.
         others = len(problems)
-        desired = replace(desired, jobs=read_jobs(runtimes, jobs, desired, files, pins or Lock()))
+        if runtimes or jobs:
+            from llmgw.config.training import read_jobs  # a config without jobs is spared loading it
+
+            desired = replace(desired, jobs=read_jobs(runtimes, jobs, desired, files, pins or Lock()))
         if others:
             problems[others:] = [problem for problem in problems[others:] if not problem.dangling]
     if problems:

@@ -146,7 +146,10 @@ def _each_property(rule: Schema) -> Test:
 
     def conforms(mapping: dict[str, Any]) -> bool:
         for key, value in mapping.items():
-            test = (built.get(key) or tests_for(key)).get(type(value), _never)
+            try:
+                test = built[key][type(value)]
+            except KeyError:
+                test = (built.get(key) or tests_for(key)).get(type(value), _never)
             if test and not test(value):
                 return False
         return mapping.keys() >= required

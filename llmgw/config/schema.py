@@ -68,7 +68,13 @@ def _typed(value: Any, rule: Schema) -> Any:
         return _scalar(str(value), rule)
     if kind is Map:
         known, other = rule.get("properties", _ANY), rule.get("additionalProperties") or _ANY
-        return {key: item if type(item) is str else _typed(item, known.get(key, other)) for key, item in value.items()}
+        data = dict(value)
+        for key, item in value.items():
+            if type(item) is Plain:
+                data[key] = _scalar(str(item), known.get(key, other))
+            elif type(item) is not str:
+                data[key] = _typed(item, known.get(key, other))
+        return data
     if kind is Items:
         each = rule.get("items", _ANY)
         return [_typed(item, each) for item in value]

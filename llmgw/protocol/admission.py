@@ -23,16 +23,13 @@ def is_idle(foreign_mib: int) -> bool:
 class Vram:
     """One GPU's VRAM and what is booked on it. A booking has a VRAM limit, or takes the whole GPU if that is None."""
 
-    __slots__ = ("bookings", "free", "idle", "usable_mib")
+    __slots__ = ("bookings", "free", "idle", "usable_mib", "whole")
 
     def __init__(self, memory_mib: int, foreign_mib: int, reserve_mib: int) -> None:
         self.usable_mib = self.free = memory_mib - foreign_mib - reserve_mib
         self.idle = foreign_mib <= IDLE_GPU_MIB and self.usable_mib > 0  # whether one booking may take all of it
         self.bookings = 0
-
-    @property
-    def whole(self) -> bool:
-        return self.idle and not self.bookings
+        self.whole = self.idle  # whether it can be taken whole now
 
     def fits(self, limit_mib: int | None) -> bool:
         return self.free >= limit_mib if limit_mib else self.whole
@@ -43,10 +40,12 @@ class Vram:
     def book(self, limit_mib: int | None) -> None:
         self.free -= self.cost(limit_mib)
         self.bookings += 1
+        self.whole = False
 
     def unbook(self, limit_mib: int | None) -> None:
         self.free += self.cost(limit_mib)
         self.bookings -= 1
+        self.whole = self.idle and not self.bookings
 
 
 def admit(launch: AnyLaunch, running: Collection[AnyLaunch], read_gpus: Callable[[], GpuSurvey]) -> None:
