@@ -15,6 +15,7 @@ from itertools import islice
 from pathlib import Path
 
 from llmgw.agent import records
+from llmgw.agent.formats import ArtifactManifest
 from llmgw.protocol.agent import ArtifactFile, Manifest
 from llmgw.protocol.errors import Refusal
 
@@ -41,6 +42,11 @@ def _inside(folder: Path, name: str) -> Path:
     return folder / name
 
 
+def _files(folder: Path) -> Manifest | None:
+    found = records.read(folder / MANIFEST, ArtifactManifest)
+    return found["files"] if found else None
+
+
 class ArtifactStore:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -57,10 +63,13 @@ class ArtifactStore:
         return []
 
     def manifest(self, item: str) -> Manifest:
-        found = records.read(self.path(item) / MANIFEST)
+        try:
+            found = records.load(self.path(item) / MANIFEST, ArtifactManifest)
+        except records.Damaged as error:
+            raise Refusal(str(error)) from None
         if not found:
             raise Refusal(f"{item} is not here")
-        return dict(found["files"])
+        return found["files"]
 
     def piece(self, item: str, name: str, number: int) -> bytes:
         with _inside(self.path(item), name).open("rb") as file:
@@ -76,7 +85,7 @@ class ArtifactStore:
         with self._locked():
             if self.path(item).exists():
                 return None
-            if (records.read(staging / MANIFEST) or {}).get("files") != manifest:
+            if _files(staging) != manifest:
                 _remove(staging)
                 staging.mkdir()
                 records.write(staging / MANIFEST, {"files": manifest})
@@ -105,8 +114,10 @@ class ArtifactStore:
         staging = self.path(item, staging=True)
         with self._locked():
             if not self.path(item).exists():
-                files = (records.read(staging / MANIFEST) or {})["files"]
-                if any((staging / name).stat().st_size != file["size"] for name, file in files.items()):
+                files = _files(staging)
+                if files is None or any(
+                    (staging / name).stat().st_size != file["size"] for name, file in files.items()
+                ):
                     raise Refusal(f"{item} has not arrived whole")
                 staging.rename(self.path(item))
 

@@ -5,73 +5,30 @@ status.json  how it is going; the supervisor writes it, and the agent only while
 stop.json    the agent's request to stop
 go.json      the agent's request that a trainer of a gang, or a part of a replica, begin
 load.json    the agent's request to serve certain adapters
+orphan       exists while it has processes, and its launch or its status is lost
 log, pipe    what the engine printed, and the pipe that it prints to
 
-A supervisor runs the code of the release that started it, so these files are shared between releases.
+A supervisor restores its launch and its status if they are damaged or deleted. A damaged request counts as none, and
+the next plan makes it again. A supervisor runs the code of the release that started it, so these files are shared
+between releases.
 """
 
 from __future__ import annotations
 
 import re
-import time
-from collections.abc import Mapping, Sequence
-from typing import Any, TypedDict, cast
+from collections.abc import Mapping
+from typing import TypeVar, cast
 
 from llmgw.agent import claims, procs, records
+from llmgw.agent.discovery import by_replica
+from llmgw.agent.formats import GoRequest, LoadRequest, Status, StopRequest
 from llmgw.agent.home import Home
-from llmgw.protocol.doctor import StageFailed, StagePassed
-from llmgw.protocol.errors import ErrorKind, Refusal
-from llmgw.protocol.launch import AdapterCalls, StoredLaunch, StoredReplica
-from llmgw.protocol.report import Cause, ProcessState, TrainingProgress
-from llmgw.protocol.slurm import FailedAttempt
+from llmgw.protocol.errors import Refusal
+from llmgw.protocol.launch import StoredLaunch, StoredReplica
+from llmgw.protocol.report import ProcessState
 
+T = TypeVar("T")
 _ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
-
-
-class Status(TypedDict, total=False):
-    """It is empty until the first supervisor has been started. `ProcessView` and `ReplicaView` explain the fields."""
-
-    state: ProcessState
-    since: float
-    message: str
-    progress: Sequence[int] | None
-    supervisor: procs.Process | None
-    engine: procs.Process  # the engine's first process, or the trainer's
-    gated: bool
-    # After a failure:
-    kind: ErrorKind
-    cause: Cause
-    tail: Sequence[str]
-    # Of a replica:
-    ready_at: float
-    adapters: Mapping[str, str]
-    loaded: Mapping[str, LoadedAdapter]
-    lora_rank: int
-    ranks: Mapping[str, int]
-    refused: FailedAttempt | None
-    followed: int  # the number of the last load.json that was carried out
-    # Of a trainer:
-    facts: Mapping[str, str]
-    training: TrainingProgress
-    # Of a trial:
-    stage: str
-    stages: Mapping[str, StageFailed | StagePassed]
-
-
-class LoadedAdapter(TypedDict):
-    id: str
-    unload: Sequence[Any]
-
-
-class StopRequest(TypedDict):
-    at: float
-    grace: float
-    standby: bool
-
-
-class LoadRequest(TypedDict):
-    adapters: Mapping[str, AdapterCalls]
-    number: int  # rises with each request
 
 
 class Folder:
@@ -88,23 +45,34 @@ class Folder:
     def all(cls, home: Home) -> list[Folder]:
         return [cls(home, path.name) for path in sorted(home.replicas.iterdir()) if _ID.fullmatch(path.name)]
 
-    def _read(self, name: str) -> Any:
-        return records.read(self.path / f"{name}.json") or None
+    def _read(self, name: str, kind: type[T]) -> T | None:
+        return records.read(self.path / f"{name}.json", kind)
 
     def launch(self) -> StoredLaunch | None:
-        return cast("StoredLaunch | None", self._read("launch"))
+        return self._read("launch", cast("type[StoredLaunch]", StoredLaunch))
 
-    def status(self) -> Status:
-        return cast(Status, self._read("status") or {})
+    def status(self) -> Status | None:
+        return self._read("status", Status)
+
+    def state(self) -> ProcessState | None:
+        status = self.status()
+        return status["state"] if status else None
 
     def stop_request(self) -> StopRequest | None:
-        return cast("StopRequest | None", self._read("stop"))
+        return self._read("stop", StopRequest)
 
     def load_request(self) -> LoadRequest | None:
-        return cast("LoadRequest | None", self._read("load"))
+        return self._read("load", LoadRequest)
 
     def is_released(self) -> bool:
-        return bool(self._read("go"))
+        return self._read("go", GoRequest) is not None
+
+    def restore(self, name: str, record: Mapping[str, object]) -> None:
+        """Writes the record again if its file is gone or says anything else."""
+        if not records.holds(self.path / f"{name}.json", record):
+            self.home.create()
+            self.path.mkdir(exist_ok=True)
+            self.write(name, record)
 
     def write(self, name: str, record: Mapping[str, object], *, durable: bool = True) -> None:
         records.write(self.path / f"{name}.json", record, durable=durable)
@@ -132,12 +100,7 @@ class Folder:
         claims.notify_change(self.home)
 
     def processes(self) -> set[procs.Process]:
-        """Every process of this replica, except its supervisor."""
-        status = self.status()
-        supervisor = procs.recorded(status, "supervisor")
-        members = procs.family([supervisor, procs.recorded(status, "engine")], [self.require()["mark"]])
-        return {member for member in members if member != supervisor}
-
-
-def ended(status: Status, state: ProcessState, message: str = "") -> Status:
-    return {**status, "state": state, "since": time.time(), "message": message, "progress": None}
+        """Every process of this replica, its supervisor too, as far as any record or the processes themselves tell."""
+        launch, status = self.launch(), self.status()
+        roots = [procs.recorded(status, "supervisor"), procs.recorded(status, "engine")]
+        return procs.family([*roots, *by_replica(self.home).get(self.id, ())], [launch["mark"]] if launch else [])

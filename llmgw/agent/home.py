@@ -13,9 +13,11 @@ import hashlib
 import os
 import socket
 from contextlib import AbstractContextManager
+from functools import cached_property
 from pathlib import Path
 
 from llmgw.agent import records
+from llmgw.agent.clock import Clock
 from llmgw.protocol.launch import WeightsSettings
 
 
@@ -46,11 +48,18 @@ class Home:
     @classmethod
     def open(cls, workdir: str, cluster: str) -> Home:
         home = cls(Path(workdir).resolve() / "machines" / machine_name() / cluster)
-        home.scratch.mkdir(parents=True, exist_ok=True)
-        home.records.mkdir(mode=0o700, exist_ok=True)
-        home.replicas.mkdir(exist_ok=True)
+        home.create()
         records.keep_ballast(home.folder)
         return home
+
+    def create(self) -> None:
+        self.scratch.mkdir(parents=True, exist_ok=True)
+        self.records.mkdir(mode=0o700, exist_ok=True)
+        self.replicas.mkdir(exist_ok=True)
+
+    @cached_property
+    def clock(self) -> Clock:
+        return Clock(self.records)
 
     def weights(self, settings: WeightsSettings) -> Path:
         return Path(settings.get("path") or self.workdir / "weights").expanduser()

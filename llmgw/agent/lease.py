@@ -7,28 +7,15 @@ epoch only rises. Every function here is called under the node's lock.
 from __future__ import annotations
 
 import os
-import time
-from typing import TypedDict, cast
 
 from llmgw.agent import procs, records
+from llmgw.agent.clock import since_boot
+from llmgw.agent.formats import LeaseRecord
 from llmgw.agent.home import Home
 from llmgw.protocol.errors import ErrorKind, Refusal
 from llmgw.protocol.report import Holder, LeaseView
 
-
-def _now() -> float:
-    """The same for every process of one boot, and not affected when the wall clock is set."""
-    return time.clock_gettime(time.CLOCK_BOOTTIME)
-
-
-class LeaseRecord(TypedDict, total=False):
-    """lease.json. On a node that was never leased, it has only the epoch."""
-
-    epoch: int
-    holder: Holder
-    ttl: float
-    expires: float  # by the boot clock
-    agent: object  # the process through which it is held; None once it was released
+_NEVER_TAKEN: LeaseRecord = {"epoch": 0, "holder": {"id": "", "name": ""}, "ttl": 0, "expires": 0, "agent": None}
 
 
 class Lease:
@@ -36,16 +23,19 @@ class Lease:
         self._path = home.records / "lease.json"
 
     def _load(self) -> LeaseRecord:
-        return cast(LeaseRecord, records.read(self._path) or {"epoch": 0})
+        return records.read(self._path, LeaseRecord) or _NEVER_TAKEN
 
     def _save(self, lease: LeaseRecord) -> None:
         records.overwrite(self._path, lease)
 
-    def _agent(self) -> object:
-        return list(procs.find(os.getpid()) or ())
+    def _agent(self) -> procs.Process | None:
+        return procs.find(os.getpid())
+
+    def _is_own(self, lease: LeaseRecord) -> bool:
+        return procs.recorded(lease, "agent") == self._agent()
 
     def _live(self, lease: LeaseRecord) -> bool:
-        return bool(procs.recorded(lease, "agent")) and _now() < lease["expires"]
+        return bool(procs.recorded(lease, "agent")) and since_boot() < lease["expires"]
 
     def view(self) -> LeaseView:
         lease = self._load()
@@ -61,20 +51,24 @@ class Lease:
             raise Refusal(
                 f"{lease['holder']['name']} has held the fleet since (epoch {lease['epoch']})", ErrorKind.FENCED
             )
-        self._save({"epoch": epoch, "holder": holder, "ttl": ttl, "expires": _now() + ttl, "agent": self._agent()})
+        self._save(
+            {"epoch": epoch, "holder": holder, "ttl": ttl, "expires": since_boot() + ttl, "agent": self._agent()}
+        )
 
     def check(self) -> LeaseRecord:
         lease = self._load()
-        if lease.get("agent") != self._agent() or not self._live(lease):
+        if not self._is_own(lease) or not self._live(lease):
             now = f"{lease['holder']['name']} holds it" if self._live(lease) else "its heartbeat stopped for too long"
             raise Refusal(f"this controller does not hold the fleet: {now}", ErrorKind.FENCED)
         return lease
 
-    def renew(self) -> None:
+    def renew(self, reach: int | None) -> bool:
+        """Says whether the holder's reach has changed."""
         lease = self.check()
-        self._save({**lease, "expires": _now() + lease["ttl"]})
+        self._save({**lease, "holder": {**lease["holder"], "reach": reach}, "expires": since_boot() + lease["ttl"]})
+        return reach != lease["holder"].get("reach")
 
     def release(self) -> None:
         lease = self._load()
-        if lease.get("agent") == self._agent():
+        if self._is_own(lease):
             self._save({**lease, "agent": None})

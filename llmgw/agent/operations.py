@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import re
 import socket
-import time
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,12 +13,13 @@ from pathlib import Path
 from llmgw.agent import claims, cluster_state, nvml, procs, records, replicas
 from llmgw.agent.artifacts import ArtifactStore
 from llmgw.agent.folder import Folder
+from llmgw.agent.formats import Since
 from llmgw.agent.home import Home
 from llmgw.agent.lease import Lease
 from llmgw.agent.reporter import Reporter
 from llmgw.agent.slurm import lending
 from llmgw.protocol.agent import Agent, Manifest, Secrets
-from llmgw.protocol.cluster_state import Entries, Stamps, StateCopy
+from llmgw.protocol.cluster_state import Ages, Entries, Stamps, StateCopy
 from llmgw.protocol.doctor import Examination, Findings, TrialUpdate
 from llmgw.protocol.errors import Refusal
 from llmgw.protocol.framing import frame, unframe
@@ -44,7 +45,7 @@ class Operations(Agent):
         self._lease, self._slurm, self._artifacts = Lease(home), reporter.slurm, ArtifactStore(home.artifacts)
         self._presence: socket.socket | None = None
         self._holds: dict[str, socket.socket | None] = {}
-        self._holds_sequence = 0
+        self._holds_sequence, self._holding = 0, threading.Lock()
 
     def report(self, *, weights: WeightsSettings, slurm: SlurmInterest, timeout: float) -> Report:
         claims.refuse_rivals(self._home, self._node)
@@ -59,10 +60,11 @@ class Operations(Agent):
     def watch(self) -> None:
         self._start_watching()
 
-    def ping(self, *, renew: bool) -> None:
+    def ping(self, *, renew: bool, reach: int | None) -> None:
         if renew:
             with self._home.lock():
-                self._lease.renew()
+                if self._lease.renew(reach):
+                    claims.notify_change(self._home)
 
     def launch(self, *, id: str) -> StoredReplica:
         return Folder(self._home, id).require_replica()
@@ -74,7 +76,7 @@ class Operations(Agent):
         is_job = "job" in folder.require()["replica"]
 
         def has_ended() -> bool:
-            return is_job and folder.status().get("state") in ENDED
+            return is_job and folder.state() in ENDED
 
         yield from filter(None, logs.follow(folder.log, lines, has_ended) if follow else [logs.tail(folder.log, lines)])
 
@@ -86,7 +88,7 @@ class Operations(Agent):
         from llmgw.agent import probe
 
         folder = Folder(self._home, id)
-        if folder.status().get("state") != "ready":  # or its port might be another program's by now
+        if folder.state() != "ready":  # or its port might be another program's by now
             raise Refusal(f"{id} is not ready")
         launch = folder.require_replica()
         port, headers = launch["ports"]["http"], {**headers, **probe.auth_header(launch)}
@@ -113,7 +115,7 @@ class Operations(Agent):
         yield from trial.follow(self._home, self._node, launch, secrets)
 
     def hold(self, *, ids: Sequence[str], sequence: int) -> None:
-        with self._home.lock():
+        with self._holding:
             if sequence > self._holds_sequence:  # requests are answered in any order
                 self._holds_sequence, before = sequence, self._holds
                 self._holds = {id: before.pop(id, None) or claims.hold_route(self._home, id) for id in ids}
@@ -121,20 +123,15 @@ class Operations(Agent):
                     claim.close()
 
     def read_state(self) -> StateCopy:
-        with self._home.lock():
-            return {"entries": cluster_state.read(self._home), "stamp": cluster_state.stamp(self._home)}
+        return cluster_state.read(self._home)
 
-    def merge_state(self, *, entries: Entries, now: float) -> Stamps:
-        with self._home.lock():
-            before = cluster_state.stamp(self._home)
-            cluster_state.merge(self._home, entries, now)
-            claims.notify_change(self._home)
-            return {"before": before, "after": cluster_state.stamp(self._home)}
+    def merge_state(self, *, entries: Entries, ages: Ages) -> Stamps:
+        stamps = cluster_state.merge(self._home, entries, ages)
+        claims.notify_change(self._home)
+        return stamps
 
     def discard_state(self, *, stamp: str | None) -> None:
-        with self._home.lock():
-            if cluster_state.stamp(self._home) == stamp:
-                cluster_state.discard(self._home)
+        cluster_state.discard(self._home, stamp)
 
     def artifact_manifest(self, *, item: str) -> Manifest:
         return self._artifacts.manifest(item)
@@ -219,8 +216,8 @@ class Operations(Agent):
         with self._fenced():
             if not on:
                 path.unlink(missing_ok=True)
-            elif not records.read(path):
-                records.write(path, {"since": time.time()})
+            elif not records.read(path, Since):
+                records.write(path, Since(since=self._home.clock.now()))
             return self._reporter.report(fresh=False)
 
     def evict(self, *, weights: WeightsSettings) -> Iterator[str]:

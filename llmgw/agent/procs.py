@@ -76,6 +76,15 @@ def _pids() -> list[int]:
     return [int(name) for name in os.listdir("/proc") if name.isdigit()]
 
 
+def running() -> list[Process]:
+    return [process for process in map(find, _pids()) if process]
+
+
+def mark_of(pid: int) -> str:
+    _, found, rest = (b"\0" + _read(pid, "environ")).partition(f"\0{MARK_VARIABLE}=".encode())
+    return os.fsdecode(rest.partition(b"\0")[0]) if found else ""
+
+
 def command_line(pid: int) -> str:
     return os.fsdecode(_read(pid, "cmdline"))
 

@@ -9,8 +9,9 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, TypeVar
 
+from llmgw.protocol.check import Malformed, checked
 from llmgw.protocol.errors import Refusal
 
 Json = dict[str, Any]
@@ -20,22 +21,62 @@ _BALLAST = "ballast"
 _BALLAST_BYTES = 2**20
 
 
-def read(path: Path) -> Json | None:
-    """The record, or None if there is none.
+T = TypeVar("T")
+_Versioned = TypedDict("_Versioned", {"format": int}, total=False)  # noqa: UP013 - its annotation must not be text
 
-    Invalid JSON counts as none: writes are atomic, so llmgw did not write it.
-    """
+
+class Damaged(Exception):
+    """A record that exists, and cannot be used."""
+
+
+def load(path: Path, kind: type[T]) -> T | None:
+    """The record, or None if there is none. Raises Damaged if it cannot be read or does not have this type."""
     try:
-        record: Json = json.loads(path.read_bytes())
-    except (FileNotFoundError, NotADirectoryError, ValueError):
+        record = json.loads(path.read_bytes())
+        version = checked(record, _Versioned).get("format", FORMAT)
+        if version > FORMAT:
+            raise Refusal(f"{path} was written by a later llmgw (format {version}); upgrade this controller")
+        return checked(record, kind)
+    except (FileNotFoundError, NotADirectoryError):
         return None
-    if record.get("format", FORMAT) > FORMAT:
-        raise Refusal(f"{path} was written by a later llmgw (format {record['format']}); upgrade this controller")
-    return record
+    except OSError as error:
+        raise Damaged(f"{path} cannot be read: {error.strerror}") from None
+    except Malformed as error:
+        raise Damaged(f"{path} is damaged: {error}") from None
+    except (ValueError, RecursionError):
+        raise Damaged(f"{path} is damaged: it is not JSON") from None
+
+
+def read(path: Path, kind: type[T]) -> T | None:
+    """Like `load`, but a damaged record counts as none. Its next write replaces it."""
+    try:
+        return load(path, kind)
+    except Damaged:
+        return None
+
+
+def damage(path: Path, kind: type[object]) -> list[str]:
+    """What is wrong with the record, if anything."""
+    try:
+        load(path, kind)
+    except Damaged as error:
+        return [str(error)]
+    return []
+
+
+def _serialized(record: Mapping[str, object]) -> bytes:
+    return json.dumps({**record, "format": FORMAT}, separators=(",", ":")).encode()
+
+
+def holds(path: Path, record: Mapping[str, object]) -> bool:
+    """Whether the file is exactly what `write` would make of this record."""
+    with suppress(OSError):
+        return path.read_bytes() == _serialized(record)
+    return False
 
 
 def write(path: Path, record: Mapping[str, object], *, durable: bool = True) -> None:
-    data = json.dumps({**record, "format": FORMAT}, separators=(",", ":")).encode()
+    data = _serialized(record)
     try:
         _replace(path, data, durable)
     except OSError as error:
@@ -49,14 +90,14 @@ def overwrite(path: Path, record: Mapping[str, object]) -> None:
 
     The record must fit in one sector, and be read only under the lock that its writer holds.
     """
-    data = json.dumps({**record, "format": FORMAT}, separators=(",", ":")).encode().ljust(_SECTOR)
+    data = _serialized(record).ljust(_SECTOR)
     try:
         with path.open("r+b") as file:
             file.write(data)
             file.truncate()
             file.flush()
             os.fsync(file.fileno())
-    except FileNotFoundError:
+    except OSError:  # there is no file yet, or it is damaged
         write(path, record)
 
 
@@ -68,6 +109,8 @@ def _replace(path: Path, data: bytes, durable: bool) -> None:
             file.flush()
             if durable:
                 os.fsync(file.fileno())
+        with suppress(OSError):
+            path.rmdir()  # only damage leaves a folder here
         staging.replace(path)
     finally:
         staging.unlink(missing_ok=True)

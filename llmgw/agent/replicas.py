@@ -10,27 +10,42 @@ import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
-from llmgw.agent import claims, hardware, nvml, procs
-from llmgw.agent.folder import Folder, LoadRequest, Status, StopRequest, ended
+from llmgw.agent import claims, discovery, hardware, nvml, procs, records
+from llmgw.agent.folder import Folder
+from llmgw.agent.formats import LoadRequest, Since, Status, StopRequest
 from llmgw.agent.home import Home
 from llmgw.agent.messages import Handover
-from llmgw.agent.views import replica_view, trainer_view
+from llmgw.agent.views import orphan_view, replica_view, trainer_view
 from llmgw.protocol.admission import admit
 from llmgw.protocol.agent import Secrets
-from llmgw.protocol.errors import Refusal
+from llmgw.protocol.errors import ErrorKind, Refusal
 from llmgw.protocol.framing import frame
 from llmgw.protocol.launch import AdapterCalls, AnyLaunch, Assigned, StoredLaunch
-from llmgw.protocol.report import ENDED, GpuSurvey, ReplicaView, TrainerView
+from llmgw.protocol.report import ENDED, GpuSurvey, ProcessState, ReplicaView, TrainerView
 
 WAKE = signal.SIGURG  # ignored by default, so it cannot kill a supervisor that has not set its handler yet
 
 
-def listing(home: Home, node: str) -> tuple[list[ReplicaView], list[TrainerView]]:
-    """Every replica and trainer, after fixing what a crash left half done. No serving engine is touched."""
+RESTORE_TIMEOUT = 2.0
+
+
+def listing(home: Home, node: str, *, search: bool = False) -> tuple[list[ReplicaView], list[TrainerView]]:
+    """Every replica and trainer, after fixing what a crash left half done. No engine that runs is touched.
+
+    With `search`, it also looks through all processes for those whose folder is gone.
+    """
+    if search:
+        for id in discovery.by_replica(home):
+            Folder(home, id).path.mkdir(exist_ok=True)
+    folders = Folder.all(home)
+    _await_restoring(folders)
     replicas, trainers = [], []
-    for folder in Folder.all(home):
-        launch, stop = folder.launch(), folder.stop_request()
-        status = _recover_status(folder, stop, node) if launch else None
+    for folder in folders:
+        launch, status, stop = folder.launch(), folder.status(), folder.stop_request()
+        if not (launch and status) and folder.processes():
+            replicas.append(orphan_view(folder.id, _orphaned_at(folder)))
+            continue
+        status = _recover_status(folder, status, stop, node) if launch else None
         if not launch or not status or _can_be_removed(launch, status, stop):
             folder.remove()
         elif "output" in launch:
@@ -40,6 +55,33 @@ def listing(home: Home, node: str) -> tuple[list[ReplicaView], list[TrainerView]
     return replicas, trainers
 
 
+def _await_restoring(folders: Iterable[Folder]) -> None:
+    """Gives supervisors a moment to restore their records. If one does not, its replica is an orphan from then on."""
+    damaged = [folder for folder in folders if not _is_intact(folder) and not (folder.path / "orphan").exists()]
+    deadline = time.monotonic() + RESTORE_TIMEOUT
+    while damaged and time.monotonic() < deadline:
+        damaged = [folder for folder in damaged if _wake(folder) and not _is_intact(folder)]
+        time.sleep(0.05 if damaged else 0)
+
+
+def _is_intact(folder: Folder) -> bool:
+    return bool(folder.launch() and folder.status())
+
+
+def _orphaned_at(folder: Folder) -> float:
+    path = folder.path / "orphan"
+    record = records.read(path, Since) or Since(since=folder.home.clock.now())
+    with suppress(OSError):
+        if not records.holds(path, record):
+            records.write(path, record)
+    return record["since"]
+
+
+def _supervisor(folder: Folder) -> procs.Process | None:
+    found = discovery.by_replica(folder.home).get(folder.id, ())
+    return next((process for process in found if discovery.supervised_id(folder.home, process)), None)
+
+
 def _can_be_removed(launch: StoredLaunch, status: Status, stop: StopRequest | None) -> bool:
     """Whether the process was stopped on request, and its record is no longer needed."""
     if launch.get("prepare_only") and status["state"] == "stopped":
@@ -47,22 +89,26 @@ def _can_be_removed(launch: StoredLaunch, status: Status, stop: StopRequest | No
     return status["state"] in ENDED and stop is not None and not stop["standby"]
 
 
-def _recover_status(folder: Folder, stop: StopRequest | None, node: str) -> Status:
+def _recover_status(folder: Folder, status: Status | None, stop: StopRequest | None, node: str) -> Status:
     """If the supervisor is gone, this starts another for an engine that still runs, or else records the end."""
-    status = folder.status()
-    if status.get("state") in ENDED or procs.recorded(status, "supervisor"):
+    if status and (status["state"] in ENDED or procs.recorded(status, "supervisor") or _supervisor(folder)):
         return status
     status = folder.status()  # the supervisor may have written its end just before it exited
-    if status.get("state") in ENDED:
+    if status and status["state"] in ENDED:
         return status
-    if procs.recorded(status, "engine"):
+    if status and procs.recorded(status, "engine"):
         return _start_supervisor(folder, node, status, {}, [])
     procs.kill_all(folder.processes, timeout=1)
-    supervisor = status.get("supervisor")
-    rebooted = supervisor and supervisor[2] != procs.boot_id()
-    message = "the node restarted" if rebooted else "its processes are gone, its supervisor too"
-    status = ended(status, "stopped" if stop else "failed", message if status else "its start was cut off")
-    status["cause"] = "node"
+    supervisor = status.get("supervisor") if status else None
+    if not status:
+        message = "it has no process and no status: its start was cut off, or its record is damaged"
+    elif supervisor and supervisor[2] != procs.boot_id():
+        message = "the node restarted"
+    else:
+        message = "its processes are gone, its supervisor too"
+    state: ProcessState = "stopped" if stop else "failed"
+    end: Status = {"state": state, "since": folder.home.clock.now(), "message": message, "progress": None}
+    status = {**(status or end), **end, "cause": "node"}
     with suppress(OSError):
         folder.write("status", status)
     return status
@@ -132,14 +178,16 @@ def start(home: Home, node: str, launch: AnyLaunch, secrets: Secrets) -> None:
 
     folder = Folder(home, launch["replica"]["id"])
     listing(home, node)
+    if folder.path.exists() and not _is_intact(folder):
+        raise Refusal(f"{folder.id} still runs, and its records are lost", ErrorKind.MOVED)
     existing = folder.launch()
-    if existing and folder.status().get("state") not in ENDED:
+    if existing and folder.state() not in ENDED:
         if folder.stop_request():
             raise Refusal(f"{folder.id} is still stopping")
         if not existing.get("prepare_only") or launch.get("prepare_only"):
             return
         # An earlier apply left this downloading. Downloads resume, so the start can take over.
-        _kill_now(folder)
+        procs.kill_all(folder.processes, timeout=5)
 
     Account(launch["run_as"], home.workdir).check_workdir_access()
     admit(launch, [other for other, _ in _live(home)], lambda: gpu_report(home))
@@ -147,8 +195,8 @@ def start(home: Home, node: str, launch: AnyLaunch, secrets: Secrets) -> None:
     ports = {name: claims.free_port(launch.get("usual_ports", {}).get(name)) for name in launch["port_names"]}
     assigned: Assigned = {
         "ports": {name: port for name, (port, _) in ports.items()},
-        "mark": os.urandom(12).hex(),
-        "started_at": time.time(),
+        "mark": discovery.new_mark(home, folder.id),
+        "started_at": home.clock.now(),
         "key": os.urandom(24).hex() if launch.get("keyed") else None,
     }
     folder.remove()
@@ -160,23 +208,23 @@ def start(home: Home, node: str, launch: AnyLaunch, secrets: Secrets) -> None:
     _start_supervisor(folder, node, status, secrets, [claim for _, claim in ports.values()])
 
 
-def _kill_now(folder: Folder) -> None:
-    supervisor = procs.recorded(folder.status(), "supervisor")
-    procs.kill_all(lambda: procs.family([supervisor], [folder.require()["mark"]]), timeout=5)
-
-
 def stop(home: Home, id: str, grace: float, standby: bool) -> None:
     folder = Folder(home, id)
-    if folder.launch():
-        request = folder.stop_request() or StopRequest(at=time.time(), grace=grace, standby=standby)
-        request["standby"] = standby or request["standby"]
-        folder.write("stop", request)
-        _wake(folder)
+    _await_restoring([folder])
+    if not _is_intact(folder):
+        procs.kill_all(folder.processes, timeout=5)
+        return
+    request = folder.stop_request() or StopRequest(at=home.clock.now(), grace=grace, standby=standby)
+    request["standby"] = standby or request["standby"]
+    folder.write("stop", request)
+    _wake(folder)
 
 
-def _wake(folder: Folder) -> None:
-    if supervisor := procs.recorded(folder.status(), "supervisor"):
+def _wake(folder: Folder) -> bool:
+    """Says whether it has a supervisor."""
+    if supervisor := procs.recorded(folder.status(), "supervisor") or _supervisor(folder):
         supervisor.signal(WAKE)
+    return supervisor is not None
 
 
 def release(home: Home, id: str) -> None:
@@ -189,12 +237,13 @@ def release(home: Home, id: str) -> None:
 def load(home: Home, id: str, adapters: Mapping[str, AdapterCalls]) -> None:
     folder = Folder(home, id)
     folder.require()
-    earlier = folder.load_request()
-    folder.write("load", LoadRequest(adapters=adapters, number=(earlier["number"] if earlier else 0) + 1))
+    earlier, status = folder.load_request(), folder.status()
+    number = 1 + max(earlier["number"] if earlier else 0, status.get("followed", 0) if status else 0)
+    folder.write("load", LoadRequest(adapters=adapters, number=number))
     _wake(folder)
 
 
 def forget(home: Home, id: str) -> None:
     folder = Folder(home, id)
-    if folder.status().get("state") in ENDED:
+    if folder.state() in ENDED:
         folder.remove()

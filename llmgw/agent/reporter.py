@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import os
 import select
 import time
-from itertools import count
+from itertools import chain, count
 from typing import Callable
 
 from llmgw.agent import claims, cluster_state, hardware, records, replicas
 from llmgw.agent.artifacts import ArtifactStore
+from llmgw.agent.formats import LeaseRecord, SetupRun, Since, SlurmRecord
 from llmgw.agent.home import Home
 from llmgw.agent.lease import Lease
 from llmgw.agent.prepare.cache import downloaded_sources
 from llmgw.agent.slurm.watcher import SlurmWatcher
+from llmgw.protocol.errors import Refusal
 from llmgw.protocol.launch import WeightsSettings
 from llmgw.protocol.report import Report, Survey
 
@@ -26,15 +29,18 @@ class Reporter:
         self.weights: WeightsSettings = {"path": None, "budget_bytes": 0, "shared": False}
         self.slurm = SlurmWatcher(home)
         self._sequence = count(1)
+        self._state_checked: tuple[str | None, list[str]] = None, []
         self._survey: Survey | None = None
         self._surveyed: tuple[float, object] = (0, None)  # when, and the states of the processes then
 
     def report(self, *, fresh: bool = True) -> Report:
         """Call it under the node's lock. Unless it is `fresh`, the survey is repeated only if it may be out of date."""
-        replica_views, trainer_views = replicas.listing(self.home, self.node)
+        if not os.path.exists(__file__):
+            raise Refusal("its workdir was deleted")  # the next connection brings the agent's code again
+        due = fresh or time.monotonic() > self._surveyed[0] + SURVEY_EVERY
+        replica_views, trainer_views = replicas.listing(self.home, self.node, search=due)
         states = [(view["id"], view["state"]) for view in (*replica_views, *trainer_views)]
-        stale = states != self._surveyed[1] or time.monotonic() > self._surveyed[0] + SURVEY_EVERY
-        if fresh or stale or not self._survey:
+        if due or states != self._surveyed[1] or not self._survey:
             self._survey = {
                 **hardware.machine(),
                 **replicas.gpu_report(self.home),
@@ -42,18 +48,28 @@ class Reporter:
                 "neighbours": claims.neighbours(self.home),
             }
             self._surveyed = time.monotonic(), states
+        drain = records.read(self.home.records / "drain.json", Since)
         return {
             **self._survey,
             "replicas": replica_views,
             "trainers": trainer_views,
             "artifacts": ArtifactStore(self.home.artifacts).items(),
-            "draining_since": (records.read(self.home.records / "drain.json") or {}).get("since"),
+            "draining_since": drain["since"] if drain else None,
             "slurm": self.slurm.report(),
             "lease": Lease(self.home).view(),
             "state_stamp": cluster_state.stamp(self.home),
             "sequence": next(self._sequence),
-            "now": time.time(),
+            "now": self.home.clock.now(),
+            "clock_ahead": self.home.clock.ahead(),
+            "damaged": self._damage(),
         }
+
+    def _damage(self) -> list[str]:
+        if self._state_checked[0] != (stamp := cluster_state.stamp(self.home)):  # it can be megabytes
+            self._state_checked = stamp, cluster_state.damage(self.home)
+        kinds = {"lease": LeaseRecord, "drain": Since, "slurm": SlurmRecord, "slurm-setup": SetupRun}
+        found = (records.damage(self.home.records / f"{name}.json", kind) for name, kind in kinds.items())
+        return [*self._state_checked[1], *chain.from_iterable(found)]
 
     def watch(self, push: Callable[[Report], None]) -> None:
         last = None

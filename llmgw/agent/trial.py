@@ -14,7 +14,7 @@ from llmgw.agent.home import Home
 from llmgw.agent.supervisor.trial import lines_of_stage
 from llmgw.protocol.agent import Secrets
 from llmgw.protocol.doctor import StageFailed, TrialUpdate
-from llmgw.protocol.errors import ErrorKind
+from llmgw.protocol.errors import ErrorKind, Refusal
 from llmgw.protocol.launch import TrialLaunch
 from llmgw.protocol.report import ENDED
 
@@ -30,6 +30,8 @@ def follow(cluster: Home, node: str, launch: TrialLaunch, secrets: Secrets) -> I
         with home.lock():
             replicas.listing(home, node)  # it records the end of a supervisor that was killed
             status = folder.status()
+        if not status:
+            raise Refusal(f"the records of the trial in {folder.path} are damaged or deleted")
         if status["state"] in ENDED:
             break
         if status.get("message") not in (last_message, None, ""):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from llmgw.agent.folder import Folder, Status, StopRequest
+from llmgw.agent.folder import Folder
+from llmgw.agent.formats import Status, StopRequest
 from llmgw.protocol.launch import StoredJob, StoredLaunch, StoredReplica
 from llmgw.protocol.report import ENDED, ProcessView, ReplicaView, TrainerView
 
@@ -31,7 +32,49 @@ def replica_view(folder: Folder, launch: StoredReplica, status: Status, stop: St
         "lora_rank": status.get("lora_rank", spec.get("lora_rank", 0)),
         "ranks": status.get("ranks", {}),
         "refused": status.get("refused"),
+        "orphan": False,
         "loading": load is not None and load["number"] != status["followed"],
+    }
+
+
+def orphan_view(id: str, since: float) -> ReplicaView:
+    """Processes whose records are lost. Only the id is known, which begins with the name of the model or the job."""
+    return {
+        "id": id,
+        "model": id.rpartition("-")[0] or id,
+        "orphan": True,
+        "state": "starting",
+        "since": since,
+        "started_at": since,
+        "message": "its records on the node are damaged or deleted",
+        "profile": "",
+        "gpus": (),
+        "ports": {},
+        "adapters": {},
+        "ranks": {},
+        "tail": (),
+        "rank": 0,
+        "parts": 1,
+        "attempt": 1,
+        "crashes": 0,
+        "lora_rank": 0,
+        "restored": False,
+        "gated": False,
+        "prepare_only": False,
+        "loading": False,
+        "progress": None,
+        "cause": None,
+        "pid": None,
+        "share_mib": None,
+        "digest": None,
+        "definition": None,
+        "replaces": None,
+        "ready_at": None,
+        "engine": None,
+        "api": None,
+        "port": None,
+        "key": None,
+        "refused": None,
     }
 
 

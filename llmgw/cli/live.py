@@ -20,9 +20,10 @@ def connected(cluster: Cluster) -> Iterator[Fleet]:
         yield fleet
 
 
-def observe(cluster: Cluster) -> Snapshot:
+def observe(cluster: Cluster) -> tuple[Snapshot, str]:
+    """The snapshot, and the errors of any nodes whose identity is in doubt."""
     with connected(cluster) as fleet:
-        return Observer(fleet).snapshot()
+        return Observer(fleet).snapshot(), fleet.rivals()
 
 
 @contextmanager

@@ -96,6 +96,8 @@ class Apply:
                     # Store what runs now in the cluster state, in case a node is unreachable the next time.
                     with suppress(LlmgwError):
                         self._observer.snapshot()
+            if rivals := self._fleet.rivals():
+                raise LlmgwError(rivals)
 
     def _converge(self) -> None:
         while True:
@@ -142,7 +144,7 @@ class Apply:
         PlanContext(self._observer, self.desired, snapshot, plan.steps, print).check()
         self.operator.approve(plan)
         if self.whole:
-            self._observer.cluster_state.note("attempted", self.desired)
+            self._observer.note_target(self.desired)
         self._entry = self._entry or Entry(self.desired, self.command)
         self._drive(forget_records(self._observer, plan))
 
@@ -156,7 +158,7 @@ class Apply:
             with suppress(LlmgwError):
                 list(call.chunks())  # deleting can take longer than a time-out
         if self.whole and not plan.steps and not mass_stop(self.desired, snapshot, plan):
-            self._observer.cluster_state.note("attempted", self.desired)
+            self._observer.note_target(self.desired)
             if plan.settled:
                 self._observer.cluster_state.note("applied", self.desired)
 
@@ -225,8 +227,8 @@ class Apply:
         if wait != self._waiting_for:
             self._waiting_for = wait
             self.operator.waiting_for(wait)
-        ends = min(wait.until or inf, time.time() + _REPLAN_EVERY)
-        self._drive(iter(lambda: time.time() > ends or self._fleet.changes != self._planned_on, True))
+        ends = time.monotonic() + min((wait.until or inf) - time.time(), _REPLAN_EVERY)
+        self._drive(iter(lambda: time.monotonic() > ends or self._fleet.changes != self._planned_on, True))
 
     def _time_left(self) -> float | None:
         return max(0, self._ends - time.monotonic()) if self._ends else None

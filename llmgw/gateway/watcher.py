@@ -24,7 +24,7 @@ from llmgw.gateway import plan_worker
 from llmgw.gateway.demand import should_publish
 from llmgw.gateway.errors import ApiError
 from llmgw.gateway.routing import Router
-from llmgw.model.codec import decode, encode
+from llmgw.model.codec import encode
 from llmgw.model.desired import Desired
 from llmgw.model.digest import revision
 from llmgw.model.errors import LlmgwError
@@ -141,7 +141,7 @@ class FleetWatcher:
         """Writes each autoscaled model's demand to the cluster state. This is what wakes a model from zero."""
         models = [model for model in self.target.models if model.min_replicas < model.max_replicas]
         keys = {model.name: f"demand/{model.name}/{self._name}" for model in models}
-        before = {name: decode(Demand, found) for name, key in keys.items() if (found := self._cluster_state.get(key))}
+        before = {name: found for name, key in keys.items() if (found := self._cluster_state.value(key, Demand))}
 
         async def measure() -> tuple[list[Demand], list[str]]:
             pools = [self._router.pool(model.name) for model in models]

@@ -5,7 +5,7 @@ document stays small, and one from a later release still reads.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import MISSING, field, fields, is_dataclass
+from dataclasses import MISSING, field, fields, is_dataclass, replace
 from datetime import UTC, datetime
 from enum import Enum
 from functools import cache, lru_cache
@@ -43,6 +43,51 @@ def decode(cls: type[T], data: Mapping[str, Any]) -> T:
     return _decoder(cls)(data)  # type: ignore[arg-type,no-any-return]
 
 
+def decode_checked(cls: type[T], data: object) -> T:
+    """For data that may be damaged. Raises ValueError unless every field has its type."""
+    try:
+        value = decode(cls, data)  # type: ignore[arg-type]
+    except (TypeError, AttributeError, OverflowError) as error:
+        raise ValueError(error) from None
+    if not _has_type(value, cls):
+        raise ValueError("a field has the wrong type")
+    return value
+
+
+def _has_type(value: Any, hint: Any) -> bool:
+    origin, args = get_origin(hint), get_args(hint)
+    if origin in (Union, UnionType):
+        return any(_has_type(value, arg) for arg in args)
+    if origin is tuple:
+        return isinstance(value, tuple) and all(_has_type(item, args[0]) for item in value)
+    if origin is Mapping:
+        return isinstance(value, Mapping) and all(_has_type(item, args[1]) for item in value.values())
+    if not isinstance(value, int | float if hint in (Time, float) else hint):
+        return False
+    kinds = _hints(value.__class__).items() if is_dataclass(value) else ()
+    return all(_has_type(getattr(value, name), kind) for name, kind in kinds)
+
+
+def shifted(value: T, seconds: float) -> T:
+    """With every `Time` in it moved by so many seconds, which takes it from one machine's clock to another's."""
+    if isinstance(value, tuple):
+        return tuple(shifted(item, seconds) for item in value)  # type: ignore[return-value]
+    if not seconds or not is_dataclass(value) or isinstance(value, type):
+        return value
+    changes = {}
+    for name, hint in _hints(value.__class__).items():
+        item = getattr(value, name)
+        is_time = item is not None and (hint == Time or Time in get_args(hint))
+        changes[name] = round(item + seconds, 3) if is_time else shifted(item, seconds)
+    return replace(value, **changes)
+
+
+@cache
+def _hints(cls: type) -> dict[str, Any]:
+    hints = get_type_hints(cls, include_extras=True)
+    return {item.name: hints[item.name] for item in fields(cls)}
+
+
 @cache
 def _decoder(cls: type) -> Convert:
     """It goes through the keys that the data has, which are usually far fewer than the fields."""
@@ -67,8 +112,7 @@ def read_time(text: str) -> float:
 
 @cache
 def _layout(cls: type) -> list[tuple[str, str, Any, Convert | None, Convert | None]]:
-    hints = get_type_hints(cls, include_extras=True)
-    layout = []
+    hints, layout = _hints(cls), []
     for item in fields(cls):
         default = item.default if item.default_factory is MISSING else item.default_factory()
         omitted = MISSING if item.metadata.get("always") else default

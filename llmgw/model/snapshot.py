@@ -75,6 +75,7 @@ class SeenReplica:
     ranks: Mapping[str, int] = field(default_factory=dict)  # the LoRA rank of each adapter that it has inspected, by id
     refused: Attempt | None = None
     gated: bool = False  # its downloads are done, and it waits for the signal to start together with its other parts
+    orphan: bool = False  # it has processes, and its records on the node are lost. It may have been a trainer
 
     @property
     def live(self) -> bool:
@@ -97,6 +98,7 @@ class SeenNode:
     cuda: str | None = None  # the newest CUDA that its driver runs
     driver_error: str | None = None
     strays: tuple[str, ...] = ()  # users under whom this cluster also runs on the machine, with an unknown node name
+    damaged: tuple[str, ...] = ()  # what is wrong with records of the node
     draining_since: Time | None = None
     silent_since: Time | None = None  # when a controller first found it unreachable; absent: `last_seen`
     error: str | None = None  # why it is unreachable

@@ -1,8 +1,9 @@
 """Whether a config would stop so many models that a person should approve it first."""
 
+from collections import Counter
 from dataclasses import replace
 
-from llmgw.model.desired import Desired, NodeState
+from llmgw.model.desired import Desired, Model, NodeState
 from llmgw.model.digest import revision
 from llmgw.model.plan import Plan
 from llmgw.model.snapshot import Snapshot, State
@@ -12,7 +13,7 @@ from llmgw.planner.plan import plan as make_plan
 
 
 def mass_stop(desired: Desired, snapshot: Snapshot, plan: Plan | None = None) -> str | None:
-    """Says so if the config would leave more than half of the served models, and more than one, with no replica.
+    """Says so if clients would lose more than half of the models that are served, and more than one.
 
     A revision is judged once. After it has been let through, nothing that it goes on to stop awaits approval.
     """
@@ -20,26 +21,33 @@ def mass_stop(desired: Desired, snapshot: Snapshot, plan: Plan | None = None) ->
     running = [
         (node.name, replica)
         for node in snapshot.nodes
+        if node.name in desired.node_named or node.silent_since is None  # else it is out of clients' reach already
         for replica in node.replicas
-        if replica.state in (State.READY, State.STARTING)
+        if replica.state in (State.READY, State.STARTING) and not replica.orphan
     ]
     served = {replica.model for _, replica in running}
     if len(served) < 2:
         return None
-    # Stops for an operator's drain, a window or Slurm's demand are not the config's doing, so plan without those.
-    if not plan or cluster_state.drains or (slurm and (slurm.windows or slurm.pool)):
-        fixed = replace(desired, slurm=slurm and replace(slurm, windows=(), pool=()))
+    # The config does not answer for an operator's drain, for a window or for Slurm's demand, so plan without those.
+    # A model that scales to zero is not lost by sleeping, as long as it could be woken.
+    models = tuple(_awake(model) if served & {model.name, *model.aliases} else model for model in desired.models)
+    if not plan or cluster_state.drains or (slurm and (slurm.windows or slurm.pool)) or models != desired.models:
+        fixed = replace(desired, models=models, slurm=slurm and replace(slurm, windows=(), pool=()))
         plan = make_plan(fixed, replace(snapshot, cluster_state=replace(cluster_state, drains={})))
-    # The nodes that the config drains or lends do count, though their stops come only after `drain_grace`.
-    emptied = {node.name for node in desired.nodes if node.state is NodeState.DRAINED}
-    emptied.update(slurm.lent if slurm else ())
+    # It does answer for the nodes that it removes, drains or lends, though stops there come late or never.
+    staying = {node.name for node in desired.nodes if node.state is not NodeState.DRAINED}
+    staying.difference_update(slurm.lent if slurm else ())
     stopped = {step.replica for step in plan.steps if isinstance(step, Stop)}
-    stopped |= {replica.id for node, replica in running if node in emptied}
-    spared = {replica.model for _, replica in running if replica.id not in stopped}
+    parts_left = Counter((r.model, r.id, r.parts) for node, r in running if node in staying and r.id not in stopped)
+    spared = {model for (model, _, parts), left in parts_left.items() if left >= parts}
     spared |= {step.model for step in plan.steps if isinstance(step, Start)}
-    spared |= {model.name for model in desired.models if model.min_replicas < 1 <= model.max_replicas}
-    down = sorted(served - spared)
+    answered = {name for model in desired.models if model.name in spared for name in (model.name, *model.aliases)}
+    down = sorted(served - answered)
     passed = {*cluster_state.approved, *([cluster_state.attempted.revision] if cluster_state.attempted else [])}
     if len(down) > 1 and 2 * len(down) > len(served) and revision(desired) not in passed:
         return f"it would leave {len(down)} of the {len(served)} served models with no replica ({some(down, 8)})"
     return None
+
+
+def _awake(model: Model) -> Model:
+    return replace(model, min_replicas=1) if model.min_replicas < 1 <= model.max_replicas else model

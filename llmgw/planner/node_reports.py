@@ -38,6 +38,8 @@ def _host_warnings(host: Host) -> Iterator[str]:
             f"this cluster also runs on {host.name} as user {some(seen.strays)}, under another node name and "
             "workdir; to stop that, put those back in cluster.yaml with `state: drained`"
         )
+    for damage in seen.damaged:
+        yield f"on {host.name}, {damage}; llmgw does without it, and replaces it when it next writes there"
     if seen.driver_error:
         yield f"{host.name} shows no GPUs: {seen.driver_error}"
     else:

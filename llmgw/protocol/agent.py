@@ -9,7 +9,7 @@ from functools import cache
 from typing import Optional, Protocol, TypedDict, Union, get_args, get_origin
 
 from llmgw.protocol.check import Check, Malformed, check_of, fields
-from llmgw.protocol.cluster_state import Entries, Stamps, StateCopy
+from llmgw.protocol.cluster_state import Ages, Entries, Stamps, StateCopy
 from llmgw.protocol.doctor import Examination, Findings, TrialUpdate
 from llmgw.protocol.launch import AdapterCalls, JobLaunch, ReplicaLaunch, StoredReplica, TrialLaunch, WeightsSettings
 from llmgw.protocol.report import Holder, Report
@@ -36,8 +36,8 @@ class Agent(Protocol):
     def watch(self) -> None:
         """From now on, the agent sends a report whenever something changes."""
 
-    def ping(self, *, renew: bool) -> None:
-        """With `renew`, it also extends this controller's lease."""
+    def ping(self, *, renew: bool, reach: Optional[int]) -> None:
+        """With `renew`, it also extends this controller's lease, and notes its `reach` in it."""
 
     def launch(self, *, id: str) -> StoredReplica:
         """The launch that a replica was started with."""
@@ -64,8 +64,8 @@ class Agent(Protocol):
     def read_state(self) -> StateCopy:
         """This node's copy."""
 
-    def merge_state(self, *, entries: Entries, now: float) -> Stamps:
-        """Also drops the entries that have expired by `now`."""
+    def merge_state(self, *, entries: Entries, ages: Ages) -> Stamps:
+        """Also drops the entries that have expired or are damaged."""
 
     def discard_state(self, *, stamp: Optional[str]) -> None:
         """Deletes this node's copy, unless it has changed since it had this stamp."""

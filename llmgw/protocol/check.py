@@ -10,7 +10,7 @@ import sys
 from collections import abc
 from enum import Enum
 from functools import cache
-from typing import Any, Callable, Generic, Literal, TypeVar, Union, cast, get_args, get_origin
+from typing import Any, Callable, Generic, Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
 
 T = TypeVar("T")
 
@@ -70,6 +70,8 @@ def check_of(kind: Any) -> Check:
         hints = kind.__annotations__
         marked = {key: get_args(hint)[0] for key, hint in hints.items() if get_origin(hint) == _NOT_REQUIRED}
         return fields({**hints, **marked}, kind.__required_keys__ - marked.keys())  # type: ignore[attr-defined]
+    if isinstance(kind, type) and issubclass(kind, tuple):
+        return _row([check_of(hint) for hint in get_type_hints(kind).values()])
     if kind is Any:
         return lambda _: None
     raise TypeError(f"a message cannot have a field of type {kind!r}")
@@ -121,6 +123,18 @@ def _container(types: tuple[type, ...], name: str, items: Callable[[Any], Any], 
             except Malformed as error:
                 error.path.insert(0, key)
                 raise
+
+    return check
+
+
+def _row(checks: list[Check]) -> Check:
+    """A NamedTuple, which JSON writes as a list."""
+
+    def check(value: Any) -> None:
+        if not isinstance(value, (list, tuple)) or len(value) != len(checks):
+            raise Malformed(f"is not a list of {len(checks)}")
+        for check_item, item in zip(checks, value):
+            check_item(item)
 
     return check
 

@@ -1,4 +1,4 @@
-"""What a node reports about itself. Times are seconds since the epoch by the node's own clock."""
+"""What a node reports about itself. Times are by the node's own clock, which never jumps (agent/clock.py)."""
 
 from collections.abc import Mapping, Sequence
 from typing import Literal, Optional, TypedDict
@@ -78,6 +78,7 @@ class ReplicaView(ProcessView):
     lora_rank: int
     ranks: Mapping[str, int]
     refused: Optional[FailedAttempt]
+    orphan: bool
     loading: bool  # it has not finished the latest `load`
 
 
@@ -107,6 +108,7 @@ class Holder(TypedDict):
     id: str
     name: str  # for messages
     command: NotRequired[str]  # such as "run" or "apply"
+    reach: NotRequired[Optional[int]]  # how many nodes a controller reaches. A standby that reaches more takes over
 
 
 class LeaseView(TypedDict):
@@ -124,6 +126,8 @@ class Survey(Machine, GpuSurvey):
 class Report(Survey):
     sequence: int  # rises with each report on one connection
     now: float
+    clock_ahead: float  # of the node's wall clock
+    damaged: Sequence[str]  # what is wrong with records that belong to no replica
     replicas: Sequence[ReplicaView]
     trainers: Sequence[TrainerView]
     artifacts: Sequence[str]
@@ -145,6 +149,8 @@ NO_REPORT: Report = {  # stands for a node that has never answered
     "neighbours": {},
     "sequence": 0,
     "now": 0,
+    "clock_ahead": 0,
+    "damaged": (),
     "replicas": (),
     "trainers": (),
     "artifacts": (),

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import count
 from queue import Empty, SimpleQueue
@@ -22,6 +23,9 @@ T = TypeVar("T")
 Operation = Callable[Concatenate[Agent, P], R]  # a method of Agent
 
 
+_SENT_AT_ONCE_BYTES = 2**13
+
+
 class Refused(KindedError, LlmgwError):
     """The agent was reached, and refused the request."""
 
@@ -32,19 +36,23 @@ class Call(Generic[R]):
     def __init__(self, link: "Link", operation: str) -> None:
         self.on_reply: Callable[[], None] = lambda: None
         self._replies: SimpleQueue[Message | None] = SimpleQueue()
-        self._link, self._operation, self._answered = link, operation, False
+        self._link, self._operation, self._answered = link, operation, threading.Event()
         self._due_at = time.monotonic() + link.timeout
 
     def put(self, reply: Message | None) -> None:
         """None says that the link has closed."""
         self._replies.put(reply)
-        self._answered = True
+        self._answered.set()
         self.on_reply()
 
     @property
     def done(self) -> bool:
         """Whether `result` would return, or raise, at once."""
-        return self._answered or time.monotonic() >= self._due_at
+        return self._answered.is_set() or time.monotonic() >= self._due_at
+
+    def wait(self, seconds: float) -> bool:
+        """Waits no longer than this for the call to be `done`, and says whether it is."""
+        return self._answered.wait(max(0, min(seconds, self._due_at - time.monotonic()))) or self.done
 
     def result(self) -> R:
         try:
@@ -87,7 +95,7 @@ class Link:
         self.on_close: Callable[[], None] = lambda: None
         self._calls: dict[int, Call[Any]] = {}
         self._ids = count(1)
-        self._sending = threading.Lock()
+        self._sending, self._outbox = threading.Lock(), deque[bytes]()
         self._lines = self._read_lines()
 
     def boot(self, workdir: str, cluster: str, node: str) -> None:
@@ -111,14 +119,31 @@ class Link:
     def submit(self, op: Operation[P, R], /, *_: P.args, **args: P.kwargs) -> Call[R]:
         call, id = Call[R](self, op.__name__), next(self._ids)
         self._calls[id] = call
-        try:
-            with self._sending:
-                self.pipe.send(frame(Request(id=id, op=op.__name__, args=args)))
-        except OSError:
-            self.close("the connection was lost")
+        self._send(frame(Request(id=id, op=op.__name__, args=args)))
         if self.closed:
             call.put(None)
         return call
+
+    def _send(self, data: bytes) -> None:
+        """Never waits for the agent to read. A frame that might not fit in the buffers is sent by a thread."""
+        with self._sending:
+            self._outbox.append(data)
+            if len(self._outbox) > 1:
+                return  # whoever sends the first frame sends this one too
+        self._flush(only_small=True)
+
+    def _flush(self, only_small: bool = False) -> None:
+        while True:
+            if only_small and len(self._outbox[0]) > _SENT_AT_ONCE_BYTES:
+                return threading.Thread(target=self._flush, daemon=True).start()
+            try:
+                self.pipe.send(self._outbox[0])
+            except OSError:
+                self.close("the connection was lost")
+            with self._sending:
+                self._outbox.popleft()
+                if not self._outbox:
+                    return None
 
     def call(self, op: Operation[P, R], /, *_: P.args, **args: P.kwargs) -> R:
         return self.submit(op, *_, **args).result()

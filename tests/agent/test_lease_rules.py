@@ -17,7 +17,7 @@ A, B = {"id": "a", "name": "first"}, {"id": "b", "name": "second"}
 @pytest.fixture
 def clock(monkeypatch):
     now = SimpleNamespace(time=100.0)
-    monkeypatch.setattr(lease, "_now", lambda: now.time)
+    monkeypatch.setattr(lease, "since_boot", lambda: now.time)
     return now
 
 
@@ -30,7 +30,7 @@ def own(tmp_path, clock):
 def other(tmp_path, clock):
     """The same node's lease, as another agent's process uses it."""
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as process:
-        theirs, identity = lease.Lease(Home.open(str(tmp_path), "c")), list(procs.find(process.pid))
+        theirs, identity = lease.Lease(Home.open(str(tmp_path), "c")), procs.find(process.pid)
         theirs._agent, theirs.process = lambda: identity, process
         yield theirs
 
@@ -51,13 +51,13 @@ def test_a_new_node_has_epoch_zero_and_no_holder(own):
 def test_it_lasts_for_its_ttl_from_the_last_renewal(own, clock):
     own.take(1, A, ttl=10, outrank=False)
     clock.time += 9
-    own.renew()
+    own.renew(reach=2)
     clock.time += 9.5
-    assert own.view() == {"epoch": 1, "holder": A}
+    assert own.view() == {"epoch": 1, "holder": {**A, "reach": 2}}
     clock.time += 0.5
     assert own.view() == {"epoch": 1, "holder": None}
     with refused(ErrorKind.FENCED, "its heartbeat stopped for too long"):
-        own.renew()
+        own.renew(reach=2)
 
 
 def test_one_that_was_never_renewed_ends_after_its_ttl(own, other, clock):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from llmgw.control.fleet import lease as lease_module
 from llmgw.control.fleet.lease import Held, Lease, controller_holds, holder_of
 from llmgw.protocol.errors import Refusal
 from tests.simulation.agents import Link
@@ -95,12 +96,20 @@ def test_it_is_no_longer_intact_once_its_heartbeat_has_stopped(world):
     assert not lease.intact
 
 
-def test_it_is_not_intact_if_a_node_shows_it_under_another_epoch(world):
+def test_it_is_lost_if_another_has_had_one_of_its_nodes_meanwhile(world):
     fleet, lease = taken(world, "run")
-    for epoch in 0, 2:
-        world.nodes["b"].lease["epoch"] = epoch
-        fleet.refresh()
-        assert not lease.intact
+    world.nodes["b"].lease = {"epoch": 2}
+    fleet.refresh()
+    assert not lease.intact
+
+
+def test_it_is_taken_again_on_a_node_that_has_lost_its_record_of_it(world):
+    fleet, lease = taken(world, "run")
+    world.nodes["b"].lease = {"epoch": 0}
+    fleet.refresh()
+    assert lease.intact
+    lease.take()
+    assert holders(world) == [("run", 1)] * 3
 
 
 def test_a_node_that_cannot_record_the_lease_costs_only_itself(world, monkeypatch):
@@ -120,6 +129,5 @@ def test_others_see_who_holds_it_and_whether_that_is_a_controller(world, command
     assert holder_of(world.connect()) is None and not controller_holds(world.connect())
     _, lease = taken(world, command, cut_off="a")
     fleet, id = world.connect(), lease.holder["id"]
-    assert holder_of(fleet) == holder_of(fleet, other_than="z") == lease.holder["name"]
-    assert holder_of(fleet, other_than="".join(id)) is None
+    assert holder_of(fleet) == lease.holder["name"] and not lease_module.holders(fleet, other_than="".join(id))
     assert controller_holds(fleet) == (command == "run")

@@ -47,7 +47,7 @@ def test_a_lease_whose_heartbeat_stopped_is_gone_for_good(two_links):
     frozen.call(Agent.take_lease, epoch=1, holder=holder("frozen"), ttl=0.1, outrank=False)
     time.sleep(0.2)
     with pytest.raises(Refused, match="heartbeat"):
-        frozen.call(Agent.ping, renew=True)
+        frozen.call(Agent.ping, renew=True, reach=None)
     other.call(Agent.take_lease, epoch=2, holder=holder("other"), ttl=60, outrank=False)
     with pytest.raises(Refused, match="other holds it"):
         frozen.call(Agent.drain, on=True)

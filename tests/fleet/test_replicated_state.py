@@ -9,6 +9,7 @@ from llmgw.model.desired import Commit
 from llmgw.model.errors import LlmgwError
 from llmgw.model.snapshot import Fetched
 from llmgw.model.training import JobState, Run
+from llmgw.protocol.cluster_state import Copy
 from llmgw.protocol.errors import Refusal
 from tests.simulation.agents import Link
 from tests.support.memory_fleet import MemoryFleet
@@ -74,7 +75,7 @@ def test_another_node_stands_in_and_drops_its_copy_once_the_usual_three_have_it(
 def test_a_stand_in_keeps_its_copy_while_one_of_the_usual_three_cannot_store_it(world, monkeypatch):
     state_of(world, cut_off="c").request("pause")
     refuse(monkeypatch, "op_merge_state", "c")
-    assert state_of(world).write() == 2 and copies(world) == "bde"
+    assert state_of(world).write() == 3 and copies(world) == "bde"
 
 
 def test_a_stand_in_keeps_a_copy_that_has_changed_since_it_was_read(world):
@@ -104,12 +105,12 @@ def test_what_another_wrote_between_a_read_and_a_write_is_not_missed(world):
 def test_a_node_that_lost_its_copy_gets_all_of_it_again(world):
     state = state_of(world)
     state.request("pause")
-    world.nodes["b"].entries, world.nodes["b"].stamp = {}, None
+    world.nodes["b"].copy, world.nodes["b"].stamp = Copy(), None
     assert reread(state).write() == 3 and copies(world) == STORES
 
 
 def test_a_request_that_no_node_stored_is_an_error(world, monkeypatch):
-    refuse(monkeypatch, "op_merge_state", STORES)
+    refuse(monkeypatch, "op_merge_state", "abcde")
     state = state_of(world)
     for write in lambda: state.request("pause"), lambda: state.withdraw("pause"), lambda: state.note_run("r", Run("j")):
         with pytest.raises(LlmgwError, match="no node could store it"):
@@ -123,7 +124,7 @@ def test_the_view_is_partial_only_when_none_of_the_usual_three_answers(world):
 
 def test_a_later_write_wins_even_from_a_clock_that_is_behind(world):
     state_of(world).request("pause")
-    world.now -= 3600
+    world.wall_ahead = -3600
     state_of(world).withdraw("pause")
     assert state_of(world).view().pause is None
     state_of(world).request("pause")
@@ -225,3 +226,50 @@ def test_the_view_groups_entries_by_prefix_and_keeps_slashes_in_names(world):
     assert ([*view.retries], [*view.drains], [*view.approved]) == (["org/m"], ["a"], ["c1"])
     assert (view.served, view.collected) == ({"j": "r1"}, ("r1", "r2"))
     assert {model: len(demands) for model, demands in view.demand.items()} == {"m": 2, "n": 1}
+
+
+def test_ranks_have_the_form_that_every_release_gives_them(world):
+    state, now = state_of(world), world.now
+    state.note_run("a", Run("j", JobState.STARTING, attempt=3, turn=4))
+    state.note_run("b", Run("j", JobState.FAILED, attempt=3))
+    state.note_run("c", Run("j", JobState.DONE))
+    for sha in "c1", "c2":
+        state.put("k", sha)
+        state.note("applied", at_commit(world, sha))
+    ranks = [state.entries[key]["rank"] for key in ("run/a", "run/b", "k", "applied")]
+    assert ranks == [[3, 0, 4, True, -now], [3, 1, -now], [now + 0.001], [now + 0.001]] and state.rank_of("run/a") == 3
+
+
+@pytest.mark.parametrize("ahead", [-3600, 3600, 40 * DAY])
+def test_times_that_another_clock_wrote_are_read_by_this_one(world, ahead):
+    began, world.wall_ahead = world.now, ahead
+    state_of(world).request("retry/m")
+    world.now, world.wall_ahead = world.now + 10, 0
+    state = state_of(world)
+    assert state.view().retries["m"].at == began and state.age("retry/m") == 10
+    world.wall_ahead = -ahead
+    assert reread(state).view().retries["m"].at == began - ahead
+
+
+def test_a_clock_that_is_behind_cannot_replace_the_first_ending_of_a_run(world):
+    state_of(world).note_run("r", DONE)
+    world.wall_ahead = -3600
+    assert not state_of(world).note_run("r", Run("j", JobState.CANCELLED))
+
+
+@pytest.mark.parametrize(
+    "value",
+    [{"revisiom": "c1", "at": "2026-06-01T12:00:00Z"}, {"revision": 5, "at": "2026-06-01T12:00:00Z"}, [], "", 7],
+)
+def test_an_entry_whose_value_is_damaged_gives_way_to_a_sound_copy(world, value):
+    state = state_of(world)
+    state.note("attempted", at_commit(world, "c1"))
+    state.write()
+    world.nodes["b"].merge({"attempted": {"rank": [world.now + 1], "value": value}}, {})
+    assert state_of(world).view().attempted.revision == "c1"
+
+
+def test_a_node_whose_copy_cannot_be_read_costs_only_that_copy(world, monkeypatch):
+    state_of(world).request("pause")
+    refuse(monkeypatch, "op_read_state", "bd")
+    assert state_of(world).view().pause

@@ -5,7 +5,7 @@ from itertools import permutations
 
 from llmgw.agent import cluster_state
 from llmgw.agent.home import Home
-from llmgw.protocol.cluster_state import newer, unexpired
+from llmgw.protocol.cluster_state import KEPT_FOR, Copy, newer
 
 
 def entry(*rank, value=None, **fields):
@@ -49,22 +49,27 @@ def test_copies_end_alike_in_any_order_and_however_often_they_are_merged():
         assert all(merged(*order, *order) == merged(*copies) for order in permutations(copies))
 
 
-def test_an_entry_lasts_until_its_time_has_passed():
-    entries = {"lasting": entry(1), "brief": entry(1, expires=10)}
-    assert unexpired(entries, 9) == unexpired(entries, 10) == entries
-    assert list(unexpired(entries, 10.5)) == ["lasting"]
+def test_an_entry_that_expires_goes_by_its_age_and_not_by_anybodys_wall_clock():
+    copy = Copy()
+    copy.merge({"lasting": entry(1), "brief": entry(1, expires=-1)}, {"brief": 100}, now=5)
+    assert copy.ages(["brief", "lasting"], now=6) == {"brief": 101, "lasting": 1}
+    assert not copy.expire(now=KEPT_FOR - 95) and len(copy.entries) == 2
+    assert copy.expire(now=KEPT_FOR - 94) and list(copy.entries) == list(copy.written) == ["lasting"]
 
 
 def test_a_nodes_stamp_changes_exactly_when_its_copy_does(tmp_path):
     home = Home.open(str(tmp_path), "c")
-    cluster_state.merge(home, {}, now=0)
-    assert cluster_state.stamp(home) is None and cluster_state.read(home) == {}
-    cluster_state.merge(home, {"k": entry(2), "brief": entry(1, expires=10)}, now=0)
-    stamp = cluster_state.stamp(home)
-    cluster_state.merge(home, {"k": entry(1)}, now=0)
-    assert cluster_state.stamp(home) == stamp
-    cluster_state.merge(home, {}, now=11)
-    assert cluster_state.stamp(home) not in (stamp, None) and cluster_state.read(home) == {"k": entry(2)}
+    assert cluster_state.merge(home, {}, {}) == {"before": None, "after": None}
+    assert cluster_state.read(home) == {"entries": {}, "ages": {}, "stamp": None}
+    stamp = cluster_state.merge(home, {"k": entry(2)}, {"k": 500})["after"]
+    assert cluster_state.merge(home, {"k": entry(1)}, {}) == {"before": stamp, "after": stamp}
+    later = cluster_state.merge(home, {"old": entry(1, expires=0), "new": entry(1)}, {"old": KEPT_FOR + 1})["after"]
+    found = cluster_state.read(home)
+    assert (
+        stamp != later == found["stamp"] and list(found["entries"]) == ["k", "new"] and 500 <= found["ages"]["k"] < 560
+    )
+    cluster_state.discard(home, stamp)
+    assert cluster_state.stamp(home) == later
     for _ in range(2):
-        cluster_state.discard(home)
+        cluster_state.discard(home, cluster_state.stamp(home))
     assert cluster_state.stamp(home) is None

@@ -7,9 +7,10 @@ from unittest.mock import patch
 
 from llmgw.agent.lease import Lease
 from llmgw.agent.slurm import lending
+from llmgw.control.fleet.state import is_sound
 from llmgw.protocol.admission import admit
 from llmgw.protocol.agent import arguments_check
-from llmgw.protocol.cluster_state import newer
+from llmgw.protocol.cluster_state import Copy
 from llmgw.protocol.errors import ErrorKind, Refusal
 from llmgw.protocol.report import NO_REPORT
 from llmgw.transport.link import Call
@@ -22,7 +23,7 @@ NEW_VIEW = {
     **dict.fromkeys(
         ["model", "share_mib", "cause", "progress", "pid", "port", "key", "engine", "api", "refused", "training"]
     ),
-    **dict.fromkeys(["restored", "gated", "loading"], False),
+    **dict.fromkeys(["restored", "gated", "loading", "orphan"], False),
     "state": "starting",
     "message": "",
     "tail": (),
@@ -39,9 +40,19 @@ class Node:
         self.world, self.name, self.seen = world, seen.name, seen
         self.survey = {"gpus": [asdict(gpu) for gpu in seen.gpus], "cuda": None, "driver_error": None}
         self.up, self.replicas, self.links = True, {}, []
-        self.lease, self.entries, self.stamp, self.draining_since = {"epoch": 0}, {}, None, None
+        self.lease, self.copy, self.stamp, self.draining_since = {"epoch": 0}, Copy(), None, None
         self.artifacts = set()
         self.slurm = Slurmd(self) if world.has_slurm else None
+
+    @property
+    def entries(self):
+        return self.copy.entries
+
+    def merge(self, entries, ages):
+        before = self.stamp
+        if self.copy.merge(entries, ages, time.monotonic()) | self.copy.expire(time.monotonic()):
+            self.stamp = str(next(self.world.stamps))
+        return {"before": before, "after": self.stamp}
 
     def live(self):
         return [r for r in self.replicas.values() if r["state"] in LIVE and not r["prepare_only"]]
@@ -120,6 +131,9 @@ class _Lease(Lease):
     def _agent(self):
         return self._link
 
+    def _is_own(self, lease):
+        return lease.get("agent") is self._link
+
     def _live(self, lease):
         return lease.get("agent") in self._link.node.links and time.monotonic() < lease["expires"]
 
@@ -156,7 +170,7 @@ class Link:
         op = op.__name__
         arguments_check(op)(args)
         call = Call(self, op)
-        self._calls = [other for other in self._calls if not other._answered] + [call]
+        self._calls = [other for other in self._calls if not other._answered.is_set()] + [call]
         if self.closed:
             call.put(None)
         elif op in CHANGES:
@@ -230,9 +244,9 @@ class Link:
     def op_evict(self, weights):
         pass
 
-    def op_ping(self, renew):
+    def op_ping(self, renew, reach):
         if renew:
-            self.lease.renew()
+            self.lease.renew(reach)
 
     def op_take_lease(self, **terms):
         self.lease.take(**terms)
@@ -241,17 +255,20 @@ class Link:
         self.lease.release()
 
     def op_read_state(self):
-        return {"entries": dict(self.node.entries), "stamp": self.node.stamp}
+        copy = self.node.copy
+        return {
+            "entries": dict(copy.entries),
+            "ages": copy.ages(copy.entries, time.monotonic()),
+            "stamp": self.node.stamp,
+        }
 
-    def op_merge_state(self, entries, now):
-        before = self.node.stamp
-        if news := newer(entries, self.node.entries):
-            self.node.entries, self.node.stamp = self.node.entries | news, str(next(self.world.stamps))
-        return {"before": before, "after": self.node.stamp}
+    def op_merge_state(self, entries, ages):
+        assert all(is_sound(key, entry) for key, entry in entries.items()), "what it writes would be read as damaged"
+        return self.node.merge(entries, ages)
 
     def op_discard_state(self, stamp):
         if stamp == self.node.stamp:
-            self.node.entries, self.node.stamp = {}, None
+            self.node.copy, self.node.stamp = Copy(), None
 
     def op_launch(self, id):
         if id not in self.node.replicas:

@@ -31,6 +31,9 @@ class Slurmd:
         self.running, self.down = [], not self.reason or self.down
         self.reason = self.reason or "Node unexpectedly rebooted"
 
+    def now(self):
+        return time.time()
+
     def mark(self, **changes):
         self.marks = self.marks | changes
 

@@ -43,7 +43,7 @@ def heedless_of_order(monkeypatch):
 
 def unfenced(monkeypatch):
     monkeypatch.setattr(Lease, "check", lambda lease: lease._load())
-    monkeypatch.setattr(Lease, "renew", lambda lease: None)
+    monkeypatch.setattr(Lease, "renew", lambda lease, reach: None)
     monkeypatch.setattr("llmgw.control.fleet.lease.Lease.intact", True)
 
 

@@ -82,6 +82,7 @@ class Controller:
     def tick(self):
         if self.poller.woken or self.world.chance(0.15):
             self.poller.fetch()
+        self.loop.fleet.heartbeat()
         self.loop.turn()
         self.heard.update((session.name, time.time()) for session in self.loop.fleet.reachable())
 
@@ -137,7 +138,7 @@ class World:
     def run(self):
         """Raises AssertionError at the first rule that is broken. Returns how many steps ended how."""
         with ExitStack() as patches:
-            for target in "time.time", "time.monotonic", "llmgw.agent.lease._now":
+            for target in "time.time", "time.monotonic", "llmgw.agent.lease.since_boot":
                 patches.enter_context(patch(target, lambda: self.now))
             patches.enter_context(
                 patch("llmgw.control.loop.work.Entry", lambda *_: SimpleNamespace(close=lambda *_: None))
@@ -229,8 +230,7 @@ class World:
 
     def _request(self, key, value):
         for node in self.nodes.values():
-            node.entries = node.entries | {key: {"rank": [self.now], "value": value}}
-            node.stamp = str(next(self.stamps))
+            node.merge({key: {"rank": [self.now], "value": value}}, {})
 
     def _approve(self):
         self._request(f"approved/c{len(self.commits) - 1}", {"at": "2026-06-01T12:00:00Z"})

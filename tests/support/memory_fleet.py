@@ -1,23 +1,31 @@
 """The simulation's nodes without its randomness: the test moves the clock, and cuts the network."""
 
+import json
 from itertools import count
 from types import SimpleNamespace
 
 from llmgw.control.fleet.connections import Fleet
-from tests.simulation.agents import Dialer, Node
+from tests.simulation.agents import Dialer, Link, Node
 from tests.support.offline import NOON
 
 
+def _as_sent(message):
+    return json.loads(json.dumps(message))
+
+
 class MemoryFleet:
-    has_slurm, loss = False, 0
+    has_slurm, loss, wall_ahead = False, 0, 0
 
     def __init__(self, site, names, monkeypatch):
         for name in names:
             site.node(name)
         self.desired, self.now, self.stamps = site.desired(), NOON, count(1)
         self.nodes = {seen.name: Node(self, seen) for seen in site.snapshot.nodes}
-        for clock in "time.time", "time.monotonic", "llmgw.agent.lease._now":
+        monkeypatch.setattr("time.time", lambda: self.now + self.wall_ahead)
+        for clock in "time.monotonic", "llmgw.agent.lease.since_boot":
             monkeypatch.setattr(clock, lambda: self.now)
+        answer = Link._answer
+        monkeypatch.setattr(Link, "_answer", lambda link, op, args: _as_sent(answer(link, op, _as_sent(args))))
 
     def connected(self, controller, node):
         return node.name not in controller.cut_off

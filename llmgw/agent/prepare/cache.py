@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Callable
 
 from llmgw.agent import records
+from llmgw.agent.formats import WeightsManifest
 from llmgw.agent.home import short_hash
 from llmgw.agent.records import Json
 from llmgw.protocol.errors import ErrorKind, Refusal
@@ -30,17 +31,20 @@ def lock_of(entry: Path) -> Path:
     return entry.with_name(f".{entry.name}.lock")
 
 
+def is_complete(entry: Path) -> bool:
+    """A damaged manifest counts too. Building the entry again would delete files that running engines use."""
+    return os.path.lexists(entry / MANIFEST)
+
+
 def get_or_build(
     entry: Path, build: Callable[[], Json], announce: Callable[[str], None], *, resumes: bool = False
-) -> Json:
-    """Returns the entry's manifest.
+) -> None:
+    """Unless the entry is complete, calls `build`, which returns the manifest.
 
-    If there is none, it calls `build`, which returns the manifest. The entry's folder is emptied first, unless the
-    build `resumes`.
+    The entry's folder is emptied first, unless the build `resumes`.
     """
-    manifest = records.read(entry / MANIFEST)
-    if manifest:
-        return manifest
+    if is_complete(entry):
+        return
     entry.parent.mkdir(parents=True, exist_ok=True)
     try:
         with records.locked(lock_of(entry), fcntl.LOCK_EX | fcntl.LOCK_NB):
@@ -48,28 +52,29 @@ def get_or_build(
     except BlockingIOError:
         announce(f"waiting for another replica to fetch {entry.name}")
     with records.locked(lock_of(entry)):
-        manifest = records.read(entry / MANIFEST)
-        if not manifest:
+        if not is_complete(entry):
             if not resumes:
                 import shutil
 
                 shutil.rmtree(entry, ignore_errors=True)
             entry.mkdir(exist_ok=True)
-            manifest = build()
-            records.write(entry / MANIFEST, manifest)
-        return manifest
+            records.write(entry / MANIFEST, build())
 
 
-def manifests(folder: Path) -> Iterator[tuple[Path, Json]]:
+def complete_entries(folder: Path) -> list[Path]:
     with suppress(OSError):
-        for entry in sorted(folder.iterdir()):
-            manifest = records.read(entry / MANIFEST)
-            if manifest:
-                yield entry, manifest
+        return sorted(filter(is_complete, folder.iterdir()))
+    return []
+
+
+def downloads(folder: Path) -> Iterator[tuple[Path, WeightsManifest]]:
+    for entry in complete_entries(folder):
+        if manifest := records.read(entry / MANIFEST, WeightsManifest):
+            yield entry, manifest
 
 
 def downloaded_sources(folder: Path) -> list[str]:
-    return sorted({source for _, manifest in manifests(folder) for source in manifest.get("sources", ())})
+    return sorted({source for _, manifest in downloads(folder) for source in manifest["sources"]})
 
 
 def require_disk(folder: Path, needed: int, doing: str) -> None:

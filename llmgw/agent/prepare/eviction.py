@@ -14,6 +14,7 @@ from pathlib import Path
 
 from llmgw.agent import records
 from llmgw.agent.folder import Folder
+from llmgw.agent.formats import CacheUser, Status
 from llmgw.agent.home import machine_name, short_hash
 from llmgw.agent.prepare.cache import MANIFEST, lock_of
 from llmgw.protocol.launch import WeightsSettings
@@ -60,16 +61,17 @@ def evict(weights: Path, settings: WeightsSettings, incoming: int = 0) -> list[s
 
 
 def _in_use(entry: Path) -> bool:
+    """When in doubt, it is: a record may be damaged or another user's, or the entry may just have been evicted."""
     try:
-        for marker in filter(None, map(records.read, (entry / _USERS).iterdir())):
-            replica = Path(marker["replica"])
-            if marker["machine"] != machine_name():
+        users = [records.load(path, CacheUser) for path in (entry / _USERS).iterdir() if path.name[0] != "."]
+        for user in filter(None, users):
+            replica = Path(user["replica"])
+            if user["machine"] != machine_name():
                 return True
-            if records.read(replica / "launch.json") and (records.read(replica / "status.json") or {}).get(
-                "state"
-            ) not in ("failed", "done"):
+            status = records.load(replica / "status.json", Status)
+            if replica.exists() and not (status and status["state"] in ("failed", "done")):
                 return True
-    except OSError:  # another user's replica, or an entry that has just been evicted
+    except (OSError, records.Damaged):
         return True
     return False
 

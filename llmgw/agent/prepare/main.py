@@ -46,7 +46,7 @@ def main(home: str, id: str, only: str = "", name: str = "") -> None:
 
 
 def _command(folder: Folder, only: str, name: str) -> Command:
-    if only == "adapter" and (request := folder.load_request()):
+    if only == "adapter" and (request := folder.load_request()) and request["adapters"]:
         return {"argv": [request["adapters"][name]["files"]], "env": {}}
     command = folder.require()["command"]
     if only == "check" and (trial := folder.require_replica().get("trial")):

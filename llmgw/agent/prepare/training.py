@@ -13,6 +13,7 @@ from typing import Any
 
 from llmgw.agent import records
 from llmgw.agent.artifacts import MANIFEST, ArtifactStore
+from llmgw.agent.formats import WeightsManifest
 from llmgw.agent.prepare import cache, gguf
 from llmgw.agent.prepare.context import Context
 from llmgw.agent.records import Json
@@ -50,7 +51,7 @@ def python_of(context: Context, program: Any, otherwise: Any) -> str:
 
 
 def installed_python(context: Context, titles: list[str], otherwise: Any) -> str:
-    entries = [entry for entry, _ in cache.manifests(context.engines)]
+    entries = cache.complete_entries(context.engines)
     found = (entry for title in titles for entry in reversed(entries) if entry.name.startswith(title))
     return next((str(entry / "bin/python") for entry in found), None) or context.resolve(otherwise)
 
@@ -75,7 +76,8 @@ def revision(context: Context, weights: Any) -> str:
     """The hub's commit of the weights, or "" for weights from a path on the node."""
     path = Path(context.resolve(weights))
     entry = next((folder for folder in (path, *path.parents) if folder.parent == context.weights), None)
-    return str(((entry and records.read(entry / cache.MANIFEST)) or {}).get("commit", ""))
+    manifest = records.read(entry / cache.MANIFEST, WeightsManifest) if entry else None
+    return manifest["commit"] if manifest else ""
 
 
 def interface(context: Context, towards: Any) -> str:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+from functools import partial
 from pathlib import Path
 
 from llmgw.agent import records
+from llmgw.agent.formats import WeightsManifest
 from llmgw.agent.prepare import cache, eviction
 from llmgw.agent.prepare.context import Context
 from llmgw.agent.prepare.download import Denied, bytes_on_disk, download
@@ -23,8 +25,8 @@ def on_node(context: Context, path: str) -> Path:
 
 def from_hub(context: Context, source: str, repo: str, file: str | None, revision: str | None) -> Path:
     """A node keeps the revision that it first got for a source: a restart needs no network, and changes no weights."""
-    for entry, manifest in cache.manifests(context.weights):
-        if source in manifest.get("sources", ()):
+    for entry, manifest in cache.downloads(context.weights):
+        if source in manifest["sources"]:
             eviction.note_use(entry, context.folder)
             if (entry / cache.MANIFEST).exists():  # else it was evicted just now
                 return entry / str(manifest["path"])
@@ -42,11 +44,10 @@ def _fetch(context: Context, source: str, repo: str, file: str | None, revision:
     commit = hub.commit(repo, revision)
     entry = context.weights / cache.entry_name(repo, repo, file, commit)
     eviction.note_use(entry, context.folder)
-    cache.get_or_build(
-        entry, lambda: _download(context, hub, entry, repo, file, commit), context.announce, resumes=True
-    )
+    build = partial(_download, context, hub, entry, repo, file, commit)
+    cache.get_or_build(entry, build, context.announce, resumes=True)
     with records.locked(cache.lock_of(entry)):
-        manifest = records.read(entry / cache.MANIFEST) or {}
+        manifest = records.read(entry / cache.MANIFEST, WeightsManifest) or build()  # which keeps the files it finds
         records.write(entry / cache.MANIFEST, {**manifest, "sources": sorted({*manifest["sources"], source})})
     return entry / str(manifest["path"])
 

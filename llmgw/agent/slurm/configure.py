@@ -8,6 +8,8 @@ import threading
 from typing import Callable
 
 from llmgw.agent import logs, procs, records
+from llmgw.agent.clock import since_boot
+from llmgw.agent.formats import SetupRun
 from llmgw.agent.home import Home
 from llmgw.agent.messages import SetupMessage
 from llmgw.agent.slurm import machine
@@ -25,7 +27,8 @@ def _as_root(*argv: str) -> list[str]:
 def begin(home: Home, request: SlurmSetupRequest, ended: Callable[[], object]) -> None:
     if "doing" in status(home):
         raise Refusal("Slurm is being set up here already", ErrorKind.MOVED)
-    python, *args = procs.own_program("slurm-setup")
+    python, *args = procs.own_program("slurm-setup", str(home.clock.now() - since_boot()))
+    run: SetupRun = {"digest": request["digest"], "at": home.clock.now()}
     with (home.records / "slurm-setup.log").open("wb") as output:
         try:
             child = subprocess.Popen(
@@ -36,10 +39,10 @@ def begin(home: Home, request: SlurmSetupRequest, ended: Callable[[], object]) -
                 start_new_session=True,
             )
         except FileNotFoundError:
-            records.write(home.records / "slurm-setup.json", {"digest": request["digest"]})
+            records.write(home.records / "slurm-setup.json", run)
             output.write(b"sudo: it is not installed\n")
             return
-    records.write(home.records / "slurm-setup.json", {"digest": request["digest"], "process": procs.find(child.pid)})
+    records.write(home.records / "slurm-setup.json", {**run, "process": procs.find(child.pid)})
 
     def feed_and_wait() -> None:
         child.communicate(frame(request))
@@ -50,7 +53,8 @@ def begin(home: Home, request: SlurmSetupRequest, ended: Callable[[], object]) -
 
 def status(home: Home) -> SlurmReport:
     """What the latest run is `doing`, or how it `failed`."""
-    run, log = records.read(home.records / "slurm-setup.json"), home.records / "slurm-setup.log"
+    path, log = home.records / "slurm-setup.json", home.records / "slurm-setup.log"
+    run = records.read(path, SetupRun)
     if not run or not log.exists():
         return {}
     running, lines = procs.recorded(run, "process"), logs.tail(log, 2000)
@@ -63,7 +67,8 @@ def status(home: Home) -> SlurmReport:
     message = last.get("refusal") or (
         f"{NEEDS_ROOT} ({last_line})" if last_line.startswith("sudo") else "it was cut off"
     )
-    return {"failed": {"digest": run["digest"], "at": log.stat().st_mtime, "message": message}}
+    began, ended = path.stat().st_mtime, log.stat().st_mtime
+    return {"failed": {"digest": run["digest"], "at": run.get("at", began) + max(0, ended - began), "message": message}}
 
 
 def munge_key(home: Home) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from contextlib import suppress
 
 from llmgw.agent import claims
@@ -35,7 +34,7 @@ def _drain(watcher: SlurmWatcher, name: str) -> None:
 
 
 def offer(watcher: SlurmWatcher) -> None:
-    watcher.mark(offered_at=time.time())
+    watcher.mark(offered_at=watcher.now())
 
 
 def reclaim(watcher: SlurmWatcher, withdraw: bool, now: float) -> None:
@@ -46,7 +45,7 @@ def reclaim(watcher: SlurmWatcher, withdraw: bool, now: float) -> None:
         with suppress(Refusal):  # the drain keeps jobs off anyway, and the next plan tries again
             _reserve(watcher, name, None, now)
     if withdraw:
-        watcher.mark(offered_at=None, reclaimed_at=time.time())
+        watcher.mark(offered_at=None, reclaimed_at=watcher.now())
 
 
 def lend(watcher: SlurmWatcher, reserve_from: float | None, forget: bool, now: float) -> None:
@@ -82,7 +81,7 @@ def requeue(watcher: SlurmWatcher) -> None:
     name = watcher.name
     if not name or _query_state(watcher, name).takes_jobs:
         raise Refusal("the node is not drained", ErrorKind.MOVED)
-    watcher.mark(requeued_at=time.time())
+    watcher.mark(requeued_at=watcher.now())
     if jobs := watcher.client.jobs(name):
         try:
             watcher.client.control("requeue", ",".join(jobs))

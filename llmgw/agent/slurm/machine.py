@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
-import time
 from contextlib import suppress
 from pathlib import Path
 
 from llmgw.agent import hardware, procs, records
+from llmgw.agent.clock import since_boot
+from llmgw.agent.formats import SetupRecord
 from llmgw.agent.home import short_hash
 from llmgw.agent.records import Json
 from llmgw.protocol.slurm import SetupView
@@ -27,8 +28,12 @@ def has_systemd() -> bool:
     return os.path.isdir("/run/systemd/system")
 
 
+def stored_state() -> Json:
+    return dict(records.read(STATE, SetupRecord) or {})
+
+
 def state(cluster: str) -> Json:
-    found = records.read(STATE) or {}
+    found = stored_state()
     return found if found.get("cluster") == cluster else {}
 
 
@@ -107,7 +112,7 @@ def _kept_running(daemons: Json) -> bool:
 
 
 def just_booted() -> bool:
-    return has_systemd() and time.clock_gettime(time.CLOCK_BOOTTIME) < STARTUP_GRACE
+    return has_systemd() and since_boot() < STARTUP_GRACE
 
 
 def stderr_tail(daemon: str) -> str:

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Callable
 
 from llmgw.agent import logs, procs, records
+from llmgw.agent.clock import since_boot
 from llmgw.agent.slurm import containers, daemons, machine, system
 from llmgw.agent.slurm.client import Client, draining
 from llmgw.protocol.errors import Refusal
@@ -51,9 +52,11 @@ rm {joining}
 
 
 class Setup:
-    def __init__(self, request: SlurmSetupRequest) -> None:
+    def __init__(self, request: SlurmSetupRequest, booted_at: float) -> None:
+        """`booted_at` is by the node's clock."""
+        self._booted_at = booted_at
         self.request, self.client = request, Client()
-        self.state = records.read(machine.STATE) or {"cluster": request["cluster"], "daemons": {}}
+        self.state = machine.stored_state() or {"cluster": request["cluster"], "daemons": {}}
         self.commands: dict[str, list[str]] = {}
         if request["controller"] or request["slurmd"]:
             self.commands["munged"] = ["--foreground"]
@@ -73,7 +76,7 @@ class Setup:
             containers.configure(self.state, self.request)
             self.state.update(digest=self.request["digest"], containers=bool(self.request["containers"]))
         finally:
-            self._save(at=time.time())
+            self._save(at=self._booted_at + since_boot())
 
     def _save(self, **changes: object) -> None:
         self.state.update(changes)
@@ -221,7 +224,7 @@ def _await(daemon: str, answers: Callable[[], object]) -> None:
         time.sleep(0.1)
 
 
-def main() -> None:
+def main(booted_at: str) -> None:
     request = unframe(sys.stdin.buffer.read().strip(), SlurmSetupRequest)
     if not request:
         return
@@ -236,7 +239,7 @@ def main() -> None:
     try:
         system.folder(machine.ROOT)
         with records.locked(machine.ROOT / "lock"):
-            Setup(request).run()
+            Setup(request, float(booted_at)).run()
         system.report(done=True)
     except (Refusal, OSError) as error:
         system.report(refusal=logs.Redactor(request["secrets"].values()).clean_text(str(error)))

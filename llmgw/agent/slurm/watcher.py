@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 import threading
-import time
 from contextlib import suppress
+from math import inf
 from typing import TYPE_CHECKING, NoReturn, cast
 
 from llmgw.agent import claims, records
+from llmgw.agent.formats import SlurmRecord
 from llmgw.agent.home import Home
 from llmgw.agent.records import Json
 from llmgw.agent.slurm import machine
@@ -33,14 +34,17 @@ class SlurmWatcher:
         self._path = home.records / "slurm.json"
 
     @property
-    def marks(self) -> Json:
+    def marks(self) -> SlurmRecord:
         """slurm.json. The node remembers that it is in Slurm, since jobs keep coming after the config drops it."""
-        return records.read(self._path) or {}
+        return records.read(self._path, SlurmRecord) or {}
 
     def mark(self, **changes: object) -> None:
         marks = self.marks
         if any(marks.get(key) != value for key, value in changes.items()):
             records.write(self._path, {**marks, **changes})
+
+    def now(self) -> float:
+        return self.home.clock.now()
 
     def remember(self) -> None:
         if self.interest.get("name"):
@@ -101,7 +105,7 @@ class SlurmWatcher:
         if machine.just_booted():
             return None
         if state.get("slurmd"):
-            young = time.time() < state["at"] + machine.STARTUP_GRACE and machine.JOINING.exists()
+            young = self.now() < state.get("at", inf) + machine.STARTUP_GRACE and machine.JOINING.exists()
             return None if young else f"slurmd is not running: {machine.stderr_tail('slurmd')}"
         return "slurmd is not running" if self.interest.get("name") and not self.interest["managed"] else None
 

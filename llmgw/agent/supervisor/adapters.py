@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any, Callable
 
 from llmgw.agent import probe
-from llmgw.agent.folder import LoadRequest, Status
+from llmgw.agent.folder import Folder
+from llmgw.agent.formats import LoadRequest, Status
 from llmgw.protocol.errors import ErrorKind, Refusal
 
 LOAD_TIMEOUT = 300.0
@@ -29,17 +30,18 @@ def rank_of(folder: Path) -> int:
 
 class Loader:
     def __init__(
-        self, port: int, auth: dict[str, str], scratch: Path, status: Status, update_status: Callable[..., None]
+        self, port: int, auth: dict[str, str], folder: Folder, status: Status, update_status: Callable[..., None]
     ) -> None:
         """`port` is 0 for a replica's second or later part, which needs only the adapters' files."""
-        self._port, self._auth, self._scratch, self._update_status = port, auth, scratch, update_status
+        self._port, self._auth, self._scratch, self._update_status = port, auth, folder.scratch, update_status
+        self._clock = folder.home.clock
         self._loaded = dict(status.get("loaded", {}))
         self._ranks = dict(status.get("ranks", {}))
         self._limit = status.get("lora_rank", 0)
 
     def sync(self, request: LoadRequest, fetch: Callable[[str], object], pause: Callable[[float], object]) -> None:
         """If an adapter cannot be loaded, the engine goes on serving with that adapter's earlier version."""
-        wanted, refused = request["adapters"], None
+        wanted, refused = request["adapters"] or {}, None
         to_unload = [self._loaded.pop(name) for name in list(self._loaded) if name not in wanted]
         for name, adapter in wanted.items():
             if name in self._loaded and self._loaded[name]["id"] == adapter["id"]:
@@ -55,7 +57,11 @@ class Loader:
             except Refusal as refusal:
                 if refusal.kind is ErrorKind.NODE:
                     raise
-                refused = {"digest": adapter["id"], "at": time.time(), "message": f"the adapter {name}: {refusal}"}
+                refused = {
+                    "digest": adapter["id"],
+                    "at": self._clock.now(),
+                    "message": f"the adapter {name}: {refusal}",
+                }
         ids = {name: adapter["id"] for name, adapter in self._loaded.items()}
         self._update_status(
             adapters=ids, loaded=self._loaded, ranks=self._ranks, refused=refused, followed=request["number"]

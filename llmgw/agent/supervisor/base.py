@@ -17,7 +17,8 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from llmgw.agent import claims, hardware, logs, procs
 from llmgw.agent.account import Account
-from llmgw.agent.folder import Folder, Status, ended
+from llmgw.agent.folder import Folder
+from llmgw.agent.formats import Status, StatusChanges
 from llmgw.agent.messages import Handover, PreparedCommand, PreparerMessage
 from llmgw.agent.replicas import WAKE
 from llmgw.protocol.errors import ErrorKind, Refusal
@@ -52,9 +53,9 @@ L = TypeVar("L", StoredReplica, StoredJob)
 class Supervisor(ABC, Generic[L]):
     what = "the engine"  # how messages refer to the process
 
-    def __init__(self, folder: Folder, launch: L, handover: Handover) -> None:
+    def __init__(self, folder: Folder, launch: L, status: Status, handover: Handover) -> None:
         self.launch: L = launch
-        self.folder, self.status = folder, folder.status()
+        self.folder, self.status, self.clock = folder, status, folder.home.clock
         self.claims = handover["claims"]
         self.engine = procs.recorded(self.status, "engine")
         self.secrets = handover["secrets"]
@@ -65,7 +66,8 @@ class Supervisor(ABC, Generic[L]):
         self.port: int = self.launch["ports"].get("http", 0)
         self.children: list[subprocess.Popen[bytes]] = []  # referenced, since garbage collection would reap them
         self.exits: dict[int, int] = {}
-        self.terminated = self.unsaved = False
+        self.terminated = False
+        self._restored_at = time.monotonic()
         self.pipe = self._open_pipe()
         self.log = logs.LogWriter(self.pipe, folder.log, self.redactor)
         self.wakeup = self._listen_for_signals()
@@ -177,8 +179,22 @@ class Supervisor(ABC, Generic[L]):
         ready = select.select([self.wakeup, *descriptors], [], [], seconds)[0]
         if self.wakeup in ready:
             os.read(self.wakeup, 4096)
+        if self.wakeup in ready or time.monotonic() > self._restored_at + PROBE_EVERY:
+            self._restore_records()
         self._reap()
         return any(descriptor in ready for descriptor in descriptors)
+
+    def _restore_records(self) -> None:
+        """This process has the only other copy of them. It also makes up for a write that failed on a full disk."""
+        self._restored_at = time.monotonic()
+        with suppress(OSError):
+            self.folder.restore("status", self.status)
+            self.folder.restore("launch", self.launch)
+
+    def _processes(self) -> set[procs.Process]:
+        """Every process of the launch, except this one."""
+        own = procs.find(os.getpid())
+        return {process for process in procs.family([own, self.engine], [self.launch["mark"]]) if process != own}
 
     def _reap(self) -> None:
         with suppress(ChildProcessError):
@@ -190,14 +206,14 @@ class Supervisor(ABC, Generic[L]):
         working = self.status["state"] in ("ready", "running")
         if self.engine and working and (request := self.folder.stop_request()):
             self._drain(self.engine, request["grace"])
-        members = self.folder.processes()
+        members = self._processes()
         before = hardware.used_mib(self.launch["cards"]) if self.launch["cards"] and self.engine else 0
         if self.engine:
             self.engine.signal(signal.SIGTERM)
             deadline = time.monotonic() + EXIT_TIMEOUT
             while self.engine.alive() and time.monotonic() < deadline:
                 self._sleep(0.1)
-        while stuck := procs.kill_all(lambda: self.folder.processes() | _alive(members), timeout=5):
+        while stuck := procs.kill_all(lambda: self._processes() | _alive(members), timeout=5):
             self._update_status(message=f"waiting for pid {min(stuck).pid}, which SIGKILL has not ended")
         if before and working:
             self._await_vram_freed(before)
@@ -211,7 +227,7 @@ class Supervisor(ABC, Generic[L]):
             self._sleep(0.2)
 
     def _fail(self, message: str, kind: ErrorKind) -> None:
-        procs.kill_all(self.folder.processes, timeout=10)
+        procs.kill_all(self._processes, timeout=10)
         self.log.flush()
         tail = [line[:400] for line in logs.tail(self.folder.log, TAIL_LINES)]
         self.status = {**self.status, "cause": _CAUSES.get(kind, "engine"), "kind": kind, "tail": tail}
@@ -222,16 +238,17 @@ class Supervisor(ABC, Generic[L]):
         self.log.flush()
         for claim in self.claims:
             os.close(claim)
-        self._update_status(**ended(self.status, state, message))
+        self._update_status(message=message, progress=None, state=state)
 
-    def _update_status(self, **changes: Unpack[Status]) -> None:
-        """A full disk must not stop a serving engine, so a failed write is retried with the next update."""
+    def _update_status(self, state: ProcessState | None = None, **changes: Unpack[StatusChanges]) -> None:
+        """A write that fails must not stop a serving engine. `_restore_records` makes up for it."""
         status: Status = {**self.status, **changes}
-        if status != self.status or self.unsaved:
-            self.status, self.unsaved = status, True
+        if state and state != status["state"]:
+            status["state"], status["since"] = state, self.clock.now()
+        if status != self.status:
+            self.status = status
             with suppress(OSError):
                 self.folder.write("status", status, durable=not changes.get("progress"))
-                self.unsaved = False
 
 
 def _alive(members: set[procs.Process]) -> set[procs.Process]:

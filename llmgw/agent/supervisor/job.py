@@ -45,7 +45,7 @@ class JobSupervisor(Supervisor[StoredJob]):
             with ExitStack() as gpu_locks:
                 self._lock_gpus(gpu_locks)
                 self._start_engine(command, "work")
-                self._update_status(state="running", since=time.time(), message="")
+                self._update_status(state="running", message="")
                 self._watch_until(time.monotonic() + MAX_GPU_LOCK, first_step=True)
         self._watch_until(math.inf)
         assert self.engine
@@ -55,7 +55,7 @@ class JobSupervisor(Supervisor[StoredJob]):
             raise Refusal(
                 self._error or exit_message(code, self.what), ErrorKind.NODE if self.terminated else ErrorKind.ENGINE
             )
-        procs.kill_all(self.folder.processes, timeout=10)
+        procs.kill_all(self._processes, timeout=10)
         self._save_output(self.folder.scratch / "output")
 
     def _pause(self, seconds: float, *descriptors: int) -> bool:
@@ -64,7 +64,7 @@ class JobSupervisor(Supervisor[StoredJob]):
             timeout
             and not self.engine
             and not self.folder.is_released()
-            and time.time() > self.launch["started_at"] + timeout
+            and self.clock.now() > self.launch["started_at"] + timeout
         ):
             doing = self.status.get("message") or "waiting for the others"
             raise Refusal(f"the gang did not form within {timeout:g}s (gang.timeout); this member was {doing}")
@@ -86,7 +86,7 @@ class JobSupervisor(Supervisor[StoredJob]):
         limit = self.launch["replica"].get("share_mib")
         if not limit:
             return
-        for gpu, mib in hardware.held_by({process.pid for process in self.folder.processes()}):
+        for gpu, mib in hardware.held_by({process.pid for process in self._processes()}):
             if mib > limit:
                 raise Refusal(f"it holds {mib} MiB of GPU {gpu.index}, and its VRAM limit is {limit}")
 

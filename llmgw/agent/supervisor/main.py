@@ -16,8 +16,9 @@ def main(home: str, id: str) -> None:
     handover, folder = unframe(sys.stdin.buffer.read().strip(), Handover), Folder(Home(Path(home)), id)
     if not handover:  # the agent died before it wrote this process to status.json
         return
-    launch = folder.require()
+    launch, status = folder.require(), folder.status()
+    assert status
     if "output" in launch:
-        JobSupervisor(folder, launch, handover).run()
+        JobSupervisor(folder, launch, status, handover).run()
     else:
-        (TrialSupervisor if "trial" in launch else ReplicaSupervisor)(folder, launch, handover).run()
+        (TrialSupervisor if "trial" in launch else ReplicaSupervisor)(folder, launch, status, handover).run()

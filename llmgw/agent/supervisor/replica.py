@@ -52,15 +52,12 @@ class ReplicaSupervisor(Supervisor[StoredReplica]):
                 raise Refusal(f"the engine was not ready after {limit:.0f}s ({setting}): {problem}")
             self._pause(min(0.05 + waited / 20, 1))
         self._sync_adapters()
-        now = time.time()
-        self._update_status(state="ready", since=now, ready_at=now, message="")
+        self._update_status(state="ready", ready_at=self.clock.now(), message="")
 
     def _sync_adapters(self) -> None:
         request = self.folder.load_request()
         if request and request["number"] != self.status.get("followed"):
-            loader = Loader(
-                self.port, probe.auth_header(self.launch), self.folder.scratch, self.status, self._update_status
-            )
+            loader = Loader(self.port, probe.auth_header(self.launch), self.folder, self.status, self._update_status)
             loader.sync(request, lambda name: self._prepare("adapter", name), self._pause)
 
     def _monitor(self) -> None:

@@ -49,9 +49,9 @@ class TrialSupervisor(ReplicaSupervisor):
         self._begin("answer")
         for exchange in trial["exchanges"]:
             self._ask(exchange)
-        held = hardware.held_by({process.pid for process in self.folder.processes()})
+        held = hardware.held_by({process.pid for process in self._processes()})
         self._record("answer", {"held": {gpu.uuid: mib for gpu, mib in held}})
-        procs.kill_all(self.folder.processes, timeout=10)
+        procs.kill_all(self._processes, timeout=10)
 
     def _begin(self, stage: str) -> None:
         os.write(self.pipe, f"{_MARK}{stage}\n".encode())
@@ -69,7 +69,7 @@ class TrialSupervisor(ReplicaSupervisor):
         while child.pid not in self.exits and time.monotonic() < deadline:
             self._pause(1)
         code = self.exits.get(child.pid)
-        procs.kill_all(self.folder.processes, timeout=10)
+        procs.kill_all(self._processes, timeout=10)
         self.log.flush()
         if code == 0:
             self._record(name, {"held": {}})

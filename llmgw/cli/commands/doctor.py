@@ -1,7 +1,6 @@
 import sys
 from argparse import ArgumentParser, Namespace
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import asdict, replace
 
 from llmgw.cli import options
@@ -35,8 +34,7 @@ def run(args: Namespace) -> int:
     nodes = tuple(node for node in desired.nodes if node.name in args.nodes or not args.nodes)
     # The fleet closes first, so that Ctrl-C does not wait for the trials.
     with ThreadPoolExecutor(_MAX_PARALLEL) as pool, Fleet(replace(desired, nodes=nodes)) as fleet:
-        with suppress(LlmgwError):  # a node's connection error becomes a finding of that node
-            fleet.connect()
+        fleet.connect()
         seen = Observer(fleet).snapshot(store_last_seen=False).node_named
 
         def findings_of(session: NodeSession) -> list[Finding]:

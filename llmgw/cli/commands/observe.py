@@ -4,6 +4,7 @@ from argparse import ArgumentParser, Namespace
 from llmgw.cli import live, options
 from llmgw.cli.render.output import as_json, note
 from llmgw.model.codec import encode
+from llmgw.model.errors import LlmgwError
 
 EXAMPLE = "llmgw observe > snapshot.json"
 
@@ -14,8 +15,11 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    snapshot = live.observe(options.read_config_or_cached(args, catalog=False))
+    snapshot, rivals = live.observe(options.read_config_or_cached(args, catalog=False))
     for node in snapshot.nodes:
         if node.error:
             note(f"{node.name} is unreachable: {node.error}", "yellow")
     sys.stdout.write(as_json(encode(snapshot)))
+
+    if rivals:
+        raise LlmgwError(rivals)

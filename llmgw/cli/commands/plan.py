@@ -54,7 +54,7 @@ def run(args: Namespace) -> int:
     for name in args.without:
         if name not in desired.node_named:
             raise LlmgwError("--without: " + ". ".join(no_node(name, desired.node_named)).strip())
-    snapshot = _snapshot(args, desired)
+    snapshot, rivals = _snapshot(args, desired)
     if args.without:
         snapshot = without(snapshot, args.without, desired.policy.lost_after)
     plan = make_plan(desired, snapshot)
@@ -80,6 +80,8 @@ def run(args: Namespace) -> int:
         sys.stdout.write(page) if str(args.html) == "-" else options.write_file(args.html, page)
     if str(args.html) != "-":
         _report(args, desired, snapshot, plan, lost)
+    if rivals:
+        raise LlmgwError(rivals)
     if args.strict and (lost or any(wait.code is Why.NO_FIT for wait in plan.waiting)):
         return 3
     return 2 if args.detailed_exitcode and plan.steps else 0
@@ -92,9 +94,9 @@ def _config(args: Namespace) -> Desired:
         return options.origin(args).read(Path(cache))
 
 
-def _snapshot(args: Namespace, desired: Desired) -> Snapshot:
+def _snapshot(args: Namespace, desired: Desired) -> tuple[Snapshot, str]:
     if args.observed:
-        return read_snapshot(args.observed)
+        return read_snapshot(args.observed), ""
     from llmgw.cli.live import observe
 
     return observe(desired)

@@ -38,7 +38,7 @@ def run(args: Namespace) -> None:
 def _observe(desired: Desired) -> Snapshot:
     from llmgw.cli.live import observe
 
-    return observe(desired)
+    return observe(desired)[0]
 
 
 def _lines(preview: Preview, spans: bool) -> Iterator[Line]:

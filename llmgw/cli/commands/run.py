@@ -1,5 +1,6 @@
 import os
 import signal
+import sys
 import threading
 import time
 from argparse import ArgumentParser, Namespace
@@ -19,6 +20,7 @@ from llmgw.model.errors import LlmgwError
 EXAMPLE = "llmgw run -C git@example.org:ops/fleet.git --interval 30s"
 DEFAULT_LISTEN = ("127.0.0.1", 9180)
 STUCK_AFTER = 120.0
+GIVE_UP_LEASE_AFTER = 600.0  # a pass that takes longer is stuck, and a standby should take over
 _TICK = 0.5
 
 
@@ -92,6 +94,9 @@ class _Service:
             fleet = Fleet(desired, watch=True)
             self._poller.on_change = fleet.changed.set
             controller = Controller(self._poller, fleet, desired, self._monitor, allow_mass_stop=self._allow_mass_stop)
+            fleet.is_making_progress = lambda: time.monotonic() < self._last_pass_at + GIVE_UP_LEASE_AFTER
+            sys.setswitchinterval(0.001)  # the heartbeat's thread gives way to a long plan once for every node
+            fleet.__enter__()
             while not self._stopping:
                 fleet.changed.clear()
                 try:

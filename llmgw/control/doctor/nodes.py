@@ -80,7 +80,8 @@ def _unreachable(session: NodeSession) -> Finding:
 def _check_reachable_node(desired: Desired, session: NodeSession, seen: SeenNode) -> Iterator[Finding]:
     node, link = session.node, session.require_link()
     sent = time.time()
-    skew = session.ask_for_report(link).result()["now"] - (sent + time.time()) / 2
+    report = session.ask_for_report(link).result()
+    skew = report["now"] - report["clock_ahead"] - (sent + time.time()) / 2
     beyond = abs(skew) - (time.time() - sent) / 2
     ahead = f"its clock is {abs(skew):.0f}s {'ahead of' if skew > 0 else 'behind'} this controller's"
     yield _finding(

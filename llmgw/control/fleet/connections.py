@@ -10,7 +10,6 @@ from typing import Self
 
 from llmgw.control.fleet.session import NodeSession
 from llmgw.model.desired import Cluster, Node
-from llmgw.model.errors import LlmgwError
 from llmgw.model.slurm import Slurm
 from llmgw.protocol.agent import Agent
 from llmgw.protocol.errors import ErrorKind
@@ -32,6 +31,8 @@ class Fleet:
         self.changed = threading.Event()
         self.sessions: dict[str, NodeSession] = {}
         self.leased: set[Link] = set()  # the links whose pings renew a lease
+        self.reach: int | None = None  # how many nodes this controller reaches, which its pings tell the others
+        self.is_making_progress: Callable[[], bool] = lambda: True  # if not, its pings renew no lease
         self._watch = watch
         self._closed = threading.Event()
         self._attaching = threading.Lock()
@@ -69,8 +70,10 @@ class Fleet:
         self.cluster, changed, declared = cluster, [], {node.name: node for node in cluster.nodes}
         for name, session in list(self.sessions.items()):
             node = declared.get(name)
-            if node and _connection_settings(node) == _connection_settings(session.node):
+            if node and connection_settings(node) == connection_settings(session.node):
                 session.node = node
+                if session.link:
+                    session.link.timeout = node.ssh.timeout
             elif (link := self.sessions.pop(name).link) is not None:
                 link.close("its settings changed")
         for node in cluster.nodes:
@@ -79,16 +82,17 @@ class Fleet:
             session, slurm = self.sessions[node.name], _slurm_watch(cluster.slurm, node.name)
             changed += [session] if slurm != session.slurm else []
             session.slurm = slurm
+            if session.twin and self.sessions.get(session.twin.name) is not session.twin:  # the node was renamed
+                session.twin, session.tried, session.in_doubt, session.failed_dials = None, False, True, 0
         self.refresh(changed)
 
     def connect(self) -> None:
         """Tries every node that has no link, in parallel, so that all that hang cost one time-out together."""
         for wait in [self._start_dialling(session) for session in self.sessions.values() if not session.reachable]:
             wait()
-        if rivals := self.rivals():
-            raise LlmgwError(rivals)
 
     def rivals(self) -> str:
+        """The errors of the nodes whose identity is in doubt. They count as unreachable."""
         """The errors of nodes that run this cluster under another user, workdir or name. Empty if there are none."""
         return "\n".join(
             f"{session.name}: {session.error}"
@@ -99,8 +103,10 @@ class Fleet:
     def redial(self) -> None:
         """Like `connect`, but it does not wait, and it backs off exponentially from a node that keeps failing."""
         now, due = time.monotonic(), []
+        # Within half a lease, or a standby that finds a node back first would take over as the one that reaches more.
+        longest = min(LONGEST_REDIAL, self.cluster.policy.lease_timeout / 2)
         for session in self.sessions.values():
-            pause = min(2 ** (session.failed_dials - 1), LONGEST_REDIAL) if session.failed_dials else 0
+            pause = min(2 ** (session.failed_dials - 1), longest) if session.failed_dials else 0
             if session.reachable and now >= session.dialled_at + LONGEST_REDIAL:
                 session.failed_dials = 0
             elif not session.reachable and not session.dialling and now >= session.dialled_at + pause:
@@ -115,7 +121,7 @@ class Fleet:
             try:
                 self._dial(session)
             except (Unreachable, Refused) as error:
-                session.error = error
+                session.error, session.in_doubt = error, False
             finally:
                 session.dialled_at, session.tried, session.dialling = time.monotonic(), True, False
                 session.note_change()
@@ -127,12 +133,11 @@ class Fleet:
         try:
             report = session.ask_for_report(link).result()
             with self._attaching:
-                same = (s for s in self.reachable() if s.link and s.link.identity == link.identity)
-                duplicate = next(same, None)
-                if duplicate:
-                    raise Refused(
-                        f"it is the same machine and workdir as {duplicate.name}", ErrorKind.RIVAL, "remove one of them"
-                    )
+                links = ((other, other.link) for other in self.reachable())
+                session.twin = next((other for other, its in links if its and its.identity == link.identity), None)
+                if session.twin:
+                    why = f"it is the same machine and workdir as {session.twin.name}"
+                    raise Refused(why, ErrorKind.RIVAL, "remove one of them")
                 if self.sessions.get(session.name) is not session:
                     raise Unreachable("its settings changed")
                 session.attach(link, report)
@@ -173,7 +178,8 @@ class Fleet:
                     session.ping.result()
                 session.ping = None
             if due and session.link and not session.ping:
-                session.ping = session.link.submit(Agent.ping, renew=session.link in self.leased)
+                renew = session.link in self.leased and self.is_making_progress()
+                session.ping = session.link.submit(Agent.ping, renew=renew, reach=self.reach)
 
 
 def _slurm_watch(slurm: Slurm | None, node: str) -> SlurmInterest:
@@ -185,9 +191,9 @@ def _slurm_watch(slurm: Slurm | None, node: str) -> SlurmInterest:
     return {"name": slurm.nodes.get(node), "managed": slurm.managed, "bin": slurm.bin, "queue": queue}
 
 
-def _connection_settings(node: Node) -> object:
+def connection_settings(node: Node) -> object:
     """Key files are left out: those in the repo have a new path at every commit."""
-    ssh = replace(node.ssh, identity_file=None, known_hosts=None, config_file=None)
+    ssh = replace(node.ssh, timeout=0, identity_file=None, known_hosts=None, config_file=None)
     return node.host, node.local, node.workdir, node.python, node.weights.path, ssh
 
 

@@ -14,6 +14,9 @@ from llmgw.protocol.agent import Agent
 from llmgw.protocol.errors import ErrorKind
 from llmgw.protocol.report import Holder, Report
 from llmgw.transport.link import Refused
+from llmgw.transport.pipe import Unreachable
+
+RELEASE_TIMEOUT = 3.0  # on a node that takes longer, the lease runs out by itself
 
 
 class Held(LlmgwError):
@@ -24,15 +27,18 @@ def whoami() -> str:
     return f"{getpass.getuser()}@{socket.gethostname()}"
 
 
-def holder_of(fleet: Fleet, other_than: str = "") -> str | None:
-    holders = (session.report["lease"]["holder"] for session in fleet.reachable())
-    return next((holder["name"] for holder in holders if holder and holder["id"] != other_than), None)
+def holders(fleet: Fleet, other_than: str = "") -> list[Holder]:
+    found = (session.report["lease"]["holder"] for session in fleet.reachable())
+    return [holder for holder in found if holder and holder["id"] != other_than]
+
+
+def holder_of(fleet: Fleet) -> str | None:
+    return next((holder["name"] for holder in holders(fleet)), None)
 
 
 def controller_holds(fleet: Fleet) -> bool:
     """Whether `llmgw run` holds the lease on any node, as opposed to a command that ends by itself."""
-    holders = (session.report["lease"]["holder"] for session in fleet.reachable())
-    return any(holder and holder.get("command") == "run" for holder in holders)
+    return any(holder.get("command") == "run" for holder in holders(fleet))
 
 
 class Lease:
@@ -52,22 +58,37 @@ class Lease:
 
     @property
     def intact(self) -> bool:
-        """False once leadership is lost: a node that was leased now reports another holder, or none."""
-        leased = (session for session in self._fleet.reachable() if session.link in self._fleet.leased)
-        return all(session.report["lease"] == {"epoch": self.epoch, "holder": self.holder} for session in leased)
+        """False once leadership is lost: another has had one of its nodes, or the lease has lapsed on all of them.
 
-    def take(self) -> None:
+        A lease that has lapsed on some nodes only, as when a node's record of it is damaged, is taken there again.
+        """
+        leased = [session for session in self._fleet.reachable() if session.link in self._fleet.leased]
+        lapsed = [session.report["lease"] for session in leased if not self._is_shown_by(session)]
+        if any(lease["holder"] or lease["epoch"] > self.epoch for lease in lapsed):
+            return False
+        return not leased or len(lapsed) < len(leased)
+
+    def _is_shown_by(self, session: NodeSession) -> bool:
+        epoch, holder = session.report["lease"]["epoch"], session.report["lease"]["holder"]
+        return epoch == self.epoch and holder is not None and holder["id"] == self.holder["id"]
+
+    def take(self, *, by_force: bool = False) -> None:
         """Takes the lease on every reachable node that lacks it. If one refuses, releases all and raises Held.
 
-        A controller that holds no node never takes a live lease. When a partition heals, two controllers each hold a
-        part of the fleet, and the one with the higher epoch wins.
+        A controller that holds no node takes a live lease only `by_force`. When a partition heals, two controllers
+        each hold a part of the fleet, and the one with the higher epoch wins.
         """
-        fleet, outrank = self._fleet, bool(self.epoch)
+        fleet, outrank = self._fleet, by_force or bool(self.epoch)
         fleet.leased = {link for link in fleet.leased if not link.closed}
-        sessions = [session for session in fleet.reachable() if session.link not in fleet.leased]
+        sessions = [
+            session
+            for session in fleet.reachable()
+            if session.link not in fleet.leased or not self._is_shown_by(session)
+        ]
         if sessions and not self.epoch:
             self.epoch = 1 + max(session.report["lease"]["epoch"] for session in sessions)
             self.taken_at = time.monotonic()
+        self.holder = {**self.holder, "reach": fleet.reach}
         ttl = fleet.cluster.policy.lease_timeout
         # One node first: of two controllers that start together, one then gets all instead of each getting half.
         for batch in sessions[:1], sessions[1:]:
@@ -85,13 +106,13 @@ class Lease:
         elif answer.kind in (ErrorKind.HELD, ErrorKind.FENCED):
             return answer
         else:
-            session.link.close(f"the lease cannot be taken: {answer}")
+            session.link.close(why := f"the lease cannot be taken: {answer}")
+            session.error = Unreachable(why, ErrorKind.WORKDIR)
         return None
 
     def release(self) -> None:
         held, self._fleet.leased, self.epoch = self._fleet.leased, set(), 0
-        list(
-            self._fleet.ask(
-                [session for session in self._fleet.reachable() if session.link in held], Agent.release_lease
-            )
-        )
+        calls = [link.submit(Agent.release_lease) for link in held if not link.closed]
+        deadline = time.monotonic() + RELEASE_TIMEOUT
+        for call in calls:
+            call.wait(deadline - time.monotonic())

@@ -2,13 +2,15 @@
 
 import time
 from dataclasses import replace
+from math import inf
 
 from llmgw.agent.claims import node_key
 from llmgw.control.fleet.connections import Fleet
 from llmgw.control.fleet.seen import seen_node
 from llmgw.control.fleet.session import NodeSession
 from llmgw.control.fleet.state import ReplicatedState
-from llmgw.model.codec import decode, encode
+from llmgw.model.codec import encode
+from llmgw.model.desired import Desired
 from llmgw.model.plan import Forget
 from llmgw.model.slurm import SeenSlurm
 from llmgw.model.snapshot import Cause, SeenNode, SeenReplica, Snapshot, State
@@ -20,7 +22,7 @@ REFRESH_LAST_SEEN_AFTER = 300.0  # seconds after which a node's entry is rewritt
 class Observer:
     def __init__(self, fleet: Fleet) -> None:
         self.fleet, self.cluster_state = fleet, ReplicatedState(fleet)
-        self.watching_since = 0.0  # a node is never counted as unreachable from before this time
+        self.watching_since = -inf  # by the monotonic clock; no node counts as unreachable from before then
 
     def snapshot(self, *, store_last_seen: bool = True) -> Snapshot:
         """A snapshot of the latest reports.
@@ -35,10 +37,10 @@ class Observer:
         seen = {name: seen_node(session, now, known) for name, session in sessions.items() if session.reachable}
         for node in seen.values():
             self._store_last_seen(node)
-        for key, refused in self.cluster_state.under("refused"):
+        for key, refused in self.cluster_state.values("refused", SeenReplica).items():
             host = seen.get(key.partition("/")[0])
-            if host and all(replica.id != refused["id"] for replica in host.replicas):
-                seen[host.name] = replace(host, replicas=(*host.replicas, decode(SeenReplica, refused)))
+            if host and all(replica.id != refused.id for replica in host.replicas):
+                seen[host.name] = replace(host, replicas=(*host.replicas, refused))
         unreachable = [self._unreachable_node(session, now) for name, session in sessions.items() if name not in seen]
         if store_last_seen:
             self.cluster_state.write()
@@ -57,12 +59,12 @@ class Observer:
             slurm=_slurm_while_unreachable(node.slurm),
         )
         key, last_seen = f"node/{node.name}", encode(brief)
-        before, rank = self.cluster_state.get(key) or {}, self.cluster_state.rank_of(key)
-        was_unreachable = self.cluster_state.rank_of(f"silence/{node.name}") == rank
+        before = self.cluster_state.get(key) or {}
         changed = {**before, "last_seen": last_seen["last_seen"]} != last_seen
-        if was_unreachable or changed or time.time() > rank + REFRESH_LAST_SEEN_AFTER:
+        if self._is_noted_unreachable(node.name) or changed or self.cluster_state.age(key) > REFRESH_LAST_SEEN_AFTER:
             # The entry of a node with replicas never expires, so that removing the node from the config is noticed.
-            self.cluster_state.put(key, last_seen, lasting=bool(node.occupants))
+            rank = max(self.cluster_state.rank_of(f"{kind}/{node.name}") for kind in ("node", "silence"))
+            self.cluster_state.put(key, last_seen, [max(time.time(), rank + 0.001)], lasting=bool(node.occupants))
 
     def note_refusal(self, step: Start, message: str) -> None:
         """Stores a refused start as a failed replica, so that the next attempt backs off and tries another node.
@@ -82,21 +84,44 @@ class Observer:
         if self.cluster_state.get(key := f"refused/{record.node}/{record.replica}"):
             self.cluster_state.put(key, None)
 
+    def note_target(self, desired: Desired, newest_at: float | None = None) -> None:
+        """Records the target revision. Gateways then stop routing to the nodes that it has removed."""
+        self.cluster_state.note("attempted", desired, newest_at)
+        for name, _ in self.cluster_state.under("node"):
+            if name not in desired.node_named and name not in self.fleet.sessions:
+                self._note_unreachable(name)
+
     def _last_seen(self, name: str) -> SeenNode:
-        last_seen = self.cluster_state.get(f"node/{name}")
-        return replace(decode(SeenNode, last_seen) if last_seen else SeenNode(name), reachable=False)
+        last_seen = self.cluster_state.value(f"node/{name}", SeenNode) or SeenNode(name)
+        return replace(last_seen, name=name, reachable=False)
+
+    def _note_unreachable(self, name: str) -> None:
+        """The node counts as unreachable from the first failed attempt, since nobody may have tried earlier."""
+        last_seen = self.cluster_state.rank_of(f"node/{name}")
+        lasting = "expires" not in self.cluster_state.entries.get(f"node/{name}", {"expires": 0})
+        self.cluster_state.put_first(f"silence/{name}", round(time.time(), 3), [last_seen], lasting=lasting)
+
+    def _is_noted_unreachable(self, name: str) -> bool:
+        state = self.cluster_state
+        return f"silence/{name}" in state.entries and state.rank_of(f"silence/{name}") >= state.rank_of(f"node/{name}")
+
+    def _unreachable_since(self, name: str) -> float | None:
+        key, state = f"silence/{name}", self.cluster_state
+        return round((state.get(key) or 0) + state.skew(key), 3) if self._is_noted_unreachable(name) else None
 
     def _unreachable_node(self, session: NodeSession, now: float) -> SeenNode:
-        """The node counts as unreachable from the first failed attempt, since nobody may have tried earlier."""
-        last_seen = self.cluster_state.rank_of(f"node/{session.name}")
-        self.cluster_state.put(f"silence/{session.name}", now, [last_seen, -now])
-        since = max(self.cluster_state.get(f"silence/{session.name}"), round(self.watching_since, 3))
-        return replace(self._last_seen(session.name), silent_since=since, error=str(session.error))
+        self._note_unreachable(session.name)
+        watching_since = round(now - (time.monotonic() - self.watching_since), 3)
+        since = max(min(self._unreachable_since(session.name) or now, now), watching_since)
+        last_seen = SeenNode(session.name, reachable=False) if session.twin else self._last_seen(session.name)
+        return replace(last_seen, silent_since=since, error=str(session.error))
 
     def _removed_nodes(self, seen: dict[str, SeenNode]) -> list[SeenNode]:
         """Nodes that left the config with replicas on them, other than by being renamed."""
         gone = [
-            self._last_seen(name) for name, _ in self.cluster_state.under("node") if name not in self.fleet.sessions
+            replace(self._last_seen(name), silent_since=self._unreachable_since(name))
+            for name, _ in self.cluster_state.under("node")
+            if name not in self.fleet.sessions
         ]
         ids = {replica.id for node in seen.values() for replica in node.replicas} if gone else set()
         for node in gone:

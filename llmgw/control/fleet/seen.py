@@ -10,7 +10,7 @@ from llmgw.protocol.slurm import FailedAttempt, QueueView, SetupView, SlurmRepor
 
 def seen_node(session: NodeSession, now: float, known: set[str]) -> SeenNode:
     """`known` has the node keys of all the nodes that the cluster has or had."""
-    report, skew = session.report, session.skew
+    report, skew = session.report, session.clock.skew
     # A launch that only downloads for a later start holds no GPU, so it counts only if it has failed.
     views = [view for view in report["replicas"] if not view["prepare_only"] or view["state"] == "failed"]
     replicas = [_replica(view, skew) for view in views]
@@ -24,6 +24,7 @@ def seen_node(session: NodeSession, now: float, known: set[str]) -> SeenNode:
         standby=tuple(replica for replica in replicas if replica.state is State.STOPPED),
         weights=tuple(report["weights"]),
         strays=tuple(sorted({user for key, user in report["neighbours"].items() if key not in known})),
+        damaged=tuple(report["damaged"]),
         arch=report["arch"],
         cuda=report["cuda"],
         driver_error=report["driver_error"],
@@ -31,7 +32,7 @@ def seen_node(session: NodeSession, now: float, known: set[str]) -> SeenNode:
         address=session.link.address if session.link and session.link.address != session.node.host else None,
         trainers=tuple(_trainer(view, skew) for view in report["trainers"]),
         artifacts=tuple(report["artifacts"]),
-        slurm=_slurm(report["slurm"], skew) if report["slurm"] else None,
+        slurm=_slurm(report["slurm"], skew, report["clock_ahead"]) if report["slurm"] else None,
     )
 
 
@@ -74,6 +75,7 @@ def _replica(view: ReplicaView, skew: float) -> SeenReplica:
         lora_rank=view["lora_rank"],
         ranks=view["ranks"],
         gated=view["gated"],
+        orphan=view["orphan"],
         gpus=tuple(view["gpus"]),
         state=State(view["state"]),
         cause=Cause(view["cause"] or "engine"),
@@ -119,7 +121,7 @@ def _progress(view: TrainingProgress) -> Progress:
     )
 
 
-def _slurm(view: SlurmReport, skew: float) -> SeenSlurm:
+def _slurm(view: SlurmReport, skew: float, clock_ahead: float) -> SeenSlurm:
     return SeenSlurm(
         hardware=view.get("hardware"),
         hostname=view.get("hostname"),
@@ -132,7 +134,7 @@ def _slurm(view: SlurmReport, skew: float) -> SeenSlurm:
         failed=_attempt(view.get("failed"), skew),
         queue=_queue(view["queue"]) if "queue" in view else None,
         drained=bool(view.get("drained")),
-        jobs_end=_time(view.get("jobs_end"), skew),
+        jobs_end=_time(view.get("jobs_end"), skew + clock_ahead),  # Slurm goes by the wall clock
         offered_at=_time(view.get("offered_at"), skew),
         reclaimed_at=_time(view.get("reclaimed_at"), skew),
         requeued_at=_time(view.get("requeued_at"), skew),

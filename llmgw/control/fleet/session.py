@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Generator, Iterator
 
+from llmgw.control.fleet.clocks import NodeClock
 from llmgw.control.launch import weights_settings
 from llmgw.model.desired import Node
 from llmgw.protocol.agent import Agent
@@ -12,8 +13,6 @@ from llmgw.protocol.report import NO_REPORT, ProcessState, ReplicaView, Report, 
 from llmgw.protocol.slurm import SlurmInterest
 from llmgw.transport.link import Call, Link, Operation, P, R
 from llmgw.transport.pipe import Unreachable
-
-SKEW_TOLERATED = 2.0
 
 
 class NodeSession:
@@ -24,7 +23,9 @@ class NodeSession:
         self.report = NO_REPORT
         self.changes = 0  # rises with every change that could alter a plan
         self.error: KindedError = Unreachable("it has not been tried yet")  # why it has no link, while it has none
-        self.skew = 0.0  # seconds to add to the node's times to get the controller's
+        self.clock = NodeClock(time.time())
+        self.twin: NodeSession | None = None  # it has no link because this other session leads to the same records
+        self.in_doubt = True  # while it has no link: no attempt to connect has failed since it last had one
         self.tried = self.dialling = False
         self.failed_dials = 0  # consecutive dials that gave no lasting link
         self.dialled_at = 0.0
@@ -46,9 +47,8 @@ class NodeSession:
         return link.submit(Agent.report, weights=weights, slurm=self.slurm, timeout=self.node.ssh.timeout)
 
     def attach(self, link: Link, report: Report) -> None:
-        skew = time.time() - report["now"]
         with self._report_lock:
-            self.skew = skew if abs(skew) > SKEW_TOLERATED else 0.0
+            self.clock, self.twin, self.in_doubt = NodeClock(report["now"]), None, False
             self.report, self.link, self.error = report, link, Unreachable("the connection was lost")
         link.on_report = lambda later: self.receive(later) if link is self.link else None
         link.on_close = lambda: self._lost(link)
@@ -56,7 +56,7 @@ class NodeSession:
 
     def _lost(self, link: Link) -> None:
         if link.closed and link is self.link:
-            self.error = Unreachable(link.closed)
+            self.error, self.in_doubt = Unreachable(link.closed), True
             self.note_change()
 
     def note_change(self) -> None:
@@ -68,6 +68,7 @@ class NodeSession:
             if report["sequence"] > self.report["sequence"]:
                 changed = _planning_inputs(report) != _planning_inputs(self.report)
                 self.report = report
+                self.clock.heard(report["now"])
                 self.changes += changed
         self._on_change()
 

@@ -19,40 +19,93 @@
 | `collected/<run>`      | that a controller has downloaded the artifact     | the later                              |
 | `plan/<id>`            | when a saved plan was applied                     | the later                              |
 
-Keys that this release does not know are kept and passed on.
+Keys that this release does not know are kept and passed on. Times in a value are by its writer's clock, and `value` and
+`view` move them to this machine's clock.
 """
 
 import hashlib
 import time
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import is_dataclass
+from math import inf
+from typing import Any, TypeVar
 
+from llmgw.control.fleet.clocks import SKEW_TOLERATED, Offset
 from llmgw.control.fleet.connections import Fleet, answers
 from llmgw.control.fleet.lease import whoami
 from llmgw.control.fleet.session import NodeSession
-from llmgw.model.codec import decode, encode
+from llmgw.model.codec import decode, decode_checked, encode, shifted
 from llmgw.model.desired import Desired
 from llmgw.model.digest import revision
 from llmgw.model.errors import LlmgwError
-from llmgw.model.snapshot import ClusterState, Fetched, Request, Revision
+from llmgw.model.gateway import Demand
+from llmgw.model.snapshot import ClusterState, Fetched, Request, Revision, SeenNode, SeenReplica
 from llmgw.model.training import JobState, Run
 from llmgw.protocol.agent import Agent
-from llmgw.protocol.cluster_state import Entries, Entry, newer, unexpired
+from llmgw.protocol.cluster_state import KEPT_FOR, Copy, Entries, Entry, Stamps, newer
+from llmgw.transport.link import Call, Refused
 
-KEPT_FOR = 30 * 86400.0  # how long an entry that nobody renews is kept
+T = TypeVar("T")
+
+STRAGGLER_AFTER = 3.0  # how long a write waits for one node, before the next node stands in for it
+_TYPES: dict[str, type] = {  # of the values, by the first part of the key
+    **dict.fromkeys(("attempted", "applied"), Revision),
+    **dict.fromkeys(("pause", "drain", "retry", "approved"), Request),
+    **dict.fromkeys(("silence", "plan"), float),
+    "node": SeenNode,
+    "refused": SeenReplica,
+    "fetched": Fetched,
+    "demand": Demand,
+    "run": Run,
+    "served": str,
+}
+
+
+def is_sound(key: str, entry: Entry) -> bool:
+    kind, value = _TYPES.get(key.partition("/")[0]), entry["value"]
+    if not entry["rank"] or kind is None or value is None:
+        return bool(entry["rank"])
+    if not is_dataclass(kind):
+        return isinstance(value, int | float if kind is float else kind)
+    with suppress(ValueError):
+        return bool(decode_checked(kind, value))
+    return False
 
 
 class ReplicatedState:
     def __init__(self, fleet: Fleet) -> None:
-        self.entries: dict[str, Entry] = {}
-        self._fleet = fleet
-        self._copies: dict[NodeSession, tuple[str | None, Entries]] = {}  # what each node is known to have, by stamp
+        self._fleet, self._copy = fleet, Copy()  # its clock is the monotonic clock
+        self._known: dict[NodeSession, tuple[str | None, Entries]] = {}  # what each node has, and the stamp of that
+        self._stragglers: dict[NodeSession, Call[Stamps]] = {}
+        self._wall_clock = Offset()
+
+    @property
+    def entries(self) -> Entries:
+        return self._copy.entries
 
     def get(self, key: str) -> Any:
+        """The value as it is stored."""
         return self.entries[key]["value"] if key in self.entries else None
 
+    def value(self, key: str, kind: type[T]) -> T | None:
+        """The value, with its times by this machine's clock."""
+        return None if (data := self.get(key)) is None else shifted(decode(kind, data), self.skew(key))
+
+    def values(self, prefix: str, kind: type[T]) -> dict[str, T]:
+        return {name: value for name, _ in self.under(prefix) if (value := self.value(f"{prefix}/{name}", kind))}
+
+    def age(self, key: str) -> float:
+        return time.monotonic() - self._copy.written.get(key, -inf)
+
+    def skew(self, key: str) -> float:
+        """What to add to a time in this entry, whose writer's clock may differ from this machine's."""
+        written_at = self._copy.written[key] + self._wall_clock.follow(time.time() - time.monotonic())
+        skew = written_at - self.entries[key].get("at", written_at)
+        return round(skew, 3) if abs(skew) > SKEW_TOLERATED else 0
+
     def rank_of(self, key: str) -> float:
-        """The first element of the entry's rank, which for most keys is when it was written. 0 if there is none."""
+        """The first element of the entry's rank. 0 if there is no entry."""
         return self.entries[key]["rank"][0] if key in self.entries else 0
 
     def under(self, prefix: str) -> Iterator[tuple[str, Any]]:
@@ -62,11 +115,20 @@ class ReplicatedState:
     def put(self, key: str, value: Any, rank: list[float] | None = None, *, lasting: bool = False) -> None:
         """With no rank, it outranks the entry that it replaces, even if that came from a clock that is ahead."""
         now = round(time.time(), 3)
-        rank = rank or [max(now, self.rank_of(key) + 0.001)]
-        entry: Entry = {"rank": rank, "value": value}
+        entry: Entry = {"rank": rank or [max(now, self.rank_of(key) + 0.001)], "value": value, "at": now}
         if not lasting:
             entry["expires"] = now + KEPT_FOR
-        self.entries |= newer({key: entry}, self.entries)
+        self._copy.merge({key: entry}, {}, time.monotonic())
+
+    def put_first(self, key: str, value: Any, rank: list[float], *, lasting: bool = False) -> bool:
+        """Of entries with this rank, the first stands. Says whether that is this one.
+
+        Clocks decide which was first only between two writers that did not see each other's entry.
+        """
+        if key in self.entries and self.entries[key]["rank"][: len(rank)] >= rank:
+            return False
+        self.put(key, value, [*rank, -time.time()], lasting=lasting)
+        return True
 
     def note(self, key: str, desired: Desired, newest_at: float | None = None) -> None:
         """Records the revision as `attempted` or `applied`, ranked by when it was last known to be the newest.
@@ -87,10 +149,10 @@ class ReplicatedState:
     def note_run(self, id: str, run: Run) -> bool:
         """Returns False if the run has an entry that outranks this one, such as an earlier ending."""
         begun = run.state is not JobState.QUEUED
-        rank = [run.attempt, 1, -time.time()] if run.state.ended else [run.attempt, 0, run.turn, begun, -time.time()]
-        self.put(f"run/{id}", encode(run), rank, lasting=True)
+        rank: list[float] = [run.attempt, 1] if run.state.ended else [run.attempt, 0, run.turn, begun]
+        stands = self.put_first(f"run/{id}", encode(run), rank, lasting=True)
         self._write_or_raise()
-        return bool(self.entries[f"run/{id}"]["rank"] == rank)
+        return stands
 
     def put_lasting(self, key: str, value: object) -> None:
         self.put(key, value, lasting=True)
@@ -106,57 +168,82 @@ class ReplicatedState:
         self.put_lasting(key, None)
 
     def view(self) -> ClusterState:
-        single = {key: self.get(key) for key in ("fetched", "attempted", "applied", "pause")}
-        prefixes = {"retries": "retry", "drains": "drain", "approved": "approved", "runs": "run", "served": "served"}
-        single["collected"] = [id for id, _ in self.under("collected")]
-        single["demand"] = {}
-        for key, demand in self.under("demand"):
-            single["demand"].setdefault(key.partition("/")[0], []).append(demand)
-        single["partial"] = not any(
-            session.reachable for session in self._in_storage_order()[: self._fleet.cluster.policy.keepers]
+        demand: dict[str, tuple[Demand, ...]] = {}
+        for key, one in self.values("demand", Demand).items():
+            model = key.partition("/")[0]
+            demand[model] = (*demand.get(model, ()), one)
+        state_nodes = self._in_storage_order()[: self._fleet.cluster.policy.keepers]
+        return ClusterState(
+            fetched=self.value("fetched", Fetched),
+            attempted=self.value("attempted", Revision),
+            applied=self.value("applied", Revision),
+            pause=self.value("pause", Request),
+            retries=self.values("retry", Request),
+            drains=self.values("drain", Request),
+            approved=self.values("approved", Request),
+            runs=self.values("run", Run),
+            served=dict(self.under("served")),
+            collected=tuple(id for id, _ in self.under("collected")),
+            demand=demand,
+            partial=not any(session.reachable for session in state_nodes),
         )
-        return decode(ClusterState, single | {field: dict(self.under(prefix)) for field, prefix in prefixes.items()})
 
     def read(self) -> None:
-        """Reads every node that has a copy, since the state nodes change with the list of nodes."""
-        reachable = self._fleet.reachable()
-        self._copies = {
-            session: self._copies[session]
-            for session in reachable
-            if session.report["state_stamp"] and session in self._copies
-        }
-        changed = [
-            session for session in reachable if session.report["state_stamp"] != self._copies.get(session, (None,))[0]
-        ]
+        """Reads every node that has a copy, since the state nodes change with the list of nodes.
+
+        A node whose copy cannot be read counts as having none, and an entry that is damaged is passed over.
+        """
+        stamps = {session: session.report["state_stamp"] for session in self._fleet.reachable()}
+        self._known = {session: known for session, known in self._known.items() if stamps.get(session)}
+        changed = [session for session, stamp in stamps.items() if stamp != self._stamp_of(session)]
         for session, copy in self._fleet.ask(changed, Agent.read_state):
-            if isinstance(copy, Exception):
-                raise LlmgwError(f"{session.name}: {copy}")
-            self._copies[session] = copy["stamp"], copy["entries"]
-            self.entries |= newer(copy["entries"], self.entries)
-        self.entries = unexpired(self.entries, time.time())
+            if isinstance(copy, Refused):
+                self._known[session] = stamps[session], {}
+                continue
+            self._known[session] = copy["stamp"], copy["entries"]
+            sound = {key: entry for key, entry in newer(copy["entries"], self.entries).items() if is_sound(key, entry)}
+            self._copy.merge(sound, copy["ages"], time.monotonic())
+        self._copy.expire(time.monotonic())
 
     def write(self) -> int:
-        """Returns how many nodes now have every entry. The next node stands in for an unreachable state node."""
-        ordered = self._in_storage_order()
-        number = self._fleet.cluster.policy.keepers
-        targets = [session for session in ordered if session.reachable][:number]
-        news = {session: newer(self.entries, self._copies.get(session, (None, {}))[1]) for session in targets}
-        stored = {session for session in targets if not news[session]}
-        calls = [
-            (session, session.link.submit(Agent.merge_state, entries=news[session], now=time.time()))
-            for session in targets
-            if news[session] and session.link
-        ]
-        for session, stamps in answers(calls):
-            if not isinstance(stamps, Exception):
-                stored.add(session)
-                in_step = stamps["before"] == self._copies.get(session, (None,))[0]
-                self._copies[session] = stamps["after"] if in_step else "", dict(self.entries)
-                session.wrote_state(stamps["after"])
-        if stored == set(ordered[:number]):
-            for session in [session for session in self._copies if session not in stored and session.reachable]:
-                list(self._fleet.ask([session], Agent.discard_state, stamp=self._copies.pop(session)[0]))
+        """Returns how many nodes now have every entry. The next node stands in for a state node that fails or hangs."""
+        ordered, wanted = self._in_storage_order(), self._fleet.cluster.policy.keepers
+        for session in [session for session, call in self._stragglers.items() if call.done]:
+            with suppress(LlmgwError):
+                self._stragglers.pop(session).result()  # drops the link if it has timed out
+        candidates = [s for s in ordered if s.reachable and s not in self._stragglers][: 3 * wanted]
+        stored: set[NodeSession] = set()
+        while candidates and (missing := wanted - len(stored)):
+            stored |= self._write_to(candidates[:missing], last_resort=not stored and len(candidates) <= missing)
+            del candidates[:missing]
+        if stored == set(ordered[:wanted]):
+            for session in [session for session in self._known if session not in stored and session.reachable]:
+                session.require_link().submit(Agent.discard_state, stamp=self._known.pop(session)[0])
         return len(stored)
+
+    def _write_to(self, sessions: Sequence[NodeSession], last_resort: bool) -> set[NodeSession]:
+        stored, calls = set(), []
+        for session in sessions:
+            news = newer(self.entries, self._known.get(session, (None, {}))[1])
+            if not news:
+                stored.add(session)
+            elif session.link:
+                ages = self._copy.ages(news, time.monotonic())
+                calls.append((session, session.link.submit(Agent.merge_state, entries=news, ages=ages)))
+        deadline = time.monotonic() + STRAGGLER_AFTER
+        prompt = [(session, call) for session, call in calls if call.wait(deadline - time.monotonic())]
+        awaited = calls if last_resort and not (prompt or stored) else prompt
+        self._stragglers.update(set(calls) - set(awaited))
+        for session, stamps in answers(awaited):
+            if not isinstance(stamps, Refused):
+                stored.add(session)
+                in_step = stamps["before"] == self._stamp_of(session)
+                self._known[session] = stamps["after"] if in_step else "", dict(self.entries)
+                session.wrote_state(stamps["after"])
+        return stored
+
+    def _stamp_of(self, session: NodeSession) -> str | None:
+        return self._known[session][0] if session in self._known else None
 
     def _in_storage_order(self) -> list[NodeSession]:
         """By the hash of their names, so that every controller picks the same state nodes."""

@@ -1,22 +1,25 @@
 """The controller: leader election, and one round of reconciling per call of `turn`.
 
 The leader is the controller that holds the lease (control/fleet/lease.py). Its role is `active`. It has lost leadership
-when a node no longer reports its lease, and then steps down at the start of the next turn. `_elect` decides whether a
-controller may lead.
+when another has taken one of its nodes or its lease has lapsed, and then steps down at the start of the next turn.
+`_elect` decides whether a controller may lead.
 
-There is no thread and no sleep here. The caller repeats `turn`.
+There is no thread and no sleep here. The caller repeats `turn`, and keeps up the fleet's heartbeat apart from it, so
+that neither a long plan nor a node that hangs costs the lease.
 """
 
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from enum import StrEnum
 from typing import Protocol
 
 from llmgw.control.fleet.connections import Fleet
-from llmgw.control.fleet.lease import Held, Lease, holder_of
+from llmgw.control.fleet.lease import Held, Lease, holders
 from llmgw.control.fleet.observe import Observer
+from llmgw.control.loop.node_changes import NodeChanges
 from llmgw.control.loop.poller import ConfigPoller, Tip
-from llmgw.control.loop.target import Target, choose_target
+from llmgw.control.loop.target import Target, Verdict, choose_target
 from llmgw.control.loop.work import Work
 from llmgw.control.task import Outcome
 from llmgw.model.desired import Desired
@@ -24,9 +27,13 @@ from llmgw.model.digest import revision
 from llmgw.model.plan import Plan
 from llmgw.model.snapshot import Fetched, Snapshot
 from llmgw.model.steps.base import Step
+from llmgw.planner.mass_stop import mass_stop
 from llmgw.planner.plan import plan as make_plan
+from llmgw.protocol.errors import ErrorKind
+from llmgw.protocol.report import Holder
 
 PLAN_AT_LEAST_EVERY = 60.0
+_TAKEOVER = 3  # the most that a takeover by a standby takes, in units of `lease_timeout`
 
 
 class Role(StrEnum):
@@ -63,20 +70,24 @@ class Controller:
         self._remembered: str | None = None
         self._recorded: tuple[str | None, float] = None, 0.0  # the stored target revision, and when it was read
         self._blocked: tuple[object, str] | None = None
-        self._configured: object = None
+        self._node_changes = NodeChanges(fleet, first)
+        self._minority_since: float | None = None  # it reaches less than half of the nodes
+        self._reaches_more_since: float | None = None
         self._known: object = None
+        self._observed_at = 0.0
         self._tip = poller.tip
 
     def turn(self) -> None:
         self._tip = self.poller.tip  # fixed for the whole turn, since its nodes must be dialled before it is judged
-        self._configure()
+        if self._node_changes.follow(self._config, self._tip.desired):
+            self.due_at = 0
         self.fleet.redial()
-        self.fleet.heartbeat()
+        self._count_reach()
         if self._has_lost_leadership():
             self._step_down("the lease was lost")
         moved = self.work.advance()
         sessions = self.fleet.sessions.values()
-        known = self.fleet.changes, len(sessions), self._tip
+        known = self.fleet.changes, self._node_changes.changes, len(sessions), self._tip
         due = moved or known != self._known or time.monotonic() >= self.due_at
         if due and all(session.tried for session in sessions):
             self._known, self.due_at = known, time.monotonic() + PLAN_AT_LEAST_EVERY
@@ -91,26 +102,13 @@ class Controller:
         """Releases the lease. Engines keep running."""
         self._step_down("the controller was stopped")
 
-    def _configure(self) -> None:
-        """Sets the nodes to connect to: those of the current config, and some from the newest commit.
-
-        The newest commit's new nodes are needed to judge that commit. Its connection settings are also used for a node
-        that the current config cannot reach.
-        """
-        tip = self._tip.desired
-        newer = tip.nodes if tip and tip.name == self._config.name and tip is not self._config else ()
-        sessions, nodes = self.fleet.sessions, dict(self._config.node_named)
-        for node in newer:
-            session = sessions.get(node.name)
-            if node.name not in nodes or (
-                session and (session.node is node or (session.tried and not session.reachable))
-            ):
-                nodes[node.name] = node
-        wanted = id(self._config), *map(id, nodes.values())
-        if wanted != self._configured:
-            self._configured = wanted
-            self.fleet.configure(replace(self._config, nodes=tuple(nodes[name] for name in sorted(nodes))))
-            self.due_at = 0
+    def _count_reach(self) -> None:
+        """Counts the newest commit's nodes, so that controllers agree, and also those that cannot store a lease."""
+        nodes = (self._tip.desired or self._config).node_named
+        sessions = [session for session in self.fleet.sessions.values() if session.name in nodes]
+        self.fleet.reach = sum(session.reachable or session.error.kind is ErrorKind.WORKDIR for session in sessions)
+        is_minority = 2 * self.fleet.reach < len(nodes)
+        self._minority_since = (self._minority_since or time.monotonic()) if is_minority else None
 
     def _has_lost_leadership(self) -> bool:
         """Whether a lease that this controller took has expired, or has gone to another controller, on any node."""
@@ -118,26 +116,41 @@ class Controller:
 
     def _elect(self) -> tuple[Role, str]:
         """Takes the lease if this controller may lead. Returns its role, and the reason for that role."""
-        if problem := self.fleet.rivals() or ("" if self.fleet.reachable() else "no node is reachable"):
-            return Role.BLOCKED, problem
+        reached_more_since, self._reaches_more_since = self._reaches_more_since, None
+        if not self.fleet.reachable():
+            return Role.BLOCKED, self.fleet.rivals() or "no node is reachable"
         self.observer.cluster_state.read()
         if pause := self.observer.cluster_state.view().pause:
             return Role.PAUSED, f"it was paused by {pause.by}"
         if self._blocked and self._blocked[0] == self._unblockers():
             return Role.BLOCKED, self._blocked[1]
         was_leader, self._blocked = self.lease.epoch, None
-        if not was_leader and (other := holder_of(self.fleet, other_than=self.lease.holder["id"])):
-            return Role.STANDBY, f"{other} holds the fleet"
+        others = [] if was_leader else holders(self.fleet, other_than=self.lease.holder["id"])
+        if others and not self._may_take_over(others, reached_more_since):
+            return Role.STANDBY, f"{others[0]['name']} holds the fleet"
         try:
-            self.lease.take()
+            self.lease.take(by_force=bool(others))
         except Held as held:
             self.due_at = time.monotonic() + 1
             return Role.STANDBY, str(held)
         if not was_leader:
             # Time without an active controller does not count towards a node's `lost_after`.
-            self.observer.watching_since = time.time()
+            self.observer.watching_since = time.monotonic()
             self.poller.wake()
+        # A controller that reaches few nodes may be the one that is cut off. A standby gets time to take over first.
+        policy = self._config.policy
+        if self._minority_since and (extra := _TAKEOVER * policy.lease_timeout - policy.lost_after) > 0:
+            self.observer.watching_since = max(self.observer.watching_since, self._minority_since + extra)
         return Role.ACTIVE, f"it holds the fleet, with epoch {self.lease.epoch}"
+
+    def _may_take_over(self, others: Sequence[Holder], since: float | None) -> bool:
+        """Whether this controller has reached more nodes than the leader does, for a whole `lease_timeout`."""
+        if not all((reach := holder.get("reach")) is not None and reach < (self.fleet.reach or 0) for holder in others):
+            return False
+        self._reaches_more_since = time.monotonic() if since is None else since
+        takeover_at = self._reaches_more_since + self._config.policy.lease_timeout
+        self.due_at = min(self.due_at, takeover_at)
+        return time.monotonic() >= takeover_at
 
     def _step_down(self, why: str) -> None:
         self.work.abandon(why)
@@ -145,13 +158,14 @@ class Controller:
 
     def _reconcile(self) -> None:
         snapshot, cluster_state, tip = self.observer.snapshot(), self.observer.cluster_state, self._tip
+        self._observed_at = time.monotonic()
         recorded = snapshot.cluster_state.attempted.revision if snapshot.cluster_state.attempted else None
         if recorded != self._recorded[0]:
             self._recorded = recorded, time.monotonic()
             if recorded != tip.revision:
                 self.poller.wake()
         since = max(self.lease.taken_at, self._recorded[1])
-        target = choose_target(self.poller, tip, self._config.name, snapshot, since, self._allow_mass_stop)
+        target = choose_target(self.poller, tip, self._config.name, snapshot, since, self._judge)
         if tip.fetched_at or tip.fetch_error:
             self._events.chose(tip, target)
             cluster_state.note_fetched(
@@ -170,6 +184,15 @@ class Controller:
             self._blocked = self._unblockers(), target.blocked
             self.due_at = 0
 
+    def _judge(self, newest: Desired, snapshot: Snapshot) -> Verdict:
+        fetched, name = snapshot.cluster_state.fetched, revision(newest)
+        if self._allow_mass_stop or name in snapshot.cluster_state.approved:
+            return Verdict(None)
+        if fetched and fetched.revision == name and fetched.awaiting_approval:
+            return Verdict(fetched.awaiting_approval)
+        harm = mass_stop(newest, self._node_changes.as_newest_sees_it(snapshot))
+        return Verdict(harm, final=not harm or self._node_changes.all_tried)
+
     def _unblockers(self) -> object:
         """What must change before a blocked controller tries to take the lease again."""
         tip, cluster_state = self._tip, self.observer.cluster_state.view()
@@ -182,7 +205,7 @@ class Controller:
             self.poller.remember(desired)
         fetched_at = self._tip.fetched_at if desired is self._tip.desired else None
         newest_at = 0 if fetched_at is None else time.time() - (time.monotonic() - fetched_at)
-        cluster_state.note("attempted", desired, newest_at)
+        self.observer.note_target(desired, newest_at)
         plan = make_plan(desired, snapshot)
         if plan.settled:
             cluster_state.note("applied", desired, newest_at)
@@ -193,6 +216,6 @@ class Controller:
         self.work.follow(desired, snapshot, plan)
         if self.work.advance():
             self.due_at = 0
-        timers = [time.monotonic() + due - time.time() + 0.01 for due in plan.timers]
+        timers = [self._observed_at + due - snapshot.taken_at + 0.01 for due in plan.timers]
         self.due_at = min([self.due_at, *timers, *self.work.retry_at.values()])
         self._events.planned(desired, replace(snapshot, cluster_state=cluster_state.view()), plan)

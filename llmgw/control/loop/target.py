@@ -1,11 +1,12 @@
 """Chooses the target revision: the commit that the controller reconciles the fleet with."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from llmgw.control.loop.poller import ConfigPoller, Tip
 from llmgw.model.desired import Desired
 from llmgw.model.snapshot import Snapshot
-from llmgw.planner.mass_stop import mass_stop
 
 
 @dataclass(frozen=True)
@@ -16,8 +17,18 @@ class Target:
     blocked: str | None = None
 
 
+class Verdict(NamedTuple):
+    harm: str | None  # why a commit needs approval
+    final: bool = True  # if not, nodes that the commit names are still being tried
+
+
 def choose_target(
-    poller: ConfigPoller, tip: Tip, cluster: str, snapshot: Snapshot, since: float, allow_mass_stop: bool
+    poller: ConfigPoller,
+    tip: Tip,
+    cluster: str,
+    snapshot: Snapshot,
+    since: float,
+    judge: Callable[[Desired, Snapshot], Verdict],
 ) -> Target:
     """The newest commit if it may be applied, else the fleet's stored target revision, and never an older one.
 
@@ -38,18 +49,12 @@ def choose_target(
         if tip.revision == recorded:
             return Target(tip.desired)
         if fresh or (recorded and poller.descends(tip.revision, recorded)):
-            judged = (
-                cluster_state.fetched
-                and cluster_state.fetched.revision == tip.revision
-                and cluster_state.fetched.awaiting_approval
-            )
-            awaiting_approval = (
-                None
-                if allow_mass_stop or tip.revision in cluster_state.approved
-                else judged or mass_stop(tip.desired, snapshot)
-            )
-            if not awaiting_approval:
+            verdict = judge(tip.desired, snapshot)
+            if not verdict.harm:
                 return Target(tip.desired)
+            if not verdict.final and not recorded:
+                return Target(None)
+            awaiting_approval = verdict.harm if verdict.final else None
     earlier = poller.load(recorded) if recorded else poller.last_good() if fresh else None
     if earlier:
         return Target(earlier, rejected, awaiting_approval)

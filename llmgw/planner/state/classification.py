@@ -248,6 +248,8 @@ def _why_stop(replica_set: ReplicaSet, replica: Replica, complete: bool) -> str 
     for _, part in replica.parts:
         if part.state is State.DRAINING:
             return "its stop has begun"
+        if part.orphan:
+            return part.message
     if not replica_set.model:
         return f"{replica_set.name} is no longer in the catalog"
     return None if complete else "another of its parts has failed or is gone"

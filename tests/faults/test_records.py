@@ -1,0 +1,101 @@
+"""A damaged record costs only itself."""
+
+import shutil
+import signal
+
+import pytest
+
+from tests.support.client import post, talk
+from tests.support.faults import DAMAGE, records_of
+from tests.support.live import kill
+from tests.support.tools import eventually, running
+
+
+def repairs(live, node):
+    """Kills the node's engine, and waits for the controller to bring the model back."""
+    [victim] = [replica for replica in eventually(lambda: live.replicas("ready")) if replica["node"] == node]
+    before = len(live.replicas("ready"))
+    kill(victim["pid"])
+    eventually(lambda: len([r for r in live.replicas("ready") if r["pid"] != victim["pid"]]) == before)
+
+
+def test_a_supervisor_restores_its_launch_and_its_status_however_they_are_damaged(live):
+    live.node().model().apply()
+    replica, [folder] = live.ready(), live.records()
+    for name in "launch.json", "status.json":
+        for kind, damage in DAMAGE.items():
+            damage(folder / name)
+            assert live.ready() == replica, f"{name}: {kind}"
+
+
+def test_damaged_requests_and_node_records_stop_nothing_and_are_named(live):
+    live.node().model().apply()
+    replica, [folder], records = live.ready(), live.records(), records_of(live, "a")
+    sound = {
+        **{folder / f"{name}.json": '{"at": 1, "grace": 1, "standby": false}' for name in ("stop", "load", "go")},
+        **{records / f"{name}.json": '{"since": 1, "digest": "d", "name": null}' for name in ("drain", "slurm-setup")},
+        **{records / f"{name}.json": (records / f"{name}.json").read_text() for name in ("lease", "fleet", "clock")},
+        records / "slurm.json": '{"offered_at": 1, "drained": true}',
+    }
+    for kind, damage in DAMAGE.items():
+        for path, text in sound.items():
+            draft = path.with_suffix(".draft")
+            draft.write_text(text)
+            damage(draft)
+            draft.replace(path) if kind != "gone" else path.unlink(missing_ok=True)
+        plan = live.plan()
+        assert not plan["steps"] and running(replica["pid"]), kind
+        assert any("lease.json" in warning for warning in plan["warnings"]) == (kind != "gone"), kind
+        live.apply()
+    live.run("destroy", "--auto-approve")
+    assert not running(replica["pid"])
+
+
+@pytest.mark.parametrize("name", ["launch.json", "status.json", ""])
+def test_an_engine_with_no_supervisor_and_no_record_outlives_a_look_and_not_a_destroy(live, name):
+    live.node().model().apply()
+    replica, [folder] = live.ready(), live.records()
+    kill(live.supervisor(replica))
+    (folder / name).write_text("") if name else shutil.rmtree(live.declared("a")["workdir"])
+    stop = next(step for step in live.plan()["steps"] if step["action"] == "stop")
+    assert (stop["replica"], stop["reason"]) == (replica["id"], "its records on the node are damaged or deleted")
+    live.run("status")
+    assert running(replica["pid"])
+    live.run("destroy", "--auto-approve")
+    assert not running(replica["pid"]) and not live.records()
+
+
+def test_an_engine_is_found_again_after_the_workdir_was_deleted(live):
+    live.node().model().apply()
+    replica, supervisor = live.ready(), live.supervisor(live.ready())
+    kill(supervisor, signal.SIGSTOP)
+    shutil.rmtree(live.declared("a")["workdir"])
+    kill(supervisor, signal.SIGCONT)
+    assert live.ready()["pid"] == replica["pid"]
+    live.run("destroy", "--auto-approve")
+    assert not running(replica["pid"])
+
+
+def misspell(old, new):
+    return lambda path: path.write_text(path.read_text().replace(old, new))
+
+
+@pytest.mark.parametrize(
+    "damage", [DAMAGE["unreadable"], misspell('"rank"', '"rbnk"'), misspell('"revision"', '"revisiom"')]
+)
+def test_one_nodes_copy_of_the_cluster_state_stops_neither_repairs_nor_gateways(live, damage):
+    live.node("a").node("b").model(replicas=2).push()
+    live.controller().until("applied")
+    damage(records_of(live, "a") / "fleet.json")
+    repairs(live, "b")
+    assert post(live.gateway(), talk("hello"))[0] == 200
+
+
+def test_a_damaged_lease_on_one_node_does_not_cost_the_controller_the_others(live):
+    live.policy(lease_timeout="3s")
+    live.node("a").node("b").model(replicas=2).push()
+    controller = live.controller()
+    controller.until("applied")
+    DAMAGE["unreadable"](records_of(live, "a") / "lease.json")
+    repairs(live, "a")
+    assert len(controller.events("role")) == 1 and "epoch 1" in controller.until("role")["message"]
