@@ -1,11 +1,14 @@
 """Lending a node to Slurm and taking it back: the order of the steps, and what the plan says meanwhile."""
 
+from dataclasses import replace
+
 import pytest
 
 from llmgw.model.slurm import Loan, Queue, SeenSlurm
+from llmgw.model.snapshot import Request, State
 from llmgw.planner.teardown import plan_destroy, plan_drain
 from tests.planner.test_lending import actions, hear, managed, with_slurm
-from tests.support.offline import NOON, Steps
+from tests.support.offline import A100, NOON, Steps
 
 BUSY = {"state": "MIXED+DRAIN", "jobs": 2}
 OPEN = {"state": "IDLE", "reason": None}
@@ -163,3 +166,36 @@ def test_a_lent_node_is_not_taken_back_for_a_model_that_it_could_not_run(site):
     hear(site, "a", queue=Queue(3, 3, 1))
     site.apply(), site.wait(60)
     assert not site.model("m", gpus_per_node=2).plan().steps and site.model("m").plan().one("reclaim")
+
+
+def test_a_node_is_taken_back_even_when_the_config_no_longer_has_slurm(site):
+    hear(with_slurm(site, "a"), "a", **BUSY)
+    del site.cluster["slurm"]
+    assert site.plan().wait("a", "slurm_jobs")
+
+
+def test_destroy_does_not_wait_for_a_drain_or_stop_at_a_pause(site):
+    site.node("a", A100).model("m").job().apply()
+    site.declared("a")["state"] = "drained"
+    state = replace(site.snapshot.cluster_state, pause=Request(NOON), drains={"a": Request(NOON)})
+    plan = Steps(plan_destroy(site.desired(), replace(site.snapshot, cluster_state=state)))
+    assert actions(plan) == [("conclude", "a"), ("cancel", "a"), ("stop", "a")] and not plan.warnings
+    assert plan.one("conclude").reason == "its job is no longer in the config"
+
+
+def test_draining_a_node_waits_for_its_own_models_starting_replicas_only(site):
+    site.node("a", A100).model("m").apply()
+    site.node("b", A100, A100).model("other").declared("a")["state"] = "drained"
+    site.follow(starts := site.plan().all("start"))
+    for start in starts:
+        site.see_replica(start.replica, state=State.STARTING)
+    assert [wait.name for wait in plan_drain("a", site.desired(), site.snapshot).waiting] == ["m"]
+
+
+def test_a_job_is_preempted_in_the_same_plan_that_takes_a_node_back(site):
+    with_slurm(site, "a", "b", on_demand={"nodes": ["b"], "min_stay": "1m"}).model("m", 0).job(gpu_memory_mib=100)
+    hear(site, "a", queue=Queue(3, 3, 1))
+    site.apply(), site.wait(60)
+    hear(site, "b", state="MIXED", jobs=1)
+    plan = site.model("m", 2).plan()
+    assert plan.one("cancel").node == "a" and plan.one("reclaim").node == "b"

@@ -6,6 +6,7 @@ import pytest
 
 from llmgw.model.plan import Forget
 from llmgw.model.slurm import Attempt
+from llmgw.model.snapshot import State
 from llmgw.model.training import JobState, Progress, Stage
 from tests.planner.test_jobs import entry, finish, hear
 from tests.planner.test_lending import actions
@@ -228,3 +229,9 @@ def test_an_adapter_is_loaded_into_a_replicas_first_part_after_its_others(site):
     assert plan.orders(plan.one("load", node="b"), plan.one("load", node="a"))
     site.follow([plan.one("load", node="b")])
     assert site.plan().one("load").node == "a"
+
+
+def test_an_adapter_is_not_loaded_into_a_replica_that_is_still_starting(site):
+    start = site.node("a", A100).model("m").job(serve=True).apply().one("start")
+    finish(site), site.see_replica(start.replica, state=State.STARTING, adapters={})
+    assert not site.plan().steps

@@ -298,3 +298,15 @@ def test_requests_of_different_shapes_each_preempt_where_they_fit(site):
     site.node("a", T4).node("b", A100).model("low", 2).apply()
     site.model("small", priority=1, gpu_class="t4-15g").model("large", priority=1, gpu_class="a100-80g")
     assert places(site.plan()) == {"small": "a", "large": "b"}
+
+
+def test_one_replica_of_a_higher_model_outweighs_any_number_of_a_lower_in_a_tight_packing(site):
+    site.node("a", A100, A100).node("b", A100, A100).model("top", 2, priority=2)
+    site.model("wide", priority=1, gpus_per_node=2).model("low", 2)
+    assert sorted(step.model for step in site.plan().steps) == ["top", "top", "wide"]
+
+
+def test_a_tighter_packing_is_preferred_to_a_preemption(site):
+    site.node("c", A100, A100).model("low", 2).apply()
+    site.node("a", A100, A100).node("b", A100, A100).model("top", 2, priority=2)
+    assert not site.model("wide", priority=1, gpus_per_node=2).plan().all("stop")

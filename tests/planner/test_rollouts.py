@@ -212,14 +212,6 @@ def test_an_old_replica_that_is_not_ready_yet_is_stopped_at_once(site):
     assert site.model("m", **NEW).plan().one("stop", after=()).reason.endswith("and it was not ready yet")
 
 
-def test_a_version_whose_best_profile_fits_nowhere_starts_beside_the_old_one_on_its_next(site):
-    site.node("a", A100).node("b", T4).model("m", gpu_class="a100-80g").apply()
-    profiles = [{"name": "wide", "priority": 1, "gpu_class": "a100-80g", "gpu_memory_mib": 80000, **NEW}]
-    site.see_gpu("a", 0, foreign_mib=9000)
-    plan = site.model("m", profiles=[*profiles, {"name": "small", "gpu_class": "t4-15g", **NEW}]).plan()
-    assert chain(plan) == ["start", "stop"] and plan.one("start").node == "b"
-
-
 def test_a_replica_with_a_vram_limit_is_brought_back_on_a_gpu_that_it_shares(site):
     site.node("a", T4).model("m", gpu_memory_mib=9000).model("n", gpu_memory_mib=2000).apply()
     site.fail(site.model("m", gpu_memory_mib=9000, **NEW).apply().one("start").replica, ready_at=None)
@@ -232,3 +224,16 @@ def test_a_rollout_that_preempts_waits_for_its_turn_like_any_other(site):
     site.declared("a")["gpus"] = {"exclude": [next(r.gpus[0] for _, r in site.replicas() if r.model == "m")]}
     plan = site.model("first", priority=1, gpu_class="t4-15g", **NEW).plan()
     assert plan.orders(plan.one("start", model="first"), plan.one("start", model="m"))
+
+
+def test_with_no_room_for_its_profile_a_rollout_starts_a_lower_one_first_and_stops_nothing_early(site):
+    def profiles(limit):
+        return [
+            {"name": "big", "priority": 1, "gpu_class": "a100-80g", "gpu_memory_mib": limit},
+            {"name": "small", "gpu_class": "t4-15g"},
+        ]
+
+    site.node("a", A100).node("b", T4).model("m", profiles=profiles(40000)).apply()
+    site.see_gpu("a", 0, foreign_mib=30000)
+    plan = site.model("m", profiles=profiles(60000)).plan()
+    assert chain(plan) == ["start", "stop"] and plan.one("start").node == "b"
