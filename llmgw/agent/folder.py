@@ -5,6 +5,7 @@ status.json  how it is going; the supervisor writes it, and the agent only while
 stop.json    the agent's request to stop
 go.json      the agent's request that a trainer of a gang, or a part of a replica, begin
 load.json    the agent's request to serve certain adapters
+fault.json   why the agent killed the engine
 orphan       exists while it has processes, and its launch or its status is lost
 log, pipe    what the engine printed, and the pipe that it prints to
 
@@ -21,7 +22,7 @@ from typing import TypeVar, cast
 
 from llmgw.agent import claims, procs, records
 from llmgw.agent.discovery import by_replica
-from llmgw.agent.formats import GoRequest, LoadRequest, Status, StopRequest
+from llmgw.agent.formats import Fault, GoRequest, LoadRequest, Status, StopRequest
 from llmgw.agent.home import Home
 from llmgw.protocol.errors import Refusal
 from llmgw.protocol.launch import StoredLaunch, StoredReplica
@@ -63,6 +64,9 @@ class Folder:
 
     def load_request(self) -> LoadRequest | None:
         return self._read("load", LoadRequest)
+
+    def fault(self) -> Fault | None:
+        return self._read("fault", Fault)
 
     def is_released(self) -> bool:
         return self._read("go", GoRequest) is not None

@@ -67,6 +67,10 @@ class LoadRequest(TypedDict):
     number: int  # rises with each request
 
 
+class Fault(TypedDict):
+    message: str
+
+
 class GoRequest(TypedDict):
     pass
 

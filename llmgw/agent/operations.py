@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from llmgw.agent import claims, cluster_state, nvml, procs, records, replicas
 from llmgw.agent.artifacts import ArtifactStore
@@ -99,6 +100,11 @@ class Operations(Agent):
                     yield base64.b64encode(data).decode()
         except (OSError, HTTPException) as error:
             raise Refusal(f"{id} broke off its answer: {error}") from None
+
+    def verify(self, *, id: str, path: str, body: Mapping[str, Any], peer_passed: bool) -> Iterator[bool]:
+        from llmgw.agent.verify import verify
+
+        yield verify(Folder(self._home, id), path, body, peer_passed)
 
     def examine(self, *, request: Examination) -> Iterator[Findings]:
         import subprocess

@@ -41,16 +41,22 @@ def health_problem(port: int, path: str, timeout: float) -> str | None:
         return f"{path} does not answer ({getattr(error, 'strerror', None) or error})"
 
 
+def connections(port: int) -> set[str]:
+    """The addresses of the clients that are connected to the port."""
+    found: set[str] = set()
+    for table in ("tcp", "tcp6"):
+        with suppress(FileNotFoundError):
+            rows = (line.split() for line in Path("/proc/net", table).read_text().splitlines()[1:])
+            found.update(row[2] for row in rows if row[1].endswith(f":{port:04X}") and row[3] == _ESTABLISHED)
+    return found
+
+
 def open_requests(port: int, queue: JobQueue | None) -> int:
     """Connections to the engine, plus the jobs in its queue if it has one.
 
     An idle kept-alive connection counts too, until the engine closes it: llama.cpp and vLLM do after 5 s.
     """
-    count = 0
-    for table in ("tcp", "tcp6"):
-        with suppress(FileNotFoundError):
-            rows = (line.split() for line in Path("/proc/net", table).read_text().splitlines()[1:])
-            count += sum(row[1].endswith(f":{port:04X}") and row[3] == _ESTABLISHED for row in rows)
+    count = len(connections(port))
     if queue:
         with suppress(OSError, HTTPException, ValueError, KeyError), request(port, queue["path"], 2) as response:
             state = json.load(response)

@@ -212,7 +212,8 @@ def stop(home: Home, id: str, grace: float, standby: bool) -> None:
     folder = Folder(home, id)
     _await_restoring([folder])
     if not _is_intact(folder):
-        procs.kill_all(folder.processes, timeout=5)
+        if not procs.kill_all(folder.processes, timeout=5):
+            folder.remove()
         return
     request = folder.stop_request() or StopRequest(at=home.clock.now(), grace=grace, standby=standby)
     request["standby"] = standby or request["standby"]

@@ -11,8 +11,9 @@ from llmgw.protocol.report import ENDED, ProcessView, ReplicaView, TrainerView
 def replica_view(folder: Folder, launch: StoredReplica, status: Status, stop: StopRequest | None) -> ReplicaView:
     spec, state = launch["replica"], status["state"]
     load = folder.load_request() if state == "ready" and "followed" in status else None
+    fault = folder.fault() if state == "failed" else None
     return {
-        **_process_view(launch, status, stop),
+        **_process_view(launch, {**status, **fault} if fault else status, stop),
         "model": spec["model"],
         "profile": spec["profile"],
         "parts": spec["parts"],

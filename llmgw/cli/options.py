@@ -45,7 +45,7 @@ def read_config_or_cached(args: Namespace, *, catalog: bool = True) -> Desired:
     """For commands that only need to reach the nodes. If git is down or its tip is invalid, uses an earlier commit."""
     source = origin(args)
     try:
-        return source.read(git_cache(), catalog=catalog)
+        return source.read(git_cache(), catalog=catalog, urgent=True)
     except LlmgwError as error:
         earlier = source.last_good(git_cache())
         nearest = earlier or source.nearest_cluster(git_cache())

@@ -26,3 +26,13 @@ def addressed(api: EngineApi, model: str, adapter: str | None, loaded: Mapping[s
         scales = [{"id": id, "scale": int(name == adapter)} for id, name in enumerate(sorted(loaded))]
         fields[api["adapter_scales"]] = scales
     return fields
+
+
+# By route, about the least work that an engine can be asked for.
+SMALL_REQUESTS: Mapping[str, Mapping[str, Any]] = {
+    CHAT: {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1},
+    "/v1/completions": {"prompt": "Hello", "max_tokens": 1},
+    "/v1/responses": {"input": "Hello", "max_output_tokens": 16},
+    "/v1/embeddings": {"input": "Hello"},
+    "/v1/rerank": {"query": "Hello", "documents": ["Hello"]},
+}

@@ -7,8 +7,9 @@ then wakes the model: `planner/state/autoscaling.py` turns the demand into a num
 
 import time
 from collections import deque
-from math import ceil
+from math import ceil, inf
 
+from llmgw.model.codec import shifted
 from llmgw.model.desired import Model
 from llmgw.model.gateway import HEARTBEAT, Demand
 
@@ -17,10 +18,12 @@ SAMPLE_EVERY, SUSTAINED_FOR = 0.5, 4  # seconds, and samples
 
 
 class Usage:
+    """Its times are by the monotonic clock."""
+
     def __init__(self) -> None:
         self.load = 0  # requests in flight or waiting
-        self.used_at = 0.0  # when the last of them ended
-        self._high, self._sampled_at = 0, 0.0
+        self.used_at = -inf  # when the last of them ended
+        self._high, self._sampled_at = 0, -inf
         self._samples = deque([0] * SUSTAINED_FOR, SUSTAINED_FOR)
         self._peaks: deque[tuple[float, int]] = deque()  # (when last seen, load), in order of falling load
         self._starved_since: float | None = None
@@ -32,18 +35,20 @@ class Usage:
 
     def end(self) -> None:
         self.load -= 1
-        self.used_at = time.time()
+        self.used_at = time.monotonic()
 
     def seed(self, model: Model, previous: Demand | None, replicas: int) -> None:
         """A new gateway has no history, so it assumes that the running replicas were needed until now."""
         if not self._seeded:
             self._seeded = True
             peak = previous.peak if previous else replicas * model.requests_per_replica
-            self._peaks.append((previous.at if previous else time.time(), peak))
-            self.used_at = self.used_at or (previous and previous.used_at) or 0
+            wall_clock = time.time() - time.monotonic()
+            self._peaks.append((previous.at - wall_clock if previous else time.monotonic(), peak))
+            if previous and previous.used_at:
+                self.used_at = max(self.used_at, previous.used_at - wall_clock)
 
     def demand(self, model: Model, served: bool) -> Demand:
-        now = round(time.time(), 3)
+        now = time.monotonic()
         if now >= self._sampled_at + SAMPLE_EVERY:
             self._samples.append(self._high if served else 0)
             self._sampled_at, self._high = now, self.load
@@ -57,14 +62,19 @@ class Usage:
         peak = max(self._peaks[0][1], int(bool(self.load) or now < self.used_at + model.idle_after))
         self._starved_since = (self._starved_since or now) if self.load and not served else None
         busy = bool(self.load) or now < self.used_at + min(BUSY_FOR, model.idle_after)
-        return Demand(now, peak, busy, round(self.used_at, 3) or None, self._starved_since)
+        used_at = self.used_at if self.used_at > -inf else None
+        return shifted(Demand(now, peak, busy, used_at, self._starved_since), time.time() - now)
 
 
 def should_publish(model: Model, demand: Demand, previous: Demand | None) -> bool:
     """Every write makes the controller plan again, so write only when the plan could change, or as a heartbeat."""
 
     def planner_input(value: Demand) -> object:
-        return min(ceil(value.peak / model.requests_per_replica), model.max_replicas), value.busy, value.starved_since
+        return (
+            min(ceil(value.peak / model.requests_per_replica), model.max_replicas),
+            value.busy,
+            bool(value.starved_since),
+        )
 
     return (
         not previous

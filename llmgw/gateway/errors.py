@@ -12,6 +12,7 @@ class ApiError(Exception):
     def __init__(self, status: int, code: str, message: str, retry_after: float | None = None) -> None:
         super().__init__(message)
         self.status, self.code, self.retry_after = status, code, retry_after
+        self.final = False  # it may have crashed engines, so a client should not send it again by itself
 
     @property
     def body(self) -> dict[str, Any]:
@@ -20,6 +21,7 @@ class ApiError(Exception):
 
     def response(self) -> web.Response:
         headers = {} if self.retry_after is None else {"Retry-After": str(max(1, round(self.retry_after + 0.49)))}
+        headers |= {"X-Should-Retry": "false"} if self.final else {}  # which OpenAI's clients obey
         return web.json_response(self.body, status=self.status, headers=headers)
 
     def event(self) -> bytes:

@@ -15,7 +15,8 @@ from llmgw.control.workflows import run_workflow
 from llmgw.engines.workflows import UnsupportedRequest, WorkflowRequest
 from llmgw.gateway.counters import Counters
 from llmgw.gateway.errors import ApiError
-from llmgw.gateway.routing import AVOIDED_FOR, AllReplicasFailed, ModelPool, Route, Router
+from llmgw.gateway.routes import Route
+from llmgw.gateway.routing import AVOIDED_FOR, AllReplicasFailed, ModelPool, Router
 from llmgw.model.errors import LlmgwError
 from llmgw.transport.link import Refused
 from llmgw.transport.pipe import Unreachable
@@ -54,7 +55,8 @@ async def generate(router: Router, pool: ModelPool, body: bytes, output: str, co
             data = await asyncio.get_running_loop().run_in_executor(_threads, _run, route, runs, cancelled)
             return web.json_response({"created": int(time.time()), "data": data})
         except (Unreachable, Refused) as error:
-            failure, route.avoided_until = f"{route.id}: {error}", time.monotonic() + AVOIDED_FOR
+            failure = f"{route.id}: {error}"
+            route.avoid(AVOIDED_FOR)
             tried.append(route)
         except LlmgwError as error:
             raise ApiError(

@@ -1,17 +1,20 @@
 """Proxies one request to a replica, and the response back. Only the top level of a request's JSON is parsed."""
 
+import asyncio
 import json
 import re
+from math import inf
 from time import monotonic
 
 import msgspec
 from aiohttp import web
 
-from llmgw.engines.api import addressed
 from llmgw.gateway.counters import Counters
 from llmgw.gateway.errors import ApiError
-from llmgw.gateway.routing import AVOIDED_FOR, AllReplicasFailed, ModelPool, Route, Router
-from llmgw.gateway.upstream import Connection
+from llmgw.gateway.exchange import Exchange
+from llmgw.gateway.routes import Route
+from llmgw.gateway.routing import AVOIDED_FOR, AllReplicasFailed, ModelPool, Router
+from llmgw.gateway.upstream import Connection, Overdue
 
 Fields = dict[str, msgspec.Raw]
 MAX_TRIES = 3  # a request that crashes engines must not get to crash them all
@@ -19,7 +22,6 @@ MAX_RESPONSE_BYTES = 2**28
 _TAIL_BYTES = 2**11
 _STREAM_END = re.compile(rb"^data: ?\[DONE\]|^event: ?response\.(?:completed|incomplete|failed)", re.MULTILINE)
 _STREAMING = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-_encode = msgspec.json.Encoder().encode
 
 
 def conversation_hash(fields: Fields) -> int | None:
@@ -43,55 +45,88 @@ class Relay:
             counters,
         )
         self._began, self._name_in_engine = monotonic(), pool.model
+        self._tries: list[Exchange] = []
 
     async def run(self, fields: Fields, size: int, by_conversation: bool) -> web.StreamResponse:
+        """Tries another replica after a failure, as long as the client has been sent nothing."""
         router, pool = self._router, self._pool
         conversation_id = conversation_hash(fields) if by_conversation and len(pool.routes) > 1 else None
-        tried: list[Route] = []
-        failure = ""
-        while sum(not route.withdrawn for route in tried) < MAX_TRIES and len(tried) < 2 * MAX_TRIES:
+        failure = ApiError(502, "replica_failed", f"no replica of {pool.model} answered")
+        while self._may_try_again():
+            tried = [exchange.route for exchange in self._tries]
+            if failure.code == "engine_error" and not pool.pick(self._adapter, None, tried, inf):
+                break
             try:
                 route = await router.acquire(pool, self._adapter, conversation_id, tried, size, self._counters)
             except AllReplicasFailed:
                 break
+            self._tries.append(exchange := Exchange(route))
             try:
-                return await self._forward(route, fields)
+                try:
+                    await exchange.begin(self._request.path, fields, self._adapter)
+                except Overdue:
+                    exchange = await self._hedge(exchange, fields)
+                return await self._respond(exchange)
             except OSError as error:
-                failure = f"{route.id} on {route.session.name}: {error.strerror or error or 'it does not answer'}"
-                route.avoided_until = monotonic() + AVOIDED_FOR
-                tried.append(route)
-            finally:
-                router.release(pool, route)
-        raise ApiError(502, "replica_failed", f"no replica of {pool.model} answered; the last was {failure}", 1)
-
-    async def _forward(self, route: Route, fields: Fields) -> web.StreamResponse:
-        """Raises OSError only while the client has been sent nothing."""
-        model_fields = addressed(route.api, self._pool.model, self._adapter, route.adapters)
-        body, self._name_in_engine = _encode(fields | model_fields), model_fields["model"]
-        head = b"POST %b HTTP/1.1\r\n%bContent-Length: %d\r\n\r\n" % (
-            self._request.path.encode(),
-            route.headers,
-            len(body),
-        )
-        fresh = False
-        while True:
-            connection, read_all = await route.connections.take(fresh), False
-            try:
-                connection.send(head, body)
-                first = await connection.read()
-                if connection.status == 200 and connection.content_type.startswith(b"text/event-stream"):
-                    del body
-                    response = await self._stream(route, connection, first)
-                else:
-                    response = await self._read_whole(connection, first)
-                read_all = connection.complete
-                return response
-            except OSError:
-                if connection.status or not connection.reused or route.withdrawn:
+                last = f"{route.id} on {route.session.name}: {error.strerror or error or 'it does not answer'}"
+                failure = ApiError(
+                    502, "replica_failed", f"no replica of {pool.model} answered; the last was {last}", 1
+                )
+                route.avoid(AVOIDED_FOR)
+            except ApiError as error:
+                if error.code != "engine_error" or error.status < 500:
                     raise
-                fresh = True  # the engine had closed this connection for being idle
+                failure = error
             finally:
-                route.connections.release(connection, read_all)
+                for used in self._tries[len(tried) :]:
+                    used.close()
+                    router.release(pool, used.route)
+        failure.final = sum(exchange.delivered for exchange in self._tries) > 1
+        raise failure
+
+    def _may_try_again(self) -> bool:
+        return sum(exchange.delivered for exchange in self._tries) < MAX_TRIES and len(self._tries) < 2 * MAX_TRIES
+
+    async def _hedge(self, slow: Exchange, fields: Fields) -> Exchange:
+        """Sends the request to a second replica too, since the first seems to hang. Returns the one that answers."""
+        tried = [exchange.route for exchange in self._tries]
+        peer = self._pool.pick(self._adapter, None, tried, self._router.settings.max_per_replica)
+        if not peer or not self._may_try_again():
+            await slow.keep_waiting()
+            return slow
+        peer.in_flight += 1
+        self._tries.append(second := Exchange(peer))
+        own = asyncio.create_task(slow.keep_waiting())
+        other = asyncio.create_task(second.begin(self._request.path, fields, self._adapter))
+        try:
+            await asyncio.wait([own, other], return_when=asyncio.FIRST_COMPLETED)
+            if own.done() and own.exception():
+                await asyncio.wait([other])
+            if other.done() and not other.exception() and second.connection and second.connection.status == 200:
+                slow.close()
+                return second
+            second.close()
+            await own
+            return slow
+        finally:
+            for task in own, other:
+                task.cancel()
+                task.add_done_callback(lambda task: task.cancelled() or task.exception())
+
+    async def _respond(self, exchange: Exchange) -> web.StreamResponse:
+        """Raises OSError only while the client has been sent nothing."""
+        route, connection, self._name_in_engine = exchange.route, exchange.connection, exchange.name_in_engine
+        assert connection
+        if connection.status == 200 and connection.content_type.startswith(b"text/event-stream"):
+            response = await self._stream(route, connection, exchange.first)
+        else:
+            response = await self._read_whole(connection, exchange.first)
+        exchange.read_all = connection.complete
+        route.strikes = route.ejections = 0
+        for failed in self._tries[: self._tries.index(exchange)]:
+            if not failed.route.withdrawn:
+                self._router.outliers.note_failure(failed.route, peer=route)
+        return response
 
     async def _read_whole(self, connection: Connection, first: bytes) -> web.Response:
         parts, size = [first], len(first)

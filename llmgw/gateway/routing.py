@@ -2,48 +2,25 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Awaitable, Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from time import monotonic
-from typing import TYPE_CHECKING
 
 from llmgw.control.fleet.session import NodeSession
-from llmgw.engines import api_of
 from llmgw.engines.api import paths
 from llmgw.gateway.counters import Counters
 from llmgw.gateway.demand import Usage
 from llmgw.gateway.errors import ApiError
-from llmgw.gateway.upstream import Connection, ConnectionPool
+from llmgw.gateway.outliers import Outliers
+from llmgw.gateway.routes import NodeRoutes, Route
+from llmgw.gateway.upstream import ConnectionPool
 from llmgw.model.gateway import Gateway
 from llmgw.protocol.report import ReplicaView
 from llmgw.transport.link import Link
 
-if TYPE_CHECKING:
-    from llmgw.transport.tunnel import Tunnel
-
 LOAD_BOUND = 1.25  # a conversation stays on its preferred replica only up to this multiple of the mean load
 MAX_QUEUED_BYTES = 2**28
 AVOIDED_FOR = 1.0
-
-
-@dataclass(eq=False)
-class Route:
-    id: str
-    session: NodeSession
-    view: ReplicaView
-    connections: ConnectionPool
-    in_flight: int = 0
-    avoided_until: float = 0  # without this, a replica that fails at once would always have the fewest in flight
-    withdrawn: bool = False
-
-    def __post_init__(self) -> None:
-        self.api = api_of(self.view)
-        key = f"Authorization: Bearer {self.view['key']}\r\n" if self.view["key"] else ""
-        self.headers = f"Host: 127.0.0.1:{self.view['port']}\r\nContent-Type: application/json\r\n{key}".encode()
-
-    @property
-    def adapters(self) -> Mapping[str, str]:
-        return self.view["adapters"]
 
 
 @dataclass(eq=False)
@@ -60,15 +37,14 @@ class ModelPool:
     _round_robin: int = 0
 
     def pick(
-        self, adapter: str | None, conversation_id: int | None, tried: Collection[Route], limit: int
+        self, adapter: str | None, conversation_id: int | None, tried: Collection[Route], limit: float
     ) -> Route | None:
-        routes = [
-            r for r in self.routes if r.in_flight < limit and r not in tried and (not adapter or adapter in r.adapters)
-        ]
+        now = monotonic()
+        routes = [r for r in self.routes if r not in tried and (not adapter or adapter in r.adapters)]
+        routes = [route for route in routes if route.avoided_until < now] or routes
+        routes = [route for route in routes if route.in_flight < limit]
         if len(routes) < 2:
             return routes[0] if routes else None
-        now = monotonic()
-        routes = [route for route in routes if route.avoided_until < now] or routes
         if conversation_id is not None:
             # Rendezvous hashing: when a replica is added or removed, few conversations move.
             bound = LOAD_BOUND * (sum(route.in_flight for route in routes) + 1) / len(routes)
@@ -93,23 +69,26 @@ class Router:
         self.paths: set[str] = set()  # every URL path that any replica has offered
         self.on_no_replica: Callable[[], None] = lambda: None
         self.on_routes_held: Callable[[Link, list[str]], None] = lambda *_: None
-        self._nodes: dict[str, _Node] = {}
+        self._nodes: dict[str, NodeRoutes] = {}
+        self._closing: set[asyncio.Task[None]] = set()
         self._queued_bytes = 0
+        self.outliers = Outliers()
 
     def pool(self, model: str) -> ModelPool:
         return self.pools.get(model) or self.pools.setdefault(model, ModelPool(model))
 
     def update_node(self, session: NodeSession, link: Link | None, views: list[ReplicaView]) -> None:
-        """Sets a node's ready replicas. If its link has changed or is gone, requests over the old link are aborted."""
+        """Sets a node's ready replicas. Without a link it has none, since their ports may become other replicas'."""
         node = self._nodes.get(session.name)
         if node and node.link is not link:
             for route in list(node.routes.values()):
                 self._withdraw(route)
-                route.connections.abort()
-            self._nodes.pop(session.name).close()
+            closing = asyncio.create_task(self._nodes.pop(session.name).close())
+            self._closing.add(closing)
+            closing.add_done_callback(self._closing.discard)
         if not link:
             return
-        node = self._nodes.get(session.name) or self._nodes.setdefault(session.name, _Node(session, link))
+        node = self._nodes.get(session.name) or self._nodes.setdefault(session.name, NodeRoutes(session, link))
         ready = {(view["id"], view["pid"]): view for view in views}
         for key, route in node.routes.items():
             if key not in ready:
@@ -133,7 +112,7 @@ class Router:
             pool.routes.remove(route)
             pool.notify_waiters()
 
-    def _update_holds(self, node: "_Node") -> None:
+    def _update_holds(self, node: NodeRoutes) -> None:
         """Tells the agent which replicas this gateway still routes to.
 
         A stop waits until no gateway holds the replica, so that no request is on its way to it.
@@ -221,6 +200,7 @@ class Router:
         for pool in self.pools.values():
             for route in pool.routes:
                 route.connections.clean_up()
+                self.outliers.look_at(route, pool.routes)
             # Drops waiters whose clients left, and makes up for a client that left just as it was notified.
             if pool.queue:
                 pool.notify_waiters()
@@ -228,29 +208,3 @@ class Router:
 
 class AllReplicasFailed(Exception):
     """Every replica that could take the request has failed it."""
-
-
-class _Node:
-    def __init__(self, session: NodeSession, link: Link) -> None:
-        self.link, self.held = link, list[str]()
-        self.routes: dict[tuple[str, int | None], Route] = {}
-        self._node = session.node
-        self._tunnel: Tunnel | None = None
-
-    def connector(self, view: ReplicaView) -> Callable[[Connection], Awaitable[None]]:
-        node, port = self._node, view["ports"]["http"]
-
-        async def connect(connection: Connection) -> None:
-            if node.local or view["key"]:
-                host = "127.0.0.1" if node.local else node.address or self.link.address or node.host
-                async with asyncio.timeout(node.ssh.timeout):
-                    await asyncio.get_running_loop().create_connection(lambda: connection, host, port)
-            else:
-                self._tunnel = self._tunnel or self.link.pipe.tunnel(node.ssh.timeout)  # type: ignore[attr-defined]
-                await self._tunnel.connect(port, connection)
-
-        return connect
-
-    def close(self) -> None:
-        if self._tunnel:
-            self._tunnel.close()

@@ -8,6 +8,7 @@ import socket
 import ssl
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from aiohttp import web
 
@@ -42,6 +43,7 @@ class Server:
         quiet = logging.Logger("aiohttp", logging.CRITICAL + 1)
         self._http = web.Server(self._api.handle, access_log=None, logger=quiet, handler_cancellation=True)
         self._listener: asyncio.Server | None = None
+        self._listening: tuple[str, ssl.SSLContext | None] = "", None
         self._bound: object = None
 
     @property
@@ -55,6 +57,7 @@ class Server:
     def _configure(self, target: Desired, newest: Desired) -> None:
         """API keys and limits come from the newest valid commit, even if that is not yet the target revision."""
         self._desired, self._router.settings = newest, newest.gateway
+        self._router.outliers.hung_after = target.policy.hung_after
         self._api.configure([newest, target])
         self._auth.configure(newest.gateway.keys, self._api.on_loopback)
 
@@ -75,12 +78,14 @@ class Server:
         while not (self._watcher.ready.is_set() or self.stopping.is_set()):
             await asyncio.sleep(0.02)
         await self._listen()
+        complaint = ""
         while not self.stopping.is_set():
             self._router.clean_up()
             try:
                 await self._listen()
             except LlmgwError as error:
-                log.warning("the gateway keeps its previous address and certificate: %s", error)
+                if complaint != (complaint := str(error)):
+                    log.warning("the gateway keeps its previous address and certificate: %s", error)
             with suppress(TimeoutError):
                 await asyncio.wait_for(self.stopping.wait(), 1)
         assert self._listener
@@ -103,25 +108,38 @@ class Server:
         self._bound = wanted
         self._refuse_if_open()
         context = _tls_context(*paths) if paths else None
-        (host, port), old = settings.listen, self._listener
-        if old and old.sockets and old.sockets[0].getsockname()[1] == port:
-            old.close()
+        host, port = settings.listen
         try:
-            self._listener = await asyncio.get_running_loop().create_server(
-                self._http, host, port, ssl=context, backlog=4096
-            )
+            await self._move_listener(host, port, context)
         except OSError as error:
             self._bound = None
-            raise LlmgwError(
-                f"it cannot listen on {host}:{port}: {os.strerror(error.errno or 0)}; set gateway.listen"
-            ) from None
-        if old:
-            old.close()
+            why = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+            raise LlmgwError(f"it cannot listen on {host}:{port}: {why}; set gateway.listen") from None
+        assert self._listener
         self._api.on_loopback = is_loopback(host)
         self._auth.configure(settings.keys, self._api.on_loopback)
         port = self._listener.sockets[0].getsockname()[1]
         url = f"http{'s' * bool(context)}://{f'[{host}]' if ':' in host else host}:{port}"
         log.info("the gateway listens on %s", url, extra={"fields": {"event": "gateway_listening", "url": url}})
+
+    async def _move_listener(self, host: str, port: int, context: ssl.SSLContext | None) -> None:
+        """If the new address cannot be bound, the gateway goes on listening where it did."""
+        bind = partial(asyncio.get_running_loop().create_server, self._http, backlog=4096)
+        old = self._listener
+        if not old or old.sockets[0].getsockname()[1] != port:
+            self._listener = await bind(host, port, ssl=context)
+        else:
+            # The old listener may be all that is in the way. Whether the host is this machine's can be tried first.
+            (await bind(host, 0, start_serving=False)).close()
+            old.close()
+            try:
+                self._listener = await bind(host, port, ssl=context)
+            except OSError:
+                self._listener = await bind(self._listening[0], port, ssl=self._listening[1])
+                raise
+        self._listening = host, context
+        if old:
+            old.close()
 
 
 def _tls_context(certificate: str, key: str) -> ssl.SSLContext:

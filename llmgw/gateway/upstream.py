@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from time import monotonic
 from typing import Any
 
@@ -11,8 +12,21 @@ BUFFER_BYTES = 2**16  # past this, the engine is not read until the client has c
 IDLE_SECONDS = 3.0  # llama.cpp and vLLM close an idle connection after 5
 
 
+class Overdue(Exception):
+    """The engine seems to hang. The connection is intact, and can still be read."""
+
+
+@dataclass
+class Silence:
+    """Of one engine, over all the connections to it."""
+
+    since: float = 0  # from when it has owed an answer and sent nothing. 0: it has been heard from
+
+
 class Connection(asyncio.Protocol):
-    def __init__(self) -> None:
+    def __init__(self, silence: Silence | None = None) -> None:
+        self._silence = silence or Silence()
+        self.answering = False  # a part of the body has come
         self.status, self.content_type = 0, b""
         self.complete = self.reusable = self.closed = self.reused = False
         self.idle_since = 0.0
@@ -28,6 +42,7 @@ class Connection(asyncio.Protocol):
 
     def send(self, head: bytes, body: bytes) -> None:
         self.status, self.content_type, self.complete, self.reusable, self._framed = 0, b"", False, False, False
+        self.answering, self._silence.since = False, self._silence.since or monotonic()
         self._transport.writelines((head, body))
 
     async def read(self) -> bytes:
@@ -47,14 +62,19 @@ class Connection(asyncio.Protocol):
 
     def close(self) -> None:
         """Closing also tells the engine to stop generating."""
-        self.reusable = False
+        self.reusable, self._framed = False, True  # so that the end of the connection is not the end of the answer
         self._transport.abort()
 
+    def give_up_waiting(self) -> None:
+        """Breaks off an answer that has stopped. A reader that has got nothing yet raises Overdue."""
+        if self._waiter and not self._waiter.done():
+            self.close() if self.answering else self._waiter.set_exception(Overdue())
+
     def data_received(self, data: bytes) -> None:
+        self._silence.since = 0
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-            self._framed = True
             self.close()
         self._notify_reader()
 
@@ -79,6 +99,7 @@ class Connection(asyncio.Protocol):
 
     def on_body(self, data: bytes) -> None:
         self._parts.append(data)
+        self.answering = True
         if self._buffered <= BUFFER_BYTES < self._buffered + len(data):
             self._transport.pause_reading()
         self._buffered += len(data)
@@ -89,7 +110,7 @@ class Connection(asyncio.Protocol):
 
 class ConnectionPool:
     def __init__(self, connect: Callable[[Connection], Awaitable[object]]) -> None:
-        self._connect = connect
+        self._connect, self.silence = connect, Silence()
         self._idle: list[Connection] = []
         self._busy: set[Connection] = set()
         self.keep_alive = True  # false once the replica is stopping, since the stop also waits for idle connections
@@ -101,7 +122,7 @@ class ConnectionPool:
                 connection.reused = True
                 break
         else:
-            connection = Connection()
+            connection = Connection(self.silence)
             await self._connect(connection)
         self._busy.add(connection)
         return connection
@@ -118,6 +139,20 @@ class ConnectionPool:
         oldest = monotonic() - IDLE_SECONDS
         while self._idle and (not self.keep_alive or self._idle[0].idle_since < oldest):
             self._idle.pop(0).close()
+
+    async def is_reachable(self, timeout: float) -> bool:
+        """Whether a new connection can be made. The kernel accepts one even for an engine that is busy."""
+        try:
+            async with asyncio.timeout(timeout):
+                await self._connect(connection := Connection())
+        except OSError:
+            return False
+        connection.close()
+        return True
+
+    def give_up_waiting(self) -> None:
+        for connection in list(self._busy):
+            connection.give_up_waiting()
 
     def abort(self) -> None:
         for connection in list(self._busy):

@@ -163,7 +163,10 @@ class FleetWatcher:
     def _update_refusals(self) -> None:
         """Runs only after the models' demand is in the cluster state, or the plan would not know of it."""
         models, self._without_replicas = self._without_replicas, []
-        if models:
+        if models and all(session.tried for session in list(self.fleet.sessions.values())):
+            # A link that has just been lost is usually back in a moment.
+            in_doubt = [s for s in list(self.fleet.sessions.values()) if not s.reachable and s.in_doubt]
+            models = list(set(models) - {view["model"] for session in in_doubt for view in session.serving()})
             found = self.plan_worker.call(
                 plan_worker.refusals, self.target, self.snapshot(), models, bool(holder_of(self.fleet))
             )

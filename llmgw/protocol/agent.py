@@ -6,7 +6,7 @@ fail with a `Refusal`.
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
-from typing import Optional, Protocol, TypedDict, Union, get_args, get_origin
+from typing import Any, Optional, Protocol, TypedDict, Union, get_args, get_origin
 
 from llmgw.protocol.check import Check, Malformed, check_of, fields
 from llmgw.protocol.cluster_state import Ages, Entries, Stamps, StateCopy
@@ -49,6 +49,13 @@ class Agent(Protocol):
         self, *, id: str, method: str, path: str, headers: Mapping[str, str], body: str, timeout: float
     ) -> Iterator[Union[int, str]]:
         """Sends a request to a ready replica. Yields the status, then the body in pieces. Bodies are in base64."""
+
+    def verify(self, *, id: str, path: str, body: Mapping[str, Any], peer_passed: bool) -> Iterator[bool]:
+        """Sends a small request to a replica that a gateway suspects, and yields once whether it passed.
+
+        The node ends an engine that does not answer. It ends one that answers with errors only if `peer_passed`, since
+        the request itself might not suit the model.
+        """
 
     def examine(self, *, request: Examination) -> Iterator[Findings]:
         """Runs the doctor's checks, and yields once. It is an iterator because it may outlast the time-out."""

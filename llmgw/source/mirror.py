@@ -9,9 +9,10 @@ import signal
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO
 from urllib.parse import unquote, urlsplit
 
 from llmgw.model.desired import Commit
@@ -54,30 +55,31 @@ class Mirror:
                 f"{cache} cannot be made: {error.strerror}; LLMGW_STATE_DIR moves the state directory"
             ) from None
 
-    def fetch(self, ref: str | None) -> Commit:
+    def fetch(self, ref: str | None, timeout: float = FETCH_TIMEOUT) -> Commit:
         """Fetches the ref, and follows it even through a force-push."""
         if ref and not _REF.fullmatch(ref):
             raise GitError(f'--ref "{ref}" is not a branch, tag or commit')
         wanted = ["+refs/heads/*:refs/heads/*", "+refs/tags/*:refs/tags/*"]
         wanted += [f"+HEAD:{_HEAD}"] if ref in (None, "HEAD") else [f"+{ref}:{ref}"] if ref.startswith("refs/") else []
-        with self._locked():
+        with self._locked(timeout):
             # The process that made one of git's lock files also held our lock, so that process has ended.
             for stale in self._folder.rglob("*.lock"):
                 stale.unlink()
             try:
-                return self._update(wanted, ref)
+                return self._update(wanted, ref, timeout)
             except GitError:
                 if self._is_intact():
                     raise
             shutil.rmtree(self._folder, ignore_errors=True)
-            return self._update(wanted, ref)
+            return self._update(wanted, ref, timeout)
 
-    def _update(self, wanted: list[str], ref: str | None) -> Commit:
+    def _update(self, wanted: list[str], ref: str | None, timeout: float) -> Commit:
         if not self._folder.exists():
             self._folder.mkdir()
             self._git("init", "--bare", "--quiet", "--template=")
         try:
-            self._git("-c", "gc.autoDetach=false", "fetch", "--quiet", "--force", "--prune", "--", self._url, *wanted)
+            fetch = ["-c", "gc.autoDetach=false", "fetch", "--quiet", "--force", "--prune"]
+            self._run([*fetch, "--", self._url, *wanted], {}, timeout)
         except GitError as error:
             hint = " (it has no commit on its default branch; name one with --ref)" if "ref HEAD" in str(error) else ""
             raise GitError(f"{self._url} cannot be fetched: {error}{hint}") from None
@@ -169,12 +171,19 @@ class Mirror:
             staging.rename(tree)
 
     @contextmanager
-    def _locked(self) -> Iterator[None]:
+    def _locked(self, timeout: float = FETCH_TIMEOUT) -> Iterator[None]:
+        deadline = time.monotonic() + timeout
         with self._folder.with_suffix(".lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+            while not _try_lock(lock):
+                if time.monotonic() > deadline:
+                    raise GitError(f"{self._url} cannot be fetched: another fetch did not finish within {timeout:g}s")
+                time.sleep(0.02)
             yield
 
     def _git(self, *args: str, **env: str) -> str:
+        return self._run(args, env, FETCH_TIMEOUT)
+
+    def _run(self, args: Sequence[str], env: dict[str, str], timeout: float) -> str:
         env = {**self._login, "GIT_DIR": str(self._folder), **env}
         unset = [arg for name in _HOOK_VARIABLES if name in os.environ and name not in env for arg in ("-u", name)]
         program = ["env", *unset, "git"] if unset else ["git"]
@@ -189,15 +198,22 @@ class Mirror:
         child = running.proc
         assert child
         try:
-            out, errors = child.communicate(timeout=FETCH_TIMEOUT)
+            out, errors = child.communicate(timeout=timeout)
         except BaseException as error:
             os.killpg(child.pid, signal.SIGKILL)
             if isinstance(error, subprocess.TimeoutExpired):
-                raise GitError(f"git did not finish within {FETCH_TIMEOUT}s") from None
+                raise GitError(f"git did not finish within {timeout:g}s") from None
             raise
         if child.returncode:
             raise GitError(" ".join(errors.decode(errors="replace").replace("fatal: ", "").split())[:500])
         return str(out.decode(errors="replace"))
+
+
+def _try_lock(file: IO[str]) -> bool:
+    with suppress(BlockingIOError):
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return True
+    return False
 
 
 def _ref_candidates(ref: str | None) -> list[str]:

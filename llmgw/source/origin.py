@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 _URL = re.compile(r"[a-z][a-z0-9+.-]*://|[^/:]+:(?!:)")
 _LOOK_BACK = 50
+URGENT_FETCH_TIMEOUT = 5.0
 
 
 @dataclass(frozen=True)
@@ -43,10 +44,13 @@ class Origin:
 
         return Mirror(cache, self.source)
 
-    def read(self, cache: Path, *, catalog: bool = True) -> Desired:
+    def read(self, cache: Path, *, catalog: bool = True, urgent: bool = False) -> Desired:
+        """An `urgent` caller can make do with a cached commit. If there is one, the fetch gets little time."""
         if self.is_git:
             mirror = self.mirror(cache)
-            return self.read_commit(mirror, mirror.fetch(self.ref), catalog=catalog)
+            hurry = urgent and any(mirror.recent(self.ref, 1))
+            commit = mirror.fetch(self.ref, URGENT_FETCH_TIMEOUT) if hurry else mirror.fetch(self.ref)
+            return self.read_commit(mirror, commit, catalog=catalog)
         root, repo = self.folders()
         if not (repo / ".git").exists():
             return load(root, repo, catalog=catalog)

@@ -34,7 +34,7 @@ class Call(Generic[R]):
     """A request on its way. Its time-out runs from when it was sent, so many calls can be awaited for one time-out."""
 
     def __init__(self, link: "Link", operation: str) -> None:
-        self.on_reply: Callable[[], None] = lambda: None
+        self.on_reply: Callable[[], object] = lambda: None
         self._replies: SimpleQueue[Message | None] = SimpleQueue()
         self._link, self._operation, self._answered = link, operation, threading.Event()
         self._due_at = time.monotonic() + link.timeout

@@ -160,6 +160,7 @@ class SshPipe:
     def __init__(self, connection: Connection, command: str, deadline: Deadline) -> None:
         self.connection = connection
         self._errors = b""
+        self._users = {"agent"}  # the connection closes when the last of them has
         try:
             self._channel = connection.transport.open_session(timeout=deadline.left)
             self._channel.settimeout(deadline.seconds)
@@ -178,7 +179,8 @@ class SshPipe:
     def tunnel(self, timeout: float) -> "Tunnel":
         from llmgw.transport.tunnel import Tunnel
 
-        return Tunnel(self.connection.transport, timeout)
+        self._users.add("tunnel")
+        return Tunnel(self.connection.transport, timeout, on_close=lambda: self._release("tunnel"))
 
     def send(self, data: bytes) -> None:
         try:
@@ -202,4 +204,16 @@ class SshPipe:
         return " ".join(b" ".join(self._errors.splitlines()[-3:]).decode(errors="replace").split())
 
     def close(self) -> None:
-        self.connection.close()
+        """Requests through a tunnel go on, whatever has become of the agent."""
+        if "tunnel" in self._users:
+            threading.Thread(target=self._close_channel, daemon=True).start()
+        self._release("agent")
+
+    def _close_channel(self) -> None:
+        with suppress(paramiko.SSHException, OSError, EOFError):
+            self._channel.close()
+
+    def _release(self, user: str) -> None:
+        self._users.discard(user)
+        if not self._users:
+            self.connection.close()

@@ -55,13 +55,14 @@ class _Pump:
 
 
 class Tunnel:
-    def __init__(self, transport: paramiko.Transport, timeout: float) -> None:
-        self._transport, self._timeout = transport, timeout
+    def __init__(self, transport: paramiko.Transport, timeout: float, on_close: Callable[[], None]) -> None:
+        self._transport, self._timeout, self._on_close = transport, timeout, on_close
         self._pump = _Pump()
         self._opening = asyncio.Semaphore(8)
 
     def close(self) -> None:
         self._pump.stop()
+        threading.Thread(target=self._on_close, daemon=True).start()
 
     async def connect(self, port: int, protocol: asyncio.Protocol) -> None:
         """Connects to the node's loopback. Not in the event loop's executor, which one hanging node would fill."""

@@ -49,7 +49,7 @@ def test_one_stalled_node_delays_no_repair_elsewhere_and_costs_no_lease(live, fa
     on_each(live, "a", "b")
     controller = live.controller()
     controller.until("applied")
-    victim, agent = pids(live)["b"], agent_of(controller, live, "a")
+    victim, agent = pids(live)["b"], agent_of(controller.process.pid, live, "a")
     with lock_held(live, "a", "lock" if fault == "held lock" else "other"):
         kill(agent, signal.SIGSTOP if fault == "frozen agent" else 0)
         try:
@@ -86,7 +86,9 @@ def test_a_commit_that_takes_most_models_off_the_air_by_their_nodes_awaits_appro
         if harm == "removed":
             live.cluster["nodes"].remove(node)
         else:
-            node |= {"workdir": node["workdir"] + "-new"} if harm == "another workdir" else {"python": "/no/python"}
+            node.update(
+                {"workdir": node["workdir"] + "-new"} if harm == "another workdir" else {"python": "/no/python"}
+            )
     commit = live.push()
     assert "2 of the 3 served models with no replica (a, b)" in controller.until("commit_held", commit)["message"]
     if harm == "removed":

@@ -11,6 +11,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 import uuid
 from collections import Counter, deque
@@ -22,6 +23,15 @@ BEGAN, ADAPTERS, SEEN, COUNTS = time.time(), set(), deque(maxlen=1000), Counter(
 
 def setting(name, default=""):
     return os.environ.get(f"STANDIN_{name}", default)
+
+
+def fault():
+    """What a test has told this one process to do with requests, while /health stays fine: "fail" or "hang"."""
+    path = Path(setting("FAULTS"), str(os.getpid()))
+    return path.read_text() if setting("FAULTS") and path.exists() else None
+
+
+SLOTS = threading.Semaphore(int(setting("SLOTS", "100000")))
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -57,7 +67,10 @@ class Handler(BaseHTTPRequestHandler):
             return self.change_adapters(request)
         if "messages" not in request or (":" in request["model"] and request["model"] not in ADAPTERS):
             return self.answer(404, {"detail": "Not Found"})
-        return self.chat(request["messages"][-1]["content"].split(), request.get("stream"))
+        while fault() == "hang":
+            time.sleep(0.05)
+        with SLOTS:
+            return self.chat(request["messages"][-1]["content"].split(), request.get("stream"))
 
     def change_adapters(self, request):
         loads = "lora_path" in request
@@ -67,7 +80,11 @@ class Handler(BaseHTTPRequestHandler):
         return self.answer(200, {})
 
     def chat(self, words, stream):
-        """Echoes the words. Some words are also commands: wait, pause, break, refuse, flood."""
+        """Echoes the words. Some words are also commands: wait, pause, break, refuse, flood, fail, crash."""
+        if "crash" in words:
+            os._exit(1)
+        if "fail" in words or fault() == "fail":
+            return self.answer(500, {"error": {"message": "it failed"}})
         if "refuse" in words:
             return self.answer(400, {"error": {"message": "too long"}})
         self.close_connection = bool(setting("HANGS_UP"))

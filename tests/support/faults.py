@@ -1,6 +1,7 @@
 """Ways to damage a node's records, stall its agents and step a machine's clock."""
 
 import fcntl
+import glob
 import json
 import os
 import shlex
@@ -39,20 +40,20 @@ def records_of(live, node):
     return folder
 
 
-def agent_of(running, live, node):
-    """The pid of the agent that a controller or a gateway has on a local node."""
+def agent_of(parent, live, node, other_than=None):
+    """The pid of an agent that watches the node, among the descendants of a controller, a gateway or sshd."""
     home = str(records_of(live, node).parent)
     identity = f"bell:{Home(Path(home)).identity}:"
     rows = [line.split() for line in Path("/proc/net/unix").read_text().splitlines()]
     sockets = {f"socket:[{row[6]}]" for row in rows if identity in row[-1]}
-    for pid in descendants(running.process.pid):
+    for pid in set(descendants(parent)) - {other_than}:
         if "llmgw-agent" in procs.command_line(pid) and sockets & set(_descriptors(pid)):
             return pid
     return None
 
 
 def _descriptors(pid):
-    for path in Path(f"/proc/{pid}/fd").iterdir():
+    for path in glob.glob(f"/proc/{pid}/fd/*"):
         with suppress(OSError):
             yield os.readlink(path)
 

@@ -52,7 +52,7 @@ def _initial_config(origin: Origin) -> Desired:
     """If git is down or its tip is invalid, uses the newest cached commit: older ones may list removed API keys."""
     cache = options.git_cache()
     try:
-        return origin.read(cache)
+        return origin.read(cache, urgent=True)
     except LlmgwError:
         nearest = origin.nearest_cluster(cache)
         if not (nearest and nearest.commit):

@@ -1,0 +1,128 @@
+"""Ejects a replica that fails or hangs where its peers succeed, and has its node try it with a small request.
+
+An ejected replica gets requests only when no other can take them, so the last replica of a model is never lost this
+way. Only the node ends an engine, and only one that fails llmgw's own request (agent/verify.py).
+"""
+
+import asyncio
+import json
+import logging
+from collections.abc import Coroutine, Mapping, Sequence
+from contextlib import suppress
+from time import monotonic
+from typing import Any
+
+from llmgw.engines.api import SMALL_REQUESTS, addressed
+from llmgw.gateway.routes import Route
+from llmgw.gateway.upstream import Overdue
+from llmgw.model.desired import Policy
+from llmgw.model.errors import LlmgwError
+from llmgw.protocol.agent import Agent
+
+STRIKES = 3
+FIRST_EJECTION, LONGEST_EJECTION = 10.0, 300.0
+SUSPECT_AFTER = 1 / 12  # of policy.hung_after: how long an engine is silent before it is tried, and then ejected
+PEER_TIMEOUT = 5.0
+
+log = logging.getLogger("llmgw")
+
+
+class Outliers:
+    def __init__(self) -> None:
+        self.hung_after = Policy.hung_after
+        self._examining: dict[Route, asyncio.Task[None]] = {}
+
+    def note_failure(self, route: Route, peer: Route) -> None:
+        """The route has failed a request that the peer then served."""
+        route.strikes += 1
+        if route.strikes >= STRIKES and route not in self._examining:
+            self._eject(route, f"it failed {route.strikes} requests in a row that other replicas served")
+            self._examine(route, self._examine_failing(route, peer, peer.path))
+
+    def look_at(self, route: Route, routes: Sequence[Route]) -> None:
+        """Call it every second or so, with all the routes of the model."""
+        silence = route.connections.silence
+        if not silence.since:
+            silence.since = monotonic() if route.in_flight else 0
+        elif monotonic() > silence.since + self._suspect_after and route not in self._examining:
+            self._examine(route, self._examine_silent(route, routes, route.path))
+
+    @property
+    def _suspect_after(self) -> float:
+        return max(1, SUSPECT_AFTER * self.hung_after)
+
+    def _examine(self, route: Route, work: Coroutine[None, None, None]) -> None:
+        self._examining[route] = asyncio.create_task(work)
+        self._examining[route].add_done_callback(lambda _: self._examining.pop(route))
+
+    def _eject(self, route: Route, why: str) -> None:
+        seconds = min(FIRST_EJECTION * 2 ** min(route.ejections, 10), LONGEST_EJECTION)
+        route.ejections += 1
+        route.avoid(seconds)
+        fields = {"event": "replica_ejected", "replica": route.id}
+        log.warning(
+            "%s on %s is ejected for %gs: %s", route.id, route.session.name, seconds, why, extra={"fields": fields}
+        )
+
+    async def _examine_failing(self, route: Route, peer: Route, path: str) -> None:
+        if await _passes(peer, path):
+            await _verify(route, path, peer_passed=True)
+        await asyncio.sleep(route.avoided_until - monotonic())
+
+    async def _examine_silent(self, route: Route, routes: Sequence[Route], path: str) -> None:
+        """Silence may only mean a long request. Ejecting costs that nothing, and neither does asking a peer as well."""
+        if path not in SMALL_REQUESTS:
+            return
+        silence, verdict = route.connections.silence, asyncio.create_task(_verify(route, path, peer_passed=False))
+        began, ejected_until = silence.since, 0.0
+        while not (await asyncio.wait([verdict], timeout=self._suspect_after))[0]:
+            peers = [peer for peer in routes if peer is not route and peer not in self._examining]
+            if silence.since != began or not peers or not await _passes(min(peers, key=_load), path):
+                continue
+            if route.avoided_until < monotonic() + 2 * self._suspect_after:
+                self._eject(route, f"it has sent nothing for {monotonic() - began:.0f}s, and another replica answers")
+                ejected_until = route.avoided_until
+            if monotonic() > began + self.hung_after:
+                route.connections.give_up_waiting()
+        silence.since = 0
+        if verdict.result() and route.avoided_until == ejected_until:
+            route.avoided_until = 0
+
+
+def _load(route: Route) -> int:
+    return route.in_flight
+
+
+def _small_request(route: Route, path: str) -> Mapping[str, Any]:
+    return {**SMALL_REQUESTS[path], **addressed(route.api, route.view["model"], None, route.adapters)}
+
+
+async def _passes(route: Route, path: str) -> bool:
+    """Whether the replica promptly serves the small request for this path."""
+    if path not in SMALL_REQUESTS:
+        return False
+    body = json.dumps(_small_request(route, path)).encode()
+    with suppress(OSError, Overdue):
+        async with asyncio.timeout(PEER_TIMEOUT):
+            connection = await route.connections.take(fresh=True)
+            try:
+                connection.send(route.head(path, len(body)), body)
+                await connection.read()
+                return connection.status == 200
+            finally:
+                route.connections.release(connection, read_all=False)
+    return False
+
+
+async def _verify(route: Route, path: str, peer_passed: bool) -> bool:
+    loop, replied, body = asyncio.get_running_loop(), asyncio.Event(), _small_request(route, path)
+    with suppress(LlmgwError):
+        link = route.session.require_link()
+        call = await asyncio.to_thread(
+            link.submit, Agent.verify, id=route.id, path=path, body=body, peer_passed=peer_passed
+        )
+        call.on_reply = lambda: loop.call_soon_threadsafe(replied.set)
+        if not call.wait(0):
+            await replied.wait()
+        return next(call.chunks())
+    return False

@@ -1,0 +1,84 @@
+"""A route: the way from this gateway to one ready replica."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from itertools import compress
+from operator import not_
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from llmgw.control.fleet.session import NodeSession
+from llmgw.engines import api_of
+from llmgw.gateway.upstream import Connection, ConnectionPool
+from llmgw.protocol.report import ReplicaView
+from llmgw.transport.link import Link
+
+if TYPE_CHECKING:
+    from llmgw.transport.tunnel import Tunnel
+
+MAX_REACH_TIMEOUT = 5.0
+
+
+@dataclass(eq=False)
+class Route:
+    id: str
+    session: NodeSession
+    view: ReplicaView
+    connections: ConnectionPool
+    in_flight: int = 0
+    avoided_until: float = 0  # without this, a replica that fails at once would always have the fewest in flight
+    withdrawn: bool = False
+    path: str = ""  # of the latest request
+    strikes: int = 0  # the requests in a row that it failed and another replica served
+    ejections: int = 0  # in a row
+
+    def __post_init__(self) -> None:
+        self.api = api_of(self.view)
+        key = f"Authorization: Bearer {self.view['key']}\r\n" if self.view["key"] else ""
+        self.headers = f"Host: 127.0.0.1:{self.view['port']}\r\nContent-Type: application/json\r\n{key}".encode()
+
+    def head(self, path: str, length: int) -> bytes:
+        return b"POST %b HTTP/1.1\r\n%bContent-Length: %d\r\n\r\n" % (path.encode(), self.headers, length)
+
+    def avoid(self, seconds: float) -> None:
+        self.avoided_until = max(self.avoided_until, monotonic() + seconds)
+
+    @property
+    def adapters(self) -> Mapping[str, str]:
+        return self.view["adapters"]
+
+
+class NodeRoutes:
+    """The routes to one node's replicas, for as long as one link to its agent lasts."""
+
+    def __init__(self, session: NodeSession, link: Link) -> None:
+        self.link, self.held = link, list[str]()
+        self.routes: dict[tuple[str, int | None], Route] = {}
+        self._node = session.node
+        self._tunnel: Tunnel | None = None
+
+    def connector(self, view: ReplicaView) -> Callable[[Connection], Awaitable[None]]:
+        node, port = self._node, view["ports"]["http"]
+
+        async def connect(connection: Connection) -> None:
+            if node.local or view["key"]:
+                host = "127.0.0.1" if node.local else node.address or self.link.address or node.host
+                async with asyncio.timeout(node.ssh.timeout):
+                    await asyncio.get_running_loop().create_connection(lambda: connection, host, port)
+            else:
+                self._tunnel = self._tunnel or self.link.pipe.tunnel(node.ssh.timeout)  # type: ignore[attr-defined]
+                await self._tunnel.connect(port, connection)
+
+        return connect
+
+    async def close(self) -> None:
+        """Open requests outlive the link, since a stalled agent is no dead engine. They end if the node is gone."""
+        timeout = min(self._node.ssh.timeout, MAX_REACH_TIMEOUT)
+        while busy := [route for route in self.routes.values() if route.in_flight]:
+            reachable = await asyncio.gather(*(route.connections.is_reachable(timeout) for route in busy))
+            for route in compress(busy, map(not_, reachable)):
+                route.connections.abort()
+            await asyncio.sleep(1)
+        if self._tunnel:
+            self._tunnel.close()

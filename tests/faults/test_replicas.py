@@ -1,0 +1,94 @@
+"""One replica or one request costs only itself."""
+
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from tests.support.client import client, post, talk
+from tests.support.live import ask
+from tests.support.tools import eventually, running
+
+
+@pytest.fixture
+def served(live, tmp_path):
+    def serve(replicas, **env):
+        live.policy(hung_after="3s")
+        env = {"STANDIN_FAULTS": str(tmp_path), "STANDIN_RESUME": str(tmp_path / "resume"), **env}
+        live.node().model(replicas=replicas, env=env).apply()
+        return live.gateway(), live.replicas("ready")
+
+    return serve
+
+
+def answers(gateway, number, text="hello"):
+    with ThreadPoolExecutor(8) as pool:
+        replies = pool.map(lambda at: post(gateway, talk(f"{text} {at}")), range(number))
+    return Counter(status for status, _ in replies)
+
+
+def test_a_replica_that_fails_at_once_costs_no_request_and_is_ejected_and_then_ended(live, served, tmp_path):
+    gateway, [bad, *good] = served(4)
+    (tmp_path / str(bad["pid"])).write_text("fail")
+    assert answers(gateway, 200) == {200: 200}
+    gateway.until("replica_ejected", bad["id"])
+    [failed] = eventually(lambda: live.replicas("failed"))
+    assert failed["id"] == bad["id"] and "llmgw's own: /v1/chat/completions answers 500" in failed["message"]
+    assert 180 <= sum(len(ask(replica)["seen"]) for replica in good) <= 205
+
+
+def test_requests_that_fail_everywhere_eject_and_restart_nothing(served):
+    gateway, replicas = served(2)
+    assert answers(gateway, 30, "fail") == {500: 30}
+    assert post(gateway, talk("fail"))[1]["error"] | {"type": ""} == {
+        "message": "it failed",
+        "code": "engine_error",
+        "param": None,
+        "type": "",
+    }
+    assert not gateway.events("replica_ejected") and all(running(replica["pid"]) for replica in replicas)
+
+
+def test_the_last_replica_keeps_getting_requests_however_it_fails(served, tmp_path):
+    gateway, [only] = served(1)
+    (tmp_path / str(only["pid"])).write_text("fail")
+    assert answers(gateway, 20) == {500: 20}
+    (tmp_path / str(only["pid"])).unlink()
+    assert answers(gateway, 5) == {200: 5}
+
+
+def test_requests_on_a_replica_that_answers_nothing_are_served_elsewhere_and_it_is_ended(live, served, tmp_path):
+    gateway, [bad, _] = served(2)
+    (tmp_path / str(bad["pid"])).write_text("hang")
+    assert answers(gateway, 20) == {200: 20}
+    gateway.until("replica_ejected", "has sent nothing")
+    [failed] = eventually(lambda: live.replicas("failed"))
+    assert failed["id"] == bad["id"] and "the engine hung" in failed["message"]
+
+
+def test_an_only_replica_that_answers_nothing_is_ended_once_its_clients_have_left(live, served, tmp_path):
+    gateway, [only] = served(1)
+    (tmp_path / str(only["pid"])).write_text("hang")
+    with pytest.raises(openai.APITimeoutError):
+        client(gateway).chat.completions.create(**talk("hello"), timeout=0.5)
+    assert "the engine hung" in eventually(lambda: live.replicas("failed"))[0]["message"]
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_a_long_request_that_fills_the_only_slot_restarts_nothing(served, tmp_path, replicas):
+    gateway, engines = served(replicas, STANDIN_SLOTS="1")
+    with ThreadPoolExecutor() as pool:
+        reply = pool.submit(post, gateway, talk("wait"))
+        with pytest.raises(TimeoutError):
+            reply.result(timeout=10)
+        (tmp_path / "resume").touch()
+    assert reply.result()[0] == 200 and all(running(engine["pid"]) for engine in engines)
+
+
+def test_a_request_that_crashes_engines_takes_down_three_even_with_a_client_that_retries(live, served):
+    gateway, replicas = served(8)
+    assert answers(gateway, 32) == {200: 32}  # so that the gateway has idle connections to all of them
+    with pytest.raises(openai.InternalServerError, match="replica_failed"):
+        client(gateway).with_options(max_retries=2).chat.completions.create(**talk("crash"))
+    assert sum(not running(replica["pid"]) for replica in replicas) == 3
