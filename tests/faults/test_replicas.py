@@ -89,6 +89,6 @@ def test_a_long_request_that_fills_the_only_slot_restarts_nothing(served, tmp_pa
 def test_a_request_that_crashes_engines_takes_down_three_even_with_a_client_that_retries(live, served):
     gateway, replicas = served(8)
     assert answers(gateway, 32) == {200: 32}  # so that the gateway has idle connections to all of them
-    with pytest.raises(openai.InternalServerError, match="replica_failed"):
+    with pytest.raises(openai.InternalServerError, match="no replica of m answered"):
         client(gateway).with_options(max_retries=2).chat.completions.create(**talk("crash"))
     assert sum(not running(replica["pid"]) for replica in replicas) == 3

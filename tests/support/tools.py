@@ -1,11 +1,13 @@
 """Small things that many tests need."""
 
+import glob
 import os
 import shutil
 import socket
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -56,9 +58,10 @@ def running(pid):
 
 def descendants(pid):
     found = []
-    for children in Path(f"/proc/{pid}/task").glob("*/children"):
-        for child in map(int, children.read_text().split()):
-            found += [child, *descendants(child)]
+    for children in glob.glob(f"/proc/{pid}/task/*/children"):
+        with suppress(OSError):  # it has ended meanwhile
+            for child in map(int, Path(children).read_text().split()):
+                found += [child, *descendants(child)]
     return found
 
 

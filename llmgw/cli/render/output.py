@@ -5,6 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Sequence
+from itertools import zip_longest
 from typing import TYPE_CHECKING, Any, TextIO
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ def text_of(span: Span) -> str:
 
 
 def plain(line: Line) -> str:
-    return sanitize("".join(map(text_of, line))).rstrip()
+    return sanitize("".join([span if isinstance(span, str) else span[0] for span in line])).rstrip()
 
 
 def styled(line: Line) -> "Text":
@@ -81,14 +82,14 @@ def as_json(data: dict[str, Any]) -> str:
 
 def columns(rows: Sequence[Sequence[Span]], indent: str = "  ") -> list[Line]:
     """Rows may be short. A row's last cell is not padded, and so does not widen its column."""
-    widths: dict[int, int] = {}
-    for row in rows:
-        for at, cell in enumerate(row[:-1]):
-            widths[at] = max(widths.get(at, 0), len(text_of(cell)))
+    lengths = [[len(cell if isinstance(cell, str) else cell[0]) for cell in row[:-1]] for row in rows]
+    widths = [max(column) for column in zip_longest(*lengths, fillvalue=0)]
     lines: list[Line] = []
-    for row in rows:
+    for row, own in zip(rows, lengths, strict=True):
         line: list[Span] = [indent]
-        for at, cell in enumerate(row[:-1]):
-            line += [cell, " " * (widths[at] - len(text_of(cell)) + 2)] if widths[at] else []
-        lines.append([*line, row[-1]])
+        for cell, length, width in zip(row, own, widths, strict=False):
+            if width:
+                line += cell, " " * (width - length + 2)
+        line.append(row[-1])
+        lines.append(line)
     return lines
