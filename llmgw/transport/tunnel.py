@@ -1,17 +1,15 @@
 """TCP connections through an SSH connection, as asyncio transports.
 
-paramiko's channels block, and a thread for each would be too many. So one thread for each SSH connection sends and
-receives for all of its channels, and hands what it receives to the event loop.
+paramiko's channels block, and a thread for each would be too many. So one thread for each SSH connection does whatever
+may block, for all of its channels. The event loop itself takes what has arrived, if that cannot block.
 """
 
 import asyncio
-import selectors
-import socket
 import threading
-from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
+from queue import SimpleQueue
 from typing import Any
 
 import paramiko
@@ -22,36 +20,34 @@ _FAILURES = (paramiko.SSHException, OSError, EOFError)
 
 
 class _Pump:
-    """The thread that works on the channels. Other threads give it jobs, which it runs in order."""
+    """The thread that sends. Other threads give it jobs, which it runs in order."""
 
     def __init__(self) -> None:
-        self.selector = selectors.DefaultSelector()  # only for jobs to use; each key's data is the function to call
-        self._jobs: deque[Callable[[], object]] = deque()
-        self._wake, self._woken = socket.socketpair()
-        self._wake.setblocking(False)
-        self._running = True
-        self.selector.register(self._woken, selectors.EVENT_READ, self._run_jobs)
+        self._jobs: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        self.submit = self._jobs.put
         threading.Thread(target=self._work, daemon=True).start()
 
-    def submit(self, job: Callable[[], object]) -> None:
-        self._jobs.append(job)
-        with suppress(OSError):  # the socket is full of wake-ups already, or the pump has stopped
-            self._wake.send(b"!")
-
     def stop(self) -> None:
-        self.submit(partial(setattr, self, "_running", False))
+        self._jobs.put(None)
 
     def _work(self) -> None:
-        with self.selector, self._wake, self._woken:
-            while self._running:
-                for key, _ in self.selector.select():
-                    key.data()
-
-    def _run_jobs(self) -> None:
-        self._woken.recv(4096)
-        while self._jobs:
+        while job := self._jobs.get():
             with suppress(*_FAILURES):  # the channel closes with its connection, and its reader then sees the end
-                self._jobs.popleft()()
+                job()
+
+
+class _Arrival(threading.Event):
+    """For `BufferedPipe.set_event`. paramiko's thread sets it whenever data arrives, and when the channel ends."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, callback: Callable[[], None]) -> None:
+        self._loop, self._callback = loop, callback
+
+    def set(self) -> None:
+        with suppress(RuntimeError):  # the event loop has ended
+            self._loop.call_soon_threadsafe(self._callback)
+
+    def clear(self) -> None:
+        pass
 
 
 class Tunnel:
@@ -100,42 +96,47 @@ class _Channel(asyncio.Transport):
     ) -> None:
         super().__init__()
         self._loop, self._channel, self._protocol, self._pump = loop, channel, protocol, pump
-        self._closed = False
-        self._watched = False  # belongs to the pump's thread
+        self._closed = self._paused = self._pump_reads = False
         protocol.connection_made(self)
-        self.resume_reading()
-
-    def _watch(self, on: bool) -> None:
-        """On the pump's thread. While nobody reads a channel, sshd sends it no more than one window."""
-        if on and not self._watched and not self._closed:
-            self._pump.selector.register(self._channel, selectors.EVENT_READ, self._read)
-            self._watched = True
-        elif self._watched and not on:
-            self._pump.selector.unregister(self._channel)
-            self._watched = False
+        channel.in_buffer.set_event(_Arrival(loop, self._read))
 
     def _read(self) -> None:
-        """On the pump's thread, since reading may have to tell sshd that it can send more, and that can block."""
-        channel, data = self._channel, b""
-        if self._watched and (channel.recv_ready() or channel.eof_received or channel.closed):
-            with suppress(*_FAILURES):
-                data = channel.recv(WINDOW_BYTES)
-            if not data:
-                self._watch(False)
-            with suppress(RuntimeError):  # the event loop has ended
-                self._loop.call_soon_threadsafe(self._received, data)
+        """While nobody reads a channel, sshd sends it no more than one window."""
+        channel = self._channel
+        while not (self._closed or self._paused or self._pump_reads):
+            ended = channel.eof_received or channel.closed  # first, since no data comes after the end
+            size = len(channel.in_buffer)
+            if not size:
+                if ended:
+                    self.close()
+                return
+            if channel.in_window_sofar + size <= channel.in_window_threshold:
+                self._protocol.data_received(channel.recv(size))
+            else:  # this read tells sshd that it can send more, which can block
+                self._pump_reads = True
+                self._pump.submit(self._read_on_pump)
 
-    def _received(self, data: bytes) -> None:
+    def _read_on_pump(self) -> None:
+        data = b""
+        with suppress(*_FAILURES):
+            data = self._channel.recv(WINDOW_BYTES)
+        with suppress(RuntimeError):  # the event loop has ended
+            self._loop.call_soon_threadsafe(self._received_from_pump, data)
+
+    def _received_from_pump(self, data: bytes) -> None:
+        self._pump_reads = False
         if not data:
             self.close()
         elif not self._closed:
             self._protocol.data_received(data)
+            self._read()
 
     def pause_reading(self) -> None:
-        self._pump.submit(partial(self._watch, False))
+        self._paused = True
 
     def resume_reading(self) -> None:
-        self._pump.submit(partial(self._watch, True))
+        self._paused = False
+        self._loop.call_soon(self._read)
 
     def writelines(self, list_of_data: Iterable[bytes | bytearray | memoryview]) -> None:
         """Sends one request.
@@ -157,7 +158,6 @@ class _Channel(asyncio.Transport):
     def close(self) -> None:
         if not self._closed:
             self._closed = True
-            self.pause_reading()
             self._pump.submit(self._channel.close)
             self._protocol.connection_lost(None)
 

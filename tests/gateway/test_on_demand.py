@@ -80,7 +80,7 @@ def test_with_no_controller_a_request_is_told_that_nobody_would_wake_the_model(l
 
 def test_only_load_that_lasts_counts_and_it_is_remembered_from_its_end(monkeypatch):
     model, usage, clock = Model("m", (), min_replicas=0, max_replicas=9, idle_after=60), Usage(), [1000.0]
-    monkeypatch.setattr("time.time", lambda: clock[0])
+    monkeypatch.setattr("time.monotonic", lambda: clock[0])
 
     def peak_after(seconds):
         for _ in range(int(2 * seconds)):
