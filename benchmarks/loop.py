@@ -156,7 +156,7 @@ def memory(root, passes=10_000):
                 controller.turn()
                 if number % (passes // 5) == 0 or number == passes // 10:
                     print(f"pass {number}: {_resident():.1f} MB, {len(gc.get_objects())} objects", flush=True)
-        assert monitor.registry.get_sample_value("llmgw_plans_total") >= passes
+        assert monitor.metrics.registry.get_sample_value("llmgw_plans_total") >= passes
         controller.close()
 
 

@@ -43,9 +43,14 @@ def read_config(args: Namespace, *, catalog: bool = True) -> Desired:
 
 def read_config_or_cached(args: Namespace, *, catalog: bool = True) -> Desired:
     """For commands that only need to reach the nodes. If git is down or its tip is invalid, uses an earlier commit."""
+    return read_config_and_error(args, catalog=catalog)[0]
+
+
+def read_config_and_error(args: Namespace, *, catalog: bool = True) -> tuple[Desired, str | None]:
+    """Like `read_config_or_cached`, and also says why the config is not the newest."""
     source = origin(args)
     try:
-        return source.read(git_cache(), catalog=catalog, urgent=True)
+        return source.read(git_cache(), catalog=catalog, urgent=True), None
     except LlmgwError as error:
         earlier = source.last_good(git_cache())
         nearest = earlier or source.nearest_cluster(git_cache())
@@ -54,7 +59,7 @@ def read_config_or_cached(args: Namespace, *, catalog: bool = True) -> Desired:
         if not nearest or not nearest.commit:
             raise
         show_error(f"{error.printed()}\nusing the earlier commit {nearest.commit.sha[:7]}")
-        return nearest
+        return nearest, str(error)
 
 
 def read_target_config(args: Namespace, cluster_state: ClusterState) -> Desired:

@@ -11,8 +11,10 @@ from llmgw.cli import options
 from llmgw.cli.render.gpumap import gpu_map
 from llmgw.cli.render.output import show, styled, supports_color
 from llmgw.control.fleet.connections import Fleet
+from llmgw.control.fleet.lease import controller_holds
 from llmgw.control.fleet.observe import Observer
 from llmgw.control.loop.poller import ConfigPoller
+from llmgw.control.loop.target import with_own_fetch
 from llmgw.model.desired import Desired
 from llmgw.planner.plan import plan as make_plan
 from llmgw.web.view import fleet_view
@@ -37,6 +39,7 @@ def _views(args: Namespace, desired: Desired) -> Iterator[dict[str, Any]]:
                 fleet.configure(desired := newest)
             fleet.redial()
             snapshot = observer.snapshot(store_last_seen=False)
+            snapshot = with_own_fetch(snapshot, poller.tip, controlled=controller_holds(fleet))
             yield fleet_view(desired, snapshot, make_plan(desired, snapshot))
             time.sleep(max(DRAW_EVERY, time.monotonic() - began))
 

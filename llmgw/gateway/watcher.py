@@ -15,11 +15,12 @@ from queue import SimpleQueue
 from typing import Any
 
 from llmgw.control.fleet.connections import Fleet
-from llmgw.control.fleet.lease import holder_of
+from llmgw.control.fleet.lease import controller_holds, holder_of
 from llmgw.control.fleet.observe import Observer
 from llmgw.control.fleet.session import NodeSession
 from llmgw.control.fleet.state import ReplicatedState
 from llmgw.control.loop.poller import ConfigPoller
+from llmgw.control.loop.target import running_config, with_own_fetch
 from llmgw.gateway import plan_worker
 from llmgw.gateway.demand import should_publish
 from llmgw.gateway.errors import ApiError
@@ -128,9 +129,7 @@ class FleetWatcher:
         self._config_inputs = inputs
         valid = tip.desired and tip.desired.name == self.newest.name and tip.revision != revision(self.newest)
         newest = tip.desired if tip.desired and valid else self.newest
-        target = newest
-        if attempted and attempted != revision(newest):
-            target = self._poller.load(attempted) or newest
+        target = running_config(self._poller, attempted, newest, self.target) or newest
         if newest is not self.newest or target is not self.target:
             self.newest, self.target = newest, target
             self._all_nodes = replace(target, nodes=tuple({**newest.node_named, **target.node_named}.values()))
@@ -176,7 +175,8 @@ class FleetWatcher:
 
     def snapshot(self) -> Snapshot:
         with self._observing:
-            return self._observer.snapshot(store_last_seen=False)
+            snapshot = self._observer.snapshot(store_last_seen=False)
+        return with_own_fetch(snapshot, self._poller.tip, controlled=controller_holds(self.fleet))
 
 
 def _repeat(work: Callable[[], Any], wakeup: threading.Event) -> None:

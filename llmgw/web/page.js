@@ -1,7 +1,7 @@
 "use strict";
 // Everything shown is untrusted text, so it only ever becomes a text node.
 
-const POLL_EVERY = 2000, PAGE_SIZE = 60;
+const POLL_EVERY = 2000, CURRENT_FOR = 15000, PAGE_SIZE = 60;
 const HUES = [205, 150, 10, 180, 95, 330, 228, 125, 350, 70];
 const TIME = { month: "short", day: "numeric", hour: "numeric", minute: "2-digit", timeZoneName: "short" };
 const TONES = {
@@ -146,23 +146,28 @@ function drawApply(apply) {
   return folded(`apply ${apply.id}`, head, () => [apply.steps.map(drawStep), more]);
 }
 
+function drawVerdict({ health }) {
+  if (views) return el("span.tag.warn", `plan: ${count(views.before.step_count, "step")}`);
+  if (performance.now() > state.currentUntil) return [tag("unknown"), el("span.dim", `as of ${when(health.as_of)} it was ${health.level}`)];
+  const words = health.level === "healthy" ? el("span.tag.good", health.summary) : [tag(health.level), el("span", health.summary)];
+  return [words, el("span.dim", `as of ${when(health.as_of)}`)];
+}
+
 function drawHead(fleet) {
   const { applied, attempted, fetched, pause } = fleet, commit = fleet.commit;
-  const newest = fetched?.revision || (commit && !commit.dirty && commit.sha) || attempted?.revision;
   const troubles = { "fetch failed": fetched?.error, rejected: fetched?.rejected, "awaiting approval": fetched?.held, blocked: fetched?.standstill };
-  const steps = views ? views.before.step_count : fleet.step_count, behind = applied && newest && newest !== applied.revision;
-  const verdict = views ? el("span.tag.warn", `plan: ${count(steps, "step")}`)
-    : fleet.in_sync && !behind ? el("span.tag.good", "in sync")
-    : el("span.tag.warn", steps ? `${count(steps, "step")} to take` : behind ? "behind" : "waiting");
+  const newest = fetched?.revision, isNewest = (known) => !views && known?.revision === newest && !fetched?.error && el("span.dim", ", the newest");
   const gpus = fleet.nodes.flatMap((node) => node.cards).length;
   document.title = `${fleet.cluster} - llmgw`;
   const lines = [
-    el("div.row", el("h1", fleet.cluster), verdict, el("span.dim.end",
+    el("div.row", el("h1", fleet.cluster), drawVerdict(fleet), el("span.dim.end",
       `${count(fleet.nodes.length, "node")}, ${count(gpus, "GPU")}`, views && `, as of ${when(fleet.taken_at)}`)),
     views && commit && el("p", el("span.dim", "plan for "), short(commit.sha), " ", commit.subject, commit.dirty && " with uncommitted changes"),
     applied && el("p", el("span.dim", "applied "), short(applied.revision), " ", applied.subject, el("span.dim", ` ${when(applied.at)}`),
-      !views && !behind && el("span.dim", ", the newest")),
-    !views && behind && el("p", el("span.dim", "newest "), short(newest), " ", attempted?.revision === newest && attempted.subject),
+      isNewest(applied)),
+    !views && attempted && attempted.revision !== applied?.revision
+      && el("p", el("span.dim", "applying "), short(attempted.revision), " ", attempted.subject, isNewest(attempted)),
+    !views && newest && newest !== attempted?.revision && el("p", el("span.dim", "newest "), short(newest)),
     ...Object.entries(troubles).map(([name, text]) => text && el("p.said", el("span.tag.bad", `${name} `), text)),
     !views && !pause && !fleet.held_by && el("p.dim", "No controller holds the fleet."),
   ].filter(Boolean);
@@ -212,6 +217,7 @@ async function poll() {
       const response = await fetch(address, { cache: "no-store", signal: AbortSignal.timeout(30000) });
       if (!response.ok) throw new Error(`it answers ${response.status}`);
       state.fleet = await response.json();
+      state.currentUntil = performance.now() + CURRENT_FOR;
       byId("trouble").hidden = true;
       draw();
     }
@@ -219,6 +225,8 @@ async function poll() {
     const since = state.fleet ? ` This is the fleet as of ${when(state.fleet.taken_at)}.` : "";
     byId("trouble").textContent = `The gateway cannot be reached (${error.message}).${since}`;
     byId("trouble").hidden = false;
+    state.currentUntil = 0;
+    draw();
   }
   setTimeout(poll, POLL_EVERY);
 }
@@ -227,4 +235,5 @@ const show = () => ((state.fleet = views[state.view]), draw());
 byId("search").oninput = draw;
 choice("filters", "filter", Object.keys(FILTERS), draw);
 if (views) choice("views", "view", ["before", "after"], show);
+if (!views) setInterval(() => state.fleet && drawHead(state.fleet), POLL_EVERY);  // a poll may hang
 (views ? show : poll)();

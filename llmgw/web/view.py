@@ -11,6 +11,7 @@ from llmgw.model.plan import Plan, Wait
 from llmgw.model.slurm import Loan, Phase
 from llmgw.model.snapshot import SeenGpu, SeenNode, SeenReplica, Snapshot, ready_counts
 from llmgw.model.text import gpu_list, iso, some
+from llmgw.planner.health import health
 from llmgw.web.jobs import current, job_data
 
 MAX_STEPS = 500
@@ -22,7 +23,7 @@ def fleet_view(desired: Desired, snapshot: Snapshot, plan: Plan, tails: Tails | 
     waits: dict[tuple[str, str], list[Wait]] = defaultdict(list)
     for wait in plan.waiting:
         waits[wait.kind, wait.name].append(wait)
-    cluster_state = encode(snapshot.cluster_state)
+    cluster_state, verdict = encode(snapshot.cluster_state), health(desired, snapshot, plan)
     absent = [SeenNode(node.name, reachable=False) for node in desired.nodes if node.name not in snapshot.node_named]
     return {
         "format": 1,
@@ -30,7 +31,8 @@ def fleet_view(desired: Desired, snapshot: Snapshot, plan: Plan, tails: Tails | 
         "taken_at": iso(snapshot.taken_at),
         "commit": desired.commit and encode(desired.commit),
         **{key: cluster_state.get(key) for key in ("fetched", "attempted", "applied", "pause")},
-        "in_sync": plan.in_sync,
+        "in_sync": verdict.in_sync,
+        "health": encode(verdict),
         "steps": [step_data(encode(step)) for step in plan.steps[:MAX_STEPS]],
         "step_count": len(plan.steps),
         "warnings": list(plan.warnings),
@@ -68,16 +70,16 @@ def _models(
         model, own = catalog.get(name), waits.get(("model", name), [])
         minimum, maximum = (model.min_replicas, model.max_replicas) if model else (0, 0)
         if not model:
-            health = "removed"
+            word = "removed"
         elif ready[name]:
-            health = "short" if ready[name] < minimum else "healthy"
+            word = "short" if ready[name] < minimum else "healthy"
         elif transient := {"starting", "unknown"}.intersection(replica["state"] for replica in replicas[name]):
-            health = min(transient)
+            word = min(transient)
         else:
-            health = "down" if minimum or own else "asleep" if maximum else "off"
+            word = "down" if minimum or own else "asleep" if maximum else "off"
         sizes = {"ready": ready[name], "min": minimum, "max": maximum}
         models.append(
-            {"name": name, "health": health, **sizes, "waits": list(map(encode, own)), "replicas": replicas[name]}
+            {"name": name, "health": word, **sizes, "waits": list(map(encode, own)), "replicas": replicas[name]}
         )
     return models
 

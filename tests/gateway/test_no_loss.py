@@ -39,5 +39,10 @@ def test_a_rollout_and_a_lend_lose_no_request_of_ten_thousand(slurm):
     slurm.slurm["lent"] = "all"
     slurm.policy(drain_grace="0s")
     loop.until("applied", slurm.push("Lend all"))
-    output = subprocess.check_output([*slurm.inside, sys.executable, "-c", ONE, url], text=True)
-    assert output.startswith("(503") and "which is lent to Slurm" in output
+
+    def refusal():
+        output = subprocess.check_output([*slurm.inside, sys.executable, "-c", ONE, url], text=True)
+        assert output.startswith("(503") and "lent to Slurm" in output
+        return output
+
+    eventually(lambda: "which is lent to Slurm" in refusal())  # the gateway's agents ask Slurm at times of their own

@@ -99,6 +99,9 @@ class Controller:
             assert run.state.ended or id not in self.ended_runs, f"{id} had ended, and is {run.state}"
             self.ended_runs |= {id} if run.state.ended else set()
 
+    def looked(self, desired, snapshot):
+        pass
+
     def began(self, step):
         self.steps[step.action, getattr(step, "replica", None)] = step, self.desired
         self.world.check_decision(self, step)

@@ -53,6 +53,35 @@ def test_the_page_follows_the_fleet_and_shows_hostile_text_as_text(browser, live
         assert page.locator("img").count() == 0 and page.locator("script").count() == 2
         loop.stop()
         expect(page.locator("#trouble")).to_contain_text("The gateway cannot be reached")
+        expect(page.locator("header .row .tag")).to_have_text("unknown")
+
+
+def test_a_rejected_folder_is_not_in_sync(browser, live):
+    loop = live.node().model().controller(gateway=True)
+    with visit(browser, loop.until("gateway_listening")["url"] + "/") as page:
+        expect(page.locator("header .good")).to_have_text("in sync")
+        live.cluster["nodez"] = 1
+        live.write()
+        expect(page.locator("header")).to_contain_text('no setting named "nodez"')
+        expect(page.locator("header .row .tag")).to_have_text("degraded")
+        assert "the newest" not in page.locator("header").inner_text()
+
+
+def test_the_header_names_the_newest_commit_and_the_one_that_runs(browser, live):
+    first = live.node().model().push("First")
+    loop = live.controller(gateway=True)
+    with visit(browser, loop.until("gateway_listening")["url"] + "/") as page:
+        header = page.locator("header")
+        expect(header).to_contain_text(", the newest")
+        live.run("pause")
+        second = live.model("slow", env={"STANDIN_LOADS": "600"}).push("Second")
+        expect(header).to_contain_text(f"newest {second[:7]}")
+        assert ", the newest" not in header.inner_text()
+        live.run("resume")
+        expect(header).to_contain_text(f"applying {second[:7]} Second, the newest")
+        live.cluster["nodez"] = 1
+        expect(header).to_contain_text(f"newest {live.push()[:7]}")
+        assert f"applied {first[:7]}" in header.inner_text() and f"applying {second[:7]}" in header.inner_text()
 
 
 def test_from_elsewhere_the_page_needs_an_operators_key(browser, live):

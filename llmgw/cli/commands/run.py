@@ -11,7 +11,8 @@ from llmgw.control.fleet.connections import Fleet
 from llmgw.control.loop.controller import Controller
 from llmgw.control.loop.endpoint import Endpoint
 from llmgw.control.loop.gateway_process import GatewayProcess
-from llmgw.control.loop.monitor import Monitor, Notifier, log, log_as_json
+from llmgw.control.loop.monitor import Monitor, log, log_as_json
+from llmgw.control.loop.notifier import Notifier
 from llmgw.control.loop.poller import ConfigPoller
 from llmgw.control.loop.publish import BRANCH, Publisher
 from llmgw.model.desired import Desired
@@ -118,7 +119,7 @@ class _Service:
 
     def _initial_config(self) -> Desired | None:
         """Any config that lists the nodes. The target revision is chosen once the cluster state has been read."""
-        poller, fetched, reported = self._poller, threading.Event(), None
+        poller, fetched = self._poller, threading.Event()
         poller.on_change = fetched.set
         found = poller.last_good()
         poller.start()
@@ -127,8 +128,6 @@ class _Service:
             if fetched.wait(_TICK):
                 fetched.clear()
                 found = poller.tip.desired or poller.nearest_cluster()
-                if not found and reported != (reported := poller.tip.fetch_error or poller.tip.fault):
-                    self._monitor.event(
-                        "standstill", f"the controller has no config yet, and goes on trying: {reported}"
-                    )
+                if not found:
+                    self._monitor.has_no_config(str(poller.tip.fetch_error or poller.tip.fault))
         return found

@@ -4,8 +4,12 @@ from argparse import ArgumentParser, Namespace
 from llmgw.cli import live, options
 from llmgw.cli.render.output import as_json, show
 from llmgw.cli.render.status import status_data, status_lines
-from llmgw.control.fleet.lease import holder_of
+from llmgw.control.fleet.lease import controller_holds, holder_of
 from llmgw.control.fleet.observe import Observer
+from llmgw.control.loop.poller import Tip
+from llmgw.control.loop.target import with_own_fetch
+from llmgw.model.digest import revision
+from llmgw.planner.health import health
 from llmgw.planner.plan import plan as make_plan
 
 EXAMPLE = "llmgw status --watch"
@@ -19,7 +23,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    desired = options.read_config_or_cached(args)
+    desired, error = options.read_config_and_error(args)
     if args.watch:
         from llmgw.cli.watch import watch
 
@@ -27,9 +31,11 @@ def run(args: Namespace) -> None:
         return
     with live.connected(desired) as fleet:
         snapshot = Observer(fleet).snapshot()
-        holder = holder_of(fleet)
+        holder, controlled = holder_of(fleet), controller_holds(fleet)
     plan = make_plan(desired, snapshot)
+    tip = Tip(fetch_error=error) if error else Tip(revision(desired), desired, fetched_at=0)
+    verdict = health(desired, with_own_fetch(snapshot, tip, controlled=controlled), plan)
     if args.json:
-        sys.stdout.write(as_json(status_data(desired, snapshot, plan, holder)))
+        sys.stdout.write(as_json(status_data(desired, snapshot, plan, verdict, holder)))
     else:
-        show(status_lines(desired, snapshot, plan, holder))
+        show(status_lines(desired, snapshot, plan, verdict, holder))

@@ -4,7 +4,7 @@ from typing import Any
 
 from llmgw.cli.render.jobs import job_row
 from llmgw.cli.render.output import Line, Span, columns
-from llmgw.model.text import count, short
+from llmgw.model.text import short
 
 BAR = 24
 _MODEL_COLOURS = ("blue", "green", "red", "cyan", "bright_blue", "bright_green", "bright_red", "bright_cyan")
@@ -14,6 +14,7 @@ _KINDS = {
     "foreign": ("bright_black", "x"),
     "reserved": ("bright_black", "r"),
 }
+LEVEL_STYLES = {"healthy": "green", "changing": "yellow", "degraded": "yellow", "down": "red", "unknown": "red"}
 _HEALTH = {"healthy": "green", "down": "red", "removed": "red", "asleep": "dim", "off": "dim"}
 
 
@@ -39,24 +40,10 @@ def gpu_map(fleet_view: dict[str, Any], width: int, height: int | None) -> list[
 
 
 def _head(fleet_view: dict[str, Any]) -> Line:
-    applied, fetched = fleet_view["applied"], fleet_view["fetched"] or {}
-    steps = fleet_view["step_count"]
-    verdict = (
-        ("in sync", "green")
-        if fleet_view["in_sync"]
-        else (f"{count(steps, 'step')} to take" if steps else "waiting", "yellow")
-    )
-    labels = {"rejected": "rejected", "held": "awaiting approval"}
-    problems = [(f"  newest {label}", "red") for key, label in labels.items() if fetched.get(key)]
+    applied, health = fleet_view["applied"], fleet_view["health"]
+    verdict = health["summary"] if health["level"] == "healthy" else f"{health['level']}: {health['summary']}"
     revision = f"  applied {short(applied['revision'])} {applied.get('subject', '')[:50]}" if applied else ""
-    return [
-        (fleet_view["cluster"], "bold"),
-        "  ",
-        verdict,
-        revision,
-        *problems,
-        ("  paused" * bool(fleet_view["pause"]), "red"),
-    ]
+    return [(fleet_view["cluster"], "bold"), "  ", (verdict, LEVEL_STYLES[health["level"]]), revision]
 
 
 def _node(node: dict[str, Any], colours: dict[str, str], longest: int, width: int) -> list[Line]:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from llmgw.cli.render.gpumap import LEVEL_STYLES
 from llmgw.cli.render.jobs import job_rows
 from llmgw.cli.render.output import Line, Span, columns
 from llmgw.cli.render.plan import summary, title, waiting_lines
@@ -15,6 +16,7 @@ from llmgw.model.plan import Plan, Why
 from llmgw.model.slurm import Phase, SeenSlurm
 from llmgw.model.snapshot import SeenGpu, SeenNode, SeenReplica, Snapshot, State, ready_counts
 from llmgw.model.text import clock, count, gpu_list, iso, short, some, span
+from llmgw.planner.health import Health
 from llmgw.web.jobs import current, job_data
 
 _STYLES = {State.READY: "green", State.STARTING: "yellow", State.DRAINING: "yellow", State.FAILED: "red"}
@@ -29,7 +31,7 @@ def _by_model(models: Sequence[Model], snapshot: Snapshot) -> dict[str, Placed]:
     return dict(sorted(found.items()))
 
 
-def status_data(desired: Desired, snapshot: Snapshot, plan: Plan, holder: str | None) -> dict[str, Any]:
+def status_data(desired: Desired, snapshot: Snapshot, plan: Plan, health: Health, holder: str | None) -> dict[str, Any]:
     models, ready, cluster_state = [], ready_counts(snapshot), encode(snapshot.cluster_state)
     for name, placed in _by_model(desired.models, snapshot).items():
         model = desired.model_named.get(name)
@@ -45,7 +47,8 @@ def status_data(desired: Desired, snapshot: Snapshot, plan: Plan, holder: str | 
         **{key: cluster_state.get(key) for key in ("fetched", "attempted", "applied", "pause")},
         "drains": cluster_state.get("drains", {}),
         "held_by": holder,
-        "in_sync": plan.in_sync,
+        "in_sync": health.in_sync,
+        "health": encode(health),
         "models": models,
         "nodes": [encode(node) for node in snapshot.nodes],
         "waiting": [encode(wait) for wait in plan.waiting],
@@ -55,8 +58,11 @@ def status_data(desired: Desired, snapshot: Snapshot, plan: Plan, holder: str | 
     }
 
 
-def status_lines(desired: Desired, snapshot: Snapshot, plan: Plan, holder: str | None) -> list[Line]:
+def status_lines(desired: Desired, snapshot: Snapshot, plan: Plan, health: Health, holder: str | None) -> list[Line]:
     lines: list[Line] = [[(f"Cluster {desired.name}", "bold"), f", config {title(desired)}" if desired.commit else ""]]
+    lines.append(
+        ["Health: ", (health.level, LEVEL_STYLES[health.level]), f" ({health.summary}), as of {clock(health.as_of)}"]
+    )
     lines += _revisions(snapshot)
     if holder:
         lines.append([f"The lease is with {holder}"])
@@ -80,14 +86,14 @@ def status_lines(desired: Desired, snapshot: Snapshot, plan: Plan, holder: str |
         waiting_lines(replace(plan, waiting=others)),
     ):
         lines += [[], *part] if part else []
-    return [*lines, [], [(_verdict(snapshot, plan), "bold")]]
+    return [*lines, [], [(_sync_state(snapshot, plan, health), "bold")]]
 
 
-def _verdict(snapshot: Snapshot, plan: Plan) -> str:
+def _sync_state(snapshot: Snapshot, plan: Plan, health: Health) -> str:
     fetched = snapshot.cluster_state.fetched
     if plan.steps:
         return f"Out of sync: {summary(plan)} See `llmgw plan`."
-    if not plan.in_sync:
+    if not health.in_sync:
         return f"Out of sync, with no step to take now; {len(plan.waiting)} waiting."
     return (
         "In sync, but not with the controller's newest commit."

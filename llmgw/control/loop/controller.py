@@ -19,7 +19,7 @@ from llmgw.control.fleet.lease import Held, Lease, holders
 from llmgw.control.fleet.observe import Observer
 from llmgw.control.loop.node_changes import NodeChanges
 from llmgw.control.loop.poller import ConfigPoller, Tip
-from llmgw.control.loop.target import Target, Verdict, choose_target
+from llmgw.control.loop.target import Target, Verdict, choose_target, running_config, with_own_fetch
 from llmgw.control.loop.work import Work
 from llmgw.control.task import Outcome
 from llmgw.model.desired import Desired
@@ -52,6 +52,9 @@ class Events(Protocol):
 
     def planned(self, desired: Desired, snapshot: Snapshot, plan: Plan) -> None: ...
 
+    def looked(self, desired: Desired, snapshot: Snapshot) -> None:
+        """Instead of `planned`, while the controller changes nothing."""
+
     def began(self, step: Step) -> None: ...
 
     def ended(self, outcome: Outcome) -> None: ...
@@ -62,6 +65,7 @@ class Controller:
         self, poller: ConfigPoller, fleet: Fleet, first: Desired, events: Events, *, allow_mass_stop: bool = False
     ) -> None:
         self.poller, self.fleet, self.observer = poller, fleet, Observer(fleet)
+        self._onlooker = Observer(fleet)  # what this one notes is never written to the nodes
         self.lease = Lease(fleet, "run")
         self.work = Work(self.observer, events.began, events.ended)
         self.due_at = 0.0  # when to plan again if nothing happens, by the monotonic clock
@@ -97,6 +101,7 @@ class Controller:
                 self._reconcile()
             else:
                 self._step_down(why)
+                self._look(controlled=role is Role.STANDBY)
 
     def close(self) -> None:
         """Releases the lease. Engines keep running."""
@@ -156,6 +161,24 @@ class Controller:
         self.work.abandon(why)
         self.lease.release()
 
+    def _look(self, *, controlled: bool) -> None:
+        """Keeps the fleet's health up to date while this controller changes nothing."""
+        snapshot = self._onlooker.snapshot(store_last_seen=False)
+        attempted = snapshot.cluster_state.attempted
+        desired = running_config(
+            self.poller, attempted.revision if attempted else None, self._config, self._tip.desired
+        )
+        if desired and desired is not self._config:
+            self._switch_to(desired)
+        else:
+            blocked = self._blocked[1] if self._blocked else None
+            self._events.looked(self._config, with_own_fetch(snapshot, self._tip, controlled, blocked))
+
+    def _switch_to(self, desired: Desired) -> None:
+        """The next turn connects to the config's nodes before it plans."""
+        self._config = desired
+        self.fleet.changed.set()
+
     def _reconcile(self) -> None:
         snapshot, cluster_state, tip = self.observer.snapshot(), self.observer.cluster_state, self._tip
         self._observed_at = time.monotonic()
@@ -174,9 +197,9 @@ class Controller:
         desired = target.desired
         if not desired:
             self.work.withdraw_pending()
+            self._events.looked(self._config, replace(snapshot, cluster_state=cluster_state.view()))
         elif desired is not self._config and revision(desired) != revision(self._config):
-            self._config = desired
-            self.fleet.changed.set()  # connect to the new config's nodes before planning for it
+            self._switch_to(desired)
         else:
             self._plan_and_begin(desired, snapshot)
         cluster_state.write()

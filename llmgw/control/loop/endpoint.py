@@ -60,7 +60,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         path = self.path.partition("?")[0]
         if path == "/metrics":
-            self._answer(200, generate_latest(self.server.monitor.registry), CONTENT_TYPE_LATEST)
+            self._answer(200, generate_latest(self.server.monitor.metrics.registry), CONTENT_TYPE_LATEST)
         elif path == "/healthz":
             healthy = self.server.healthy()
             body = json.dumps({"healthy": healthy, "role": self.server.monitor.state})

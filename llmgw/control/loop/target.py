@@ -1,12 +1,13 @@
 """Chooses the target revision: the commit that the controller reconciles the fleet with."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from llmgw.control.loop.poller import ConfigPoller, Tip
 from llmgw.model.desired import Desired
-from llmgw.model.snapshot import Snapshot
+from llmgw.model.digest import revision
+from llmgw.model.snapshot import Fetched, Snapshot
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,27 @@ class Target:
 class Verdict(NamedTuple):
     harm: str | None  # why a commit needs approval
     final: bool = True  # if not, nodes that the commit names are still being tried
+
+
+def with_own_fetch(snapshot: Snapshot, tip: Tip, controlled: bool, blocked: str | None = None) -> Snapshot:
+    """For whoever only looks at the fleet. Unless it is `controlled`, nobody keeps the stored `fetched` up to date."""
+    stored = snapshot.cluster_state.fetched or Fetched()
+    if controlled and snapshot.cluster_state.fetched:
+        fetched = replace(stored, error=stored.error or tip.fetch_error)
+    elif tip.fetched_at is None or (tip.desired and tip.revision == stored.revision):
+        fetched = replace(stored, error=tip.fetch_error)
+    else:
+        fetched = Fetched(tip.revision, tip.fetch_error, tip.fault)
+    fetched = replace(fetched, blocked=blocked or fetched.blocked)
+    return replace(snapshot, cluster_state=replace(snapshot.cluster_state, fetched=fetched))
+
+
+def running_config(poller: ConfigPoller, target_revision: str | None, *known: Desired | None) -> Desired | None:
+    """The config of the fleet's target revision, if it is one of those `known` or can be loaded."""
+    if not target_revision:
+        return None
+    same = (desired for desired in known if desired and revision(desired) == target_revision)
+    return next(same, None) or poller.load(target_revision)
 
 
 def choose_target(

@@ -1,0 +1,99 @@
+"""`status`, the page, the metrics and the notifications give one verdict, and it is true."""
+
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
+import pytest
+
+from llmgw.control.loop.metrics import STALE_AFTER
+from llmgw.control.loop.monitor import Monitor
+from tests.loop.test_loop import http
+from tests.support.faults import agent_of
+from tests.support.live import kill
+from tests.support.tools import PYTHON, eventually
+
+
+@pytest.fixture
+def chat():
+    """A server that collects notifications."""
+
+    class Chat(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            server.posted.append(" ".join(filter(None, map(body.get, ("event", "condition", "name")))))
+            self.send_response(204)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Chat) as server:
+        server.posted, server.env = [], {"LLMGW_NOTIFY_URL": f"http://127.0.0.1:{server.server_port}/"}
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def shown_everywhere(live, controller, level, in_sync):
+    def verdicts():
+        metrics = http(f"{controller.url}/metrics")[1]
+        page = json.loads(http(controller.until("gateway_listening")["url"] + "/fleet.json")[1])
+        yield f'llmgw_health{{level="{level}"}} 1.0' in metrics and f"llmgw_in_sync {in_sync:.1f}" in metrics
+        yield (page["health"]["level"], page["in_sync"]) == (level, in_sync)
+        yield ((status := live.json("status"))["health"]["level"], status["in_sync"]) == (level, in_sync)
+
+    eventually(lambda: all(verdicts()), 60)
+    assert f"Health: {level} (" in live.run("status").stdout
+
+
+def test_with_every_node_gone_nothing_is_green_and_the_return_is_notified_too(live, chat):
+    python = live.root / "python"
+    python.symlink_to(Path(PYTHON).resolve())
+    live.node("a", python=str(python)).model().push()
+    controller = live.controller(gateway=True, env=chat.env)
+    shown_everywhere(live, controller, "healthy", True)
+    python.rename(live.root / "gone")
+    while agent := agent_of(controller.process.pid, live, "a"):
+        kill(agent)
+    shown_everywhere(live, controller, "unknown", False)
+    assert 'llmgw_replicas_ready{model="m"} 0.0' in http(f"{controller.url}/metrics")[1]
+    (live.root / "gone").rename(python)
+    shown_everywhere(live, controller, "healthy", True)
+    eventually(lambda: chat.posted == ["fleet_unreachable", "cleared fleet_unreachable"])
+
+
+def test_a_paused_controller_still_sees_a_model_go_down_and_come_back(live, chat):
+    live.node().model().push()
+    controller = live.controller(gateway=True, env=chat.env)
+    controller.until("applied")
+    live.run("pause")
+    shown_everywhere(live, controller, "degraded", True)
+    kill(live.ready()["pid"])
+    shown_everywhere(live, controller, "down", False)
+    live.run("resume")
+    shown_everywhere(live, controller, "healthy", True)
+    eventually(lambda: chat.posted == ["model_short m", "cleared model_short m"])
+
+
+def test_a_standby_shows_the_verdict_and_leaves_notifying_to_the_leader(live, chat):
+    live.node().model().push()
+    live.controller(state_dir="first", env=chat.env).until("applied")
+    standby = live.controller(gateway=True, state_dir="second", env=chat.env)
+    standby.until("role", "standby")
+    live.model("huge", gpu={"min_memory_gb": 200}).push()
+    shown_everywhere(live, standby, "down", False)
+    del live.models["huge"]
+    live.push()
+    shown_everywhere(live, standby, "healthy", True)
+    eventually(lambda: chat.posted == ["model_short huge", "cleared model_short huge"])
+
+
+def test_the_verdict_of_a_controller_that_is_stuck_turns_unknown(site, monkeypatch):
+    now, monitor = [0.0], Monitor(None)
+    monkeypatch.setattr("time.monotonic", lambda: now[0])
+    site.node("a").model("m", gpu=None).apply()
+    monitor.looked(site.desired(), site.snapshot)
+    value = monitor.metrics.registry.get_sample_value
+    assert value("llmgw_in_sync") == value("llmgw_health", {"level": "healthy"}) == 1
+    now[0] += STALE_AFTER
+    assert (value("llmgw_in_sync"), value("llmgw_health", {"level": "unknown"})) == (0, 1)
+    assert value("llmgw_health_age_seconds") == STALE_AFTER
