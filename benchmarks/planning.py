@@ -15,7 +15,7 @@ from pathlib import Path
 
 from benchmarks.measure import LLMGW, conda_program, in_turns, once
 from llmgw.model.codec import encode
-from tests.support.full_fleet import full_fleet, wanted
+from tests.support.full_fleet import full_fleet, outranked, settled_with_priorities, wanted
 
 RESOURCES = 'resource "terraform_data" "replica" {\n  count = 5000\n  input = "replica-${count.index}"\n}\n'
 ROUNDS = 7
@@ -43,6 +43,8 @@ def main(root, *others):
     placed = len(sites["converged"].apply().steps)
     for node in sites["nothing fits"].cluster["nodes"]:
         node["gpus"] = {"reserve_mib": 100_000}
+    for name, size in ("preempting", 1000), ("preempting twice", 2000):
+        sites[name] = outranked(settled_with_priorities(root / name, size))
     commands = {"tofu": [tofu, "plan"]}
     for name, site in sites.items():
         arguments = plan_arguments(site)

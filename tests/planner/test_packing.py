@@ -1,10 +1,12 @@
 import random
+from unittest.mock import patch
 
 import pytest
 
+from llmgw.planner.placement.evictions import Evictions
 from llmgw.planner.placement.search import Search
 from llmgw.planner.plan import plan
-from tests.support.full_fleet import full_fleet, wanted
+from tests.support.full_fleet import full_fleet, outranked, settled_with_priorities, wanted
 from tests.support.generate import random_site
 
 
@@ -32,3 +34,14 @@ def test_the_short_search_for_usual_replicas_finds_what_the_general_search_finds
 def test_after_a_tight_packing_few_replicas_share_a_node_with_one_of_their_model(tmp_path, seed, most):
     steps = full_fleet(tmp_path, 10, seed).plan().steps
     assert len(steps) - len({(step.model, step.node) for step in steps}) <= most
+
+
+@pytest.mark.slow
+def test_the_work_of_preempting_grows_in_step_with_the_fleet(tmp_path):
+    def places_tried(size):
+        site = outranked(settled_with_priorities(tmp_path / str(size), size))
+        with patch.object(Evictions, "at", autospec=True, side_effect=Evictions.at) as at:
+            assert len(site.plan().all("stop")) > size / 2
+        return at.call_count
+
+    assert places_tried(400) < 2.5 * places_tried(200)

@@ -310,3 +310,17 @@ def test_a_tighter_packing_is_preferred_to_a_preemption(site):
     site.node("c", A100, A100).model("low", 2).apply()
     site.node("a", A100, A100).node("b", A100, A100).model("top", 2, priority=2)
     assert not site.model("wide", priority=1, gpus_per_node=2).plan().all("stop")
+
+
+def test_each_preemption_takes_the_lowest_priority_that_is_left_on_any_node(site):
+    site.node("a", T4, T4, labels={"is": "a"}).node("b", T4, labels={"is": "b"})
+    site.model("low", 1, 1, {"is": "a"}).model("high", 1, 9, {"is": "a"}).model("middle", 1, 2, {"is": "b"}).apply()
+    steps = site.model("new", 2, priority=10).plan()
+    assert {stop.model for stop in steps.all("stop")} == {"low", "middle"}
+
+
+def test_room_that_one_preemption_leaves_over_makes_the_next_cheaper(site):
+    site.node("a", T4).model("big", 1, 1, gpu_memory_mib=8000).model("small", 1, 2, gpu_memory_mib=3000)
+    site.model("kept", 1, 8, gpu_memory_mib=4000).apply()
+    steps = site.model("first", 1, 9, gpu_memory_mib=5000).model("second", 1, 5, gpu_memory_mib=6000).plan()
+    assert {stop.model for stop in steps.all("stop")} == {"big", "small"} and len(steps.all("start")) == 2

@@ -46,3 +46,18 @@ def full_fleet(root, size, seed=0):
 
 def wanted(site):
     return sum(model["replicas"] for model in site.models.values())
+
+
+def settled_with_priorities(root, size):
+    site, rng = full_fleet(root, size), random.Random(0)
+    site.apply()
+    for model in site.models.values():
+        model["priority"] = rng.randrange(100)
+    return site
+
+
+def outranked(site):
+    """Adds a third more models, above all the others."""
+    for name in sorted(site.models)[::3]:
+        site.models[f"x{name}"] = {**site.models[name], "name": f"x{name}", "priority": 1000}
+    return site

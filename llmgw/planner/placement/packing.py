@@ -10,9 +10,10 @@ from math import inf
 from typing import NamedTuple
 
 from llmgw.planner.placement.backtracking import Backtracker
+from llmgw.planner.placement.evictions import Evictions
 from llmgw.planner.placement.layout import Layout
 from llmgw.planner.placement.options import Options, Shape
-from llmgw.planner.placement.preemption import HostOrders, Preempter
+from llmgw.planner.placement.preemption import Preempter
 from llmgw.planner.placement.rebalancing import rebalance
 from llmgw.planner.placement.requests import PlacementRequest
 from llmgw.planner.placement.search import PREFERRED, Search, Strategy, pressure
@@ -24,6 +25,7 @@ from llmgw.planner.state.replicas import Replica, ReplicaSet
 Successor = Callable[[Replica], PlacementRequest | None]  # the request that replaces a preempted replica, if any
 
 _BACKTRACKED = 2  # how many of the best attempts are made again with backtracking
+_OVERFULL = 200  # if a tight attempt preempts so many replicas, the cause is not the packing, and no other is made
 
 
 class _QueueRank(NamedTuple):
@@ -60,7 +62,7 @@ class Packer:
     ) -> None:
         """`settled` has the allocations that each model keeps, and `running` the replicas that may be preempted."""
         self._capacity, self._options, self._settled, self._running = capacity, options, settled, running
-        self._orders: HostOrders = {}
+        self._evictions = Evictions(capacity, running)
 
     def pack(self, requests: Sequence[PlacementRequest], successor: Successor) -> Layout:
         """The result stays booked."""
@@ -73,7 +75,10 @@ class Packer:
             return sorted(tried, key=lambda layout: _score(layout, priorities), reverse=True)
 
         def attempts() -> Iterator[tuple[Strategy, bool]]:
-            yield from ((strategy, False) for strategy in _strategies(requests))
+            for strategy in _strategies(requests):
+                yield strategy, False
+                if not strategy.spread and all(len(layout.preempted) > _OVERFULL for layout in tried):
+                    return
             yield from ((layout.search.strategy, True) for layout in best_first()[:_BACKTRACKED])
 
         for strategy, backtracking in attempts():
@@ -99,7 +104,7 @@ class Packer:
         for request in requests:
             by_priority[request.model.priority].append(request)
         backtracker = Backtracker(layout)
-        preempter = Preempter(layout, self._running, self._orders)
+        preempter = Preempter(layout, self._evictions)
         while by_priority:
             queue = _in_order(by_priority.pop(max(by_priority)), layout.search.strategy)
             for reserve_only in (False, True):

@@ -1,120 +1,102 @@
-"""Makes room for a request by stopping replicas of lower priority."""
+"""Makes room for a request by stopping replicas of lower priority, the cheapest first.
 
-from collections import defaultdict, deque
-from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+For each kind of room there is a heap of places by cost. A booking makes a place dearer, which is found out when that
+place comes to the top. Only a stop makes one cheaper, so the heaps take in the GPUs that victims have left.
+"""
 
+from collections import defaultdict
+from collections.abc import Iterator
+from heapq import heappop, heappush
+
+from llmgw.planner.placement.evictions import Eviction, Evictions, Ranked, Room, place_of
 from llmgw.planner.placement.layout import Layout
 from llmgw.planner.placement.options import Shape
 from llmgw.planner.placement.requests import PlacementRequest, placement
-from llmgw.planner.state.hosts import Allocation, Gpu, GpuKind, Host
-from llmgw.planner.state.priority import LOWEST, Priority, normal
+from llmgw.planner.state.hosts import Gpu, GpuKind, Host
+from llmgw.planner.state.priority import Priority, normal
 from llmgw.planner.state.replicas import Replica
-
-HostOrders = dict[tuple[Shape, Priority], list[tuple[Host, GpuKind]]]
-
-
-class _Cost(NamedTuple):
-    """Of stopping a set of replicas. The lowest is chosen."""
-
-    highest_priority: Priority
-    replicas: int
-    mib: int
-
-
-class _Eviction(NamedTuple):
-    """How to make room for one node's part."""
-
-    cost: _Cost
-    host: Host
-    gpus: tuple[Gpu, ...]
-    victims: list[Allocation]
 
 
 class Preempter:
-    def __init__(self, layout: Layout, running: Mapping[Allocation, Replica], orders: HostOrders | None = None) -> None:
-        """`running` has the replicas that no step stops yet. The attempts at one packing share `orders`."""
-        self._orders = {} if orders is None else orders
-        self._layout, self._running = layout, running
-        self._lowest = min((allocation.priority for allocation in running), default=None)
-        self._queues: dict[tuple[Shape, Priority], deque[tuple[Host, GpuKind]]] = {}
+    """Requests must come in order of falling priority, since a place that one cannot get is dropped."""
+
+    def __init__(self, layout: Layout, evictions: Evictions) -> None:
+        self._layout, self._evictions = layout, evictions
+        self._heaps: dict[Room, list[Ranked]] = {}
+        self._vacated: dict[GpuKind, list[Gpu]] = defaultdict(list)
+        self._taken_in: dict[Room, int] = defaultdict(int)  # how many of the vacated GPUs each heap has seen
 
     def make_room(self, request: PlacementRequest) -> list[Replica]:
         """Places the request and returns the victims, or returns none and changes nothing."""
         priority, layout = normal(request.model.priority), self._layout
-        if self._lowest is None or self._lowest >= priority or request.reserve_only:
+        if not self._evictions.lowest or self._evictions.lowest >= priority or request.reserve_only:
             return []
         for option in request.options:
-            evictions = self._choose(option.shape, priority, request.replica_set.failures.hosts)
-            victims = [self._running[each] for each in dict.fromkeys(v for one in evictions for v in one.victims)]
-            if victims:
+            chosen = self._choose(option.shape, priority, request.replica_set.failures.hosts)
+            allocations = dict.fromkeys(victim for eviction in chosen for victim in eviction.victims)
+            if victims := [self._evictions.running[allocation] for allocation in allocations]:
                 for victim in victims:
                     layout.capacity.unbook(victim.allocation)
                     layout.preempted[victim] = request
-                layout.add(placement(request, option, tuple((one.host, one.gpus) for one in evictions)))
+                layout.add(placement(request, option, tuple((each.gpus[0].host, each.gpus) for each in chosen)))
                 layout.pinned.add(request)
+                for gpu in (gpu for allocation in allocations for gpu in allocation.gpus):
+                    if gpu.usable and gpu.free > 0 and not gpu.host.closed:
+                        self._vacated[gpu.kind].append(gpu)
                 return victims
         return []
 
-    def _choose(self, shape: Shape, priority: Priority, avoided: frozenset[Host]) -> list[_Eviction]:
+    def _choose(self, shape: Shape, priority: Priority, avoided: frozenset[Host]) -> list[Eviction]:
         """One eviction for each of the shape's nodes, all on GPUs of one class, or none."""
-        queue = self._queue(shape, priority)
-        while queue and not self._evict(*queue[0], shape, priority):
-            queue.popleft()
-        by_class: dict[str, dict[Host, _Eviction]] = defaultdict(dict)
-        for host, kind in sorted(queue, key=lambda place: place[0] in avoided) if avoided else queue:
-            if eviction := self._evict(host, kind, shape, priority):
-                chosen = by_class[kind.gpu_class]
-                chosen.setdefault(host, eviction)
+        looked_at: list[tuple[list[Ranked], Ranked]] = []
+        by_class: dict[str, dict[Host, Eviction]] = defaultdict(dict)
+        try:
+            for eviction in _avoiding(avoided, self._cheapest(shape, priority, looked_at)):
+                chosen = by_class[eviction.gpus[0].kind.gpu_class]
+                chosen.setdefault(eviction.gpus[0].host, eviction)
                 if len(chosen) == shape.nodes:
                     return list(chosen.values())
-        return []
+            return []
+        finally:
+            for heap, entry in looked_at:
+                heappush(heap, entry)
 
-    def _queue(self, shape: Shape, priority: Priority) -> deque[tuple[Host, GpuKind]]:
-        """The hosts to try, the cheapest first. The costs may be out of date, so each host is evaluated again."""
-        key = shape, priority
-        if key not in self._orders:
-            places = [(host, kind) for kind in self._layout.search.kinds(shape) for host in kind.hosts]
-            costs = {place: eviction.cost for place in places if (eviction := self._evict(*place, shape, priority))}
-            self._orders[key] = sorted(costs, key=costs.__getitem__) + [each for each in places if each not in costs]
-        if key not in self._queues:
-            self._queues[key] = deque(self._orders[key])
-        return self._queues[key]
+    def _cheapest(
+        self, shape: Shape, priority: Priority, taken: list[tuple[list[Ranked], Ranked]]
+    ) -> Iterator[Eviction]:
+        """What it yields it takes off the heaps, and adds to `taken`."""
+        rooms = [Room(kind, shape.width, shape.limit_mib) for kind in self._layout.search.kinds(shape)]
+        heaps, gpus = [self._heap(room, priority) for room in rooms], self._layout.capacity.gpus
+        while tops := [(heap[0][0], at) for at, heap in enumerate(heaps) if heap]:
+            cost, at = min(tops)
+            if cost.highest_priority >= priority:
+                return
+            order = heappop(heaps[at])[1]
+            if eviction := self._evictions.at(place_of(gpus[order], shape.width), rooms[at], priority):
+                if eviction.cost > cost:
+                    heappush(heaps[at], (eviction.cost, order))
+                else:
+                    taken.append((heaps[at], (eviction.cost, order)))
+                    yield eviction
 
-    def _evict(self, host: Host, kind: GpuKind, shape: Shape, priority: Priority) -> _Eviction | None:
-        on_gpu = {
-            gpu: found for gpu in host.by_kind[kind] if (found := self._victims(gpu, shape, priority)) is not None
-        }
-        if len(on_gpu) < shape.width:
-            return None
-        chosen: list[Gpu] = []
-        victims: dict[Allocation, None] = {}
-        for _ in range(shape.width):  # a victim on several GPUs frees the others at no further cost
-            gpu = min(on_gpu, key=lambda gpu: self._cost(each for each in on_gpu[gpu] if each not in victims))
-            victims.update(dict.fromkeys(on_gpu.pop(gpu)))
-            chosen.append(gpu)
-        return _Eviction(self._cost(victims), host, tuple(sorted(chosen, key=lambda gpu: gpu.order)), list(victims))
+    def _heap(self, room: Room, priority: Priority) -> list[Ranked]:
+        if room not in self._heaps:
+            self._heaps[room] = self._evictions.ranked_at_start(room)[:]
+        heap, vacated = self._heaps[room], self._vacated[room.kind]
+        for gpu in dict.fromkeys(vacated[self._taken_in[room] :]):
+            place = place_of(gpu, room.width)
+            if eviction := self._evictions.at(place, room, priority):
+                heappush(heap, (eviction.cost, place[0].order))
+        self._taken_in[room] = len(vacated)
+        return heap
 
-    def _victims(self, gpu: Gpu, shape: Shape, priority: Priority) -> list[Allocation] | None:
-        """What must leave the GPU for the shape to fit. None: it cannot be made to fit."""
-        if not shape.limit_mib and not gpu.idle:
-            return None
-        lower = [each for each in gpu.allocations if each.priority < priority and each in self._running]
-        spare = gpu.free + sum(gpu.cost(allocation.limit_mib) for allocation in lower) - gpu.cost(shape.limit_mib)
-        if spare < 0:
-            return None
-        # Those of the highest priority, and of those the smallest, are spared while there is room for them.
-        lower.sort(key=lambda allocation: (allocation.priority, -gpu.cost(allocation.limit_mib)), reverse=True)
-        victims = []
-        for allocation in lower:
-            if gpu.cost(allocation.limit_mib) <= spare:
-                spare -= gpu.cost(allocation.limit_mib)
-            else:
-                victims.append(allocation)
-        return victims
 
-    def _cost(self, victims: Iterable[Allocation]) -> _Cost:
-        """A replica that is about to be replaced anyway costs nothing."""
-        counted = [victim for victim in victims if not self._running[victim].superseded]
-        mib = sum(gpu.cost(victim.limit_mib) for victim in counted for gpu in victim.gpus)
-        return _Cost(max((victim.priority for victim in counted), default=LOWEST), len(counted), mib)
+def _avoiding(avoided: frozenset[Host], evictions: Iterator[Eviction]) -> Iterator[Eviction]:
+    """Those on the avoided hosts come last."""
+    last = []
+    for eviction in evictions:
+        if eviction.gpus[0].host in avoided:
+            last.append(eviction)
+        else:
+            yield eviction
+    yield from last

@@ -8,7 +8,6 @@ from llmgw.model.plan import Wait, Why
 from llmgw.model.snapshot import State
 from llmgw.model.text import count
 from llmgw.planner.builder import Ids
-from llmgw.planner.placement.preemption import Preempter
 from llmgw.planner.placement.requests import PlacementRequest
 from llmgw.planner.rollout.scheduler import Scheduler
 from llmgw.planner.state.replicas import Replica, ReplicaSet, meets
@@ -125,7 +124,7 @@ class _Rollout:
             layout.begin_again()
             mark, request = scheduler.capacity.mark(), self._request(replica, no_downgrade)
             scheduler.capacity.unbook(replica.allocation)
-            placed = layout.place(request) or (preempting and Preempter(layout, scheduler.running).make_room(request))
+            placed = layout.place(request) or (preempting and scheduler.preempt_for(layout, request))
             if placed and not set(replica.allocation.gpus).isdisjoint(layout.placed[request].gpus):
                 self._stop_first(replica, request)
                 self._write()
@@ -154,7 +153,7 @@ class _Rollout:
             return True
         replica = self._left[0]
         self._layout.begin_again()
-        if not Preempter(self._layout, self._scheduler.running).make_room(self._request(replica, no_downgrade=False)):
+        if not self._scheduler.preempt_for(self._layout, self._request(replica, no_downgrade=False)):
             return False
         self._retire(replica, self._write())
         return True

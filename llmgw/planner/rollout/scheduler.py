@@ -4,9 +4,11 @@ from collections import Counter
 from collections.abc import Sequence
 
 from llmgw.planner.builder import Ids, PlanBuilder
+from llmgw.planner.placement.evictions import Evictions
 from llmgw.planner.placement.layout import Layout
 from llmgw.planner.placement.options import Options
 from llmgw.planner.placement.packing import Packer, Successor
+from llmgw.planner.placement.preemption import Preempter
 from llmgw.planner.placement.requests import Placement, PlacementRequest
 from llmgw.planner.placement.search import Search
 from llmgw.planner.state.capacity import Capacity
@@ -68,6 +70,10 @@ class Scheduler:
 
     def new_layout(self) -> Layout:
         return Layout(Search(self.capacity, self.options), self._settled)
+
+    def preempt_for(self, layout: Layout, request: PlacementRequest) -> list[Replica]:
+        """Books one request in the room of replicas of lower priority, and returns those. It writes no step."""
+        return Preempter(layout, Evictions(self.capacity, self.running)).make_room(request)
 
     def pack(self, requests: Sequence[PlacementRequest], successor: Successor) -> Layout:
         """Books the requests, and writes no step."""
