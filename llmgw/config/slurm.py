@@ -77,8 +77,8 @@ def _names(entry: Entry, members: tuple[str, ...]) -> dict[str, str]:
 
 
 def _check_addresses(entry: Entry, machines: list[Node]) -> None:
-    for node in machines if len(machines) > 1 else ():
-        if node.local and not node.address:
+    for node in machines:
+        if len(machines) > 1 and node.local and not node.address:
             entry.refuse("nodes", f"Slurm's other machines cannot reach {node.name}", 'give that node an "address"')
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from llmgw.config import pairs
+from llmgw.config import training_data
 from llmgw.config.catalog import check_source
 from llmgw.config.entry import Entry, Names, seconds
 from llmgw.config.files import Files
@@ -184,7 +184,7 @@ class _Reader:
         for name, owner in (PAIRS_FILE, self._entry), (HELD_OUT_FILE, self._entry.child("gate")):
             try:
                 if "data" in owner:
-                    found = pairs.read_pairs(self._files.read(owner["data"], pairs.MAX_BYTES))
+                    found = training_data.read_examples(self._files.read(owner["data"], training_data.MAX_BYTES))
                     lines = (json.dumps({"line": line, "messages": messages}) + "\n" for line, messages in found)
                     files[name], digests[name] = "".join(lines).encode(), digest([messages for _, messages in found])
             except ConfigError as error:

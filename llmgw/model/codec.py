@@ -49,23 +49,28 @@ def decode_checked(cls: type[T], data: object) -> T:
         value = decode(cls, data)  # type: ignore[arg-type]
     except (TypeError, AttributeError, OverflowError) as error:
         raise ValueError(error) from None
-    if not _has_type(value, cls):
+    if not _type_check(cls)(value):
         raise ValueError("a field has the wrong type")
     return value
 
 
-def _has_type(value: Any, hint: Any) -> bool:
+@cache
+def _type_check(hint: Any) -> Callable[[Any], bool]:
     origin, args = get_origin(hint), get_args(hint)
     if origin in (Union, UnionType):
-        return any(_has_type(value, arg) for arg in args)
+        choices = [_type_check(arg) for arg in args]
+        return lambda value: any(check(value) for check in choices)
     if origin is tuple:
-        return isinstance(value, tuple) and all(_has_type(item, args[0]) for item in value)
+        item = _type_check(args[0])
+        return lambda value: isinstance(value, tuple) and all(map(item, value))
     if origin is Mapping:
-        return isinstance(value, Mapping) and all(_has_type(item, args[1]) for item in value.values())
-    if not isinstance(value, int | float if hint in (Time, float) else hint):
-        return False
-    kinds = _hints(value.__class__).items() if is_dataclass(value) else ()
-    return all(_has_type(getattr(value, name), kind) for name, kind in kinds)
+        item = _type_check(args[1])
+        return lambda value: isinstance(value, Mapping) and all(map(item, value.values()))
+    if is_dataclass(hint):
+        checks = [(name, _type_check(kind)) for name, kind in _hints(hint).items()]
+        return lambda value: type(value) is hint and all(check(getattr(value, name)) for name, check in checks)
+    kinds = (int, float) if hint in (Time, float) else hint
+    return lambda value: isinstance(value, kinds)
 
 
 def shifted(value: T, seconds: float) -> T:

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from llmgw.config.files import decoded
-from llmgw.config.pairs import read_pairs
 from llmgw.config.problems import ConfigError
+from llmgw.config.training_data import read_examples
 
 CLEAN = [("Wo ist Köln?", 'Am Rhein, "links".'), ("2+2?", "4")]
 CSV = 'q,a\nWo ist Köln?,"Am Rhein, ""links""."\n2+2?,4\n'
@@ -16,7 +16,7 @@ def lines(question, answer):
 
 def parsed(data, name="pairs.csv"):
     file = decoded(name, data if isinstance(data, bytes) else data.encode())
-    return [tuple(message["content"] for message in messages) for _, messages in read_pairs(file)]
+    return [tuple(message["content"] for message in messages) for _, messages in read_examples(file)]
 
 
 @pytest.mark.parametrize(
@@ -45,7 +45,7 @@ def test_training_examples_read_alike_however_they_were_saved(data):
 @pytest.mark.parametrize(
     "data, message",
     [
-        (lines("q", "a") + '{"q": "x"}', ':3: it has "q", which is no pair'),
+        (lines("q", "a") + '{"q": "x"}', ':3: it has "q", which is no known form'),
         (lines("q", "a") + '{"q": "x", "a": " "}', ':3: "a" is empty'),
         ('{"q": "x", "a": "y", "A": "z"}', ":1: a field is there twice"),
         ('{"q": "x", "a": "y"', ":1: this is not JSON"),

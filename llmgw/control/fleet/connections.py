@@ -92,7 +92,6 @@ class Fleet:
             wait()
 
     def rivals(self) -> str:
-        """The errors of the nodes whose identity is in doubt. They count as unreachable."""
         """The errors of nodes that run this cluster under another user, workdir or name. Empty if there are none."""
         return "\n".join(
             f"{session.name}: {session.error}"

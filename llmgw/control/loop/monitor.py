@@ -113,7 +113,9 @@ class Monitor:
             self.metrics.troubles.labels(why).set(code in codes)
         if verdict.level is not Level.UNKNOWN:
             self._clear(verdict.conditions)
-        for condition in verdict.conditions if self.state != Role.STANDBY else ():
+        if self.state == Role.STANDBY:
+            return  # the leader reports what begins
+        for condition in verdict.conditions:
             key = condition.code, condition.name
             if condition.code in _WARNED and key not in self._open:
                 self._open[key] = condition

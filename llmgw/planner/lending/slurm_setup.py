@@ -95,8 +95,8 @@ class _SlurmSetup:
         after = (*stopped, *(id for ids in retired.values() for id in ids))
         first = self._configure(head, None, after, slurmd=slurmd, files=files)
         up = head.seen.reachable and (first or (_setup(head).controller and _setup(head).digest))
-        for host in self._machines if up else ():
-            if host is not head:
+        for host in self._machines:
+            if up and host is not head:
                 self._configure(host, None, first, slurmd=True)
         for host in self._machines:
             if host.seen.reachable and host.name in self._slurm.nodes and not _seen(host).hardware:
@@ -203,7 +203,9 @@ class _SlurmSetup:
 
     def _warn_of_digests(self) -> None:
         containers = self._slurm.containers
-        for name in ("enroot", "pyxis") if containers else ():
+        if not containers:
+            return
+        for name in "enroot", "pyxis":
             if not getattr(containers, name).sha256 and not all(_seen(host).containers for host in self._machines):
                 self._builder.warnings.append(f"{name} will not be installed until slurm.{name}.sha256 has its digest")
 

@@ -1,4 +1,4 @@
-"""Training pairs, from JSON Lines or CSV, to conversations."""
+"""Training examples, from JSON Lines or CSV, to conversations."""
 
 import csv
 import io
@@ -16,7 +16,7 @@ MAX_BYTES = 64 * 2**20
 Conversation = list[dict[str, str]]
 _COLUMNS = (("q", "a"), ("question", "answer"), ("prompt", "completion"))
 _ROLES = ("system", "user", "assistant")
-_EXPECTED = 'a pair has "q" and "a", "question" and "answer", "prompt" and "completion", or in JSON "messages"'
+_EXPECTED = 'an example has "q" and "a", "question" and "answer", "prompt" and "completion", or in JSON "messages"'
 _HEADER_WITHIN = 10  # lines; a spreadsheet may have a title above it
 
 
@@ -24,23 +24,23 @@ class _Bad(Exception):
     pass
 
 
-def read_pairs(file: File) -> list[tuple[int, Conversation]]:
+def read_examples(file: File) -> list[tuple[int, Conversation]]:
     """Each with its line. The content decides the format, since names are often wrong."""
     file = File(file.name, file.text.replace("\r\n", "\n").replace("\r", "\n"))
     first = file.text.lstrip()[:1]
-    pairs, problems = [], []
+    examples, problems = [], []
     for line, row in _json_rows(file) if first in "{[" or file.name.lower().endswith(".jsonl") else _csv_rows(file):
         try:
             if isinstance(row, _Bad):
                 raise row
-            pairs.append((line, _conversation(row)))
+            examples.append((line, _conversation(row)))
         except _Bad as bad:
             problems.append(file.problem(line, *bad.args))
             if len(problems) > MOST_SHOWN:
                 break
-    if problems or not pairs:
+    if problems or not examples:
         raise ConfigError(problems or [Problem(file.name, 0, "it has no training examples", _EXPECTED)])
-    return pairs
+    return examples
 
 
 def _json_rows(file: File) -> Iterator[tuple[int, Any]]:
@@ -53,7 +53,7 @@ def _json_rows(file: File) -> Iterator[tuple[int, Any]]:
             yield number, bad
         except (ValueError, RecursionError) as error:
             if text[0] == "[" or text == "{":
-                yield number, _Bad("this begins one JSON document of many lines", "write one pair on each line")
+                yield number, _Bad("this begins one JSON document of many lines", "write one example on each line")
                 return
             cause = (
                 error.msg.removesuffix(" at") if isinstance(error, json.JSONDecodeError) else "it is nested too deeply"
@@ -99,7 +99,7 @@ def _csv_rows(file: File) -> Iterator[tuple[int, Any]]:
 
 def _is_header(line: str, delimiter: str) -> bool:
     names = {name.strip(' "').lower() for name in line[:10_000].split(delimiter)}
-    return any(names.issuperset(pair) for pair in _COLUMNS)
+    return any(names.issuperset(columns) for columns in _COLUMNS)
 
 
 def _conversation(row: Any) -> Conversation:
@@ -108,7 +108,7 @@ def _conversation(row: Any) -> Conversation:
     forms = [form for form in (*_COLUMNS, ("messages",)) if all(name in row for name in form)]
     if len(forms) != 1:
         found = some([f'"{shortened(name)}"' for name in row], 6) or "no field"
-        raise _Bad(f"it has {found}, which is {'more than one' if forms else 'no'} pair", _EXPECTED)
+        raise _Bad(f"it has {found}, which is {'more than one' if forms else 'no'} known form", _EXPECTED)
     if forms[0] == ("messages",):
         return _messages(row["messages"])
     names = (*(["system"] if row.get("system") else []), *forms[0])
