@@ -172,7 +172,7 @@ class _Reader:
         )
 
     def _contents(self) -> tuple[dict[str, bytes], dict[str, str]]:
-        """The digest of pairs is of what they say, however their file was saved."""
+        """The digest of training examples is of what they say, however their file was saved."""
         owner = next((layer for layer in reversed(self._layers) if "files" in layer), self._entry)
         files: dict[str, bytes] = {}
         for index, name in enumerate(owner.get("files", ())):

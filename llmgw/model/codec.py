@@ -49,7 +49,7 @@ def decode_checked(cls: type[T], data: object) -> T:
         value = decode(cls, data)  # type: ignore[arg-type]
     except (TypeError, AttributeError, OverflowError) as error:
         raise ValueError(error) from None
-    if not _type_check(cls)(value):
+    if not _type_check(cls)(value):  # type: ignore[arg-type]
         raise ValueError("a field has the wrong type")
     return value
 
@@ -66,7 +66,7 @@ def _type_check(hint: Any) -> Callable[[Any], bool]:
     if origin is Mapping:
         item = _type_check(args[1])
         return lambda value: isinstance(value, Mapping) and all(map(item, value.values()))
-    if is_dataclass(hint):
+    if hasattr(hint, "__dataclass_fields__"):
         checks = [(name, _type_check(kind)) for name, kind in _hints(hint).items()]
         return lambda value: type(value) is hint and all(check(getattr(value, name)) for name, check in checks)
     kinds = (int, float) if hint in (Time, float) else hint

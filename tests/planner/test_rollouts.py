@@ -1,3 +1,5 @@
+from itertools import permutations
+
 import pytest
 
 from llmgw.model.snapshot import State
@@ -237,3 +239,11 @@ def test_with_no_room_for_its_profile_a_rollout_starts_a_lower_one_first_and_sto
     site.see_gpu("a", 0, foreign_mib=30000)
     plan = site.model("m", profiles=profiles(60000)).plan()
     assert chain(plan) == ["start", "stop"] and plan.one("start").node == "b"
+
+
+def test_a_replica_is_not_superseded_by_an_older_one_that_replaced_an_earlier_holder_of_its_id(site):
+    site.node("a", T4).node("b", T4).model("m", 2).apply()
+    for older, newer in permutations(replica.id for _, replica in site.replicas()):
+        site.see_replica(older, started_at=1, replaces=newer)
+        site.see_replica(newer, started_at=2, replaces=older)
+        assert site.model("m", 1).plan().one("stop").replica == older

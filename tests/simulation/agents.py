@@ -3,10 +3,12 @@
 import time
 from dataclasses import asdict
 from itertools import count
+from math import inf
 from unittest.mock import patch
 
 from llmgw.agent.lease import Lease
 from llmgw.agent.slurm import lending
+from llmgw.agent.views import orphan_view
 from llmgw.control.fleet.state import is_sound
 from llmgw.protocol.admission import admit
 from llmgw.protocol.agent import arguments_check
@@ -32,17 +34,52 @@ NEW_VIEW = {
     "rank": 0,
     "role": "trainer",
 }
+GARBLED = ("node", "attempted", "applied", "fetched", "drain", "demand", "run")
 LIVE = ("starting", "ready", "draining", "waiting", "running")
+
+
+def _view(replica):
+    return orphan_view(replica["id"], replica["since"]) if replica["orphan"] else {**replica, "launch": None}
 
 
 class Node:
     def __init__(self, world, seen):
         self.world, self.name, self.seen = world, seen.name, seen
-        self.survey = {"gpus": [asdict(gpu) for gpu in seen.gpus], "cuda": None, "driver_error": None}
+        self._gpus = [asdict(gpu) for gpu in seen.gpus]
+        self.ahead, self.sickness = world.rng.choice([0, 0, 0, -300, 3600]), None
         self.up, self.replicas, self.links = True, {}, []
         self.lease, self.copy, self.stamp, self.draining_since = {"epoch": 0}, Copy(), None, None
         self.artifacts = set()
         self.slurm = Slurmd(self) if world.has_slurm else None
+
+    def clock(self):
+        """A node's clock may be wrong, and never jumps."""
+        return self.world.now + self.ahead
+
+    @property
+    def survey(self):
+        """An orphan's VRAM looks like that of any other process."""
+        gpus = self._gpus
+        for orphan in (replica for replica in self.replicas.values() if replica["orphan"]):
+            gpus = [
+                {**gpu, "foreign_mib": min(gpu["foreign_mib"] + (orphan["share_mib"] or inf), gpu["memory_mib"])}
+                if gpu["index"] in orphan["gpus"]
+                else gpu
+                for gpu in gpus
+            ]
+        return {"gpus": gpus, "cuda": None, "driver_error": None}
+
+    def lose_record(self):
+        """One of its records is damaged, which for an agent is the same as gone."""
+        serving = [r for r in self.live() if r["state"] == "ready"]
+        match self.world.rng.randrange(3):
+            case 0:
+                self.copy, self.stamp = Copy(), None
+            case 1:
+                self.lease, self.world.epochs[self.name] = {"epoch": 0}, 0
+            case 2 if serving:
+                self.become(orphan := self.world.rng.choice(serving), "starting")
+                orphan.update(orphan=True, due=inf)
 
     @property
     def entries(self):
@@ -68,7 +105,7 @@ class Node:
     def become(self, replica, state, message="", cause=None, stopper=None):
         if replica["state"] == "ready":
             self.world.fell(replica, stopper)
-        replica.update(state=state, since=time.time(), message=message, cause=cause)
+        replica.update(state=state, since=self.clock(), message=message, cause=cause)
 
     def reboot(self, up):
         self.up = up
@@ -79,11 +116,13 @@ class Node:
         for id, replica in list(self.replicas.items()):
             if replica["state"] == "draining":
                 self._stopped(id)
+            elif replica["orphan"]:
+                del self.replicas[id]
             elif replica["state"] in LIVE:
                 self.become(replica, "failed", "the node restarted", "node")
 
     def _stopped(self, id):
-        if self.replicas[id].get("standby"):
+        if self.replicas[id].get("standby") and not self.replicas[id]["orphan"]:
             self.artifacts |= {self.replicas[id]["launch"].get("checkpoint")} - {None}
             self.become(self.replicas[id], "stopped")
         else:
@@ -91,7 +130,7 @@ class Node:
 
     def _train(self, trainer):
         launch, state = trainer["launch"], trainer["state"]
-        if trainer["due"] > time.time():
+        if trainer["due"] > self.world.now:
             return
         if state in ("starting", "waiting"):
             held = launch["forms"] and not trainer.get("go")
@@ -107,7 +146,7 @@ class Node:
             if "job" in replica and replica["state"] != "draining":
                 self._train(replica)
                 continue
-            if replica["due"] > time.time() or replica["state"] not in ("starting", "draining"):
+            if replica["due"] > self.world.now or replica["state"] not in ("starting", "draining"):
                 continue
             if replica["state"] == "draining" or replica["prepare_only"]:
                 self._stopped(id)
@@ -115,7 +154,7 @@ class Node:
                 self.become(replica, "failed", "it exited", "engine")
             else:
                 self.become(replica, "ready")
-                replica["ready_at"] = time.time()
+                replica["ready_at"] = self.clock()
 
 
 class _Lease(Lease):
@@ -227,15 +266,15 @@ class Link:
             "cpus": 8,
             "memory_mib": 1000,
             "arch": "x86_64",
-            "replicas": [{**one, "launch": None} for one in node.replicas.values() if "job" not in one],
-            "trainers": [{**one, "launch": None} for one in node.replicas.values() if "job" in one],
+            "replicas": [_view(one) for one in node.replicas.values() if "job" not in one],
+            "trainers": [_view(one) for one in node.replicas.values() if "job" in one],
             "artifacts": sorted(node.artifacts),
             "draining_since": node.draining_since,
             "slurm": node.slurm and node.slurm.report(),
             "lease": self.lease.view(),
             "state_stamp": node.stamp,
             "sequence": next(self._sequence),
-            "now": time.time(),
+            "now": self.node.clock(),
         }
 
     def op_watch(self):
@@ -256,14 +295,19 @@ class Link:
 
     def op_read_state(self):
         copy = self.node.copy
+        if self.node.sickness == "unreadable":
+            raise Refusal("fleet.json cannot be read")
+        garbled = {key: {"rank": [1e18], "value": [[]]} for key in copy.entries if key.partition("/")[0] in GARBLED}
         return {
-            "entries": dict(copy.entries),
+            "entries": {**copy.entries, **garbled} if self.node.sickness == "garbled" else dict(copy.entries),
             "ages": copy.ages(copy.entries, time.monotonic()),
             "stamp": self.node.stamp,
         }
 
     def op_merge_state(self, entries, ages):
         assert all(is_sound(key, entry) for key, entry in entries.items()), "what it writes would be read as damaged"
+        if self.node.sickness == "unreadable":
+            raise Refusal("fleet.json cannot be written")
         return self.node.merge(entries, ages)
 
     def op_discard_state(self, stamp):
@@ -285,11 +329,16 @@ class Link:
         if existing["state"] in LIVE and (preparing or not existing["prepare_only"]):
             return
         try:
-            admit(launch, [other["launch"] for other in node.live()], lambda: node.survey)
+            admit(launch, [other["launch"] for other in node.live() if not other["orphan"]], lambda: node.survey)
         except Refusal as refusal:
             self.world.tally["start", "refused for room"] += refusal.kind is ErrorKind.REFUSED
             raise
-        times = {"since": time.time(), "started_at": time.time(), "ready_at": None, "due": self.world.soon()}
+        times = {
+            "since": self.node.clock(),
+            "started_at": self.node.clock(),
+            "ready_at": None,
+            "due": self.world.soon(),
+        }
         own = {"prepare_only": bool(preparing), "launch": launch}
         node.replicas[replica["id"]] = {**NEW_VIEW, **replica, **times, **own}
 
@@ -346,18 +395,18 @@ class Link:
         self.node.slurm.refresh()
 
     def op_drain(self, on):
-        self.node.draining_since = (self.node.draining_since or time.time()) if on else None
+        self.node.draining_since = (self.node.draining_since or self.node.clock()) if on else None
 
 
 class Dialer:
     def __init__(self, controller):
-        self._controller = controller
+        self.controller = controller
 
     def dial(self, cluster, node):
-        target = self._controller.world.nodes[node.name]
-        if not self._controller.world.connected(self._controller, target):
+        target = self.controller.world.nodes[node.name]
+        if not self.controller.world.connected(self.controller, target):
             raise Unreachable("no answer")
-        return Link(self._controller, target)
+        return Link(self.controller, target)
 
     def in_background(self, dial):
         dial()

@@ -1,7 +1,5 @@
 """A site's Slurm in memory, as one node's watcher and client. The code that lends and reclaims is the agent's own."""
 
-import time
-
 from llmgw.protocol.errors import Refusal
 from llmgw.protocol.slurm import OWN_REASON, SlurmNodeState
 
@@ -17,9 +15,9 @@ class Slurmd:
 
     def tick(self):
         world = self._world
-        world.tally["Slurm job", "ended"] += sum(end <= time.time() for end in self.running)
-        self.running = [end for end in self.running if end > time.time()]
-        end = time.time() + world.rng.choice([5, 30, 90])
+        world.tally["Slurm job", "ended"] += sum(end <= self._world.now for end in self.running)
+        self.running = [end for end in self.running if end > self._world.now]
+        end = self._world.now + world.rng.choice([5, 30, 90])
         fits = not self.reservation or end < self.reservation
         if world.pending and self._node.up and fits and not (self.reason or world.slurm_down or self.running):
             world.pending -= 1
@@ -32,7 +30,7 @@ class Slurmd:
         self.reason = self.reason or "Node unexpectedly rebooted"
 
     def now(self):
-        return time.time()
+        return self._node.clock()
 
     def mark(self, **changes):
         self.marks = self.marks | changes
@@ -82,4 +80,4 @@ class Slurmd:
             assert any(c and c.slurm.requeue_after for c in self._world.commits), "a job was requeued with no deadline"
             self.running = []
         else:
-            self.reservation = time.time() + int(words[3].partition("+")[2]) if verb == "create" else None
+            self.reservation = self._world.now + int(words[3].partition("+")[2]) if verb == "create" else None

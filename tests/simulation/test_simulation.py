@@ -4,9 +4,15 @@ from dataclasses import replace
 import pytest
 
 from llmgw.agent.lease import Lease
+from llmgw.control.fleet.clocks import NodeClock
+from llmgw.control.fleet.connections import Fleet
 from llmgw.control.fleet.observe import Observer
+from llmgw.control.fleet.state import ReplicatedState
 from llmgw.control.loop import controller
+from llmgw.planner import health
+from llmgw.planner.health import Level
 from llmgw.planner.plan import plan
+from llmgw.planner.state.autoscaling import ScaleTarget
 from llmgw.protocol.slurm import SlurmNodeState
 from tests.simulation.world import World
 
@@ -19,18 +25,7 @@ def test_no_history_breaks_a_rule_and_all_converge(first):
     assert tally["start", "done"] > 200 and tally["stop", "done"] > 100 and tally["start", "failed"] > 10
     assert min(tally["lend", "done"], tally["reclaim", "done"], tally["Slurm job", "ended"]) > 10
     assert min(tally["train", "done"], tally["conclude", "done"], tally["collect", "done"]) > 5
-
-
-def test_an_old_fetch_taken_up_in_a_partition_does_not_outrank_a_newer_one():
-    assert World(3872).run()
-
-
-def test_two_replicas_do_not_take_turns_replacing_each_other():
-    assert World(7173).run()
-
-
-def test_an_adapter_reaches_every_part_of_a_replica_that_spans_nodes():
-    assert World(365).run()["load", "done"] < 10
+    assert min(tally["verdict", level] for level in Level) > 10 and tally["plan", "slow"] > 10
 
 
 def heedless_of_order(monkeypatch):
@@ -66,6 +61,51 @@ def trusts_the_drain(monkeypatch):
     )
 
 
+def keeps_its_last_verdict(monkeypatch):
+    monkeypatch.setattr(controller.Controller, "_look", lambda *_, **__: None)
+
+
+def overlooks_models(monkeypatch):
+    monkeypatch.setattr(health, "_model_conditions", lambda *_: ())
+
+
+def needs_every_copy(monkeypatch):
+    write = ReplicatedState.write
+
+    def all_or_none(state):
+        stored = write(state)
+        return stored * (stored >= min(3, len(state._fleet.reachable())))
+
+    monkeypatch.setattr(ReplicatedState, "write", all_or_none)
+
+
+def trusts_other_clocks(monkeypatch):
+    monkeypatch.setattr(ReplicatedState, "skew", lambda *_: 0)
+    monkeypatch.setattr(NodeClock, "skew", 0)
+
+
+def never_takes_over(monkeypatch):
+    monkeypatch.setattr(controller.Controller, "_may_take_over", lambda *_: False)
+
+
+def beats_only_between_plans(monkeypatch):
+    heartbeat = Fleet.heartbeat
+
+    def unless_planning(fleet):
+        if not fleet.dialer.controller.world.in_slow_plan:
+            heartbeat(fleet)
+
+    monkeypatch.setattr(Fleet, "heartbeat", unless_planning)
+
+
+def ignores_demand(monkeypatch):
+    monkeypatch.setattr(ScaleTarget, "wanted", lambda _, present: present)
+
+
+# Only some histories have slow plans or trouble with git.
+SEEDS = {beats_only_between_plans: range(3, 3000, 7), trusts_an_old_fetch: range(4, 3000, 5)}
+
+
 @pytest.mark.parametrize(
     "plant, broken",
     [
@@ -74,10 +114,17 @@ def trusts_the_drain(monkeypatch):
         (impatient, "rule 7"),
         (trusts_an_old_fetch, "went back"),
         (trusts_the_drain, "both sides"),
+        (keeps_its_last_verdict, "green while"),
+        (overlooks_models, "green while"),
+        (needs_every_copy, "no convergence"),
+        (trusts_other_clocks, "no convergence|rule 7"),
+        (never_takes_over, "reaches less"),
+        (beats_only_between_plans, "no convergence|reaches less"),
+        (ignores_demand, "no convergence"),
     ],
 )
 def test_it_catches_a_planted_bug(monkeypatch, plant, broken):
     plant(monkeypatch)
     with pytest.raises(AssertionError, match=broken):
-        for seed in range(600):
+        for seed in SEEDS.get(plant, range(600)):
             World(seed).run()

@@ -1,117 +1,27 @@
-"""One seeded history: the real loop and planner, two controllers, simulated agents, and the rules as checks."""
+"""One seeded history: two controllers, a gateway and the nodes, and all that goes wrong with them."""
 
 import random
-import time
 from collections import Counter
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from types import SimpleNamespace
 from unittest.mock import patch
 
-from llmgw.control.fleet.connections import Fleet
-from llmgw.control.loop.controller import Controller as RealController
+from llmgw.control.loop import controller as loop
 from llmgw.control.loop.controller import Role
-from llmgw.control.loop.poller import Tip
 from llmgw.model.desired import Commit
-from tests.simulation.agents import Dialer, Node
+from tests.simulation.actors import Controller, Gateway
+from tests.simulation.agents import Node
+from tests.simulation.rules import SLOW_PLAN, Rules
 from tests.support.generate import random_edit, random_job_edit, random_site, random_slurm
 from tests.support.offline import NOON
 
 EVENTS = 20
-STALE_FOR = 45  # the longest that a controller can be wrong about a node: a ping's period, its time-out, and an order's
 
 
-def number(revision):
-    return int(revision[1:])
-
-
-class ConfigPoller:
-    """Commit `cN` is the Nth of one line of history. A commit that is not valid is None."""
-
-    def __init__(self, controller):
-        self._controller, self.tip, self.woken = controller, Tip(), True
-
-    def wake(self):
-        self.woken = True
-
-    def fetch(self):
-        world, store = self._controller.world, self._controller.store
-        self.woken = False
-        if self._controller.git_down:
-            self.tip = replace(self.tip, fetch_error="down", failed_at=time.monotonic())
-        else:
-            store["has"], desired = len(world.commits) - 1, world.commits[-1]
-            self.tip = Tip(f"c{store['has']}", desired, None if desired else "not valid", time.monotonic())
-
-    def descends(self, newer, older):
-        return number(older) <= number(newer) <= self._controller.store["has"]
-
-    def load(self, revision):
-        return (
-            self._controller.world.commits[number(revision)]
-            if number(revision) <= self._controller.store["has"]
-            else None
-        )
-
-    def remember(self, desired):
-        self._controller.store["good"] = desired
-
-    def last_good(self):
-        return self._controller.store["good"]
-
-
-class Controller:
-    def __init__(self, world, name):
-        self.world, self.name, self.frozen, self.git_down = world, name, False, False
-        self.loop, self.store = None, {"has": -1, "good": None}
-        self.restart()
-
-    def restart(self):
-        for session in self.loop.fleet.sessions.values() if self.loop else ():
-            if session.link:
-                session.link.close()
-        self.poller = ConfigPoller(self)
-        first = self.store["good"] or self.world.commits[0]
-        self.loop = RealController(self.poller, Fleet(first, watch=True, dialer=Dialer(self)), first, self)
-        self.loop.lease.holder = {"id": f"{self.world.rng.random()}", "name": self.name}
-        self.is_, self.desired, self.plan, self.steps, self.frozen = None, None, None, {}, False
-        self.ended_runs = set()
-        self.heard = dict.fromkeys(self.world.nodes, time.time())
-
-    def tick(self):
-        if self.poller.woken or self.world.chance(0.15):
-            self.poller.fetch()
-        self.loop.fleet.heartbeat()
-        self.loop.turn()
-        self.heard.update((session.name, time.time()) for session in self.loop.fleet.reachable())
-
-    def role(self, role, why):
-        self.is_ = role
-
-    def chose(self, tip, target):
-        self.desired = target.desired
-
-    def planned(self, desired, snapshot, plan):
-        self.plan = desired, plan
-        assert not plan.settled or snapshot.cluster_state.applied.revision == desired.commit.sha, "applied is told late"
-        for id, run in snapshot.cluster_state.runs.items():
-            assert run.state.ended or id not in self.ended_runs, f"{id} had ended, and is {run.state}"
-            self.ended_runs |= {id} if run.state.ended else set()
-
-    def looked(self, desired, snapshot):
-        pass
-
-    def began(self, step):
-        self.steps[step.action, getattr(step, "replica", None)] = step, self.desired
-        self.world.check_decision(self, step)
-        assert step.action != "train" or step.run not in self.ended_runs, f"{step.run} runs again"
-
-    def ended(self, outcome):
-        self.world.tally[outcome.step.action, outcome.result] += 1
-
-
-class World:
+class World(Rules):
     def __init__(self, seed):
         self.rng, self.now, self.stamps, self.tally = random.Random(seed), NOON, count(1), Counter()
         desired, snapshot = random_site(self.rng)
@@ -119,7 +29,9 @@ class World:
         self.has_slurm, self.pending, self.slurm_down = seed % 3 == 1, 0, False
         self.nodes = {seen.name: Node(self, seen) for seen in snapshot.nodes}
         desired = replace(desired, slurm=random_slurm(self.rng, desired) if self.has_slurm else None)
-        self.has_jobs = seed % 4 == 1
+        self.has_jobs, self.has_gateway, self.has_slow_plans = seed % 4 == 1, seed % 4 == 2, seed % 7 == 3
+        self.cuts, self.load, self.last_ready, self.acting = set(), Counter(), {}, None
+        self.in_slow_plan, self.has_git_trouble = False, seed % 5 == 4
         self.commit(replace(desired, policy=replace(desired.policy, lost_after=40, drain_grace=40, max_backoff=20)))
 
     def chance(self, odds):
@@ -129,7 +41,8 @@ class World:
         return self.now + self.rng.choice([0, 0, 3, 10, 25])
 
     def connected(self, controller, node):
-        return node.up and (controller.name in self.apart) == (node.name in self.apart)
+        on_one_side = (controller.name in self.apart) == (node.name in self.apart)
+        return node.up and on_one_side and (controller.name, node.name) not in self.cuts
 
     def commit(self, desired):
         self.commits.append(desired and replace(desired, commit=Commit(f"c{len(self.commits)}")))
@@ -141,19 +54,27 @@ class World:
     def run(self):
         """Raises AssertionError at the first rule that is broken. Returns how many steps ended how."""
         with ExitStack() as patches:
-            for target in "time.time", "time.monotonic", "llmgw.agent.lease.since_boot":
+            for target in "time.monotonic", "llmgw.agent.lease.since_boot":
                 patches.enter_context(patch(target, lambda: self.now))
+            patches.enter_context(patch("time.time", lambda: self.now + (self.acting.ahead if self.acting else 0)))
+            patches.enter_context(patch.object(loop, "make_plan", partial(self._plan, loop.make_plan)))
             patches.enter_context(
                 patch("llmgw.control.loop.work.Entry", lambda *_: SimpleNamespace(close=lambda *_: None))
             )
             store = SimpleNamespace(begin=lambda item, manifest: None)
             patches.enter_context(patch("llmgw.control.steps.jobs.artifacts", lambda _: store))
             self.controllers = [Controller(self, name) for name in ("first", "second")]
+            self.gateways = [Gateway(self)] if self.has_gateway else []
             for _ in range(EVENTS):
                 self._pass_time(self.rng.choice([1, 1, 2, 4, 10]))
                 self._disturb()
+                self._damage()
                 if self.has_slurm:
                     self._disturb_slurm()
+                if self.has_gateway:
+                    self._disturb_demand()
+                if self.has_git_trouble:
+                    self._disturb_git()
                 if self.has_jobs and self.chance(0.4):
                     self.commit(random_job_edit(self.rng, self.newest))
             self._settle()
@@ -161,16 +82,33 @@ class World:
 
     def _pass_time(self, ticks):
         for _ in range(ticks):
-            self.now += self.rng.choice([0.5, 2, 5, 7])
-            for node in self.nodes.values():
-                node.tick()
-                for link in list(node.links):
-                    link.tick()
-                assert not node.overbooked(), f"{node.name} is overbooked"
-                assert not (node.slurm and node.slurm.running and node.live()), f"{node.name} holds work of both sides"
-            for controller in self.controllers:
-                if not controller.frozen:
-                    controller.tick()
+            self._tick(self.rng.choice([0.5, 2, 5, 7]))
+
+    def _tick(self, seconds):
+        """While a controller is in the middle of a plan, only its heartbeat goes on."""
+        planning, self.acting = self.acting, None
+        self.now += seconds
+        for node in self.nodes.values():
+            node.tick()
+            for link in list(node.links):
+                link.tick()
+        self.check_nodes_and_verdicts()
+        for actor in *self.controllers, *self.gateways:
+            self.acting = actor
+            if actor is planning:
+                actor.loop.fleet.heartbeat()
+            elif not actor.frozen:
+                actor.tick()
+        self.acting = planning
+
+    def _plan(self, make_plan, desired, snapshot):
+        if self.acting.slow and not self.in_slow_plan:
+            self.in_slow_plan = True
+            self.tally["plan", "slow"] += 1
+            for _ in range(SLOW_PLAN // 5):
+                self._tick(5)
+            self.in_slow_plan = False
+        return make_plan(desired, snapshot)
 
     def _disturb(self):
         rng = self.rng
@@ -182,7 +120,7 @@ class World:
                 self.commit(rng.choice([None, self._with_args("--broken", only=f"m{rng.randrange(4)}")]))
             case 5:
                 for replica in rng.sample(node.live(), min(1, len(node.live()))):
-                    if replica["state"] != "draining":
+                    if replica["state"] != "draining" and not replica["orphan"]:
                         node.become(replica, "failed", "it was killed", "engine")
             case 6:
                 node.reboot(up=self.chance(0.6))
@@ -203,6 +141,45 @@ class World:
                 self._request(f"drain/{node.name}", rng.choice([None, {"at": "2026-06-01T12:00:00Z"}]))
             case 14:
                 self._approve()
+
+    def _damage(self):
+        rng, nodes = self.rng, list(self.nodes.values())
+        node, actor = rng.choice(nodes), rng.choice([*self.controllers, *self.gateways])
+        match rng.randrange(20):
+            case 0 | 1:
+                node.lose_record()
+            case 2 if len(nodes) > 1:  # one node's copy of the cluster state stays bad
+                for other in nodes:
+                    other.sickness = rng.choice(["unreadable", "garbled"]) if other is node else None
+                    other.stamp = other.stamp and str(next(self.stamps))
+            case 3 | 4:
+                actor.ahead = rng.choice([0, -300, -3600, 3600])
+            case 5 | 6:
+                self.cuts = set() if self.cuts else {(actor.name, name) for name in self.nodes if self.chance(0.5)}
+            case 7 | 8 | 9 if self.has_slow_plans:
+                actor.slow = self.chance(0.6)
+
+    def _disturb_git(self):
+        """So that a controller that lacks the newest commit often comes to lead."""
+        leader, other = sorted(self.controllers, key=lambda controller: controller.is_ is not Role.ACTIVE)
+        if not other.git_down:
+            leader.git_down, other.git_down = False, True
+        elif other.store["has"] == leader.store["has"]:
+            self.commit(random_edit(self.rng, self.newest))
+        elif self.chance(0.5):
+            leader.frozen = not leader.frozen
+
+    def _disturb_demand(self):
+        rng, models = self.rng, list(self.newest.models)
+        match rng.randrange(6):
+            case 0 | 1 if models:
+                at, fewest = rng.randrange(len(models)), rng.choice([0, 0, 1])
+                models[at] = replace(models[at], min_replicas=fewest, max_replicas=3, idle_after=30)
+                self.commit(replace(self.newest, models=tuple(models)))
+            case 2 | 3 | 4 if models:
+                self.load[rng.choice(models).name] = rng.choice([0, 1, 12, 40])
+            case 5:
+                self.gateways[0].restart()
 
     def _disturb_slurm(self):
         """Outages are short and faulty fans are rare, since either keeps nodes from being lent."""
@@ -239,111 +216,29 @@ class World:
         self._request(f"approved/c{len(self.commits) - 1}", {"at": "2026-06-01T12:00:00Z"})
 
     def _settle(self):
-        self.apart, self.loss, self.slurm_down, self.pending = set(), 0, False, 0
+        """Wrong clocks, slow plans, the load and a node's bad copy of the cluster state all stay."""
+        self.apart, self.cuts, self.loss, self.slurm_down, self.pending = set(), set(), 0, False, 0
         for node in self.nodes.values():
             node.up = True
         for controller in self.controllers:
             controller.frozen = controller.git_down = False
         self.commit(self._with_args("--sound"))
         self._approve()
+        if len(self.nodes) > 2 and self.chance(0.1):
+            self._cut_the_leader_off()
         for _ in range(400):
             self._pass_time(2)
             active = [controller for controller in self.controllers if controller.is_ is Role.ACTIVE]
-            if len(active) == 1 and active[0].plan and self._converged(active[0], *active[0].plan):
+            if len(active) == 1 and active[0].plan and self.converged(active[0], *active[0].plan):
                 return
         raise AssertionError(f"no convergence: {[(c.is_, c.plan and c.plan[1]) for c in self.controllers]}")
 
-    def _converged(self, controller, desired, plan):
-        if (
-            desired is not self.newest
-            or not plan.settled
-            or any(w.kind == "node" and w.code != "slurm_drained" for w in plan.waiting)
-        ):
-            return False
-        for name in desired.slurm.lent if desired.slurm else ():
-            if plan.slurm.nodes[name].reason != "it is drained" and self.nodes[name].slurm.reason not in (
-                None,
-                "bad fan",
-            ):
-                return False
-        if controller.loop.work.executor.tasks:
-            return False
-        truth = [replica for node in self.nodes.values() for replica in node.live()]
-        if any("job" in replica for replica in truth) or not self._jobs_are_through(controller, desired, plan):
-            return False
-        short = {wait.name for wait in plan.waiting}
-        for model in desired.models:
-            own = [replica for replica in truth if replica["model"] == model.name]
-            has = len({replica["id"] for replica in own})
-            if model.name not in short and (
-                has != model.min_replicas or any("--sound" not in r["launch"]["command"]["argv"] for r in own)
-            ):
-                return False
-            if has > model.min_replicas:
-                return False
-        return all(replica["state"] == "ready" and replica["model"] in desired.model_named for replica in truth)
-
-    def _jobs_are_through(self, controller, desired, plan):
-        runs, waits = controller.loop.observer.cluster_state.view().runs, {(w.name, w.code) for w in plan.waiting}
-        for job in desired.jobs:
-            if job.run not in runs or runs[job.run].state != "done":
-                if not any((job.name, code) in waits for code in ("no_fit", "suspended", "failed", "cancelled")):
-                    return False
-                continue
-            replicas = [r for node in self.nodes.values() for r in node.live() if r["model"] == job.model]
-            if sum(job.run in node.artifacts for node in self.nodes.values()) < min(2, len(self.nodes)):
-                return False
-            rolls = any(name == job.model for name, _ in waits)
-            if job.serve and not rolls and any(replica["adapters"].get(job.name) != job.run for replica in replicas):
-                return False
-        return True
-
-    # The rules.
-
-    def fell(self, replica, stopper):
-        self.fallen[replica["model"], replica["id"]] = self.now, None if replica.get("excused") else stopper
-
-    def check_decision(self, controller, step):
-        if step.reason.endswith(" is lost"):
-            silent = max(self.now - heard for heard in controller.heard.values())
-            assert silent >= controller.desired.policy.lost_after, f"rule 7: {step} after {silent}s of silence"
-        # What it has read of the record is what the nodes had when they last told it of a change.
-        for session in controller.loop.fleet.reachable():
-            node = self.nodes[session.name]
-            recorded = node.entries.get("attempted") if session.report["state_stamp"] == node.stamp else None
-            if recorded and controller.git_down:
-                assert number(controller.desired.commit.sha) >= number(recorded["value"]["revision"]), (
-                    f"rule 6: went back for {step}"
-                )
-
-    def changed(self, link, op, args):
-        node, lease = link.node, link.controller.loop.lease
-        epoch = node.lease["epoch"]
-        assert epoch >= self.epochs.get(node.name, 0), "rule 6: an older epoch wrote"
-        assert node.lease["agent"] is link and node.lease["expires"] > self.now, (
-            f"rule 6: {lease.holder} wrote without the lease"
-        )
-        self.epochs[node.name] = epoch
-        replica = node.replicas.get(args.get("id"))
-        if op == "stop" and replica and replica["state"] == "ready" and args["grace"] and not link.closed:
-            self._check_stop(link, replica, *link.controller.steps["stop", replica["id"]])
-
-    def _check_stop(self, link, replica, step, desired):
-        model = desired.model_named.get(replica["model"])
-        # These are the stops that may break the floor, and the plan says so. They do not count against other stops.
-        allowed = step.standby or any(
-            word in step.reason for word in ("preempted", "drain_grace", "of its", "has begun")
-        )
-        replica["excused"] = allowed
-        if not model or allowed:
-            return
-        others = {
-            r["id"] for n in self.nodes.values() for r in n.live() if r["model"] == model.name and r["state"] == "ready"
-        }
-        own = [session.link for session in link.controller.loop.fleet.reachable()]
-        # Its controller may not have heard yet of a crash, or of a stop by another.
-        for (name, id), (at, stopper) in self.fallen.items():
-            others |= {id} if name == model.name and at > self.now - STALE_FOR and stopper not in own else set()
-        if "not ready yet" in step.reason or (replica["ready_at"] > self.now - STALE_FOR and "wanted" in step.reason):
-            return  # it came up only as it was being stopped
-        assert len(others - {replica["id"]}) >= model.min_replicas, f"rule 8: {step} leaves {others}"
+    def _cut_the_leader_off(self):
+        self._pass_time(20)
+        leader, other = sorted(self.controllers, key=lambda controller: controller.is_ is not Role.ACTIVE)
+        self.cuts, until = {(leader.name, name) for name in list(self.nodes)[1:]}, self.now + 150 + self.stale_for
+        while self.now < until:
+            self._tick(5)
+        assert (leader.is_, other.is_) == (Role.STANDBY, Role.ACTIVE), "the controller that reaches less still leads"
+        self.cuts = set()
+        self.tally["leader", "cut off"] += 1

@@ -1,0 +1,129 @@
+"""What must hold all through a history, and at its end."""
+
+from math import ceil
+
+from tests.simulation.actors import number
+
+STALE_FOR = 45  # the longest that a controller can be wrong about a node: a ping's period, its time-out, and an order's
+SLOW_PLAN = 40  # longer than the lease
+
+
+class Rules:
+    """A part of the World."""
+
+    def fell(self, replica, stopper):
+        self.fallen[replica["model"], replica["id"]] = self.now, None if replica.get("excused") else stopper
+
+    def check_decision(self, controller, step):
+        if step.reason.endswith(" is lost"):
+            silent = max(self.now - heard for heard in controller.heard.values())
+            assert silent >= controller.desired.policy.lost_after, f"rule 7: {step} after {silent}s of silence"
+        # What it has read of the record is what the nodes had when they last told it of a change.
+        for session in controller.loop.fleet.reachable():
+            node = self.nodes[session.name]
+            recorded = node.entries.get("attempted") if session.report["state_stamp"] == node.stamp else None
+            if recorded and controller.git_down and not node.sickness:
+                assert number(controller.desired.commit.sha) >= number(recorded["value"]["revision"]), (
+                    f"rule 6: went back for {step}"
+                )
+
+    def changed(self, link, op, args):
+        node, lease = link.node, link.controller.loop.lease
+        epoch = node.lease["epoch"]
+        assert epoch >= self.epochs.get(node.name, 0), "rule 6: an older epoch wrote"
+        assert node.lease["agent"] is link and node.lease["expires"] > self.now, (
+            f"rule 6: {lease.holder} wrote without the lease"
+        )
+        self.epochs[node.name] = epoch
+        replica = node.replicas.get(args.get("id"))
+        if op == "stop" and replica and replica["state"] == "ready" and args["grace"] and not link.closed:
+            self._check_stop(link, replica, *link.controller.steps["stop", replica["id"]])
+
+    def _check_stop(self, link, replica, step, desired):
+        model = desired.model_named.get(replica["model"])
+        # These are the stops that may break the floor, and the plan says so. They do not count against other stops.
+        allowed = step.standby or any(
+            word in step.reason for word in ("preempted", "drain_grace", "of its", "has begun", "its records")
+        )
+        replica["excused"] = allowed
+        if not model or allowed:
+            return
+        others = {
+            r["id"] for n in self.nodes.values() for r in n.live() if r["model"] == model.name and r["state"] == "ready"
+        }
+        own = [session.link for session in link.controller.loop.fleet.reachable()]
+        # Its controller may not have heard yet of a crash, or of a stop by another.
+        for (name, id), (at, stopper) in self.fallen.items():
+            others |= {id} if name == model.name and at > self.now - self.stale_for and stopper not in own else set()
+        if "not ready yet" in step.reason or (
+            replica["ready_at"] > link.node.clock() - self.stale_for and "wanted" in step.reason
+        ):
+            return  # it came up only as it was being stopped
+        assert len(others - {replica["id"]}) >= model.min_replicas, f"rule 8: {step} leaves {others}"
+
+    def check_nodes_and_verdicts(self):
+        for node in self.nodes.values():
+            live = node.live()
+            assert not node.overbooked(), f"{node.name} is overbooked"
+            assert not (node.slurm and node.slurm.running and live), f"{node.name} holds work of both sides"
+            self.last_ready.update((replica["model"], self.now) for replica in live if replica["state"] == "ready")
+        for controller in self.controllers:
+            if controller.frozen:
+                controller.awake_since = self.now
+            for model in controller.green_for.models if controller.green_for else ():
+                down_for = self.now - max(self.last_ready.get(model.name, 0), controller.awake_since)
+                assert not model.min_replicas or down_for <= self.stale_for, f"green while {model.name} is down"
+
+    @property
+    def stale_for(self):
+        return STALE_FOR + 2 * SLOW_PLAN * self.has_slow_plans
+
+    def wanted(self, model):
+        return min(
+            max(model.min_replicas, ceil(self.load[model.name] / model.requests_per_replica)), model.max_replicas
+        )
+
+    def converged(self, controller, desired, plan):
+        if (
+            desired is not self.newest
+            or not plan.settled
+            or any(w.kind == "node" and w.code != "slurm_drained" for w in plan.waiting)
+        ):
+            return False
+        for name in desired.slurm.lent if desired.slurm else ():
+            if plan.slurm.nodes[name].reason != "it is drained" and self.nodes[name].slurm.reason not in (
+                None,
+                "bad fan",
+            ):
+                return False
+        if controller.loop.work.executor.tasks:
+            return False
+        truth = [replica for node in self.nodes.values() for replica in node.live()]
+        if any("job" in replica for replica in truth) or not self._jobs_are_through(controller, desired, plan):
+            return False
+        short = {wait.name for wait in plan.waiting}
+        for model in desired.models:
+            own = [replica for replica in truth if replica["model"] == model.name]
+            has = len({replica["id"] for replica in own})
+            if model.name not in short and (
+                has != self.wanted(model) or any("--sound" not in r["launch"]["command"]["argv"] for r in own)
+            ):
+                return False
+            if has > self.wanted(model):
+                return False
+        return all(replica["state"] == "ready" and replica["model"] in desired.model_named for replica in truth)
+
+    def _jobs_are_through(self, controller, desired, plan):
+        runs, waits = controller.loop.observer.cluster_state.view().runs, {(w.name, w.code) for w in plan.waiting}
+        for job in desired.jobs:
+            if job.run not in runs or runs[job.run].state != "done":
+                if not any((job.name, code) in waits for code in ("no_fit", "suspended", "failed", "cancelled")):
+                    return False
+                continue
+            replicas = [r for node in self.nodes.values() for r in node.live() if r["model"] == job.model]
+            if sum(job.run in node.artifacts for node in self.nodes.values()) < min(2, len(self.nodes)):
+                return False
+            rolls = any(name == job.model for name, _ in waits)
+            if job.serve and not rolls and any(replica["adapters"].get(job.name) != job.run for replica in replicas):
+                return False
+        return True
