@@ -102,8 +102,8 @@ def ignores_demand(monkeypatch):
     monkeypatch.setattr(ScaleTarget, "wanted", lambda _, present: present)
 
 
-# Only some histories have slow plans or trouble with git.
-SEEDS = {beats_only_between_plans: range(3, 3000, 7), trusts_an_old_fetch: range(4, 3000, 5)}
+# Only some histories have slow plans or trouble with git. Few show a stale fetch, so that search begins at one.
+SEEDS = {beats_only_between_plans: range(3, 3000, 7), trusts_an_old_fetch: range(984, 4000, 5)}
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from llmgw.control.loop import controller as loop
 from llmgw.control.loop.controller import Role
 from llmgw.model.desired import Commit
 from tests.simulation.actors import Controller, Gateway
-from tests.simulation.agents import Node
+from tests.simulation.nodes import Node
 from tests.simulation.rules import SLOW_PLAN, Rules
 from tests.support.generate import random_edit, random_job_edit, random_site, random_slurm
 from tests.support.offline import NOON
