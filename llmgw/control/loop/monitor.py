@@ -84,7 +84,9 @@ class Monitor:
         self._log_once("source", {("fetched", tip.revision): message} if tip.revision else {})
 
     def has_no_config(self, why: str) -> None:
+        """Each new reason is reported, since whoever fixes one error needs to hear of the next."""
         message = f"the controller has no config yet, and goes on trying: {why}"
+        self._open = {key: condition for key, condition in self._open.items() if condition.message == message}
         self._judged(Health.unknown("standstill", message, time.time()))
 
     def looked(self, desired: Desired, snapshot: Snapshot) -> None:
