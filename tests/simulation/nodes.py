@@ -11,10 +11,10 @@ LIVE = ("starting", "ready", "draining", "waiting", "running")
 
 
 class Node:
-    def __init__(self, world, seen):
+    def __init__(self, world, seen, ahead=0):
         self.world, self.name, self.seen = world, seen.name, seen
         self._gpus = [asdict(gpu) for gpu in seen.gpus]
-        self.ahead, self.sickness = world.rng.choice([0, 0, 0, -300, 3600]), None
+        self.ahead, self.sickness = ahead, None
         self.up, self.replicas, self.links = True, {}, []
         self.lease, self.copy, self.stamp, self.draining_since = {"epoch": 0}, Copy(), None, None
         self.artifacts = set()

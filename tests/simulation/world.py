@@ -27,7 +27,7 @@ class World(Rules):
         desired, snapshot = random_site(self.rng)
         self.commits, self.apart, self.loss, self.fallen, self.epochs = [], set(), 0.0, {}, {}
         self.has_slurm, self.pending, self.slurm_down = seed % 3 == 1, 0, False
-        self.nodes = {seen.name: Node(self, seen) for seen in snapshot.nodes}
+        self.nodes = {seen.name: Node(self, seen, self.rng.choice([0, 0, 0, -300, 3600])) for seen in snapshot.nodes}
         desired = replace(desired, slurm=random_slurm(self.rng, desired) if self.has_slurm else None)
         self.has_jobs, self.has_gateway, self.has_slow_plans = seed % 4 == 1, seed % 4 == 2, seed % 7 == 3
         self.cuts, self.load, self.last_ready, self.acting = set(), Counter(), {}, None

@@ -5,7 +5,8 @@ from itertools import count
 from types import SimpleNamespace
 
 from llmgw.control.fleet.connections import Fleet
-from tests.simulation.agents import Dialer, Link, Node
+from tests.simulation.agents import Dialer, Link
+from tests.simulation.nodes import Node
 from tests.support.offline import NOON
 
 
