@@ -1,7 +1,6 @@
 """A config that a test edits as data."""
 
 import json
-import shutil
 
 from tests.support.tools import write_tree
 
@@ -33,9 +32,13 @@ class Config:
         return self
 
     def write(self):
-        """JSON is YAML."""
+        """JSON is YAML. Unchanged files are left alone, since a controller may be reading them."""
         documents = {"cluster.yaml": self.cluster}
         for folder, named in ("catalog", self.models), ("training", self.jobs), ("runtimes", self.runtimes):
-            shutil.rmtree(self.folder / folder, ignore_errors=True)
             documents |= {f"{folder}/{name}.yaml": document for name, document in named.items()}
-        return write_tree(self.folder, {name: json.dumps(d, indent=1) for name, d in documents.items()} | self.files)
+        files = {name: json.dumps(document, indent=1) for name, document in documents.items()} | self.files
+        for folder in "catalog", "training", "runtimes":
+            for path in (self.folder / folder).rglob("*"):
+                if path.is_file() and str(path.relative_to(self.folder)) not in files:
+                    path.unlink()
+        return write_tree(self.folder, files)

@@ -82,6 +82,8 @@ def commit(folder, message="Change the config"):
 
 def write_tree(root, files):
     for name, content in files.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        path, data = root / name, content if isinstance(content, bytes) else content.encode()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if not path.is_file() or path.read_bytes() != data:
+            path.write_bytes(data)
     return root

@@ -13,6 +13,7 @@ from llmgw.model.errors import LlmgwError
 from llmgw.source.origin import Origin
 
 _REMEMBERED = 4
+SETTLE_TIME = 0.5
 
 
 @dataclass(frozen=True)
@@ -49,13 +50,21 @@ class ConfigPoller:
             self._woken.clear()
             began = time.monotonic()
             try:
-                self.tip = self._fetch(began)
+                self.tip = self._settled(began)
             except Exception as error:  # the next poll retries, whatever the error
                 why = str(error) if isinstance(error, LlmgwError) else repr(error)
                 self.tip = replace(self.tip, fetch_error=why, failed_at=began)
             self.on_change()
             self.after_fetch()
             self._woken.wait(self._interval)
+
+    def _settled(self, began: float) -> Tip:
+        """A folder, unlike a commit, can be read half-written. A change to it counts once two reads agree."""
+        before, tip = self.tip, self._fetch(began)
+        while not self.mirror and (tip.revision, tip.fault) != (before.revision, before.fault):
+            time.sleep(SETTLE_TIME)
+            before, tip = tip, self._fetch(began)
+        return tip
 
     def _fetch(self, began: float) -> Tip:
         before = self.tip
