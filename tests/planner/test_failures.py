@@ -128,6 +128,17 @@ def test_a_lost_part_takes_the_whole_replica_with_it(site):
     )
 
 
+@pytest.mark.parametrize("partial", [True, False])
+def test_a_missing_part_is_not_gone_while_it_may_be_on_a_node_of_which_nothing_is_known(site, partial):
+    site.node("a", A100).node("b", A100).model("m", nodes=2).apply()
+    site.see("b", replicas=())
+    site.disconnect("b")
+    site.snapshot = replace(site.snapshot, cluster_state=ClusterState(partial=partial))
+    assert bool(site.plan().steps) != partial
+    site.wait(120)
+    assert site.plan().one("stop").reason == "another of its parts has failed or is gone"
+
+
 def test_a_replica_with_a_vram_limit_moves_to_another_partly_used_gpu_after_a_failure(site):
     site.node("a", A100, A100).see_gpu("a", 0, foreign_mib=40000)
     site.see_gpu("a", 1, foreign_mib=30000)

@@ -77,6 +77,14 @@ def test_with_no_copy_of_the_cluster_state_reachable_no_job_starts(site):
     assert not site.plan().steps and "no node that stores" in site.plan().wait("j", "unreachable").reason
 
 
+def test_with_no_copy_of_the_cluster_state_reachable_a_job_trains_on(site):
+    site.node("a").node("b").model("m", 0).job(num_nodes=2).apply()
+    site.see("b", trainers=())
+    site.disconnect("b")
+    site.snapshot = replace(site.snapshot, cluster_state=replace(site.snapshot.cluster_state, runs={}, partial=True))
+    assert not site.plan().steps
+
+
 def test_a_gang_whose_start_was_cut_off_is_taken_back_and_started_whole(site):
     site.node("a").node("b").model("m", 0).job(num_nodes=2).apply()
     site.see("b", trainers=())

@@ -57,7 +57,9 @@ def classify(
             for replica in replicas:
                 by_model[replica.model][replica.id].append((host, replica))
                 result.ids.add(replica.id)
-    classifier = _Classifier(policy, cluster_state, now, result)
+    # Without the cluster state nothing tells what an unreachable node runs, so a missing part may be on any of them.
+    may_hide_parts = cluster_state.partial and any((host.lost_at or now) > now for host in hosts)
+    classifier = _Classifier(policy, cluster_state, now, may_hide_parts, result)
     for name in sorted({*models, *found, *standby}):
         replica_set = ReplicaSet(name, models.get(name), adapters.get(name, NO_ADAPTERS))
         classifier.fill(replica_set, found.get(name, {}), standby.get(name, {}))
@@ -84,8 +86,11 @@ def _lower_priorities(replica_sets: Iterable[ReplicaSet], now: float) -> None:
 
 
 class _Classifier:
-    def __init__(self, policy: Policy, cluster_state: ClusterState, now: float, result: Classification) -> None:
+    def __init__(
+        self, policy: Policy, cluster_state: ClusterState, now: float, may_hide_parts: bool, result: Classification
+    ) -> None:
         self._policy, self._cluster_state, self._now, self._result = policy, cluster_state, now, result
+        self._may_hide_parts = may_hide_parts
 
     def fill(self, replica_set: ReplicaSet, found: dict[str, Parts], standby: dict[str, Parts]) -> None:
         failed: list[Failed] = []
@@ -96,7 +101,7 @@ class _Classifier:
             if live:
                 replica = self._replica(replica_set, id, live)
                 self._result.allocations.append(replica.allocation)
-                self._sort(replica_set, replica, complete=len(live) == len(parts) >= replica.first.parts)
+                self._sort(replica_set, replica, all_live=len(live) == len(parts))
         if model := replica_set.model:
             present = max(len(replica_set.kept) + len(replica_set.unreachable), len(replica_set.old))
             demands = self._cluster_state.demand.get(model.name)
@@ -141,12 +146,13 @@ class _Classifier:
                 return False
         return True
 
-    def _sort(self, replica_set: ReplicaSet, replica: Replica, complete: bool) -> None:
+    def _sort(self, replica_set: ReplicaSet, replica: Replica, all_live: bool) -> None:
         lost_at = [host.lost_at for host, _ in replica.parts if host.lost_at is not None]
-        if why := _why_stop(replica_set, replica, complete):
+        lacks_a_part = len(replica.parts) < replica.first.parts
+        if why := _why_stop(replica_set, replica, complete=all_live and (self._may_hide_parts or not lacks_a_part)):
             replica.why = why
             replica_set.to_stop.append(replica)
-        elif lost_at and min(lost_at) > self._now:
+        elif lacks_a_part or (lost_at and min(lost_at) > self._now):
             replica_set.unreachable.append(replica)
         elif lost_at:
             replica.why = "another of its nodes is lost"
