@@ -237,8 +237,10 @@ class World(Rules):
         self._pass_time(20)
         leader, other = sorted(self.controllers, key=lambda controller: controller.is_ is not Role.ACTIVE)
         self.cuts, until = {(leader.name, name) for name in list(self.nodes)[1:]}, self.now + 150 + self.stale_for
-        while self.now < until:
+        while (leader.is_, other.is_) != (Role.STANDBY, Role.ACTIVE):
+            assert self.now < until, "the controller that reaches less still leads"
             self._tick(5)
-        assert (leader.is_, other.is_) == (Role.STANDBY, Role.ACTIVE), "the controller that reaches less still leads"
+        while self.now < until:  # the other rules must hold while the cut lasts
+            self._tick(5)
         self.cuts = set()
         self.tally["leader", "cut off"] += 1
