@@ -18,6 +18,8 @@ class Rules:
         if step.reason.endswith(" is lost"):
             silent = max(self.now - heard for heard in controller.heard.values())
             assert silent >= controller.desired.policy.lost_after, f"rule 7: {step} after {silent}s of silence"
+        if not controller.loop.lease.intact:
+            return  # it lost the lease while it planned. The nodes must refuse the step, which `changed` checks
         # What it has read of the record is what the nodes had when they last told it of a change.
         for session in controller.loop.fleet.reachable():
             node = self.nodes[session.name]
