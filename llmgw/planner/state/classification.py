@@ -58,7 +58,7 @@ def classify(
                 by_model[replica.model][replica.id].append((host, replica))
                 result.ids.add(replica.id)
     # Without the cluster state nothing tells what an unreachable node runs, so a missing part may be on any of them.
-    may_hide_parts = cluster_state.partial and any((host.lost_at or now) > now for host in hosts)
+    may_hide_parts = cluster_state.partial and any(host.lost_at is not None and host.lost_at > now for host in hosts)
     classifier = _Classifier(policy, cluster_state, now, may_hide_parts, result)
     for name in sorted({*models, *found, *standby}):
         replica_set = ReplicaSet(name, models.get(name), adapters.get(name, NO_ADAPTERS))
@@ -149,7 +149,8 @@ class _Classifier:
     def _sort(self, replica_set: ReplicaSet, replica: Replica, all_live: bool) -> None:
         lost_at = [host.lost_at for host, _ in replica.parts if host.lost_at is not None]
         lacks_a_part = len(replica.parts) < replica.first.parts
-        if why := _why_stop(replica_set, replica, complete=all_live and (self._may_hide_parts or not lacks_a_part)):
+        broken = not all_live or (lacks_a_part and not self._may_hide_parts)
+        if why := _why_stop(replica_set, replica, broken):
             replica.why = why
             replica_set.to_stop.append(replica)
         elif lacks_a_part or (lost_at and min(lost_at) > self._now):
@@ -249,7 +250,7 @@ def _trim_old(replica_set: ReplicaSet) -> None:
     del old[:surplus]
 
 
-def _why_stop(replica_set: ReplicaSet, replica: Replica, complete: bool) -> str | None:
+def _why_stop(replica_set: ReplicaSet, replica: Replica, broken: bool) -> str | None:
     """Why the replica is stopped without waiting for a replacement."""
     for _, part in replica.parts:
         if part.state is State.DRAINING:
@@ -258,7 +259,7 @@ def _why_stop(replica_set: ReplicaSet, replica: Replica, complete: bool) -> str 
             return part.message
     if not replica_set.model:
         return f"{replica_set.name} is no longer in the catalog"
-    return None if complete else "another of its parts has failed or is gone"
+    return "another of its parts has failed or is gone" if broken else None
 
 
 def _why_replace(replica_set: ReplicaSet, replica: Replica) -> str | None:
