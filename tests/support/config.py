@@ -34,10 +34,11 @@ class Config:
     def write(self):
         """JSON is YAML. Unchanged files are left alone, since a controller may be reading them."""
         documents = {"cluster.yaml": self.cluster}
-        for folder, named in ("catalog", self.models), ("training", self.jobs), ("runtimes", self.runtimes):
+        folders = {"catalog": self.models, "training": self.jobs, "runtimes": self.runtimes}
+        for folder, named in folders.items():
             documents |= {f"{folder}/{name}.yaml": document for name, document in named.items()}
         files = {name: json.dumps(document, indent=1) for name, document in documents.items()} | self.files
-        for folder in "catalog", "training", "runtimes":
+        for folder in folders:
             for path in (self.folder / folder).rglob("*"):
                 if path.is_file() and str(path.relative_to(self.folder)) not in files:
                     path.unlink()
