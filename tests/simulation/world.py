@@ -236,11 +236,19 @@ class World(Rules):
     def _cut_the_leader_off(self):
         self._pass_time(20)
         leader, other = sorted(self.controllers, key=lambda controller: controller.is_ is not Role.ACTIVE)
-        self.cuts, until = {(leader.name, name) for name in list(self.nodes)[1:]}, self.now + 150 + self.stale_for
-        while (leader.is_, other.is_) != (Role.STANDBY, Role.ACTIVE):
-            assert self.now < until, "the controller that reaches less still leads"
+        self.cuts, allowed = {(leader.name, name) for name in list(self.nodes)[1:]}, 150 + self.stale_for
+        until = self.now + allowed
+        self._await_takeover(leader, other, until)
+        dropped_a_link = False
+        while self.now < until:
             self._tick(5)
-        while self.now < until:  # the other rules must hold while the cut lasts
-            self._tick(5)
+            dropped_a_link |= len(other.loop.fleet.reachable()) < len(self.nodes)
+        # It must still lead. Only a link of its own that dropped meanwhile excuses a second takeover.
+        self._await_takeover(leader, other, until + allowed if dropped_a_link else until)
         self.cuts = set()
         self.tally["leader", "cut off"] += 1
+
+    def _await_takeover(self, cut_off, other, until):
+        while (cut_off.is_, other.is_) != (Role.STANDBY, Role.ACTIVE):
+            assert self.now < until, "the controller that reaches less still leads"
+            self._tick(5)
