@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from llmgw.agent import claims
 from tests.support.live import Live, ask, kill
 from tests.support.tools import ROOT, STANDINS, descendants, eventually, program, require, running
 
@@ -129,17 +130,11 @@ def test_ports_are_on_loopback_outside_the_ephemeral_range_and_not_in_use(live):
     first = live.ready()
     assert not low <= first["port"] <= high and ask(first)["argv"].count("127.0.0.1") == 1
     with socket.socket() as squatter:
-        taken = next(port for port in range(first["port"] + 1, low) if not _bind_fails(squatter, port))
+        taken, claim = claims.free_port()  # or it might be one that another test's engine is about to bind
+        with claim:
+            squatter.bind(("127.0.0.1", taken))
         live.model(replicas=3).apply()
         assert taken not in {replica["port"] for replica in live.replicas("ready")}
-
-
-def _bind_fails(sock, port):
-    try:
-        sock.bind(("127.0.0.1", port))
-    except OSError:
-        return True
-    return False
 
 
 def test_a_record_of_a_later_format_is_refused_and_kept(live):

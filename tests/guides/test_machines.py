@@ -64,7 +64,7 @@ def test_a_standby_takes_over_and_no_replica_restarts(lab):
     with Reader("standby.md", lab.host("gpu1")) as reader:
         command = reader.take("Start a second controller")[1]
         active = reader.start(command=command)
-        reader.until("curl -s http://127.0.0.1:9180/metrics", "llmgw_in_sync 1")
+        reader.until("curl -s http://127.0.0.1:9180/metrics", "llmgw_in_sync 1.0")
         before = lab.replicas("ready")
 
         reader.inside = lab.controller_host("second")
