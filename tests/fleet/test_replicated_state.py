@@ -167,6 +167,32 @@ def test_a_revision_ranks_by_when_it_was_fetched_and_not_by_when_it_was_noted(wo
     assert fresh.write() and stale.write() and state_of(world).view().attempted.revision == "new"
 
 
+@pytest.mark.parametrize("behind", [-3600, 3600])
+@pytest.mark.parametrize("shared_history", [True, False])
+def test_after_a_partition_the_target_is_the_one_fetched_later_whatever_the_clocks(world, behind, shared_history):
+    if shared_history:
+        (before := state_of(world)).note_target(at_commit(world, "c1"))
+        before.write()
+    left, right = state_of(world, cut_off="cd"), state_of(world, cut_off="abe")
+    for side, sha, world.wall_ahead in (left, "c2", 0), (right, "c3", -behind):
+        world.now += 10
+        side.note_target(at_commit(world, sha))
+        assert side.write()
+    world.wall_ahead = 0
+    healed = state_of(world)
+    assert healed.view().attempted.revision == "c3"
+
+    healed.note_target(at_commit(world, "c3"), newest_at=0)
+    assert healed.get("attempted")["revision"] == "c3" and [name for name, _ in healed.under("target")] == ["c3"]
+
+
+def test_a_target_that_an_earlier_release_noted_stands(world):
+    state = state_of(world)
+    state.note_target(at_commit(world, "c1"))
+    state.note("attempted", at_commit(world, "c2"), newest_at=0)
+    assert state.view().attempted.revision == "c2"
+
+
 def test_a_revision_replaces_the_one_that_was_read_and_is_noted_only_once(world):
     state, began = state_of(world), world.now
     for sha in "c3", "c2", "c1":

@@ -6,6 +6,7 @@
 | `silence/<name>`       | when it was first unreachable after that          | the later seen, then the first missed  |
 | `refused/<node>/<id>`  | a start that the node refused                     | the later                              |
 | `attempted`, `applied` | a target revision, and who reconciled it          | the later fetched                      |
+| `target/<revision>`    | when it was the newest; null once it is replaced  | the later                              |
 | `fetched`              | the newest revision, and why it is not the target | the later                              |
 | `pause`,               | an operator's request; null once withdrawn        | the later                              |
 | `drain/<node>`,        |                                                   |                                        |
@@ -29,7 +30,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import is_dataclass
 from math import inf
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from llmgw.control.fleet.clocks import SKEW_TOLERATED, Offset
 from llmgw.control.fleet.connections import Fleet, answers
@@ -50,7 +51,7 @@ T = TypeVar("T")
 
 STRAGGLER_AFTER = 3.0  # how long a write waits for one node, before the next node stands in for it
 _TYPES: dict[str, type] = {  # of the values, by the first part of the key
-    **dict.fromkeys(("attempted", "applied"), Revision),
+    **dict.fromkeys(("attempted", "applied", "target"), Revision),
     **dict.fromkeys(("pause", "drain", "retry", "approved"), Request),
     **dict.fromkeys(("silence", "plan"), float),
     "node": SeenNode,
@@ -73,12 +74,21 @@ def is_sound(key: str, entry: Entry) -> bool:
     return False
 
 
+def _or_now(at: float | None) -> float:
+    return round(time.time() if at is None else at, 3)
+
+
+def _revision(desired: Desired, at: float) -> Revision:
+    return Revision(revision(desired), at, whoami(), desired.commit.subject[:200] if desired.commit else "")
+
+
 class ReplicatedState:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet, self._copy = fleet, Copy()  # its clock is the monotonic clock
         self._known: dict[NodeSession, tuple[str | None, Entries]] = {}  # what each node has, and the stamp of that
         self._stragglers: dict[NodeSession, Call[Stamps]] = {}
         self._wall_clock = Offset()
+        self._decoded: dict[str, tuple[Entry, float, Any]] = {}  # by key: an entry, its skew, and its value
 
     @property
     def entries(self) -> Entries:
@@ -90,7 +100,13 @@ class ReplicatedState:
 
     def value(self, key: str, kind: type[T]) -> T | None:
         """The value, with its times by this machine's clock."""
-        return None if (data := self.get(key)) is None else shifted(decode(kind, data), self.skew(key))
+        entry = self.entries.get(key)
+        if entry is None or entry["value"] is None:
+            return None
+        known, skew = self._decoded.get(key), self.skew(key)
+        if not known or known[0] is not entry or known[1] != skew:
+            known = self._decoded[key] = entry, skew, shifted(decode(kind, entry["value"]), skew)
+        return cast(T, known[2])
 
     def values(self, prefix: str, kind: type[T]) -> dict[str, T]:
         return {name: value for name, _ in self.under(prefix) if (value := self.value(f"{prefix}/{name}", kind))}
@@ -109,8 +125,9 @@ class ReplicatedState:
         return self.entries[key]["rank"][0] if key in self.entries else 0
 
     def under(self, prefix: str) -> Iterator[tuple[str, Any]]:
-        keys = sorted(key for key in self.entries if key.startswith(f"{prefix}/"))
-        return ((key.partition("/")[2], self.get(key)) for key in keys if self.get(key) is not None)
+        start, entries = f"{prefix}/", self.entries
+        keys = sorted([key for key in entries if key.startswith(start)])
+        return ((key[len(start) :], value) for key in keys if (value := entries[key]["value"]) is not None)
 
     def put(self, key: str, value: Any, rank: list[float] | None = None, *, lasting: bool = False) -> None:
         """With no rank, it outranks the entry that it replaces, even if that came from a clock that is ahead."""
@@ -135,11 +152,29 @@ class ReplicatedState:
 
         That keeps a controller with an old fetch, on its side of a partition, from outranking the other side's.
         """
-        name, now = revision(desired), round(time.time(), 3)
-        if (self.get(key) or {}).get("revision") != name:
-            value = Revision(name, now, whoami(), desired.commit.subject[:200] if desired.commit else "")
-            before = self.rank_of(key)
-            self.put(key, encode(value), [max(now if newest_at is None else newest_at, before + 0.001)], lasting=True)
+        if (self.get(key) or {}).get("revision") != revision(desired):
+            rank = max(_or_now(newest_at), self.rank_of(key) + 0.001)
+            self.put(key, encode(_revision(desired, _or_now(None))), [rank], lasting=True)
+
+    def note_target(self, desired: Desired, newest_at: float | None = None) -> None:
+        """Records the target revision, and that it replaces every one that this controller knows of."""
+        self.note("attempted", desired, newest_at)
+        name, known = revision(desired), dict(self.under("target"))
+        if name not in known:
+            self.put(f"target/{name}", encode(_revision(desired, _or_now(newest_at))), lasting=True)
+        for replaced in sorted(known.keys() - {name}):
+            self.put(f"target/{replaced}", None)
+
+    def _target(self) -> Revision | None:
+        """After a partition, each side may have a target revision that the other never replaced.
+
+        Their ranks come from two controllers' clocks, so the entries' ages decide which was fetched later.
+        """
+        attempted, rivals = self.value("attempted", Revision), self.values("target", Revision)
+        if attempted and attempted.revision in rivals:  # else it is from a release that does not write `target/`
+            latest = max(rivals.values(), key=lambda rival: rival.at)
+            return latest if latest.at > rivals[attempted.revision].at else attempted
+        return attempted
 
     def note_fetched(self, fetched: Fetched) -> None:
         value = {key: text[:2000] for key, text in encode(fetched).items()}
@@ -175,7 +210,7 @@ class ReplicatedState:
         state_nodes = self._in_storage_order()[: self._fleet.cluster.policy.keepers]
         return ClusterState(
             fetched=self.value("fetched", Fetched),
-            attempted=self.value("attempted", Revision),
+            attempted=self._target(),
             applied=self.value("applied", Revision),
             pause=self.value("pause", Request),
             retries=self.values("retry", Request),
@@ -203,7 +238,8 @@ class ReplicatedState:
             self._known[session] = copy["stamp"], copy["entries"]
             sound = {key: entry for key, entry in newer(copy["entries"], self.entries).items() if is_sound(key, entry)}
             self._copy.merge(sound, copy["ages"], time.monotonic())
-        self._copy.expire(time.monotonic())
+        if self._copy.expire(time.monotonic()):
+            self._decoded.clear()
 
     def write(self) -> int:
         """Returns how many nodes now have every entry. The next node stands in for a state node that fails or hangs."""
