@@ -17,9 +17,12 @@ def history(seed):
 
 
 def main(histories=10_000, first=0):
-    began = time.perf_counter()
+    began, counts = time.perf_counter(), Counter()
     with ProcessPoolExecutor() as pool:
-        counts = sum(pool.map(history, range(first, first + histories), chunksize=10), Counter())
+        for done, tally in enumerate(pool.map(history, range(first, first + histories), chunksize=10), 1):
+            counts.update(tally)
+            if done % 1000 == 0:
+                print(f"{done} done after {time.perf_counter() - began:.0f} s", file=sys.stderr)
     violations = counts.pop(("violation", ""), 0)
     print(f"{histories} histories, {violations} violations, {time.perf_counter() - began:.0f} s")
     print(", ".join(f"{number} {action} {result}" for (action, result), number in sorted(counts.items())))

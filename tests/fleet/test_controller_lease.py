@@ -131,3 +131,13 @@ def test_others_see_who_holds_it_and_whether_that_is_a_controller(world, command
     fleet, id = world.connect(), lease.holder["id"]
     assert holder_of(fleet) == lease.holder["name"] and not lease_module.holders(fleet, other_than="".join(id))
     assert controller_holds(fleet) == (command == "run")
+
+
+def test_a_dial_that_fails_as_the_last_one_did_is_no_reason_to_plan(world):
+    fleet = world.connect(cut_off="a")
+    before = fleet.changes
+    fleet.connect()
+    assert fleet.changes == before
+    fleet.cut_off.clear()
+    fleet.connect()
+    assert fleet.changes > before

@@ -3,6 +3,7 @@
 import time
 from collections import Counter, defaultdict
 from dataclasses import replace
+from functools import cached_property
 
 from llmgw.control.fleet.connections import Fleet
 from llmgw.control.fleet.state import ReplicatedState
@@ -55,6 +56,17 @@ class ConfigPoller:
         return self._controller.store["good"]
 
 
+class Verdict:
+    """The health that a controller shows. It is worked out only when a rule asks, since that may take a plan."""
+
+    def __init__(self, desired, snapshot, plan=None):
+        self.desired, self._snapshot, self._plan = desired, snapshot, plan
+
+    @cached_property
+    def level(self):
+        return health.health(self.desired, self._snapshot, self._plan or make_plan(self.desired, self._snapshot)).level
+
+
 class Controller:
     def __init__(self, world, name):
         self.world, self.name, self.frozen, self.git_down = world, name, False, False
@@ -71,7 +83,7 @@ class Controller:
         self.is_, self.desired, self.plan, self.steps, self.frozen = None, None, None, {}, False
         self.ended_runs = set()
         self.heard = dict.fromkeys(self.world.nodes, self.world.now)
-        self.green_for, self.awake_since = None, self.world.now
+        self.shown, self.awake_since = None, self.world.now
 
     def tick(self):
         if self.poller.woken or self.world.chance(0.15):
@@ -88,19 +100,15 @@ class Controller:
 
     def planned(self, desired, snapshot, plan):
         self.plan = desired, plan
-        self._judge(desired, snapshot, plan)
+        self.shown = Verdict(desired, snapshot, plan)
+        self.world.tally["verdict", self.shown.level] += 1
         assert not plan.settled or snapshot.cluster_state.applied.revision == desired.commit.sha, "applied is told late"
         for id, run in snapshot.cluster_state.runs.items():
             assert run.state.ended or id not in self.ended_runs, f"{id} had ended, and is {run.state}"
             self.ended_runs |= {id} if run.state.ended else set()
 
     def looked(self, desired, snapshot):
-        self._judge(desired, snapshot, make_plan(desired, snapshot))
-
-    def _judge(self, desired, snapshot, plan):
-        level = health.health(desired, snapshot, plan).level
-        self.world.tally["verdict", level] += 1
-        self.green_for = desired if level is health.Level.HEALTHY else None
+        self.shown = Verdict(desired, snapshot)
 
     def began(self, step):
         self.steps[step.action, getattr(step, "replica", None)] = step, self.desired

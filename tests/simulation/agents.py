@@ -32,7 +32,7 @@ NEW_VIEW = {
     "rank": 0,
     "role": "trainer",
 }
-GARBLED = ("node", "attempted", "applied", "fetched", "drain", "demand", "run")
+GARBLED = ("node", "attempted", "applied", "target", "fetched", "drain", "demand", "run")
 
 
 def _view(replica):
@@ -187,7 +187,10 @@ class Link:
         }
 
     def op_merge_state(self, entries, ages):
-        assert all(is_sound(key, entry) for key, entry in entries.items()), "what it writes would be read as damaged"
+        for key, entry in entries.items():
+            if self.world.sound.get(key) is not entry:
+                assert is_sound(key, entry), "what it writes would be read as damaged"
+                self.world.sound[key] = entry
         if self.node.sickness == "unreadable":
             raise Refusal("fleet.json cannot be written")
         return self.node.merge(entries, ages)

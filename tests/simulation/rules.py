@@ -2,6 +2,8 @@
 
 from math import ceil
 
+from llmgw.control.loop.controller import Role
+from llmgw.planner.health import Level
 from tests.simulation.actors import number
 
 STALE_FOR = 45  # the longest that a controller can be wrong about a node: a ping's period, its time-out, and an order's
@@ -72,9 +74,14 @@ class Rules:
         for controller in self.controllers:
             if controller.frozen:
                 controller.awake_since = self.now
-            for model in controller.green_for.models if controller.green_for else ():
+            # A standby's verdict takes a plan, so it is looked at only on one tick in four.
+            if not controller.shown or (controller.is_ is not Role.ACTIVE and int(self.now) % 4):
+                continue
+            for model in controller.shown.desired.models:
                 down_for = self.now - max(self.last_ready.get(model.name, 0), controller.awake_since)
-                assert not model.min_replicas or down_for <= self.stale_for, f"green while {model.name} is down"
+                if model.min_replicas and down_for > self.stale_for:
+                    self.tally["verdict", controller.shown.level] += 1
+                    assert controller.shown.level is not Level.HEALTHY, f"green while {model.name} is down"
 
     @property
     def stale_for(self):

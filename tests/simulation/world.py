@@ -31,6 +31,7 @@ class World(Rules):
         desired = replace(desired, slurm=random_slurm(self.rng, desired) if self.has_slurm else None)
         self.has_jobs, self.has_gateway, self.has_slow_plans = seed % 4 == 1, seed % 4 == 2, seed % 7 == 3
         self.cuts, self.load, self.last_ready, self.acting = set(), Counter(), {}, None
+        self.sound = {}  # by key, the entry of the cluster state that was checked last
         self.in_slow_plan, self.has_git_trouble = False, seed % 5 == 4
         self.commit(replace(desired, policy=replace(desired.policy, lost_after=40, drain_grace=40, max_backoff=20)))
 

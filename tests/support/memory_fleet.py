@@ -20,7 +20,7 @@ class MemoryFleet:
     def __init__(self, site, names, monkeypatch):
         for name in names:
             site.node(name)
-        self.desired, self.now, self.stamps = site.desired(), NOON, count(1)
+        self.desired, self.now, self.stamps, self.sound = site.desired(), NOON, count(1), {}
         self.nodes = {seen.name: Node(self, seen) for seen in site.snapshot.nodes}
         monkeypatch.setattr("time.time", lambda: self.now + self.wall_ahead)
         for clock in "time.monotonic", "llmgw.agent.lease.since_boot":

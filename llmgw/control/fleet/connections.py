@@ -116,14 +116,19 @@ class Fleet:
     def _start_dialling(self, session: NodeSession) -> Callable[[], None]:
         session.dialling, session.failed_dials = True, min(session.failed_dials + 1, 16)
 
+        def outcome() -> object:
+            return session.link, session.tried, session.in_doubt, session.twin, str(session.error)
+
         def dial() -> None:
+            before = outcome()
             try:
                 self._dial(session)
             except (Unreachable, Refused) as error:
                 session.error, session.in_doubt = error, False
             finally:
                 session.dialled_at, session.tried, session.dialling = time.monotonic(), True, False
-                session.note_change()
+                if outcome() != before:  # or a fleet with some dead nodes would be planned all the time
+                    session.note_change()
 
         return self.dialer.in_background(dial)
 

@@ -23,6 +23,7 @@ class Observer:
     def __init__(self, fleet: Fleet) -> None:
         self.fleet, self.cluster_state = fleet, ReplicatedState(fleet)
         self.watching_since = -inf  # by the monotonic clock; no node counts as unreachable from before then
+        self._stored: dict[str, object] = {}  # by key: a node as it was last seen, and the entry that says the same
 
     def snapshot(self, *, store_last_seen: bool = True) -> Snapshot:
         """A snapshot of the latest reports.
@@ -50,6 +51,10 @@ class Observer:
         )
 
     def _store_last_seen(self, node: SeenNode) -> None:
+        key, timeless = f"node/{node.name}", replace(node, last_seen=None)
+        is_due = self._is_noted_unreachable(node.name) or self.cluster_state.age(key) > REFRESH_LAST_SEEN_AFTER
+        if not is_due and self._stored.get(key) == (timeless, self.cluster_state.get(key)):
+            return
         brief = replace(
             node,
             gpus=tuple(replace(gpu, foreign_mib=0, foreign_processes=()) for gpu in node.gpus),
@@ -58,13 +63,12 @@ class Observer:
             weights=(),
             slurm=_slurm_while_unreachable(node.slurm),
         )
-        key, last_seen = f"node/{node.name}", encode(brief)
-        before = self.cluster_state.get(key) or {}
-        changed = {**before, "last_seen": last_seen["last_seen"]} != last_seen
-        if self._is_noted_unreachable(node.name) or changed or self.cluster_state.age(key) > REFRESH_LAST_SEEN_AFTER:
+        last_seen, before = encode(brief), self.cluster_state.get(key) or {}
+        if is_due or {**before, "last_seen": last_seen["last_seen"]} != last_seen:
             # The entry of a node with replicas never expires, so that removing the node from the config is noticed.
             rank = max(self.cluster_state.rank_of(f"{kind}/{node.name}") for kind in ("node", "silence"))
             self.cluster_state.put(key, last_seen, [max(time.time(), rank + 0.001)], lasting=bool(node.occupants))
+        self._stored[key] = timeless, self.cluster_state.get(key)
 
     def note_refusal(self, step: Start, message: str) -> None:
         """Stores a refused start as a failed replica, so that the next attempt backs off and tries another node.
@@ -86,7 +90,7 @@ class Observer:
 
     def note_target(self, desired: Desired, newest_at: float | None = None) -> None:
         """Records the target revision. Gateways then stop routing to the nodes that it has removed."""
-        self.cluster_state.note("attempted", desired, newest_at)
+        self.cluster_state.note_target(desired, newest_at)
         for name, _ in self.cluster_state.under("node"):
             if name not in desired.node_named and name not in self.fleet.sessions:
                 self._note_unreachable(name)

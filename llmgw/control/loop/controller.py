@@ -25,7 +25,7 @@ from llmgw.control.task import Outcome
 from llmgw.model.desired import Desired
 from llmgw.model.digest import revision
 from llmgw.model.plan import Plan
-from llmgw.model.snapshot import Fetched, Snapshot
+from llmgw.model.snapshot import Fetched, Request, Snapshot
 from llmgw.model.steps.base import Step
 from llmgw.planner.mass_stop import mass_stop
 from llmgw.planner.plan import plan as make_plan
@@ -125,7 +125,7 @@ class Controller:
         if not self.fleet.reachable():
             return Role.BLOCKED, self.fleet.rivals() or "no node is reachable"
         self.observer.cluster_state.read()
-        if pause := self.observer.cluster_state.view().pause:
+        if pause := self.observer.cluster_state.value("pause", Request):
             return Role.PAUSED, f"it was paused by {pause.by}"
         if self._blocked and self._blocked[0] == self._unblockers():
             return Role.BLOCKED, self._blocked[1]
