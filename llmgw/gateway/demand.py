@@ -5,16 +5,27 @@ signals the watcher. `FleetWatcher._publish_demand` writes the model's `Demand` 
 then wakes the model: `planner/state/autoscaling.py` turns the demand into a number of replicas.
 """
 
+import os
 import time
 from collections import deque
 from math import ceil, inf
 
+from llmgw.agent.procs import boot_id
 from llmgw.model.codec import shifted
 from llmgw.model.desired import Model
+from llmgw.model.digest import digest
 from llmgw.model.gateway import HEARTBEAT, Demand
 
 BUSY_FOR = 5.0  # seconds after its last request during which a model is busy, and is not preempted as idle
 SAMPLE_EVERY, SUSTAINED_FOR = 0.5, 4  # seconds, and samples
+
+
+def gateway_name(listen: object) -> str:
+    """Tells this gateway's demand from another's, and is the same after its process restarts.
+
+    A host name would not do, since containers and cloned machines often share one.
+    """
+    return digest([boot_id(), os.stat("/proc/self/ns/net").st_ino, listen])
 
 
 class Usage:
@@ -38,10 +49,11 @@ class Usage:
         self.used_at = time.monotonic()
 
     def seed(self, model: Model, previous: Demand | None, replicas: int) -> None:
-        """A new gateway has no history, so it assumes that the running replicas were needed until now."""
+        """A new gateway assumes that the running replicas that no demand accounts for were needed until now."""
         if not self._seeded:
             self._seeded = True
-            peak = previous.peak if previous else replicas * model.requests_per_replica
+            # The least load that needs them all, since other gateways' load is added to it.
+            peak = previous.peak if previous else max(0, (replicas - 1) * model.requests_per_replica + 1)
             wall_clock = time.time() - time.monotonic()
             self._peaks.append((previous.at - wall_clock if previous else time.monotonic(), peak))
             if previous and previous.used_at:

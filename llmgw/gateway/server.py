@@ -4,7 +4,6 @@ import asyncio
 import logging
 import os
 import signal
-import socket
 import ssl
 from contextlib import suppress
 from dataclasses import replace
@@ -15,11 +14,11 @@ from aiohttp import web
 from llmgw.control.loop.poller import ConfigPoller
 from llmgw.gateway.api import Api
 from llmgw.gateway.auth import Auth
+from llmgw.gateway.demand import gateway_name
 from llmgw.gateway.fleetpage import FleetPage
 from llmgw.gateway.routing import Router
 from llmgw.gateway.watcher import FleetWatcher
 from llmgw.model.desired import Desired
-from llmgw.model.digest import digest
 from llmgw.model.errors import LlmgwError
 from llmgw.model.gateway import Gateway, is_loopback
 
@@ -32,9 +31,7 @@ class Server:
         self.stopping = asyncio.Event()
         self._router, self._auth = Router(desired.gateway), Auth()
         self._api = Api(self._router, self._auth)
-        self._watcher = FleetWatcher(
-            poller, desired, self._router, digest([socket.gethostname(), self._settings.listen])
-        )
+        self._watcher = FleetWatcher(poller, desired, self._router, gateway_name(self._settings.listen))
         page = FleetPage(self._watcher)
         self._api.pages |= {"/": page.html, "/fleet.json": page.data}
         self._watcher.on_config = self._configure

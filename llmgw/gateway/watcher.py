@@ -43,7 +43,6 @@ log = logging.getLogger("llmgw")
 
 class FleetWatcher:
     def __init__(self, poller: ConfigPoller, desired: Desired, router: Router, name: str) -> None:
-        """`name` tells this gateway's demand from another's, and is the same after a restart."""
         self.newest = self.target = desired  # the newest valid config, and that of the target revision
         self.fleet, self.plan_worker = Fleet(desired, watch=True), plan_worker.PlanWorker()
         self.on_config: Callable[[Desired, Desired], None] = lambda *_: None
@@ -141,11 +140,12 @@ class FleetWatcher:
         models = [model for model in self.target.models if model.min_replicas < model.max_replicas]
         keys = {model.name: f"demand/{model.name}/{self._name}" for model in models}
         before = {name: found for name, key in keys.items() if (found := self._cluster_state.value(key, Demand))}
+        recorded = {key.partition("/")[0] for key, _ in self._cluster_state.under("demand")}
 
         async def measure() -> tuple[list[Demand], list[str]]:
             pools = [self._router.pool(model.name) for model in models]
             for model, pool in zip(models, pools, strict=True):
-                pool.usage.seed(model, before.get(model.name), len(pool.routes))
+                pool.usage.seed(model, before.get(model.name), 0 if model.name in recorded else len(pool.routes))
             demands = [pool.usage.demand(model, bool(pool.routes)) for model, pool in zip(models, pools, strict=True)]
             return demands, [pool.model for pool in self._router.pools.values() if pool.queued and not pool.routes]
 

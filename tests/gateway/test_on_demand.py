@@ -1,3 +1,5 @@
+import json
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -5,7 +7,7 @@ from llmgw.gateway.demand import Usage
 from llmgw.model.desired import Model
 from tests.support.client import http, metric, post, talk
 from tests.support.offline import A100
-from tests.support.tools import eventually
+from tests.support.tools import eventually, free_port
 
 
 def with_a_controller(live):
@@ -94,3 +96,27 @@ def test_only_load_that_lasts_counts_and_it_is_remembered_from_its_end(monkeypat
     for _ in range(20):
         usage.end()
     assert (peak_after(59), peak_after(3)) == (20, 0)
+
+
+def test_gateways_with_one_host_name_and_address_keep_their_demand_apart(lab):
+    """As in containers, or on machines that were cloned."""
+    lab.host("a").model(replicas={"min": 0}).push()
+    loop = lab.controller()
+    loop.until("applied")
+    lab.gateway(inside=lab.controller_host("idle"))
+    url = f"{lab.gateway().url}/v1/chat/completions"
+    request = [*lab.inside, "curl", "--silent", url, "--data", json.dumps(talk("hello"))]
+    assert "hello" in subprocess.check_output(request, text=True, timeout=60)
+    assert len(lab.json("observe")["record"]["demand"]["m"]) == 2 and len(loop.events("step_began")) == 1
+
+
+def test_a_second_gateway_does_not_add_the_running_replicas_to_the_demand(live):
+    loop, _ = with_a_controller(live.node().model(replicas={"min": 1, "max": 3}))
+
+    def demands():
+        return live.json("observe")["record"].get("demand", {}).get("m", ())
+
+    eventually(demands)
+    with http(live.gateway("--listen", f"127.0.0.1:{free_port()}"), body=talk("first wait", stream=True)):
+        eventually(lambda: len(demands()) == 2 and any(demand.get("busy") for demand in demands()))
+        assert not live.plan()["steps"] and len(loop.events("step_began")) == 1
