@@ -46,9 +46,13 @@ class Call(Generic[R]):
         self.on_reply()
 
     @property
+    def answered(self) -> bool:
+        return self._answered.is_set()
+
+    @property
     def done(self) -> bool:
         """Whether `result` would return, or raise, at once."""
-        return self._answered.is_set() or time.monotonic() >= self._due_at
+        return self.answered or time.monotonic() >= self._due_at
 
     def wait(self, seconds: float) -> bool:
         """Waits no longer than this for the call to be `done`, and says whether it is."""

@@ -4,6 +4,7 @@ import pytest
 
 from llmgw.control.fleet import lease as lease_module
 from llmgw.control.fleet.lease import Held, Lease, controller_holds, holder_of
+from llmgw.protocol.agent import Agent
 from llmgw.protocol.errors import Refusal
 from tests.simulation.agents import Link
 from tests.support.memory_fleet import MemoryFleet
@@ -141,3 +142,16 @@ def test_a_dial_that_fails_as_the_last_one_did_is_no_reason_to_plan(world):
     fleet.cut_off.clear()
     fleet.connect()
     assert fleet.changes > before
+
+
+def test_a_change_that_is_still_on_its_way_cannot_pass_under_the_next_lease(world):
+    fleet, lease = taken(world, "run")
+    session, link = fleet.sessions["a"], fleet.sessions["a"].link
+    next(session.change(Agent.drain, on=True))
+    lease.release()
+    lease.take()
+    fleet.connect()
+    lease.take()
+    with pytest.raises(Refusal, match="does not hold the fleet"):
+        link.lease.check()
+    assert holders(world) == [("run", 2)] * 3

@@ -91,7 +91,7 @@ class Link:
         op = op.__name__
         arguments_check(op)(args)
         call = Call(self, op)
-        self._calls = [other for other in self._calls if not other._answered.is_set()] + [call]
+        self._calls = [other for other in self._calls if not other.answered] + [call]
         if self.closed:
             call.put(None)
         elif op in CHANGES:

@@ -88,6 +88,9 @@ class Lease:
         if sessions and not self.epoch:
             self.epoch = 1 + max(session.report["lease"]["epoch"] for session in sessions)
             self.taken_at = time.monotonic()
+        for session in sessions:
+            session.disown_change()
+        sessions = [session for session in sessions if session.reachable]
         self.holder = {**self.holder, "reach": fleet.reach}
         ttl = fleet.cluster.policy.lease_timeout
         # One node first: of two controllers that start together, one then gets all instead of each getting half.

@@ -92,6 +92,11 @@ class NodeSession:
         if link is self.link:
             self.receive(report)
 
+    def disown_change(self) -> None:
+        """Closes the link if a change is unanswered. A lease is one agent's, so the change can then no longer pass."""
+        if self.link and self._change and not self._change.answered:
+            self.link.close("it has not answered a request that was made under an earlier lease")
+
     def ask(self, op: Operation[P, R], /, *_: P.args, **args: P.kwargs) -> Generator[None, None, R]:
         """Yields until the agent has answered a request that needs no lease."""
         return self.wait_for(self.require_link().submit(op, *_, **args))
