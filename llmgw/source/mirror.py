@@ -11,6 +11,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import IO
 from urllib.parse import unquote, urlsplit
@@ -18,6 +19,7 @@ from urllib.parse import unquote, urlsplit
 from llmgw.model.desired import Commit
 from llmgw.model.errors import LlmgwError
 from llmgw.model.text import did_you_mean
+from llmgw.source.checkouts import Checkouts
 from llmgw.source.commit import DESCRIBE, parse_commit
 from llmgw.source.signers import trusting
 
@@ -25,7 +27,6 @@ os.environ.setdefault("GIT_PYTHON_REFRESH", "quiet")  # a missing git is reporte
 import git
 
 FETCH_TIMEOUT = 120
-CHECKOUT_KEPT_FOR = 86400
 _HEAD = "refs/llmgw/HEAD"
 _REF = re.compile(r"[\w][\w./+@-]*")
 # git sets these while a hook runs. They point at that hook's repository, so they are unset for our commands.
@@ -45,7 +46,7 @@ class Mirror:
     def __init__(self, cache: Path, source: str) -> None:
         self._url, self._login = _split_login(os.path.abspath(source) if os.path.isdir(source) else source)
         self._folder = cache / hashlib.sha256(self._url.encode()).hexdigest()[:16]
-        self._trees = self._folder.with_suffix(".trees")
+        self.checkouts = Checkouts(self._folder.with_suffix(".trees"))
         if not shutil.which("git"):
             raise GitError("reading a git URL needs git, and this controller has none")
         try:
@@ -133,42 +134,29 @@ class Mirror:
             self._git("push", "--quiet", "--force", "--no-verify", "--", self._url, f"{made}:refs/heads/{branch}")
 
     def checkout(self, commit: Commit) -> Path:
-        """The commit's files. They stay a while after their last use, since a config may name key files among them."""
-        tree = self._trees / commit.sha
+        """The folder with the commit's files."""
         try:
-            if not self.keep_checkout(commit.sha):
-                self._trees.mkdir(exist_ok=True)
-                for old in self._trees.iterdir():
-                    if old.stat().st_mtime < time.time() - CHECKOUT_KEPT_FOR:
-                        # Renamed first, so that a half-deleted tree is never read as a config.
-                        shutil.rmtree(old.rename(old.with_name(f".{old.name.lstrip('.')}")), ignore_errors=True)
-                self._check_out(commit, tree)
+            return self.checkouts.get(commit.sha, partial(self._check_out, commit))
         except OSError as error:
-            if not tree.is_dir():  # if it exists, another command checked it out first
-                raise GitError(
-                    f"commit {commit.sha[:7]} cannot be checked out in {self._trees}: {error.strerror}"
-                ) from None
-        return tree
-
-    def keep_checkout(self, sha: str) -> bool:
-        with suppress(FileNotFoundError):
-            os.utime(self._trees / sha)
-            return True
-        return False
+            raise GitError(
+                f"commit {commit.sha[:7]} cannot be checked out in {self.checkouts.folder}: {error.strerror}"
+            ) from None
+        except GitError as error:
+            with self._locked():
+                if self._is_intact():
+                    raise
+                shutil.rmtree(self._folder, ignore_errors=True)
+            raise GitError(f"the cached clone was damaged, and the next fetch clones it again: {error}") from None
 
     def _check_out(self, commit: Commit, tree: Path) -> None:
-        with tempfile.TemporaryDirectory(prefix=".", dir=self._trees) as scratch:
-            staging = Path(scratch, "tree")
-            staging.mkdir()
-            env = {"GIT_INDEX_FILE": f"{scratch}/index", "GIT_WORK_TREE": str(staging)}
-            self._git("-c", "core.autocrlf=false", "read-tree", "--reset", "-u", commit.sha, **env)
-            # A submodule checks out as an empty folder, which would read as a catalog with no models.
-            for entry in self._git("ls-files", "--stage", "-z", **env).split("\0"):
-                if entry.startswith("160000 "):
-                    place = staging / entry.partition("\t")[2]
-                    place.rmdir()
-                    place.symlink_to(".submodules-are-not-fetched")
-            staging.rename(tree)
+        env = {"GIT_INDEX_FILE": f"{tree.parent}/index", "GIT_WORK_TREE": str(tree)}
+        self._git("-c", "core.autocrlf=false", "read-tree", "--reset", "-u", commit.sha, **env)
+        # A submodule checks out as an empty folder, which would read as a catalog with no models.
+        for entry in self._git("ls-files", "--stage", "-z", **env).split("\0"):
+            if entry.startswith("160000 "):
+                place = tree / entry.partition("\t")[2]
+                place.rmdir()
+                place.symlink_to(".submodules-are-not-fetched")
 
     @contextmanager
     def _locked(self, timeout: float = FETCH_TIMEOUT) -> Iterator[None]:

@@ -2,6 +2,7 @@ import subprocess
 import tempfile
 import threading
 from base64 import b64encode
+from contextlib import suppress
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
@@ -9,6 +10,7 @@ import pytest
 
 from llmgw.model.errors import LlmgwError
 from llmgw.source.origin import Origin
+from tests.support.faults import DAMAGE
 from tests.support.tools import commit, git, program, write_tree
 
 
@@ -67,6 +69,32 @@ def test_a_damaged_cache_is_cloned_again(tmp_path, repo, read, damage):
         path.write_text("[damaged")
     commit(write_tree(repo, {"cluster.yaml": cluster("second")}))
     assert read().name == "second"
+
+
+@pytest.mark.parametrize("damage", ["gone", "edited", "added", "unreadable", "no checksum"])
+def test_a_damaged_checkout_is_never_read_as_the_commit(tmp_path, repo, read, damage):
+    model = "name: {}\nsource: /m.gguf\nprofiles: [{{name: p, engine: llamacpp}}]\n"
+    commit(write_tree(repo, {"catalog/m.yaml": model.format("m")}))
+    before = read()
+    [path] = (tmp_path / "cache").glob("*.trees/*/catalog/m.yaml")
+    match damage:
+        case "edited" | "added":
+            path.with_stem("m" if damage == "edited" else "n").write_text(model.format("n"))
+        case "no checksum":  # as an earlier release left it
+            next((tmp_path / "cache").glob("*.trees/*.sha256")).unlink()
+        case _:
+            DAMAGE[damage](path)
+    assert read() == before and [model.name for model in before.models] == ["m"]
+
+
+def test_a_clone_whose_files_are_damaged_is_replaced_though_the_remote_has_nothing_new(tmp_path, repo, read):
+    read()
+    blob = git(repo, "rev-parse", "HEAD:cluster.yaml")
+    next((tmp_path / "cache").glob(f"*/objects/{blob[:2]}/{blob[2:]}")).unlink()
+    next((tmp_path / "cache").glob("*.trees/*/cluster.yaml")).unlink()
+    with suppress(LlmgwError):
+        read()
+    assert read().name == "first"
 
 
 @pytest.mark.parametrize(

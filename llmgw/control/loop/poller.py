@@ -77,7 +77,7 @@ class ConfigPoller:
         )
         if self.mirror and commit:
             for sha in {commit.sha, *list(self._loaded)}:
-                self.mirror.keep_checkout(sha)
+                self.mirror.checkouts.keep(sha)
             if commit.sha == before.revision and before.desired:
                 return replace(before, fetched_at=began, fetch_error=None)
         try:
