@@ -91,8 +91,11 @@ def _can_be_removed(launch: StoredLaunch, status: Status, stop: StopRequest | No
 
 def _recover_status(folder: Folder, status: Status | None, stop: StopRequest | None, node: str) -> Status:
     """If the supervisor is gone, this starts another for an engine that still runs, or else records the end."""
-    if status and (status["state"] in ENDED or procs.recorded(status, "supervisor") or _supervisor(folder)):
+    if status and status["state"] in ENDED:
         return status
+    if status and (watcher := procs.recorded(status, "supervisor") or _supervisor(folder)):
+        watcher.signal(signal.SIGCONT)  # a supervisor that was stopped would notice no crash, and carry out no stop
+        return _as_it_is(status)
     status = folder.status()  # the supervisor may have written its end just before it exited
     if status and status["state"] in ENDED:
         return status
@@ -111,6 +114,13 @@ def _recover_status(folder: Folder, status: Status | None, stop: StopRequest | N
     status = {**(status or end), **end, "cause": "node"}
     with suppress(OSError):
         folder.write("status", status)
+    return status
+
+
+def _as_it_is(status: Status) -> Status:
+    """A replica whose engine has ended is not ready, even if its supervisor is too stalled to record that."""
+    if status["state"] == "ready" and not procs.recorded(status, "engine"):
+        return {**status, "state": "starting", "message": "the engine has ended, and its supervisor has not said why"}
     return status
 
 
@@ -224,6 +234,7 @@ def stop(home: Home, id: str, grace: float, standby: bool) -> None:
 def _wake(folder: Folder) -> bool:
     """Says whether it has a supervisor."""
     if supervisor := procs.recorded(folder.status(), "supervisor") or _supervisor(folder):
+        supervisor.signal(signal.SIGCONT)
         supervisor.signal(WAKE)
     return supervisor is not None
 

@@ -59,7 +59,7 @@ def test_an_engine_with_no_supervisor_and_no_record_outlives_a_look_and_not_a_de
     (folder / name).write_text("") if name else shutil.rmtree(live.declared("a")["workdir"])
     stop = next(step for step in live.plan()["steps"] if step["action"] == "stop")
     assert (stop["replica"], stop["reason"]) == (replica["id"], "its records on the node are damaged or deleted")
-    live.run("status")
+    assert "node_damaged" in live.run("status", "--json").stdout
     assert running(replica["pid"])
     live.run("destroy", "--auto-approve")
     assert not running(replica["pid"]) and not live.records()
@@ -74,6 +74,20 @@ def test_an_engine_is_found_again_after_the_workdir_was_deleted(live):
     assert live.ready()["pid"] == replica["pid"]
     live.run("destroy", "--auto-approve")
     assert not running(replica["pid"])
+
+
+def test_a_supervisor_that_was_stopped_neither_hides_a_crash_nor_holds_up_a_destroy(live):
+    live.node().model(replicas=2).apply()
+    replicas = live.replicas("ready")
+    for replica in replicas:
+        kill(live.supervisor(replica), signal.SIGSTOP)
+    kill(replicas[0]["pid"])
+    eventually(lambda: not running(replicas[0]["pid"]))
+    assert live.ready()["id"] == replicas[1]["id"]  # at the first look, which the supervisor has had no time for
+    eventually(lambda: live.replicas("failed"))
+    kill(live.supervisor(replicas[1]), signal.SIGSTOP)
+    live.run("destroy", "--auto-approve", "--timeout", "30s")
+    assert not running(replicas[1]["pid"])
 
 
 def misspell(old, new):
