@@ -37,6 +37,13 @@ groups:
         annotations:
           summary: "{{ $labels.model }} has no ready replica."
 
+      - alert: LlmgwModelFailing
+        expr: max(llmgw_conditions{code="model_failing"}) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: A model's replicas answer every request with an error. `llmgw status` names the model.
+
       - alert: LlmgwModelShort
         expr: (max by (model) (llmgw_replicas_ready) > 0) < max by (model) (llmgw_replicas_wanted)
         for: 15m

@@ -46,7 +46,7 @@ def read_config_or_cached(args: Namespace, *, catalog: bool = True) -> Desired:
     return read_config_and_error(args, catalog=catalog)[0]
 
 
-def read_config_and_error(args: Namespace, *, catalog: bool = True) -> tuple[Desired, str | None]:
+def read_config_and_error(args: Namespace, *, catalog: bool = True) -> tuple[Desired, LlmgwError | None]:
     """Like `read_config_or_cached`, and also says why the config is not the newest."""
     source = origin(args)
     try:
@@ -59,7 +59,7 @@ def read_config_and_error(args: Namespace, *, catalog: bool = True) -> tuple[Des
         if not nearest or not nearest.commit:
             raise
         show_error(f"{error.printed()}\nusing the earlier commit {nearest.commit.sha[:7]}")
-        return nearest, str(error)
+        return nearest, error
 
 
 def read_target_config(args: Namespace, cluster_state: ClusterState) -> Desired:

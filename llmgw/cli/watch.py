@@ -11,7 +11,7 @@ from llmgw.cli import options
 from llmgw.cli.render.gpumap import gpu_map
 from llmgw.cli.render.output import show, styled, supports_color
 from llmgw.control.fleet.connections import Fleet
-from llmgw.control.fleet.lease import controller_holds
+from llmgw.control.fleet.lease import controller_holds, holder_of
 from llmgw.control.fleet.observe import Observer
 from llmgw.control.loop.poller import ConfigPoller
 from llmgw.control.loop.target import with_own_fetch
@@ -40,7 +40,7 @@ def _views(args: Namespace, desired: Desired) -> Iterator[dict[str, Any]]:
             fleet.redial()
             snapshot = observer.snapshot(store_last_seen=False)
             snapshot = with_own_fetch(snapshot, poller.tip, controlled=controller_holds(fleet))
-            yield fleet_view(desired, snapshot, make_plan(desired, snapshot))
+            yield fleet_view(desired, snapshot, make_plan(desired, snapshot), unattended=not holder_of(fleet))
             time.sleep(max(DRAW_EVERY, time.monotonic() - began))
 
 

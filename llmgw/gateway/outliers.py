@@ -39,6 +39,12 @@ class Outliers:
             self._eject(route, f"it failed {route.strikes} requests in a row that other replicas served")
             self._examine(route, self._examine_failing(route, peer, peer.path))
 
+    def note_unserved(self, route: Route) -> None:
+        """The route has failed a request that no replica then served, so the request itself may be at fault."""
+        route.unserved += 1
+        if route.unserved >= STRIKES and route.path in SMALL_REQUESTS and route not in self._examining:
+            self._examine(route, self._examine_last_resort(route, route.path))
+
     def look_at(self, route: Route, routes: Sequence[Route]) -> None:
         """Call it every second or so, with all the routes of the model."""
         silence = route.connections.silence
@@ -69,6 +75,15 @@ class Outliers:
             await _verify(route, path, peer_passed=True)
         await asyncio.sleep(route.avoided_until - monotonic())
 
+    async def _examine_last_resort(self, route: Route, path: str) -> None:
+        """With no peer to compare it with, the replica is only reported. It goes on getting requests."""
+        status = await _status_of_small_request(route, path)
+        if route.unserved >= STRIKES and status and status >= 500:
+            route.failing = (
+                f"it failed {route.unserved} requests in a row, and then llmgw's own: {path} answers {status}"
+            )
+        route.unserved = 0
+
     async def _examine_silent(self, route: Route, routes: Sequence[Route], path: str) -> None:
         """Silence may only mean a long request. Ejecting costs that nothing, and neither does asking a peer as well."""
         if path not in SMALL_REQUESTS:
@@ -82,7 +97,8 @@ class Outliers:
             if route.avoided_until < monotonic() + 2 * self._suspect_after:
                 self._eject(route, f"it has sent nothing for {monotonic() - began:.0f}s, and another replica answers")
                 ejected_until = route.avoided_until
-            if monotonic() > began + self.hung_after:
+            # The verdict may be late only because the node's agent is stalled.
+            if monotonic() > began + self.hung_after and not await _passes(route, path):
                 route.connections.give_up_waiting()
         silence.since = 0
         if verdict.result() and route.avoided_until == ejected_until:
@@ -99,8 +115,10 @@ def _small_request(route: Route, path: str) -> Mapping[str, Any]:
 
 async def _passes(route: Route, path: str) -> bool:
     """Whether the replica promptly serves the small request for this path."""
-    if path not in SMALL_REQUESTS:
-        return False
+    return path in SMALL_REQUESTS and await _status_of_small_request(route, path) == 200
+
+
+async def _status_of_small_request(route: Route, path: str) -> int | None:
     body = json.dumps(_small_request(route, path)).encode()
     with suppress(OSError, Overdue):
         async with asyncio.timeout(PEER_TIMEOUT):
@@ -108,10 +126,10 @@ async def _passes(route: Route, path: str) -> bool:
             try:
                 connection.send(route.head(path, len(body)), body)
                 await connection.read()
-                return connection.status == 200
+                return connection.status
             finally:
                 route.connections.release(connection, read_all=False)
-    return False
+    return None
 
 
 async def _verify(route: Route, path: str, peer_passed: bool) -> bool:

@@ -81,6 +81,8 @@ class Relay:
                 for used in self._tries[len(tried) :]:
                     used.close()
                     router.release(pool, used.route)
+        for exchange in self._tries:
+            router.outliers.note_unserved(exchange.route)
         failure.final = sum(exchange.delivered for exchange in self._tries) > 1
         raise failure
 
@@ -122,7 +124,7 @@ class Relay:
         else:
             response = await self._read_whole(connection, exchange.first)
         exchange.read_all = connection.complete
-        route.strikes = route.ejections = 0
+        route.strikes, route.ejections, route.unserved, route.failing = 0, 0, 0, ""
         for failed in self._tries[: self._tries.index(exchange)]:
             if not failed.route.withdrawn:
                 self._router.outliers.note_failure(failed.route, peer=route)

@@ -32,6 +32,8 @@ class Route:
     path: str = ""  # of the latest request
     strikes: int = 0  # the requests in a row that it failed and another replica served
     ejections: int = 0  # in a row
+    unserved: int = 0  # the requests in a row that it failed and no other replica served
+    failing: str | None = None  # news for the cluster state: how it fails, or "" once it has served a request
 
     def __post_init__(self) -> None:
         self.api = api_of(self.view)

@@ -115,6 +115,7 @@ class FleetWatcher:
         if tried:
             self.ready.set()
             self._publish_demand()
+            self._publish_failing()
 
     def _follow_config(self) -> None:
         cluster_state, tip = self._cluster_state, self._poller.tip
@@ -158,6 +159,23 @@ class FleetWatcher:
         if waiting:
             self._without_replicas = waiting
             self._replicas_missing.set()
+
+    def _publish_failing(self) -> None:
+        """Only news is written, so that a gateway that sends a replica no requests does not contradict another."""
+
+        async def take_news() -> dict[str, str | None]:
+            news = {}
+            for route in (route for pool in self._router.pools.values() for route in pool.routes):
+                if route.failing is not None:
+                    news[f"failing/{route.id}/{route.view['pid']}"], route.failing = route.failing or None, None
+            return news
+
+        news = asyncio.run_coroutine_threadsafe(take_news(), self._loop).result()
+        changed = {key: how for key, how in news.items() if bool(how) != bool(self._cluster_state.get(key))}
+        for key, how in changed.items():
+            self._cluster_state.put(key, how)
+        if changed:
+            self._cluster_state.write()
 
     def _update_refusals(self) -> None:
         """Runs only after the models' demand is in the cluster state, or the plan would not know of it."""

@@ -161,6 +161,7 @@ class ClusterState:
     served: Mapping[str, str] = field(default_factory=dict)  # by job, the run whose adapter was last served
     collected: tuple[str, ...] = ()  # the runs whose artifact a controller has copied to its state directory
     demand: Mapping[str, tuple[Demand, ...]] = field(default_factory=dict)  # by model, one from each gateway
+    failing: Mapping[str, str] = field(default_factory=dict)  # by `ID/PID`, how a replica fails every request
     partial: bool = False  # none of the nodes that store the cluster state answered
 
 

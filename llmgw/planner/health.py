@@ -1,14 +1,14 @@
 """The fleet's health: the one verdict that `status`, the page, the metrics and the notifications show."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
 from llmgw.model.codec import Time, always
 from llmgw.model.desired import Desired, Model, Node
 from llmgw.model.plan import Plan, Wait, Why
-from llmgw.model.snapshot import ClusterState, SeenNode, Snapshot, ready_counts
+from llmgw.model.snapshot import ClusterState, SeenNode, Snapshot, State, ready_counts
 from llmgw.model.text import count
 
 _ON_ITS_WAY = Why.STARTING, Why.ROLLOUT, Why.TURN, Why.DRAIN_GRACE, Why.SLURM_JOBS, Why.SLURM_QUEUE
@@ -53,7 +53,8 @@ class Health:
         return cls(Level.UNKNOWN, condition.headline, as_of, False, (condition,))
 
 
-def health(desired: Desired, snapshot: Snapshot, plan: Plan) -> Health:
+def health(desired: Desired, snapshot: Snapshot, plan: Plan, *, unattended: bool = False) -> Health:
+    """`unattended` says that nothing holds the lease, so that nothing will carry out the plan."""
     waits: dict[tuple[str, str], list[Wait]] = defaultdict(list)
     for wait in plan.waiting:
         waits[wait.kind, wait.name].append(wait)
@@ -65,6 +66,11 @@ def health(desired: Desired, snapshot: Snapshot, plan: Plan) -> Health:
         lost_on = {r.model: node.name for node in snapshot.nodes if not node.reachable for r in node.replicas if r.live}
         for model in desired.models:
             found += _model_conditions(model, ready[model.name], waits["model", model.name], lost_on.get(model.name))
+        found += _failing_models(snapshot, ready)
+        for seen in snapshot.nodes:
+            if seen.occupants and seen.name not in desired.node_named:
+                message = f"{seen.name} left cluster.yaml while it ran something: `llmgw plan` says what to do"
+                found.append(Condition("node_removed", "node", seen.name, Level.DEGRADED, message))
         for node in desired.nodes:
             found += _node_conditions(node, waits["node", node.name], snapshot, desired.policy.lost_after)
         for wait in plan.waiting:
@@ -73,7 +79,10 @@ def health(desired: Desired, snapshot: Snapshot, plan: Plan) -> Health:
                 found.append(Condition("job_failed", "job", wait.name, Level.DEGRADED, message))
         if plan.steps:
             message = f"{count(len(plan.steps), 'step')} to take"
-            found.append(Condition("steps_pending", "fleet", "", Level.CHANGING, message))
+            message += ", and no controller or `llmgw apply` is running" * unattended
+            found.append(
+                Condition("steps_pending", "fleet", "", Level.DEGRADED if unattended else Level.CHANGING, message)
+            )
     found.sort(key=lambda condition: list(Level).index(condition.level))
     level = found[0].level if found else Level.HEALTHY
     in_sync = plan.in_sync and level is not Level.UNKNOWN and all(condition.kind != "model" for condition in found)
@@ -131,6 +140,17 @@ def _model_conditions(model: Model, ready: int, waits: Sequence[Wait], lost_on: 
         yield Condition("model_waiting", "model", name, level, f"{name} is waiting: {wait.reason}")
 
 
+def _failing_models(snapshot: Snapshot, ready: Mapping[str, int]) -> Iterator[Condition]:
+    """Models with replicas that are ready, and that a gateway has found to fail every request."""
+    failing: dict[str, list[str]] = defaultdict(list)
+    for replica in (replica for node in snapshot.nodes if node.reachable for replica in node.replicas):
+        if replica.state is State.READY and (how := snapshot.cluster_state.failing.get(f"{replica.id}/{replica.pid}")):
+            failing[replica.model].append(f"{replica.id}: {how}")
+    for name, causes in failing.items():
+        level = Level.DEGRADED if len(causes) < ready[name] else Level.DOWN
+        yield Condition("model_failing", "model", name, level, f"{name} answers with errors: {causes[0]}")
+
+
 def _node_conditions(node: Node, waits: Sequence[Wait], snapshot: Snapshot, lost_after: float) -> Iterator[Condition]:
     name, seen = node.name, snapshot.node_named.get(node.name) or SeenNode(node.name)
     for wait in waits:
@@ -140,5 +160,6 @@ def _node_conditions(node: Node, waits: Sequence[Wait], snapshot: Snapshot, lost
         else:
             level = Level.CHANGING if wait.code in _ON_ITS_WAY else Level.DEGRADED
             yield Condition("node_waiting", "node", name, level, f"{name} is waiting: {wait.reason}")
-    if seen.reachable and seen.damaged:
-        yield Condition("node_damaged", "node", name, Level.DEGRADED, f"{name} has a damaged record: {seen.damaged[0]}")
+    damage = [*seen.damaged, *(f"{replica.id} runs with no records" for replica in seen.replicas if replica.orphan)]
+    if seen.reachable and damage:
+        yield Condition("node_damaged", "node", name, Level.DEGRADED, f"{name} has a damaged record: {damage[0]}")

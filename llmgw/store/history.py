@@ -41,6 +41,8 @@ class History:
                 database.row_factory = sqlite3.Row
                 yield database
         except (sqlite3.Error, OSError) as error:
+            if getattr(error, "sqlite_errorcode", None) in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+                raise LlmgwError(f"{self.path} is damaged ({error}); move it away to begin a new history") from None
             raise LlmgwError(f"the history in {self.path} cannot be used: {error}") from None
 
     def begin(self, cluster: str, revision: str, commit: Commit | None, command: str, by: str) -> int:

@@ -64,5 +64,5 @@ def live_data(desired: Desired, snapshot: Snapshot, holder: str | None, tails: T
         }
         for apply in applies
     ]
-    data = fleet_view(desired, snapshot, make_plan(desired, snapshot), tails)
+    data = fleet_view(desired, snapshot, make_plan(desired, snapshot), tails, unattended=not holder)
     return json.dumps({**data, "held_by": holder, "history": history}).encode()

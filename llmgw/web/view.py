@@ -19,11 +19,13 @@ Data = dict[str, Any]
 Tails = Mapping[str, Sequence[str]]  # the last log lines of each failed replica
 
 
-def fleet_view(desired: Desired, snapshot: Snapshot, plan: Plan, tails: Tails | None = None) -> Data:
+def fleet_view(
+    desired: Desired, snapshot: Snapshot, plan: Plan, tails: Tails | None = None, *, unattended: bool = False
+) -> Data:
     waits: dict[tuple[str, str], list[Wait]] = defaultdict(list)
     for wait in plan.waiting:
         waits[wait.kind, wait.name].append(wait)
-    cluster_state, verdict = encode(snapshot.cluster_state), health(desired, snapshot, plan)
+    cluster_state, verdict = encode(snapshot.cluster_state), health(desired, snapshot, plan, unattended=unattended)
     absent = [SeenNode(node.name, reachable=False) for node in desired.nodes if node.name not in snapshot.node_named]
     return {
         "format": 1,

@@ -3,6 +3,7 @@
 import signal
 import socket
 import subprocess
+import time
 from contextlib import contextmanager
 
 import pytest
@@ -52,7 +53,10 @@ def test_a_stream_survives_a_commit_that_changes_how_its_node_is_reached(live, s
 
 
 def test_a_stream_survives_the_nodes_lock_being_held_and_so_do_new_requests(live, streaming):
+    live.model("asleep", {"min": 0}).push()
+    live.apply()
     with streaming() as (gateway, _, _), lock_held(live, "a"):
+        assert post(gateway, talk("hello", "asleep"))[0] == 503  # the gateway has to write its demand to the node
         live.run("status")  # which waits out ssh.timeout
         live.run("status")
         assert post(gateway, talk("hello"))[0] == 200
@@ -66,6 +70,22 @@ def test_a_stream_survives_a_frozen_agent(live, streaming):
         try:
             while not agent_of(parent, live, "a", other_than=frozen):
                 assert post(gateway, talk("hello"))[0] == 200
+        finally:
+            kill(frozen)
+
+
+def test_a_quiet_stream_survives_though_no_agent_can_say_that_its_engine_is_well(live, tmp_path):
+    live.policy(hung_after="2s")
+    live.cluster["ssh"] = {"timeout": "10m"}
+    live.node().model(replicas=2, env={"STANDIN_RESUME": str(tmp_path / "resume")}).apply()
+    gateway = live.gateway()
+    with http(gateway, body=talk("wait then finish", stream=True)) as response:
+        kill(frozen := agent_of(gateway.process.pid, live, "a"), signal.SIGSTOP)
+        try:
+            gateway.until("replica_ejected")
+            time.sleep(4)
+            (tmp_path / "resume").touch()
+            assert response.read().endswith(b"data: [DONE]\n\n")
         finally:
             kill(frozen)
 

@@ -4,12 +4,14 @@ import json
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from llmgw.control.loop.metrics import STALE_AFTER
 from llmgw.control.loop.monitor import Monitor
 from tests.loop.test_loop import http
+from tests.support.client import post, talk
 from tests.support.faults import agent_of
 from tests.support.live import kill
 from tests.support.tools import PYTHON, eventually
@@ -85,6 +87,51 @@ def test_a_standby_shows_the_verdict_and_leaves_notifying_to_the_leader(live, ch
     live.push()
     shown_everywhere(live, standby, "healthy", True)
     eventually(lambda: chat.posted == ["model_short huge", "cleared model_short huge"])
+
+
+def test_a_model_whose_only_replica_fails_every_request_is_down_until_it_serves_one(live, chat, tmp_path):
+    live.node().model(env={"STANDIN_FAULTS": str(tmp_path)}).push()
+    controller = live.controller(gateway=True, env=chat.env)
+    controller.until("applied")
+    gateway, pid = SimpleNamespace(url=controller.until("gateway_listening")["url"]), live.ready()["pid"]
+    assert {post(gateway, talk("fail"))[0] for _ in range(5)} == {500}  # these are the client's own fault
+    shown_everywhere(live, controller, "healthy", True)
+    (tmp_path / str(pid)).write_text("fail")
+    assert {post(gateway, talk("hello"))[0] for _ in range(5)} == {500}
+    shown_everywhere(live, controller, "down", False)
+    (tmp_path / str(pid)).unlink()
+    assert post(gateway, talk("hello"))[0] == 200
+    shown_everywhere(live, controller, "healthy", True)
+    eventually(lambda: chat.posted == ["model_failing m", "cleared model_failing m"])
+
+
+def conditions(live):
+    return {condition["code"]: condition["level"] for condition in live.json("status")["health"]["conditions"]}
+
+
+def test_a_rejected_commit_is_no_failed_fetch_and_is_cleared_by_a_restarted_controller(live, chat):
+    live.node().model().push()
+    controller = live.controller(env=chat.env)
+    controller.until("applied")
+    live.files["catalog/bad.yaml"] = "{"
+    bad = live.push()
+    eventually(lambda: chat.posted)
+    assert conditions(live) == {"commit_rejected": "degraded"}
+    controller.stop()
+    assert conditions(live) == {"commit_rejected": "degraded"}
+    del live.files["catalog/bad.yaml"]
+    live.push()
+    live.controller(env=chat.env)
+    eventually(lambda: chat.posted == [f"commit_rejected {bad}", f"cleared commit_rejected {bad}"])
+
+
+def test_steps_that_nobody_takes_and_a_node_that_left_with_its_replica_need_attention(live):
+    live.node("a").node("b").model(replicas=2).apply()
+    assert conditions(live) == {}
+    live.model(replicas=1)
+    assert conditions(live)["steps_pending"] == "degraded"
+    live.cluster["nodes"].pop()
+    assert conditions(live)["node_removed"] == "degraded"
 
 
 def test_the_verdict_of_a_controller_that_is_stuck_turns_unknown(site, monkeypatch):

@@ -17,9 +17,9 @@ pytestmark = pytest.mark.slow
 RULES = ROOT / "examples/alerts.yaml"
 
 
-def scrape(site, role=Role.ACTIVE, fetched=None, unreachable=()):
+def scrape(site, role=Role.ACTIVE, unreachable=(), **state):
     nodes = tuple(replace(node, reachable=node.name not in unreachable) for node in site.snapshot.nodes)
-    snapshot = replace(site.snapshot, nodes=nodes, cluster_state=replace(site.snapshot.cluster_state, fetched=fetched))
+    snapshot = replace(site.snapshot, nodes=nodes, cluster_state=replace(site.snapshot.cluster_state, **state))
     monitor = Monitor(None)
     monitor.role(role, "")
     monitor.looked(site.desired(), snapshot)
@@ -42,6 +42,10 @@ CASES = {
     "all nodes gone": (
         lambda site: [scrape(site, Role.BLOCKED, unreachable="ab")],
         ["HealthUnknown", "NoActiveController", "ModelDown", "NodesUnreachable", "NotHealthy"],
+    ),
+    "a replica fails every request": (
+        lambda site: [scrape(site, failing={f"{r.id}/{r.pid}": "500" for r in site.snapshot.nodes[0].replicas})],
+        ["ModelFailing", "NotHealthy"],
     ),
     "rejected": (lambda site: [scrape(site, fetched=Fetched(rejected="no"))], ["CommitNotApplied", "NotHealthy"]),
 }

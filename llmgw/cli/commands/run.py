@@ -91,7 +91,7 @@ class _Service:
         for number in signal.SIGTERM, signal.SIGINT:
             signal.signal(number, lambda *_: setattr(self, "_stopping", True))
         if desired := self._initial_config():
-            self._monitor.cluster = desired.name
+            self._monitor.watch(desired.name)
             fleet = Fleet(desired, watch=True)
             self._poller.on_change = fleet.changed.set
             controller = Controller(self._poller, fleet, desired, self._monitor, allow_mass_stop=self._allow_mass_stop)

@@ -14,6 +14,7 @@
 | `approved/<revision>`, |                                                   |                                        |
 | `revoked/<key's hash>` |                                                   |                                        |
 | `demand/<model>/<who>` | one gateway's demand                              | the later                              |
+| `failing/<id>/<pid>`   | how a ready replica fails; null once it serves    | the later                              |
 | `run/<run>`            | a job's state, nodes and result                   | the later attempt, then the first      |
 |                        |                                                   | ending, then the later turn            |
 | `served/<job>`         | the run whose adapter is served                   | the later                              |
@@ -59,7 +60,7 @@ _TYPES: dict[str, type] = {  # of the values, by the first part of the key
     "fetched": Fetched,
     "demand": Demand,
     "run": Run,
-    "served": str,
+    **dict.fromkeys(("served", "failing"), str),
 }
 
 
@@ -220,6 +221,7 @@ class ReplicatedState:
             served=dict(self.under("served")),
             collected=tuple(id for id, _ in self.under("collected")),
             demand=demand,
+            failing=dict(self.under("failing")),
             partial=not any(session.reachable for session in state_nodes),
         )
 

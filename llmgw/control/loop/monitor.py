@@ -4,6 +4,7 @@ import json
 import logging
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 from llmgw.control.loop.controller import Role
 from llmgw.control.loop.metrics import Metrics
@@ -11,7 +12,7 @@ from llmgw.control.loop.notifier import Notifier
 from llmgw.control.loop.poller import Tip
 from llmgw.control.loop.target import Target
 from llmgw.control.task import Outcome, Result
-from llmgw.model.codec import encode
+from llmgw.model.codec import decode_checked, encode
 from llmgw.model.desired import Desired
 from llmgw.model.digest import revision
 from llmgw.model.plan import Plan
@@ -20,6 +21,7 @@ from llmgw.model.steps.base import Step
 from llmgw.model.text import iso
 from llmgw.planner.health import Condition, Health, Level, health
 from llmgw.planner.plan import plan as make_plan
+from llmgw.store.conditions import read_conditions, write_conditions
 
 log = logging.getLogger("llmgw")
 _NOTIFIED = {
@@ -29,11 +31,12 @@ _NOTIFIED = {
     "node_lost",
     "model_parked",
     "model_short",
+    "model_failing",
     "job_failed",
     "standstill",
     "fleet_unreachable",
 }
-_WARNED = {*_NOTIFIED, "fetch_failed", "node_unreachable", "node_damaged"}
+_WARNED = {*_NOTIFIED, "fetch_failed", "node_unreachable", "node_damaged", "node_removed"}
 
 
 class JsonLines(logging.Formatter):
@@ -58,6 +61,14 @@ class Monitor:
         self._notifier = notifier
         self._logged: dict[str, Mapping[tuple[str, str], str]] = {}  # by topic, and then by event and name
         self._open: dict[tuple[str, str], Condition] = {}  # reported and not yet cleared, by code and name
+
+    def watch(self, cluster: str) -> None:
+        """Takes up the conditions that an earlier run reported for this cluster."""
+        self.cluster = cluster
+        for data in read_conditions(cluster):
+            with suppress(ValueError):
+                condition = decode_checked(Condition, data)
+                self._open.setdefault((condition.code, condition.name), condition)
 
     def event(self, event: str, message: str, **fields: object) -> None:
         level = logging.WARNING if event in _WARNED else logging.INFO
@@ -113,11 +124,16 @@ class Monitor:
         codes = {condition.code for condition in verdict.conditions}
         for why, code in ("fetch_failed", "fetch_failed"), ("rejected", "commit_rejected"), ("held", "commit_held"):
             self.metrics.troubles.labels(why).set(code in codes)
+        before = set(self._open)
         if verdict.level is not Level.UNKNOWN:
             self._clear(verdict.conditions)
-        if self.state == Role.STANDBY:
-            return  # the leader reports what begins
-        for condition in verdict.conditions:
+        if self.state != Role.STANDBY:  # the leader reports what begins
+            self._begin(verdict.conditions)
+        if self.cluster and set(self._open) != before:
+            write_conditions(self.cluster, map(encode, self._open.values()))
+
+    def _begin(self, conditions: Sequence[Condition]) -> None:
+        for condition in conditions:
             key = condition.code, condition.name
             if condition.code in _WARNED and key not in self._open:
                 self._open[key] = condition
