@@ -53,11 +53,12 @@ def refusals(desired: Desired, snapshot: Snapshot, models: list[str], has_contro
     for name in models:
         waits = {wait.code: wait for wait in plan.waiting if (wait.kind, wait.name) == ("model", name)}
         model = desired.model_named.get(name)
-        # A client that wakes a model from zero expects to wait, and the retry after a failed start goes elsewhere.
-        retried = Why.BACKOFF in waits and model is not None and not model.min_replicas
         unreachable = [
             n.name for n in snapshot.nodes if not n.reachable and any(r.model == name and r.live for r in n.replicas)
         ]
+        # A client of a model that scales to zero expects to wait, also for a retry or a lost replica's replacement.
+        replaced = Why.BACKOFF in waits or (unreachable and not waits)
+        retried = replaced and model is not None and not model.min_replicas
         if (
             ready[name]
             or Why.STARTING in waits

@@ -1,6 +1,7 @@
 import random
 from dataclasses import replace
 
+from llmgw.gateway.plan_worker import refusals
 from llmgw.model.gateway import Demand
 from llmgw.model.snapshot import ready_counts
 from llmgw.planner.mass_stop import mass_stop
@@ -32,6 +33,13 @@ def running(site):
 def test_with_no_demand_known_any_count_in_the_range_is_in_sync(site):
     site.node("a", A100, A100).model("m", 2).apply()
     assert not site.model("m", ASLEEP).plan().steps
+
+
+def test_a_request_for_a_model_that_scales_to_zero_waits_for_an_unreachable_replica_to_be_replaced(site):
+    ask(site.node("a", A100).node("b", A100).model("m", ASLEEP), m=busy()).apply()
+    site.disconnect(next(node.name for node in site.snapshot.nodes if node.replicas))
+    assert refusals(site.desired(), site.snapshot, ["m"], has_controller=True) == {"m": None}
+    assert "does not answer" in refusals(site.desired(), site.snapshot, ["m"], has_controller=False)["m"][1]
 
 
 def test_gateways_demand_adds_up_and_a_silent_ones_wears_off(site):
