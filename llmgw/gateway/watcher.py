@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from math import inf
 from queue import SimpleQueue
 from typing import Any
 
@@ -60,6 +61,7 @@ class FleetWatcher:
         self._revoked: frozenset[str] | None = None
         self._all_nodes = desired  # the target config, plus the nodes that only the newest config has
         self._without_replicas: list[str] = []
+        self._controlled_at = -inf  # when a controller was last seen to hold the lease
         self._fetched: object = None
         self._config_inputs: object = None
         self._holds: SimpleQueue[tuple[Link, list[str]]] = SimpleQueue()
@@ -112,6 +114,8 @@ class FleetWatcher:
             self._revoked = revoked
             self._loop.call_soon_threadsafe(self.on_revoked, remember_revoked(self.newest.name, revoked))
         self._follow_config()
+        if controller_holds(fleet):
+            self._controlled_at = time.monotonic()
         if tried:
             self.ready.set()
             self._publish_demand()
@@ -184,9 +188,10 @@ class FleetWatcher:
             # A link that has just been lost is usually back in a moment.
             in_doubt = [s for s in list(self.fleet.sessions.values()) if not s.reachable and s.in_doubt]
             models = list(set(models) - {view["model"] for session in in_doubt for view in session.serving()})
-            found = self.plan_worker.call(
-                plan_worker.refusals, self.target, self.snapshot(), models, bool(holder_of(self.fleet))
-            )
+            # In a failover, nothing holds the lease for a moment.
+            failing_over = time.monotonic() < self._controlled_at + self.target.policy.lease_timeout
+            controlled = failing_over or bool(holder_of(self.fleet))
+            found = self.plan_worker.call(plan_worker.refusals, self.target, self.snapshot(), models, controlled)
             refusals = {name: refusal and ApiError(503, *refusal) for name, refusal in found.items()}
             self._loop.call_soon_threadsafe(partial(self._router.set_refusals, refusals, REFUSAL_VALID_FOR))
             time.sleep(TICK)

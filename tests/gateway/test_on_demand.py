@@ -80,6 +80,17 @@ def test_with_no_controller_a_request_is_told_that_nobody_would_wake_the_model(l
     assert "no `llmgw run` is there" in post(gateway, talk("hello"))[1]["error"]["message"]
 
 
+def test_a_request_outwaits_the_moment_between_two_controllers(live):
+    loop, gateway = with_a_controller(live.node().model(replicas={"min": 0}))
+    loop.stop()
+    with ThreadPoolExecutor(1) as pool:
+        answer = pool.submit(post, gateway, talk("hello"))
+        eventually(lambda: answer.done() or live.plan()["steps"])
+        threading.Event().wait(2)
+        live.controller()
+        assert answer.result()[0] == 200
+
+
 def test_only_load_that_lasts_counts_and_it_is_remembered_from_its_end(monkeypatch):
     model, usage, clock = Model("m", (), min_replicas=0, max_replicas=9, idle_after=60), Usage(), [1000.0]
     monkeypatch.setattr("time.monotonic", lambda: clock[0])
