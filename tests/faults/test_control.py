@@ -2,12 +2,13 @@
 
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 
 from tests.support.faults import agent_of, lock_held
 from tests.support.live import kill
-from tests.support.tools import eventually
+from tests.support.tools import PYTHON, eventually
 
 
 def on_each(live, *names):
@@ -97,6 +98,18 @@ def test_a_commit_that_takes_most_models_off_the_air_by_their_nodes_awaits_appro
         controller.until("applied", commit)
         live.model("new")
         controller.until("applied", live.push())
+
+
+def test_a_commit_under_which_no_node_answers_is_rejected_until_one_does(live):
+    on_each(live, "a").push()
+    controller = live.controller()
+    controller.until("applied")
+    live.declared("a")["python"] = str(python := live.root / "python")
+    commit = live.push()
+    assert "none of its nodes answers (a: " in controller.until("commit_rejected", commit)["message"]
+    assert len(controller.events("role")) == 1
+    python.symlink_to(Path(PYTHON).resolve())
+    controller.until("applied", commit)
 
 
 def test_a_standby_that_reaches_more_nodes_takes_over_before_the_leader_preempts(lab):

@@ -209,12 +209,11 @@ class Controller:
 
     def _judge(self, newest: Desired, snapshot: Snapshot) -> Verdict:
         fetched, name = snapshot.cluster_state.fetched, revision(newest)
-        if self._allow_mass_stop or name in snapshot.cluster_state.approved:
-            return Verdict(None)
-        if fetched and fetched.revision == name and fetched.awaiting_approval:
+        approved = self._allow_mass_stop or name in snapshot.cluster_state.approved
+        if not approved and fetched and fetched.revision == name and fetched.awaiting_approval:
             return Verdict(fetched.awaiting_approval)
-        harm = mass_stop(newest, self._node_changes.as_newest_sees_it(snapshot))
-        return Verdict(harm, final=not harm or self._node_changes.all_tried)
+        harm = None if approved else mass_stop(newest, self._node_changes.as_newest_sees_it(snapshot))
+        return Verdict(harm, self._node_changes.lockout(newest), final=self._node_changes.all_tried)
 
     def _unblockers(self) -> object:
         """What must change before a blocked controller tries to take the lease again."""

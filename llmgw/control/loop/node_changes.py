@@ -66,6 +66,14 @@ class NodeChanges:
             if session.link and session.link.identity not in taken and session.name not in twins | working
         ]
 
+    def lockout(self, newest: Desired) -> str | None:
+        """Says so if some node answers now, and none would under the newest commit."""
+        known = {**self._fleet.sessions, **self._trial.sessions}
+        sessions = [known[node.name] for node in newest.nodes if node.name in known]
+        if not sessions or not self._fleet.reachable() or any(session.reachable for session in sessions):
+            return None
+        return f"none of its nodes answers ({sessions[0].name}: {sessions[0].error})"
+
     def as_newest_sees_it(self, snapshot: Snapshot) -> Snapshot:
         """What ran on a node that the newest commit no longer leads to stays in the snapshot, as on a removed node."""
         nodes, now = dict(snapshot.node_named), snapshot.taken_at

@@ -20,6 +20,7 @@ class Target:
 
 class Verdict(NamedTuple):
     harm: str | None  # why a commit needs approval
+    lockout: str | None = None  # why it would leave the controller with no node
     final: bool = True  # if not, nodes that the commit names are still being tried
 
 
@@ -72,11 +73,12 @@ def choose_target(
             return Target(tip.desired)
         if fresh or (recorded and poller.descends(tip.revision, recorded)):
             verdict = judge(tip.desired, snapshot)
-            if not verdict.harm:
+            if not verdict.harm and not verdict.lockout:
                 return Target(tip.desired)
             if not verdict.final and not recorded:
                 return Target(None)
-            awaiting_approval = verdict.harm if verdict.final else None
+            if verdict.final:
+                awaiting_approval, rejected = verdict.harm, None if verdict.harm else verdict.lockout
     earlier = poller.load(recorded) if recorded else poller.last_good() if fresh else None
     if earlier:
         return Target(earlier, rejected, awaiting_approval)
