@@ -19,6 +19,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 BEGAN, ADAPTERS, SEEN, COUNTS = time.time(), set(), deque(maxlen=1000), Counter()
+LOADING_SINCE = time.monotonic()
 
 
 def setting(name, default=""):
@@ -48,7 +49,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         if self.path == "/health":
-            loading = time.time() < BEGAN + float(setting("LOADS", "0")) or (
+            loading = time.monotonic() < LOADING_SINCE + float(setting("LOADS", "0")) or (
                 setting("GATE") and not Path(setting("GATE")).exists()
             )
             return self.answer(503 if loading else 200, {})
