@@ -44,9 +44,9 @@ def soak(site, load, minutes, rng, kinds):
         counts[kind] += 1
         measure(site, samples)
         print(f": over after {time.monotonic() - since:.0f} s, {len(load.failures) - failed} failed", flush=True)
-        for failure in load.failures[failed:]:
-            if not was_on_something_killed(failure, faults.kills):
-                print(f"  not on anything killed: {failure}", flush=True)
+        lost = [failure for failure in load.failures[failed:] if not was_on_something_killed(failure, faults.kills)]
+        for failure in lost[:3]:
+            print(f"  not on anything killed: {failure}", flush=True)
     return faults.kills, samples, counts
 
 

@@ -100,6 +100,7 @@ class Faults:
         with self._killing() as names:
             names.append(GATEWAYS[1])
             self._site.running[GATEWAYS[1]].process.kill()
+            self._site.running[GATEWAYS[1]].process.wait()
         time.sleep(2)
         self._site.launch(GATEWAYS[1])
 

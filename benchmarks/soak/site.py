@@ -113,7 +113,7 @@ class Site(Lab):
         status = self.json("status")
         if (status["applied"] or {}).get("revision") != git(self.folder, "rev-parse", "HEAD") or not status["in_sync"]:
             return f"the newest commit is not applied: {status['health']}"
-        count = "cat /proc/[0-9]*/cmdline | tr '\\0' '\\n' | grep -A1 '^--alias$' | grep -c '^m$'"
+        count = "cat /proc/[0-9]*/cmdline 2>&- | tr '\\0' '\\n' | grep -A1 '^--alias$' | grep -c '^m$'"
         if (engines := sum(int(self.shell(name, count)) for name in NODES)) != REPLICAS:
             return f"{engines} engines run"
         return None
