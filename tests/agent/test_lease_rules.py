@@ -115,3 +115,8 @@ def test_only_its_own_agent_releases_it(own, other):
         assert holding.check()["holder"] == A
         with refused(ErrorKind.FENCED, "first holds it"):
             idle.check()
+
+
+def test_a_renewal_says_whether_the_holders_reach_has_changed(own):
+    own.take(1, {**A, "reach": 1000}, ttl=10, outrank=False)
+    assert [own.renew(reach) for reach in (1000, 999, 999, 1000, None)] == [False, True, False, True, True]

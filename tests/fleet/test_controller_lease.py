@@ -155,3 +155,29 @@ def test_a_change_that_is_still_on_its_way_cannot_pass_under_the_next_lease(worl
     with pytest.raises(Refusal, match="does not hold the fleet"):
         link.lease.check()
     assert holders(world) == [("run", 2)] * 3
+
+
+@pytest.mark.parametrize(("slowness", "waited"), [(1, 1), (10, 3)])
+def test_releasing_it_waits_three_seconds_at_most_for_all_slow_nodes_together(world, slowness, waited):
+    _, lease = taken(world, "run")
+    world.delay(Agent.release_lease, "ab", slowness)
+    began = world.now
+    lease.release()
+    assert world.now - began == waited
+
+
+def test_it_is_taken_again_on_a_node_where_it_has_run_out(world):
+    fleet, lease = taken(world, "run")
+    world.nodes["b"].lease["expires"] = world.now
+    fleet.refresh()
+    assert lease.intact
+    lease.take()
+    assert holders(world) == [("run", 1)] * 3
+
+
+@pytest.mark.parametrize("id", ["0", "z"])
+def test_it_is_lost_if_another_holds_one_of_its_nodes_under_the_same_epoch(world, id):
+    fleet, lease = taken(world, "run")
+    world.nodes["b"].lease["holder"] = {"id": id, "name": "another"}
+    fleet.refresh()
+    assert not lease.intact

@@ -4,11 +4,12 @@ from dataclasses import replace
 
 import pytest
 
-from llmgw.control.fleet.state import ReplicatedState
+from llmgw.control.fleet.state import ReplicatedState, is_sound
 from llmgw.model.desired import Commit
 from llmgw.model.errors import LlmgwError
 from llmgw.model.snapshot import Fetched
 from llmgw.model.training import JobState, Run
+from llmgw.protocol.agent import Agent
 from llmgw.protocol.cluster_state import Copy
 from llmgw.protocol.errors import Refusal
 from tests.simulation.agents import Link
@@ -299,3 +300,65 @@ def test_a_node_whose_copy_cannot_be_read_costs_only_that_copy(world, monkeypatc
     state_of(world).request("pause")
     refuse(monkeypatch, "op_read_state", "bd")
     assert state_of(world).view().pause
+
+
+@pytest.mark.parametrize(
+    ("key", "sound", "damaged"), [("silence/a", [1, 1.5, None], ["1", []]), ("served/j", ["r", None], [1, {}])]
+)
+def test_a_plain_value_is_sound_if_it_has_its_keys_type(key, sound, damaged):
+    assert [value for value in sound + damaged if is_sound(key, {"rank": [1], "value": value})] == sound
+    assert not any(is_sound(key, {"rank": [], "value": value}) for value in sound)
+
+
+def test_a_key_of_a_later_release_is_passed_on_whatever_its_value(world):
+    world.nodes["b"].merge({"unheard-of/x": {"rank": [1], "value": [{}]}}, {})
+    state_of(world).write()
+    assert world.nodes["c"].entries["unheard-of/x"]["value"] == [{}]
+
+
+def test_a_value_that_was_read_is_replaced_by_a_newer_one(world):
+    state = state_of(world)
+    for reason in "first", "second":
+        state.request("pause", reason)
+        assert state.view().pause.reason == reason
+
+
+def test_an_entry_carries_the_time_by_which_earlier_releases_drop_it(world):
+    state_of(world).request("retry/m")
+    assert world.nodes["b"].entries["retry/m"]["expires"] == world.now + 30 * DAY
+
+
+@pytest.mark.parametrize(("slowness", "waited", "stored_on"), [(2, 2, STORES), (10, 3, "bcde")])
+def test_the_next_node_stands_in_for_one_that_takes_over_three_seconds(world, slowness, waited, stored_on):
+    state, began = state_of(world), world.now
+    world.delay(Agent.merge_state, "c", slowness)
+    state.put("k", 1)
+    assert state.write() == 3 and (world.now - began, copies(world)) == (waited, stored_on)
+
+
+def test_a_slow_node_is_left_alone_until_it_has_answered(world):
+    state, began = state_of(world), world.now
+    world.delay(Agent.merge_state, "c", 10)
+    state.request("pause")
+    state.request("drain/a")
+    assert world.now - began == 3 and "drain/a" not in world.nodes["c"].entries
+    world.now += 7
+    state.write()
+    assert "drain/a" in world.nodes["c"].entries
+
+
+@pytest.mark.parametrize(
+    ("cut_off", "slow", "stored", "waited"),
+    [("ae", "bcd", 3, 10), ("ade", "bc", 2, 10), ("", "bcd", 2, 3), ("ae", "bc", 1, 3), ("", "abce", 1, 6)],
+)
+def test_a_write_waits_for_slow_nodes_only_if_no_other_has_stored_it(world, cut_off, slow, stored, waited):
+    state, began = state_of(world, cut_off), world.now
+    world.delay(Agent.merge_state, slow, 10)
+    state.put("k", 1)
+    assert (state.write(), world.now - began) == (stored, waited)
+
+
+def test_a_stand_in_keeps_its_copy_until_the_usual_three_have_confirmed_theirs(world, monkeypatch):
+    state_of(world, cut_off="cd").request("pause")
+    refuse(monkeypatch, "op_merge_state", "d")
+    assert state_of(world).write() == 3 and copies(world) == "abce"

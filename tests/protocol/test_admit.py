@@ -65,10 +65,11 @@ def test_a_node_trains_one_job_at_a_time():
     with pytest.raises(Refusal, match=r"^another job trains on this node$") as caught:
         admit(job("j-2"), [on(0), job("j-1")], None)
     assert caught.value.kind is ErrorKind.MOVED
+    assert refusal(job("j-1"), [job("j-2")])
 
 
 def test_a_gpu_is_idle_up_to_what_a_desktop_session_uses():
-    assert is_idle(IDLE_GPU_MIB) and not is_idle(IDLE_GPU_MIB + 1)
+    assert is_idle(0) and is_idle(IDLE_GPU_MIB) and not is_idle(IDLE_GPU_MIB + 1)
 
 
 def test_a_gpu_that_the_reserve_leaves_nothing_of_cannot_be_taken_whole():
