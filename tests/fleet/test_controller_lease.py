@@ -181,3 +181,18 @@ def test_it_is_lost_if_another_holds_one_of_its_nodes_under_the_same_epoch(world
     world.nodes["b"].lease["holder"] = {"id": id, "name": "another"}
     fleet.refresh()
     assert not lease.intact
+
+
+@pytest.mark.parametrize("id", ["0", "z"])
+def test_a_holder_is_seen_by_every_controller_but_itself(world, id):
+    taken(world, "run")
+    assert len(lease_module.holders(world.connect(), other_than=id)) == 3
+
+
+def test_it_is_intact_at_any_epoch_but_only_at_its_own(world):
+    world.nodes["a"].lease = {"epoch": 1000}
+    fleet, lease = taken(world, "run")
+    assert lease.intact
+    for world.nodes["b"].lease["epoch"] in 1000, 1002:
+        fleet.refresh()
+        assert not lease.intact

@@ -1,6 +1,7 @@
 """The cluster state, as controllers and commands read it from the nodes and write it to them."""
 
 from dataclasses import replace
+from math import inf
 
 import pytest
 
@@ -146,10 +147,11 @@ def test_entries_expire_after_thirty_days_except_those_that_must_last(world):
         state.request(key)
     state.put("brief", 1)
     state.note("applied", world.desired)
+    state.note_target(at_commit(world, "c1"))
     state.note_fetched(Fetched("c1"))
     state.note_run("r", Run("j"))
     state.withdraw("drain/b")
-    lasting = {"pause", "drain/a", "drain/b", "revoked/k", "applied", "fetched", "run/r"}
+    lasting = {"pause", "drain/a", "drain/b", "revoked/k", "applied", "fetched", "run/r", "attempted", "target/c1"}
     world.now += 30 * DAY
     assert set(state_of(world).entries) == lasting | {"retry/m", "approved/c1", "brief"}
     world.now += 1
@@ -199,7 +201,7 @@ def test_a_revision_replaces_the_one_that_was_read_and_is_noted_only_once(world)
     for sha in "c3", "c2", "c1":
         state.note("applied", at_commit(world, sha, "x" * 201), newest_at=0)
     world.now += 60
-    state.note("applied", at_commit(world, "c1"))
+    state.note("applied", at_commit(world, "".join("c1")))
     applied = state.view().applied
     assert (applied.revision, applied.at, applied.subject) == ("c1", began, "x" * 200)
 
@@ -273,7 +275,7 @@ def test_times_that_another_clock_wrote_are_read_by_this_one(world, ahead):
     state_of(world).request("retry/m")
     world.now, world.wall_ahead = world.now + 10, 0
     state = state_of(world)
-    assert state.view().retries["m"].at == began and state.age("retry/m") == 10
+    assert state.view().retries["m"].at == began and state.age("retry/m") == 10 and state.age("other") == inf
     world.wall_ahead = -ahead
     assert reread(state).view().retries["m"].at == began - ahead
 
@@ -362,3 +364,17 @@ def test_a_stand_in_keeps_its_copy_until_the_usual_three_have_confirmed_theirs(w
     state_of(world, cut_off="cd").request("pause")
     refuse(monkeypatch, "op_merge_state", "d")
     assert state_of(world).write() == 3 and copies(world) == "abce"
+
+
+def test_a_stand_in_keeps_its_copy_when_a_write_reaches_only_some_of_the_usual_three(world, monkeypatch):
+    state_of(world, cut_off="c").request("pause")
+    refuse(monkeypatch, "op_merge_state", "ace")
+    state_of(world).request("drain/a")
+    assert copies(world) == "bde"
+
+
+def test_times_are_left_as_written_where_clocks_nearly_agree(world):
+    world.wall_ahead = 0.5
+    state_of(world).request("pause")
+    world.wall_ahead = 0
+    assert state_of(world).view().pause.at == world.now + 0.5

@@ -140,8 +140,11 @@ def test_an_unreachable_node_says_when_its_replicas_are_replaced(site):
     site.disconnect("a")
     reason = "it does not answer; what ran there (1 replica) is replaced at 2026-06-01 12:02:00 UTC"
     assert site.plan().waits == [("node", "a", "unreachable", reason, NOON + 120)]
-    site.wait(120), site.see("a", error="no route")
-    assert site.plan().waits[-1] == ("node", "a", "unreachable", "no route; last seen at 2026-06-01 12:00:00 UTC", None)
+    site.see("a", error="no route")
+    lost = ("node", "a", "unreachable", "no route; last seen at 2026-06-01 12:00:00 UTC", None)
+    for seconds in 120, 1:
+        site.wait(seconds)
+        assert site.plan().waits[-1] == lost
 
 
 def test_gpus_that_cannot_be_used_are_warned_of_unless_they_are_excluded(site):

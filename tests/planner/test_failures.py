@@ -180,3 +180,13 @@ def test_a_replica_on_an_unreachable_node_counts_within_a_range(site):
 def test_a_replica_written_without_a_digest_has_its_profiles_vram_limit(site):
     site.node("a", A100, seen={"replicas": (SeenReplica("m-1", "m", "p", (0,)),)})
     assert [step.action for step in site.model("m", 2, gpu_memory_mib=9000).plan().steps] == ["start"]
+
+
+def test_a_failure_is_not_resolved_by_a_replica_that_started_before_it_and_came_up_after(site):
+    site.node("a", A100, A100).model("m", 2).apply()
+    first, second = (replica.id for _, replica in site.replicas())
+    site.wait(5)
+    site.fail(first, ready_at=None)
+    site.wait(1)
+    site.see_replica(second, started_at=NOON, ready_at=NOON + 6)
+    assert site.plan().wait("m", "backoff") and not site.plan().steps

@@ -235,3 +235,24 @@ def test_an_adapter_is_not_loaded_into_a_replica_that_is_still_starting(site):
     start = site.node("a", A100).model("m").job(serve=True).apply().one("start")
     finish(site), site.see_replica(start.replica, state=State.STARTING, adapters={})
     assert not site.plan().steps
+
+
+def test_a_job_waits_for_a_busy_node_only_if_enough_of_its_gpus_are_large_enough(site):
+    site.node("a", A100, T4).model("m", 0).job(gpu_memory_mib=20000).apply()
+    assert site.job("k", gpu_memory_mib=20000).plan().wait("k", "node_busy")
+    site.see_gpu("a", 0, foreign_mib=50000)
+    assert site.job("k", gpu_memory_mib=40000).plan().wait("k", "no_fit")
+
+
+def test_what_a_failed_job_left_is_not_collected(site):
+    site.node("a").node("b").model("m", 0).job(node="a").apply()
+    hear(site, "a", [run_of(site)], state=Stage.FAILED)
+    assert not site.apply().all("collect") and not site.plan().steps and entry(site).state is JobState.FAILED
+
+
+@pytest.mark.parametrize(("recorded", "other"), ["ab", "ba"])
+def test_a_trainer_on_another_node_than_its_runs_is_cancelled(site, recorded, other):
+    site.node("a").node("b").model("m", 0).job(node=recorded).apply()
+    site.apply()
+    site.see(other, trainers=site.snapshot.node_named[recorded].trainers)
+    assert site.plan().one("cancel").node == other

@@ -102,6 +102,12 @@ def test_a_window_follows_the_wall_clock(windows, now, opens, closes):
     assert (iso(span.opens)[5:16], span.closes and iso(span.closes)[5:16]) == (opens, closes)
 
 
+@pytest.mark.parametrize(("first", "second"), [(True, False), (False, True), (False, False)])
+def test_windows_that_overlap_are_reserved_if_either_is(first, second):
+    windows = [replace(window((0,), 8, 15), reserve=first), replace(window((0,), 10, 20), reserve=second)]
+    assert spans(windows, NOON)["a"].reserve == (first or second)
+
+
 def test_the_plan_is_made_again_at_each_edge_of_a_window(site):
     with_slurm(
         site, "a", windows=[{"nodes": ["a"], "from": "13:00", "to": "15:00", "timezone": "UTC", "reserve": True}]

@@ -324,3 +324,9 @@ def test_room_that_one_preemption_leaves_over_makes_the_next_cheaper(site):
     site.model("kept", 1, 8, gpu_memory_mib=4000).apply()
     steps = site.model("first", 1, 9, gpu_memory_mib=5000).model("second", 1, 5, gpu_memory_mib=6000).plan()
     assert {stop.model for stop in steps.all("stop")} == {"big", "small"} and len(steps.all("start")) == 2
+
+
+def test_replicas_that_preempt_can_each_take_a_victim_from_a_node_that_was_passed_over(site):
+    site.node("a", A100, A100).node("b", A100, A100).model("low", 4).apply()
+    plan = site.model("wide", 2, priority=1, tp=2, nodes=2).plan()
+    assert len(plan.all("stop", model="low")) == 4 and not plan.wait("wide", "no_fit")

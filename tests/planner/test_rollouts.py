@@ -247,3 +247,28 @@ def test_a_replica_is_not_superseded_by_an_older_one_that_replaced_an_earlier_ho
         site.see_replica(older, started_at=1, replaces=newer)
         site.see_replica(newer, started_at=2, replaces=older)
         assert site.model("m", 1).plan().one("stop").replica == older
+
+
+def test_a_rollout_is_under_way_until_its_last_old_replica_has_drained(site):
+    site.node("a", *[A100] * 4).model("m").model("n").policy(max_rollouts=1)
+    site.apply()
+    site.cluster["env"] = {"NEW": "1"}
+    plan = site.plan()
+    site.follow([plan.one("start", model="m")])
+    site.see_replica(plan.one("stop", model="m").replica, state=State.DRAINING)
+    assert site.plan().wait("n", "rollout")
+
+
+def test_a_replacement_on_an_unreachable_node_is_not_started_twice(site):
+    site.node("a", A100, A100).model("m", 2).apply()
+    site.node("b", A100).node("c", A100, A100).model("m", 2, **NEW)
+    start = site.plan().all("start")[0]
+    site.follow([start])
+    site.disconnect(start.node)
+    assert len(site.plan().all("start")) == 1
+
+
+def test_a_replica_whose_gpu_no_longer_meets_its_profile_is_replaced(site):
+    site.node("a", T4).model("m", gpu_class="t4-15g").apply()
+    plan = site.node("b", A100).model("m", gpu_class="a100-80g").plan()
+    assert chain(plan) == ["start", "stop"] and plan.one("start").node == "b"

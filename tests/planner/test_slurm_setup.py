@@ -131,3 +131,12 @@ def test_a_controller_that_is_also_a_node_keeps_its_slurmd_while_it_has_jobs(sit
     assert actions(site.plan()) == [("slurm_configure", "b"), ("slurm_configure", "a")]
     site.slurm["enabled"] = True
     assert site.plan().one("slurm_configure", node="a", controller=True, slurmd=False)
+
+
+def test_the_controller_leaves_a_machine_that_does_not_answer_only_if_its_queue_is_abandoned(site):
+    managed(site).slurm["controller"] = "a"
+    hear(site, "head", queue=Queue())
+    site.disconnect("head")
+    assert "cannot be asked for its jobs" in site.plan().wait("a", "slurm_queue").reason and not site.plan().steps
+    site.slurm["abandon_queue_of"] = "head"
+    assert site.plan().one("slurm_configure", node="a").controller

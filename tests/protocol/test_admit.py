@@ -22,7 +22,7 @@ def on(*gpus, limit=None, **fields):
 
 
 def job(run):
-    return replica_launch() | {"replica": {"id": f"{run}.1", "run": run}}
+    return replica_launch() | {"replica": {"id": f"{run}.1", "run": "".join(run)}}  # a string of its own, as if parsed
 
 
 @pytest.mark.parametrize(("first", "second"), [(None, None), (None, 100), (100, None)])
@@ -74,6 +74,7 @@ def test_a_gpu_is_idle_up_to_what_a_desktop_session_uses():
 
 def test_a_gpu_that_the_reserve_leaves_nothing_of_cannot_be_taken_whole():
     assert not refusal(on(0, reserve_mib=9_999)) and refusal(on(0, reserve_mib=10_000))
+    assert refusal(on(0, reserve_mib=10_001))
 
 
 def test_a_whole_booking_leaves_no_vram_free_even_on_a_gpu_that_had_none():
