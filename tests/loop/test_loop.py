@@ -78,10 +78,26 @@ def test_a_force_push_is_followed_and_logged(live):
 def test_a_commit_that_makes_the_nodes_unreachable_can_be_fixed_by_the_next(live, sshd):
     controller = applied(live.node(via=sshd).model())
     live.declared("a")["ssh"] = sshd.settings | {"user": "no-such-user"}
-    live.push()
-    controller.until("role", "no node is reachable")
+    assert "no-such-user" in controller.until("commit_rejected", live.push())["message"]
     live.declared("a")["ssh"] = sshd.settings
     controller.until("applied", live.model(replicas=2).push())
+
+
+@pytest.mark.parametrize("setting", ["identity_file", "known_hosts"])
+def test_a_controller_that_has_lost_every_node_gets_them_back_by_a_commit_of_key_files(live, sshd, setting):
+    controller = applied(live.node(via=sshd).model())
+    first, rotated = live.ready()["id"], sshd.folder / "rotated"
+    if setting == "identity_file":
+        (sshd.folder / "authorized").write_text(make_key(rotated) + "\n")
+    else:
+        sshd.known_hosts.rename(rotated)
+        sshd.known_hosts.write_text(f"{sshd.name} {make_key(sshd.folder / 'another-host')}\n")
+    for agent in sshd.agents():
+        kill(agent)
+    controller.until("role", "no node is reachable")
+    live.declared("a")["ssh"] = sshd.settings | {setting: str(rotated)}
+    controller.until("applied", live.model(replicas=2).push())
+    assert first in [replica["id"] for replica in live.replicas("ready")]
 
 
 def test_a_mass_stop_awaits_approval(live):

@@ -17,6 +17,7 @@ class NodeChanges:
         self._trial = Fleet(replace(config, nodes=()), dialer=fleet.dialer)
         self._trial.changed = fleet.changed
         self._compared: tuple[Desired, Desired | None] = config, None
+        self._was_cut_off = False  # no node answered when those two were compared
         self._configured: tuple[Desired, list[Node]] | None = None
 
     @property
@@ -30,10 +31,13 @@ class NodeChanges:
     def follow(self, config: Desired, newest: Desired | None) -> bool:
         """Sets the nodes that the fleet connects to, and says whether they have changed."""
         newest = newest if newest and newest.name == config.name else None
-        if config is not self._compared[0] or newest is not self._compared[1]:
-            self._compared = config, newest
-            settings = {node.name: connection_settings(node) for node in config.nodes}
-            changed = [n for n in (newest or config).nodes if settings.get(n.name) != connection_settings(n)]
+        cut_off = not any(session.reachable or session.in_doubt for session in self._fleet.sessions.values())
+        if config is not self._compared[0] or newest is not self._compared[1] or (cut_off and not self._was_cut_off):
+            self._compared, self._was_cut_off = (config, newest), cut_off
+            # Key files in the repo have a new path at every commit, so they count only when no node answers.
+            settings_of = _with_key_files if cut_off else connection_settings
+            settings = {node.name: settings_of(node) for node in config.nodes}
+            changed = [node for node in (newest or config).nodes if settings.get(node.name) != settings_of(node)]
             self._trial.configure(replace(newest or config, nodes=tuple(changed)))
         self._trial.redial()
         self._trial.heartbeat()
@@ -83,3 +87,7 @@ class NodeChanges:
             unreachable = SeenNode(name, reachable=False, silent_since=now)
             nodes[name] = seen_node(session, now, set()) if session.reachable else unreachable
         return replace(snapshot, nodes=tuple(nodes[name] for name in sorted(nodes)))
+
+
+def _with_key_files(node: Node) -> object:
+    return connection_settings(node), node.ssh
