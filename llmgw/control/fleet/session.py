@@ -42,6 +42,11 @@ class NodeSession:
     def reachable(self) -> bool:
         return self.link is not None and not self.link.closed
 
+    @property
+    def down(self) -> bool:
+        """It has no link, and an attempt to connect has failed since it last had one."""
+        return not self.reachable and not self.in_doubt
+
     def ask_for_report(self, link: Link) -> Call[Report]:
         weights = weights_settings(self.node)
         return link.submit(Agent.report, weights=weights, slurm=self.slurm, timeout=self.node.ssh.timeout)

@@ -31,7 +31,7 @@ class NodeChanges:
     def follow(self, config: Desired, newest: Desired | None) -> bool:
         """Sets the nodes that the fleet connects to, and says whether they have changed."""
         newest = newest if newest and newest.name == config.name else None
-        cut_off = not any(session.reachable or session.in_doubt for session in self._fleet.sessions.values())
+        cut_off = all(session.down for session in self._fleet.sessions.values())
         if config is not self._compared[0] or newest is not self._compared[1] or (cut_off and not self._was_cut_off):
             self._compared, self._was_cut_off = (config, newest), cut_off
             # Key files in the repo have a new path at every commit, so they count only when no node answers.
@@ -61,9 +61,9 @@ class NodeChanges:
         ]
         if not all(session.tried for session in own):
             return self._configured[1] if self._configured and self._configured[0] is config else []
-        taken = {session.link.identity for session in own if session.link and (session.reachable or session.in_doubt)}
+        taken = {session.link.identity for session in own if session.link and not session.down}
         twins = {session.twin.name for session in own if session.twin}
-        working = {session.name for session in own if session.reachable or session.in_doubt}
+        working = {session.name for session in own if not session.down}
         return [
             session.node
             for session in answering
