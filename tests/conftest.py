@@ -1,4 +1,7 @@
+import json
 import signal
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
@@ -90,3 +93,23 @@ def nvml_library(tmp_path_factory):
 @pytest.fixture
 def driver(tmp_path, nvml_library):
     return Driver(tmp_path / "driver", nvml_library)
+
+
+@pytest.fixture
+def chat():
+    """A server that collects notifications."""
+
+    class Chat(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            server.posted.append(" ".join(filter(None, map(body.get, ("event", "condition", "name")))))
+            server.messages.append(body["message"])
+            self.send_response(204)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Chat) as server:
+        server.posted, server.env = [], {"LLMGW_NOTIFY_URL": f"http://127.0.0.1:{server.server_port}/"}
+        server.messages = []
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        yield server
+        server.shutdown()

@@ -5,7 +5,7 @@ status.json  how it is going; the supervisor writes it, and the agent only while
 stop.json    the agent's request to stop
 go.json      the agent's request that a trainer of a gang, or a part of a replica, begin
 load.json    the agent's request to serve certain adapters
-fault.json   why the agent killed the engine
+fault.json   why the agent killed the engine, or wants it withdrawn
 orphan       exists while it has processes, and its launch or its status is lost
 log, pipe    what the engine printed, and the pipe that it prints to
 

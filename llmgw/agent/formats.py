@@ -10,6 +10,7 @@ from llmgw.agent.procs import Process
 from llmgw.protocol.agent import Manifest
 from llmgw.protocol.check import NotRequired
 from llmgw.protocol.launch import AdapterCalls
+from llmgw.protocol.readiness import EngineCheck, Proof
 from llmgw.protocol.report import Cause, Holder, ProcessState, TrainingProgress
 from llmgw.protocol.slurm import FailedAttempt, SlurmMarks
 
@@ -38,6 +39,7 @@ class StatusChanges(TypedDict, total=False):
     tail: Sequence[str]
     # Of a replica:
     ready_at: float
+    proof: Proof
     adapters: Mapping[str, str]
     loaded: Mapping[str, LoadedAdapter]
     lora_rank: int
@@ -64,11 +66,15 @@ class StopRequest(TypedDict):
 
 class LoadRequest(TypedDict):
     adapters: Optional[Mapping[str, AdapterCalls]]
+    checks: NotRequired[Sequence[EngineCheck]]  # absent: those of the launch
     number: int  # rises with each request
 
 
 class Fault(TypedDict):
     message: str
+    # Only for a replica that is withdrawn, which its supervisor ends:
+    since: NotRequired[float]
+    grace: NotRequired[float]  # for its open requests
 
 
 class GoRequest(TypedDict):

@@ -33,6 +33,7 @@ from llmgw.protocol.launch import (
     TrialLaunch,
     WeightsSettings,
 )
+from llmgw.protocol.readiness import CheckResult, EngineCheck, Readiness
 from llmgw.protocol.report import ENDED, Holder, Report
 from llmgw.protocol.slurm import SlurmInterest, SlurmSetupRequest
 
@@ -105,6 +106,15 @@ class Operations(Agent):
         from llmgw.agent.verify import verify
 
         yield verify(Folder(self._home, id), path, body, peer_passed)
+
+    def check(self, *, id: str, readiness: Readiness) -> Iterator[CheckResult]:
+        from llmgw.agent.checks.serving import check_now
+
+        yield from check_now(Folder(self._home, id), readiness)
+
+    def withdraw(self, *, id: str, pid: int | None, why: str, grace: float) -> None:
+        with self._home.lock():
+            replicas.withdraw(self._home, id, pid, why, grace)
 
     def examine(self, *, request: Examination) -> Iterator[Findings]:
         import subprocess
@@ -199,9 +209,9 @@ class Operations(Agent):
             replicas.release(self._home, id)
             return self._reporter.report(fresh=False)
 
-    def load(self, *, id: str, adapters: Mapping[str, AdapterCalls]) -> Report:
+    def load(self, *, id: str, adapters: Mapping[str, AdapterCalls], checks: Sequence[EngineCheck]) -> Report:
         with self._fenced():
-            replicas.load(self._home, id, adapters)
+            replicas.load(self._home, id, adapters, checks)
             return self._reporter.report(fresh=False)
 
     def stop(self, *, id: str, grace: float, standby: bool) -> Report:

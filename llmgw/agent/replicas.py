@@ -7,12 +7,12 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 
 from llmgw.agent import claims, discovery, hardware, nvml, procs, records
 from llmgw.agent.folder import Folder
-from llmgw.agent.formats import LoadRequest, Since, Status, StopRequest
+from llmgw.agent.formats import Fault, LoadRequest, Since, Status, StopRequest
 from llmgw.agent.home import Home
 from llmgw.agent.messages import Handover
 from llmgw.agent.views import orphan_view, replica_view, trainer_view
@@ -21,6 +21,7 @@ from llmgw.protocol.agent import Secrets
 from llmgw.protocol.errors import ErrorKind, Refusal
 from llmgw.protocol.framing import frame
 from llmgw.protocol.launch import AdapterCalls, AnyLaunch, Assigned, StoredLaunch
+from llmgw.protocol.readiness import EngineCheck
 from llmgw.protocol.report import ENDED, GpuSurvey, ProcessState, ReplicaView, TrainerView
 
 WAKE = signal.SIGURG  # ignored by default, so it cannot kill a supervisor that has not set its handler yet
@@ -246,13 +247,23 @@ def release(home: Home, id: str) -> None:
     _wake(folder)
 
 
-def load(home: Home, id: str, adapters: Mapping[str, AdapterCalls]) -> None:
+def load(home: Home, id: str, adapters: Mapping[str, AdapterCalls], checks: Sequence[EngineCheck]) -> None:
     folder = Folder(home, id)
     folder.require()
     earlier, status = folder.load_request(), folder.status()
     number = 1 + max(earlier["number"] if earlier else 0, status.get("followed", 0) if status else 0)
-    folder.write("load", LoadRequest(adapters=adapters, number=number))
+    folder.write("load", LoadRequest(adapters=adapters, checks=checks, number=number))
     _wake(folder)
+
+
+def withdraw(home: Home, id: str, pid: int | None, why: str, grace: float) -> None:
+    folder, now = Folder(home, id), home.clock.now()
+    soak, status = folder.require_replica()["replica"].get("soak", 0), folder.status()
+    if not status or status["state"] != "ready" or status["engine"][0] != pid or folder.fault():
+        return
+    if now < status["ready_at"] + soak:
+        folder.write("fault", Fault(message=why, since=now, grace=grace))
+        _wake(folder)
 
 
 def forget(home: Home, id: str) -> None:

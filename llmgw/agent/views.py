@@ -11,9 +11,16 @@ from llmgw.protocol.report import ENDED, ProcessView, ReplicaView, TrainerView
 def replica_view(folder: Folder, launch: StoredReplica, status: Status, stop: StopRequest | None) -> ReplicaView:
     spec, state = launch["replica"], status["state"]
     load = folder.load_request() if state == "ready" and "followed" in status else None
-    fault = folder.fault() if state == "failed" else None
+    if fault := folder.fault() if state in ("ready", "failed") else None:
+        # Until its engine has ended, it holds its GPUs and takes no new request, like a replica that is starting.
+        status = {
+            **status,
+            "state": "starting" if state == "ready" else state,
+            "message": fault["message"],
+            "since": fault.get("since", status["since"]),
+        }
     return {
-        **_process_view(launch, {**status, **fault} if fault else status, stop),
+        **_process_view(launch, status, stop),
         "model": spec["model"],
         "profile": spec["profile"],
         "parts": spec["parts"],
@@ -33,6 +40,11 @@ def replica_view(folder: Folder, launch: StoredReplica, status: Status, stop: St
         "lora_rank": status.get("lora_rank", spec.get("lora_rank", 0)),
         "ranks": status.get("ranks", {}),
         "refused": status.get("refused"),
+        "generation": spec.get("generation", 0),
+        "version": spec.get("version"),
+        "soak": spec.get("soak", 0),
+        "settings": spec.get("settings"),
+        "proof": status.get("proof"),
         "orphan": False,
         "loading": load is not None and load["number"] != status["followed"],
     }
@@ -76,6 +88,11 @@ def orphan_view(id: str, since: float) -> ReplicaView:
         "port": None,
         "key": None,
         "refused": None,
+        "generation": 0,
+        "version": None,
+        "soak": 0,
+        "settings": None,
+        "proof": None,
     }
 
 

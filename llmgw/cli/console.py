@@ -10,7 +10,7 @@ from typing import Any
 from llmgw.cli import options
 from llmgw.cli.render import progress
 from llmgw.cli.render.output import as_json, note, show
-from llmgw.cli.render.plan import plan_lines, step_lines, waiting_lines
+from llmgw.cli.render.plan import change_lines, plan_lines, step_lines, waiting_lines, without_steps
 from llmgw.control.apply import Apply, Listener
 from llmgw.control.journal import outcome_data
 from llmgw.control.task import Result
@@ -74,11 +74,14 @@ class Console:
         if not self._as_json:
             done = Counter(outcome.step.past for outcome in apply.outcomes if outcome.result is Result.DONE)
             summary = (
-                "Done: " + ", ".join(f"{number} {what}" for what, number in done.items()) if done else "No changes"
+                "Done: " + ", ".join(f"{number} {what}" for what, number in done.items())
+                if done
+                else without_steps(apply.changes)
             )
             waiting = apply.last_plan.waiting
             show(
                 [
+                    *change_lines(() if done else apply.changes),
                     *waiting_lines(apply.last_plan),
                     [(summary + (f"; {len(waiting)} waiting." if waiting else "."), "bold")],
                 ]
@@ -92,6 +95,7 @@ def _data(apply: Apply, error: LlmgwError | None) -> dict[str, Any]:
         "ok": error is None,
         "error": error and str(error),
         "steps": [outcome_data(outcome) for outcome in apply.outcomes],
+        "changes": [encode(change) for change in apply.changes],
         "waiting": [encode(wait) for wait in apply.last_plan.waiting],
         "warnings": list(apply.last_plan.warnings),
     }

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from llmgw.config.checks import read_checks, read_kind
 from llmgw.config.entry import Entry, Names, seconds
 from llmgw.config.files import Files
 from llmgw.config.lock import locked
@@ -58,6 +59,10 @@ def _model(entry: Entry, files: Files, lock: Lock | None, nodes: Sequence[Node])
         source=entry.get("source", written),
         idle_after=seconds(scale["idle_after"]) if "idle_after" in scale else Model.idle_after,
         requests_per_replica=scale.get("requests_per_replica", Model.requests_per_replica),
+        kind=read_kind(entry),
+        checks=read_checks(entry) if "checks" in entry else (),
+        soak=seconds(entry["rollout"].get("soak", "0s")) if "rollout" in entry else 0,
+        spread="spread" in entry,
     )
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from llmgw.config.catalog import read_catalog
+from llmgw.config.checks import refuse_unknown_adapters
 from llmgw.config.cluster import read_cluster
 from llmgw.config.entry import Entry, checked
 from llmgw.config.files import Files
@@ -32,7 +33,8 @@ def load(
     problems: list[Problem] = []
     cluster = _cluster(files, problems)
     pins = read_lock(files, problems) if catalog and lock else None
-    entries = _entries(files, "catalog", "model", problems) if catalog else ()
+    with_checks: list[Entry] = []
+    entries = _noting_checks(_entries(files, "catalog", "model", problems), with_checks) if catalog else ()
     damaged = not pins and files.exists(LOCK_FILE)  # that is one mistake, not one for each "auto"
     models = read_catalog(
         entries, files, (pins or Lock()) if lock and not damaged else None, cluster.nodes if cluster else ()
@@ -48,11 +50,20 @@ def load(
             from llmgw.config.training import read_jobs  # a config without jobs is spared loading it
 
             desired = replace(desired, jobs=read_jobs(runtimes, jobs, desired, files, pins or Lock()))
+        refuse_unknown_adapters(with_checks, desired.jobs)
         if others:
             problems[others:] = [problem for problem in problems[others:] if not problem.dangling]
     if problems:
         raise ConfigError(problems)
     return replace(desired, warnings=(*_unpinned(desired, pins), *_conflicts(desired.models))) if pins else desired
+
+
+def _noting_checks(models: Iterator[Entry], with_checks: list[Entry]) -> Iterator[Entry]:
+    """Keeps only the entries that are needed again, since all of a large catalog's would take much memory."""
+    for model in models:
+        if "checks" in model:
+            with_checks.append(model)
+        yield model
 
 
 def _unpinned(desired: Desired, lock: Lock) -> tuple[str, ...]:

@@ -18,6 +18,8 @@ FOLDER = _PACKAGE / "schemas" if (_PACKAGE / "schemas").is_dir() else _PACKAGE.p
 # No leading zero: YAML 1.1 reads 010 as 8 and YAML 1.2 as 10, so it is neither.
 _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9_]{0,17})(?<!_)")
 _FLOAT = re.compile(r"[-+]?((0|[1-9][0-9]{0,17})(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]{1,2})?")
+_JSON_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,18})(\.[0-9]{1,30})?([eE][-+]?[0-9]{1,2})?")
+_JSON_WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
 _ANY: Schema = {}
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
@@ -66,6 +68,8 @@ def _typed(value: Any, rule: Schema) -> Any:
     kind = type(value)
     if kind is Plain:
         return _scalar(str(value), rule)
+    if "x-json" in rule:
+        return _as_json(value)
     if kind is Map:
         known, other = rule.get("properties", _ANY), rule.get("additionalProperties") or _ANY
         data = dict(value)
@@ -79,6 +83,20 @@ def _typed(value: Any, rule: Schema) -> Any:
         each = rule.get("items", _ANY)
         return [_typed(item, each) for item in value]
     return value
+
+
+def _as_json(value: Any) -> Any:
+    """For data that no schema describes. Unquoted, only what JSON itself would read as such is not text."""
+    if type(value) is Map:
+        return {key: _as_json(item) for key, item in value.items()}
+    if type(value) is Items:
+        return [_as_json(item) for item in value]
+    if type(value) is not Plain:
+        return value
+    text = str(value)
+    if text.lower() in _JSON_WORDS:
+        return _JSON_WORDS[text.lower()]
+    return json.loads(text) if _JSON_NUMBER.fullmatch(text) else text
 
 
 def _scalar(text: str, rule: Schema) -> Any:

@@ -17,6 +17,7 @@ from llmgw.control.launch import weights_settings
 from llmgw.control.steps.context import PlanContext
 from llmgw.control.steps.replicas import ReplicaFailed
 from llmgw.control.task import Outcome, Result
+from llmgw.model.changes import Change
 from llmgw.model.desired import Desired
 from llmgw.model.errors import LlmgwError
 from llmgw.model.plan import Plan, Wait, Why
@@ -27,11 +28,12 @@ from llmgw.model.steps.replicas import Await, Start
 from llmgw.model.text import count
 from llmgw.planner.mass_stop import mass_stop
 from llmgw.planner.plan import plan as make_plan
+from llmgw.planner.review import with_changes
 from llmgw.protocol.agent import Agent
 
 Planner = Callable[[Desired, Snapshot], Plan]
 # Every apply waits out _BRIEF and _FORMING. Only --wait waits out _LONG and _ENDLESS.
-_BRIEF: tuple[Why, ...] = Why.BACKOFF, Why.NO_HARDWARE, Why.SLURM_UNKNOWN
+_BRIEF: tuple[Why, ...] = Why.BACKOFF, Why.SOAK, Why.NO_HARDWARE, Why.SLURM_UNKNOWN
 _LONG: tuple[Why, ...] = Why.DRAIN_GRACE, Why.UNREACHABLE
 _FORMING: tuple[Why, ...] = (Why.FORMING,)  # a gang needs a controller to release it
 _ENDLESS: tuple[Why, ...] = Why.SLURM_JOBS, Why.TRAINING, Why.NODE_BUSY
@@ -70,12 +72,14 @@ class Apply:
     reviewed: saved.SavedPlan | None = None  # carry out exactly this, in one round
     outcomes: list[Outcome] = field(default_factory=list)
     last_plan: Plan = field(default_factory=Plan)
+    changes: tuple[Change, ...] = ()  # to settings, that no step shows
 
     def run(self) -> None:
         """Raises LlmgwError unless it reached a plan with no steps."""
         self._ends = self.timeout and time.monotonic() + self.timeout
         self._entry: Entry | None = None
         self._waiting_for: object = None
+        self._soaked: set[str] = set()  # the models that it has seen in a soak
         with Fleet(self.desired, watch=True) as self._fleet:
             self._fleet.connect()
             require_a_node(self._fleet)
@@ -115,13 +119,14 @@ class Apply:
             else:
                 self._finish(snapshot, plan)
                 self._check_jobs(plan)
+                self._check_soaks(plan)
                 return
             self._fleet.refresh()
 
     def _carry_out(self, reviewed: saved.SavedPlan) -> None:
         snapshot = self._observer.snapshot()
         saved.refuse_if_stale(reviewed, self.desired, snapshot, self._observer.cluster_state)
-        self.last_plan = reviewed.plan
+        self.last_plan, self.changes = reviewed.plan, reviewed.plan.changes
         self._approve(snapshot, reviewed.plan)
         self._observer.cluster_state.put(f"plan/{reviewed.id}", snapshot.taken_at)
         self._execute(snapshot, reviewed.plan.steps)
@@ -134,6 +139,10 @@ class Apply:
         self._planned_on = self._fleet.changes
         snapshot = self._observer.snapshot()
         self.last_plan = self.planner(self.desired, snapshot)
+        if self.whole:
+            self.last_plan = with_changes(self.last_plan, self.desired, snapshot.cluster_state)
+            self.changes = self.changes or self.last_plan.changes
+        self._soaked.update(wait.name for wait in self.last_plan.waiting if wait.code is Why.SOAK)
         return snapshot, self.last_plan
 
     def _approve(self, snapshot: Snapshot, plan: Plan) -> None:
@@ -169,6 +178,11 @@ class Apply:
         if failed := [wait for wait in plan.waiting if wait.code is Why.FAILED and wait.name in own]:
             raise LlmgwError("\n".join(f"the job {wait.name} failed: {wait.reason}" for wait in failed))
 
+    def _check_soaks(self, plan: Plan) -> None:
+        """For a soak that an earlier apply or a controller began."""
+        if halted := [wait for wait in plan.waiting if wait.code is Why.HALTED and wait.name in self._soaked]:
+            raise LlmgwError("\n".join(f"the rollout of {wait.name} has halted: {wait.reason}" for wait in halted))
+
     def _check_started(self) -> None:
         """An engine that crashes just after it was ready fails this apply, which does not wait for the backoff."""
         for step in (outcome.step for outcome in self.outcomes):
@@ -178,7 +192,9 @@ class Apply:
                 self.outcomes.append(Outcome(step, Result.FAILED, 0, str(failure), failure))
                 with self.operator.following([]) as listener:
                     listener.ended(self.outcomes[-1])
-                raise _RoundFailed(f"{view['id']} failed just after it was ready")
+                raise _RoundFailed(
+                    f"{view['id']} failed {'in its soak' if view['soak'] else 'just after it was ready'}"
+                )
 
     def _execute(self, snapshot: Snapshot, steps: Sequence[Step]) -> None:
         self._observer.cluster_state.write()

@@ -9,12 +9,12 @@ from typing import Any
 from llmgw.control.fleet.connections import Fleet
 from llmgw.control.fleet.session import NodeSession
 from llmgw.engines import api_of
-from llmgw.engines.api import addressed
 from llmgw.model.desired import Model
 from llmgw.model.errors import LlmgwError
 from llmgw.model.text import did_you_mean, some
 from llmgw.protocol.agent import Agent
-from llmgw.protocol.launch import EngineApi
+from llmgw.protocol.launch import addressed
+from llmgw.protocol.report import ReplicaView
 
 ANSWER_TIMEOUT = 600.0
 
@@ -30,13 +30,14 @@ def find_model(models: Mapping[str, Model], name: str) -> Model:
 @dataclass(frozen=True)
 class EngineClient:
     session: NodeSession
-    replica: str
-    profile: str
-    adapters: Mapping[str, str]
-    api: EngineApi
+    view: ReplicaView
 
-    def addressed(self, model: str, adapter: str | None) -> dict[str, Any]:
-        return addressed(self.api, model, adapter, self.adapters)
+    @property
+    def replica(self) -> str:
+        return self.view["id"]
+
+    def addressed(self, adapter: str | None) -> dict[str, Any]:
+        return addressed(api_of(self.view), self.view["model"], adapter, self.view["adapters"])
 
     def request(self, method: str, path: str, body: bytes = b"", kind: str = "application/json") -> Iterator[bytes]:
         """The answer as it comes. Raises unless its status is 200."""
@@ -78,17 +79,25 @@ class EngineClient:
         raise LlmgwError(f"{self.replica} broke off its answer")
 
 
+def serving(fleet: Fleet, model: Model) -> list[tuple[NodeSession, ReplicaView]]:
+    """Its ready replicas. Those from before it was renamed come last."""
+    views = [(session, view) for session in fleet.reachable() for view in session.serving()]
+    return [pair for name in (model.name, *model.aliases) for pair in views if pair[1]["model"] == name]
+
+
 def ready_engine(fleet: Fleet, model: Model, adapter: str | None = None) -> EngineClient:
-    ready = [
-        (session, view) for session in fleet.reachable() for view in session.serving() if view["model"] == model.name
-    ]
+    ready = serving(fleet, model)
     for session, view in ready:
         if not adapter or adapter in view["adapters"]:
-            return EngineClient(session, view["id"], view["profile"], view["adapters"], api_of(view))
+            return EngineClient(session, view)
     if ready:
         served = sorted({name for _, view in ready for name in view["adapters"]})
         hint = did_you_mean(adapter or "", served) or "see `llmgw train list`, and apply once the job is done"
         raise LlmgwError(f'no replica of {model.name} serves an adapter named "{adapter}"; {hint}')
+    raise none_ready(fleet, model)
+
+
+def none_ready(fleet: Fleet, model: Model) -> LlmgwError:
     views = [
         (session, view)
         for session in fleet.reachable()
@@ -101,4 +110,4 @@ def ready_engine(fleet: Fleet, model: Model, adapter: str | None = None) -> Engi
         for session in fleet.sessions.values()
         if not session.reachable
     ]
-    raise LlmgwError(f"{model.name} has no ready replica: {some(notes) or 'none is started; see `llmgw plan`'}")
+    return LlmgwError(f"{model.name} has no ready replica: {some(notes) or 'none is started; see `llmgw plan`'}")

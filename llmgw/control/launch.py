@@ -10,9 +10,11 @@ from llmgw.engines.base import Placed, dependency
 from llmgw.model.codec import encode
 from llmgw.model.desired import Desired, Node
 from llmgw.model.secret import Env, Secret
+from llmgw.model.settings import launch_settings
 from llmgw.model.snapshot import Snapshot
 from llmgw.model.steps.replicas import Start
 from llmgw.protocol.launch import Arg, Command, Launch, ReplicaLaunch, ReplicaSpec, SecretSource, WeightsSettings
+from llmgw.protocol.readiness import Readiness
 
 
 def placed(desired: Desired, snapshot: Snapshot, step: Start) -> Placed:
@@ -34,7 +36,7 @@ def placed(desired: Desired, snapshot: Snapshot, step: Start) -> Placed:
     )
 
 
-def launch(step: Start, part: Placed) -> ReplicaLaunch:
+def launch(step: Start, part: Placed, readiness: Readiness | None = None) -> ReplicaLaunch:
     engine = ENGINES[part.profile.engine]
     recipe = engine.recipe(part)
     uuids = [gpu.uuid for gpu in part.gpus]
@@ -43,12 +45,13 @@ def launch(step: Start, part: Placed) -> ReplicaLaunch:
     env = {**recipe.env, "CUDA_VISIBLE_DEVICES": visible, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
     return {
         **common(part.node, part.env, uuids, {"argv": recipe.argv, "env": env, "facts": recipe.facts}, recipe.ports),
-        "replica": _spec(step),
+        "replica": _spec(step, part),
         "engine": engine.name,
         "api": engine.api,
         "loading": engine.adapter_calls(step.model, step.adapters),
         "keyed": recipe.keyed,
         "health": recipe.health,
+        "readiness": readiness,
         "queue": recipe.queue,
         "notes": recipe.notes,
         "start_timeout": part.start_timeout,
@@ -60,7 +63,7 @@ def launch(step: Start, part: Placed) -> ReplicaLaunch:
     }
 
 
-def _spec(step: Start) -> ReplicaSpec:
+def _spec(step: Start, part: Placed) -> ReplicaSpec:
     return {
         "id": step.replica,
         "model": step.model,
@@ -76,6 +79,10 @@ def _spec(step: Start) -> ReplicaSpec:
         "crashes": step.crashes,
         "adapters": {name: adapter.id for name, adapter in step.adapters.items()},
         "lora_rank": step.lora_rank,
+        "generation": step.generation,
+        "version": step.version,
+        "soak": step.soak,
+        "settings": launch_settings(part.profile, part.node),
     }
 
 
@@ -104,8 +111,8 @@ def weights_settings(node: Node) -> WeightsSettings:
 
 
 def restored(stored: ReplicaLaunch, node: Node) -> ReplicaLaunch:
-    """For a rollback: the launch that the node kept, with its count of failures begun anew."""
-    spec: ReplicaSpec = {**stored["replica"], "restored": True, "attempt": 1, "crashes": 0}
+    """For a rollback: the launch that the node kept, with its count of failures begun anew, and no soak."""
+    spec: ReplicaSpec = {**stored["replica"], "restored": True, "attempt": 1, "crashes": 0, "soak": 0}
     return {**stored, "replica": spec, "weights": weights_settings(node)}
 
 

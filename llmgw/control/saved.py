@@ -11,7 +11,7 @@ from llmgw.control.fleet.state import ReplicatedState
 from llmgw.control.steps import kind_of
 from llmgw.model.codec import decode, encode
 from llmgw.model.desired import Desired
-from llmgw.model.digest import config_digests
+from llmgw.model.digest import config_digests, digest
 from llmgw.model.errors import LlmgwError
 from llmgw.model.plan import Plan
 from llmgw.model.slurm import SeenSlurm
@@ -32,6 +32,7 @@ class SavedPlan:
     origin: Origin
     config: Mapping[str, str]
     nodes: tuple[SeenNode, ...]  # the nodes that the plan concerns, as they were when it was made
+    gateway: str | None = None  # the digest of its settings, which earlier releases did not save
 
 
 def to_json(plan: Plan, origin: Origin, desired: Desired, snapshot: Snapshot) -> dict[str, Any]:
@@ -41,6 +42,7 @@ def to_json(plan: Plan, origin: Origin, desired: Desired, snapshot: Snapshot) ->
         "id": uuid.uuid4().hex,
         "origin": encode(replace(origin, source=source, signers=None)),
         "config": config_digests(desired),
+        "gateway": _gateway_digest(desired),
         "nodes": [encode(node) for node in _concerned(plan, snapshot)],
     }
     return {**encode(plan), "made_from": made_from}
@@ -57,7 +59,8 @@ def read(path: Path) -> SavedPlan:
             not 0 < id < s.id for s in steps for id in s.after
         ):
             raise ValueError
-        return SavedPlan(made_from["id"], plan, decode(Origin, made_from["origin"]), dict(made_from["config"]), nodes)
+        origin, config = decode(Origin, made_from["origin"]), dict(made_from["config"])
+        return SavedPlan(made_from["id"], plan, origin, config, nodes, made_from.get("gateway"))
     except (KeyError, TypeError, ValueError, AttributeError):
         raise LlmgwError(f"{path} is not a plan as `llmgw plan --out` of this release saves it") from None
 
@@ -70,6 +73,8 @@ def refuse_if_stale(saved: SavedPlan, desired: Desired, snapshot: Snapshot, clus
             changes.append(
                 f"{key} {'was added' if key not in saved.config else 'changed' if key in config else 'was removed'}"
             )
+    if saved.gateway not in (None, _gateway_digest(desired)):
+        changes.append("the gateway's settings or API keys changed")
     for step in saved.plan.steps:
         run = snapshot.cluster_state.runs.get(step.run) if isinstance(step, Train) and not step.rank else None
         if run and isinstance(step, Train) and (run.state, run.turn) != (JobState.QUEUED, step.turn):
@@ -82,6 +87,11 @@ def refuse_if_stale(saved: SavedPlan, desired: Desired, snapshot: Snapshot, clus
         raise LlmgwError(
             "\n  ".join(["the plan is stale, and nothing was changed; plan again. Since it was made:", *changes[:20]])
         )
+
+
+def _gateway_digest(desired: Desired) -> str:
+    """The paths of the files for TLS differ between checkouts."""
+    return digest(replace(desired.gateway, tls=None))
 
 
 def _concerned(plan: Plan, snapshot: Snapshot) -> list[SeenNode]:

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from llmgw.engines.api import OPENAI
 from llmgw.engines.arguments import ProfileProblem, argument_problems
 from llmgw.engines.cuda import Requirement
+from llmgw.engines.kinds import SMALL_REQUESTS
 from llmgw.engines.memory import Estimate, NoEstimate
 from llmgw.model.desired import Conflict, EngineSettings, Node, Policy, Profile
 from llmgw.model.lock import Pin
@@ -16,6 +17,7 @@ from llmgw.model.snapshot import SeenGpu
 from llmgw.model.source import hub_source
 from llmgw.model.training import Adapter
 from llmgw.protocol.launch import AdapterCalls, Arg, EngineApi, Exchange, JobQueue
+from llmgw.protocol.readiness import EngineCheck
 
 
 @dataclass(frozen=True)
@@ -56,10 +58,10 @@ class Placed:
 
 @dataclass(frozen=True)
 class Recipe:
-    """How to start an engine: its command line and environment, and how to tell that it is ready."""
+    """How to start an engine: its command line and environment, and how to tell that it has loaded."""
 
     argv: list[Arg]
-    health: str | None  # a path that answers 200 when it is ready; None: it is ready once it runs
+    health: str | None  # a path that answers 200 once it has loaded; None: it is ready once it runs
     env: Mapping[str, Arg] = field(default_factory=dict)
     ports: tuple[str, ...] = ("http",)
     notes: Mapping[str, Any] = field(default_factory=dict)  # kept on the node, for whoever talks to the replica
@@ -107,6 +109,14 @@ class Engine(ABC):
     @abstractmethod
     def trial_exchanges(self, model: str) -> list[Exchange]:
         """What proves that the trial profile's replica works."""
+
+    def small_request(self, profile: Profile, kind: str) -> EngineCheck | None:
+        """What shows that a replica serves this kind of model. None: no request is known for it."""
+        return SMALL_REQUESTS.get(kind)
+
+    def likely_kinds(self, profile: Profile, env: Env) -> list[str]:
+        """The kinds to try on a model that names none, the likeliest first."""
+        return [kind for kind, request in SMALL_REQUESTS.items() if request["path"] in self.api["routes"]]
 
     def adapter_calls(self, model: str, adapters: Mapping[str, Adapter]) -> dict[str, AdapterCalls]:
         """For an engine that `hot_loads`: by adapter, its files and the requests that load and unload it."""

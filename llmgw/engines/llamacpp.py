@@ -12,6 +12,7 @@ from llmgw.engines.base import Engine, Placed, Recipe, adapter_files, dependency
 from llmgw.engines.cuda import Requirement, runs_cuda_13
 from llmgw.model.desired import Conflict, EngineSettings, Node, Profile
 from llmgw.model.lock import Pin
+from llmgw.model.secret import Env
 from llmgw.protocol.launch import Arg, EngineApi, Exchange
 
 # By default llama.cpp takes the model's longest context, or as much as fills the GPU.
@@ -99,6 +100,13 @@ class LlamaCpp(Engine):
         if (profile.max_concurrent or 0) > _MAX_SLOTS:
             yield "max_concurrent", f"llama.cpp works on at most {_MAX_SLOTS} requests at once"
 
+    def likely_kinds(self, profile: Profile, env: Env) -> list[str]:
+        """A model that only pools answers a chat with 500, and one that ranks makes embeddings of a sort too."""
+        if not _pools(profile, env):
+            return super().likely_kinds(profile, env)
+        ranks = _pooling(profile) == "rank" or "LLAMA_ARG_RERANKING" in env
+        return ["rerank", "embedding"] if ranks else ["embedding", "rerank"]
+
     def requirement(self, version: str) -> Requirement:
         return Requirement(12.0, 5.0)
 
@@ -157,15 +165,21 @@ def _slot_flags(placed: Placed) -> list[str]:
     return ["--parallel", str(profile.max_concurrent or 1)] if profile.max_concurrent or not chosen else []
 
 
+def _pools(profile: Profile, env: Env) -> bool:
+    return has_flag(profile, *_POOLING_FLAGS) or "LLAMA_ARG_EMBEDDINGS" in env or "LLAMA_ARG_RERANKING" in env
+
+
+def _pooling(profile: Profile) -> str | None:
+    return "rank" if has_flag(profile, "--rerank", "--reranking") else value_of(profile, "--pooling")
+
+
 def _batch_flags(placed: Placed, model: Arg) -> list[Arg]:
     """Most embedding and reranking models must take each input in one batch."""
     profile, env = placed.profile, placed.env
-    pools = has_flag(profile, *_POOLING_FLAGS) or "LLAMA_ARG_EMBEDDINGS" in env or "LLAMA_ARG_RERANKING" in env
-    if not pools or has_flag(profile, *_BATCH_FLAGS) or "LLAMA_ARG_UBATCH" in env:
+    if not _pools(profile, env) or has_flag(profile, *_BATCH_FLAGS) or "LLAMA_ARG_UBATCH" in env:
         return []
-    pooling = "rank" if has_flag(profile, "--rerank", "--reranking") else value_of(profile, "--pooling")
     tokens = number_of(profile, *_CONTEXT_FLAGS) or _context_length(profile)
-    batch = dependency("embedding_batch", model=model, tokens=tokens, pooling=pooling, least=_BATCH)
+    batch = dependency("embedding_batch", model=model, tokens=tokens, pooling=_pooling(profile), least=_BATCH)
     return ["--ubatch-size", batch, *([] if has_flag(profile, "-b", "--batch-size") else ["--batch-size", batch])]
 
 

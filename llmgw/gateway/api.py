@@ -39,6 +39,7 @@ class Api:
         self.metrics = Metrics(router.pools)
         self._router, self._auth = router, auth
         self._names: dict[str, str] = {}
+        self._aliases: dict[str, tuple[str, ...]] = {}
         self._adapters: dict[str, set[str]] = {}
         self._apis: dict[str, list[EngineApi]] = {}  # by model, the API of each profile
         self._paths = {path for engine in ENGINES.values() for path in paths(engine.api)}
@@ -46,15 +47,20 @@ class Api:
 
     def configure(self, configs: Iterable[Desired]) -> None:
         """Later configs take precedence. Earlier ones supply the models that only they define."""
-        self._names, self._adapters, self._apis = {}, {}, {}
+        self._names, self._aliases, self._adapters, self._apis = {}, {}, {}, {}
         for desired in configs:
             for model in desired.models:
                 self._names |= dict.fromkeys((model.name, *model.aliases), model.name)
+                self._aliases[model.name] = model.aliases
                 self._adapters[model.name] = set(model.adapters)
                 self._apis[model.name] = [ENGINES[profile.engine].api for profile in model.profiles]
             for job in desired.jobs:
                 if job.serve and job.model:
                     self._adapters[job.model].add(job.name)
+
+    @property
+    def aliased(self) -> dict[str, str]:
+        return {name: model for name, model in self._names.items() if name != model}
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         path, counters = request.path, None
@@ -119,9 +125,13 @@ class Api:
         if not model or not known:
             hint = did_you_mean(requested, self._model_names(key)) or "see /v1/models"
             raise ApiError(404, "model_not_found", f'there is no model named "{requested[:100]}"; {hint}')
-        if not allows(key, model, adapter):
+        if not self._allows(key, model, adapter):
             raise ApiError(403, "model_not_allowed", f"the API key {key.name} may not use {requested}")
         return model, adapter or None
+
+    def _allows(self, key: ApiKey, model: str, adapter: str | None) -> bool:
+        """An API key may name a model by an alias, so that it outlives the model's renaming."""
+        return any(allows(key, name, adapter) for name in (model, *self._aliases.get(model, ())))
 
     async def _serve(
         self,
@@ -136,10 +146,13 @@ class Api:
         api = self._api_for(pool, path)
         pool.usage.begin()
         try:
+            shunned = pool.shunned(_text(fields["model"]).partition(":")[0])
             if path in api["workflows"]:
-                return await images.generate(router, pool, body, api["workflows"][path], counters)
+                return await images.generate(router, pool, shunned, body, api["workflows"][path], counters)
             by_conversation = router.settings.affinity and path in _AFFINITY_PATHS
-            return await Relay(router, request, pool, adapter, counters).run(fields, len(body), by_conversation)
+            return await Relay(router, request, pool, adapter, counters).run(
+                fields, len(body), by_conversation, shunned
+            )
         finally:
             pool.usage.end()
 
@@ -156,13 +169,13 @@ class Api:
         """An adapter is listed once a replica serves it. For a model with no replica, all its adapters are listed."""
         pools = self._router.pools
         names = {name: name for name, pool in pools.items() if pool.routes} | self._names
-        listed = [name for name, model in names.items() if allows(key, model, None)]
+        listed = [name for name, model in names.items() if self._allows(key, model, None)]
         for model in set(names.values()):
             routes = pools[model].routes if model in pools else []
             adapters = (
                 {name for route in routes for name in route.adapters} if routes else self._adapters.get(model, ())
             )
-            listed += [f"{model}:{adapter}" for adapter in adapters if allows(key, model, adapter)]
+            listed += [f"{model}:{adapter}" for adapter in adapters if self._allows(key, model, adapter)]
         return sorted(listed)
 
     async def _handle_get(self, request: web.BaseRequest) -> web.StreamResponse:

@@ -5,9 +5,9 @@ from contextlib import suppress
 
 import msgspec
 
-from llmgw.engines.api import addressed
 from llmgw.gateway.routes import Route
 from llmgw.gateway.upstream import Connection, Overdue
+from llmgw.protocol.launch import addressed
 
 _encode = msgspec.json.Encoder().encode
 

@@ -33,7 +33,9 @@ class ImageRequest(msgspec.Struct):
     response_format: Literal["b64_json"] | None = None
 
 
-async def generate(router: Router, pool: ModelPool, body: bytes, output: str, counters: Counters) -> web.Response:
+async def generate(
+    router: Router, pool: ModelPool, shunned: list[Route], body: bytes, output: str, counters: Counters
+) -> web.Response:
     try:
         request = msgspec.json.decode(body, type=ImageRequest)
         image = (
@@ -47,21 +49,23 @@ async def generate(router: Router, pool: ModelPool, body: bytes, output: str, co
     failure = ""
     while len(tried) < 3:
         try:
-            route = await router.acquire(pool, None, None, tried, len(body), counters)
+            route = await router.acquire(pool, None, None, tried or shunned, len(body), counters)
         except AllReplicasFailed:
             break
         cancelled = threading.Event()
         try:
             data = await asyncio.get_running_loop().run_in_executor(_threads, _run, route, runs, cancelled)
+            pool.soak.note(tried, route)
             return web.json_response({"created": int(time.time()), "data": data})
         except (Unreachable, Refused) as error:
             failure = f"{route.id}: {error}"
             route.avoid(AVOIDED_FOR)
             tried.append(route)
+        except UnsupportedRequest as error:
+            raise ApiError(400, "workflow_failed", str(error)) from None
         except LlmgwError as error:
-            raise ApiError(
-                400 if isinstance(error, UnsupportedRequest) else 500, "workflow_failed", str(error)
-            ) from None
+            pool.soak.note([*tried, route], None)
+            raise ApiError(500, "workflow_failed", str(error)) from None
         finally:
             cancelled.set()
             router.release(pool, route)
@@ -69,7 +73,7 @@ async def generate(router: Router, pool: ModelPool, body: bytes, output: str, co
 
 
 def _run(route: Route, runs: list[WorkflowRequest], cancelled: threading.Event) -> list[dict[str, Any]]:
-    engine = EngineClient(route.session, route.id, route.view["profile"], {}, route.api)
+    engine = EngineClient(route.session, route.view)
     return [
         {"b64_json": base64.b64encode(b"".join(content)).decode(), "filename": name}
         for run in runs

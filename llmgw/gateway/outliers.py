@@ -12,12 +12,13 @@ from contextlib import suppress
 from time import monotonic
 from typing import Any
 
-from llmgw.engines.api import SMALL_REQUESTS, addressed
+from llmgw.engines.kinds import SMALL_BODIES
 from llmgw.gateway.routes import Route
 from llmgw.gateway.upstream import Overdue
 from llmgw.model.desired import Policy
 from llmgw.model.errors import LlmgwError
 from llmgw.protocol.agent import Agent
+from llmgw.protocol.launch import addressed
 
 STRIKES = 3
 FIRST_EJECTION, LONGEST_EJECTION = 10.0, 300.0
@@ -42,7 +43,7 @@ class Outliers:
     def note_unserved(self, route: Route) -> None:
         """The route has failed a request that no replica then served, so the request itself may be at fault."""
         route.unserved += 1
-        if route.unserved >= STRIKES and route.path in SMALL_REQUESTS and route not in self._examining:
+        if route.unserved >= STRIKES and route.path in SMALL_BODIES and route not in self._examining:
             self._examine(route, self._examine_last_resort(route, route.path))
 
     def look_at(self, route: Route, routes: Sequence[Route]) -> None:
@@ -86,7 +87,7 @@ class Outliers:
 
     async def _examine_silent(self, route: Route, routes: Sequence[Route], path: str) -> None:
         """Silence may only mean a long request. Ejecting costs that nothing, and neither does asking a peer as well."""
-        if path not in SMALL_REQUESTS:
+        if path not in SMALL_BODIES:
             return
         silence, verdict = route.connections.silence, asyncio.create_task(_verify(route, path, peer_passed=False))
         began, ejected_until = silence.since, 0.0
@@ -110,12 +111,12 @@ def _load(route: Route) -> int:
 
 
 def _small_request(route: Route, path: str) -> Mapping[str, Any]:
-    return {**SMALL_REQUESTS[path], **addressed(route.api, route.view["model"], None, route.adapters)}
+    return {**SMALL_BODIES[path], **addressed(route.api, route.view["model"], None, route.adapters)}
 
 
 async def _passes(route: Route, path: str) -> bool:
     """Whether the replica promptly serves the small request for this path."""
-    return path in SMALL_REQUESTS and await _status_of_small_request(route, path) == 200
+    return path in SMALL_BODIES and await _status_of_small_request(route, path) == 200
 
 
 async def _status_of_small_request(route: Route, path: str) -> int | None:

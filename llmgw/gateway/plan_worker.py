@@ -48,7 +48,7 @@ def _serve(pipe: Connection) -> None:
 
 def refusals(desired: Desired, snapshot: Snapshot, models: list[str], has_controller: bool) -> dict[str, Refusal]:
     """For each model that has requests and no replica, whether to refuse those requests or let them wait."""
-    plan, ready, found = make_plan(desired, snapshot), ready_counts(snapshot), dict[str, Refusal]()
+    plan, ready, found = make_plan(desired, snapshot), ready_counts(snapshot, desired.aliased), dict[str, Refusal]()
     starts = {step.model for step in plan.steps if isinstance(step, Start)}
     for name in models:
         waits = {wait.code: wait for wait in plan.waiting if (wait.kind, wait.name) == ("model", name)}

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+from collections.abc import Sequence
 from math import inf
 from time import monotonic
 
@@ -21,6 +22,7 @@ MAX_TRIES = 3  # a request that crashes engines must not get to crash them all
 MAX_RESPONSE_BYTES = 2**28
 _TAIL_BYTES = 2**11
 _STREAM_END = re.compile(rb"^data: ?\[DONE\]|^event: ?response\.(?:completed|incomplete|failed)", re.MULTILINE)
+_STREAM_ERROR = re.compile(rb'^data: ?\{ ?"error".*"code": ?5\d\d|^event: ?response\.failed', re.MULTILINE)
 _STREAMING = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
@@ -46,14 +48,18 @@ class Relay:
         )
         self._began, self._name_in_engine = monotonic(), pool.model
         self._tries: list[Exchange] = []
+        self._shunned: Sequence[Route] = ()
+        self._broke_off = False
 
-    async def run(self, fields: Fields, size: int, by_conversation: bool) -> web.StreamResponse:
+    async def run(
+        self, fields: Fields, size: int, by_conversation: bool, shunned: Sequence[Route]
+    ) -> web.StreamResponse:
         """Tries another replica after a failure, as long as the client has been sent nothing."""
-        router, pool = self._router, self._pool
+        router, pool, self._shunned = self._router, self._pool, shunned
         conversation_id = conversation_hash(fields) if by_conversation and len(pool.routes) > 1 else None
         failure = ApiError(502, "replica_failed", f"no replica of {pool.model} answered")
         while self._may_try_again():
-            tried = [exchange.route for exchange in self._tries]
+            tried, earlier = self._ruled_out(), len(self._tries)
             if failure.code == "engine_error" and not pool.pick(self._adapter, None, tried, inf):
                 break
             try:
@@ -78,21 +84,25 @@ class Relay:
                     raise
                 failure = error
             finally:
-                for used in self._tries[len(tried) :]:
+                for used in self._tries[earlier:]:
                     used.close()
                     router.release(pool, used.route)
         for exchange in self._tries:
             router.outliers.note_unserved(exchange.route)
+        pool.soak.note([exchange.route for exchange in self._tries if not exchange.route.withdrawn], None)
         failure.final = sum(exchange.delivered for exchange in self._tries) > 1
         raise failure
+
+    def _ruled_out(self) -> list[Route]:
+        """Shunned replicas are still better than none, once another has failed."""
+        return [exchange.route for exchange in self._tries] or list(self._shunned)
 
     def _may_try_again(self) -> bool:
         return sum(exchange.delivered for exchange in self._tries) < MAX_TRIES and len(self._tries) < 2 * MAX_TRIES
 
     async def _hedge(self, slow: Exchange, fields: Fields) -> Exchange:
         """Sends the request to a second replica too, since the first seems to hang. Returns the one that answers."""
-        tried = [exchange.route for exchange in self._tries]
-        peer = self._pool.pick(self._adapter, None, tried, self._router.settings.max_per_replica)
+        peer = self._pool.pick(self._adapter, None, self._ruled_out(), self._router.settings.max_per_replica)
         if not peer or not self._may_try_again():
             await slow.keep_waiting()
             return slow
@@ -125,9 +135,13 @@ class Relay:
             response = await self._read_whole(connection, exchange.first)
         exchange.read_all = connection.complete
         route.strikes, route.ejections, route.unserved, route.failing = 0, 0, 0, ""
-        for failed in self._tries[: self._tries.index(exchange)]:
-            if not failed.route.withdrawn:
-                self._router.outliers.note_failure(failed.route, peer=route)
+        failed = [each.route for each in self._tries[: self._tries.index(exchange)] if not each.route.withdrawn]
+        for other in failed:
+            self._router.outliers.note_failure(other, peer=route)
+        if self._broke_off:
+            self._pool.soak.note([*failed, route], None)
+        else:
+            self._pool.soak.note(failed, route)
         return response
 
     async def _read_whole(self, connection: Connection, first: bytes) -> web.Response:
@@ -177,6 +191,8 @@ class Relay:
         broken = ApiError(502, "stream_broken", f"{route.id} on {route.session.name} broke off its answer")
         if not ended:
             self._counters.errors[broken.code] += 1
+        # An engine reports a failure in mid-stream as an event, and may then end the stream in good order.
+        self._broke_off = not route.withdrawn and (not ended or bool(_STREAM_ERROR.search(tail)))
         if closing := (pending and pending + b"\n\n") if ended else broken.event():
             await self._write(response, closing)
         return response

@@ -37,6 +37,9 @@ class Route:
 
     def __post_init__(self) -> None:
         self.api = api_of(self.view)
+        # A report may be some seconds old, so this can be late. The node knows better, and has the last word.
+        ready_for = self.session.report["now"] - (self.view["ready_at"] or 0)
+        self._soaks_until = monotonic() + self.view["soak"] - ready_for if self.view["soak"] else 0
         key = f"Authorization: Bearer {self.view['key']}\r\n" if self.view["key"] else ""
         self.headers = f"Host: 127.0.0.1:{self.view['port']}\r\nContent-Type: application/json\r\n{key}".encode()
 
@@ -45,6 +48,11 @@ class Route:
 
     def avoid(self, seconds: float) -> None:
         self.avoided_until = max(self.avoided_until, monotonic() + seconds)
+
+    @property
+    def soaks(self) -> bool:
+        """Whether it is the first of its version, and has not served for `rollout.soak` yet."""
+        return monotonic() < self._soaks_until
 
     @property
     def adapters(self) -> Mapping[str, str]:

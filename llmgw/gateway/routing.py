@@ -13,7 +13,9 @@ from llmgw.gateway.demand import Usage
 from llmgw.gateway.errors import ApiError
 from llmgw.gateway.outliers import Outliers
 from llmgw.gateway.routes import NodeRoutes, Route
+from llmgw.gateway.soak import Soak
 from llmgw.gateway.upstream import ConnectionPool
+from llmgw.model.desired import Policy
 from llmgw.model.gateway import Gateway
 from llmgw.protocol.report import ReplicaView
 from llmgw.transport.link import Link
@@ -32,6 +34,7 @@ class ModelPool:
     routes: list[Route] = field(default_factory=list)
     queue: deque[asyncio.Future[None]] = field(default_factory=deque)
     queued: int = 0
+    soak: Soak = field(default_factory=Soak)
     refusal: ApiError | None = None  # why waiting would not help, according to the latest plan
     refusal_expires: float = 0
     _round_robin: int = 0
@@ -54,6 +57,14 @@ class ModelPool:
         self._round_robin = (self._round_robin + 1) % len(routes)
         return min(routes[self._round_robin :] + routes[: self._round_robin], key=lambda route: route.in_flight)
 
+    def shunned(self, requested: str) -> list[Route]:
+        """A replica from before a rename serves the new name only until a replica of that name is ready.
+
+        An alias may also have passed to a model with other weights, whose own clients must not meet the old ones.
+        """
+        former = [route for route in self.routes if route.view["model"] not in (self.model, requested)]
+        return former if former and any(route.view["model"] == self.model for route in self.routes) else []
+
     def notify_waiters(self, everyone: bool = True) -> None:
         while self.queue:
             if not (waiter := self.queue.popleft()).done():
@@ -72,7 +83,25 @@ class Router:
         self._nodes: dict[str, NodeRoutes] = {}
         self._closing: set[asyncio.Task[None]] = set()
         self._queued_bytes = 0
+        self._aliased: Mapping[str, str] = {}
+        self._policy = Policy()
         self.outliers = Outliers()
+
+    def configure(self, policy: Policy, aliased: Mapping[str, str]) -> None:
+        self._policy, self.outliers.hung_after = policy, policy.hung_after
+        routes = [route for node in self._nodes.values() for route in node.routes.values() if not route.withdrawn]
+        for route in routes:
+            for pool in self._pools_of(route):
+                pool.routes.remove(route)
+        self._aliased = aliased
+        for route in routes:
+            for pool in self._pools_of(route):
+                pool.routes.append(route)
+
+    def _pools_of(self, route: Route) -> list[ModelPool]:
+        """A renamed model's replica stays in its old pool too, where requests may still be waiting."""
+        model = route.view["model"]
+        return [self.pool(name) for name in (model, self._aliased.get(model)) if name]
 
     def pool(self, model: str) -> ModelPool:
         return self.pools.get(model) or self.pools.setdefault(model, ModelPool(model))
@@ -98,19 +127,21 @@ class Router:
                 node.routes[key].view = view
             else:
                 node.routes[key] = Route(view["id"], session, view, ConnectionPool(node.connector(view)))
-                self.pool(view["model"]).routes.append(node.routes[key])
+                for pool in self._pools_of(node.routes[key]):
+                    pool.routes.append(node.routes[key])
                 self.paths |= paths(node.routes[key].api)
-            self.pool(view["model"]).refusal = None
-            self.pool(view["model"]).notify_waiters()
+            for pool in self._pools_of(node.routes[key]):
+                pool.refusal = None
+                pool.notify_waiters()
         self._update_holds(node)
 
     def _withdraw(self, route: Route) -> None:
         if not route.withdrawn:
             route.withdrawn, route.connections.keep_alive = True, False
             route.connections.clean_up()
-            pool = self.pool(route.view["model"])
-            pool.routes.remove(route)
-            pool.notify_waiters()
+            for pool in self._pools_of(route):
+                pool.routes.remove(route)
+                pool.notify_waiters()
 
     def _update_holds(self, node: NodeRoutes) -> None:
         """Tells the agent which replicas this gateway still routes to.
@@ -201,6 +232,7 @@ class Router:
             for route in pool.routes:
                 route.connections.clean_up()
                 self.outliers.look_at(route, pool.routes)
+            pool.soak.judge(self._policy)
             # Drops waiters whose clients left, and makes up for a client that left just as it was notified.
             if pool.queue:
                 pool.notify_waiters()

@@ -54,8 +54,8 @@ class Server:
     def _configure(self, target: Desired, newest: Desired) -> None:
         """API keys and limits come from the newest valid commit, even if that is not yet the target revision."""
         self._desired, self._router.settings = newest, newest.gateway
-        self._router.outliers.hung_after = target.policy.hung_after
         self._api.configure([newest, target])
+        self._router.configure(target.policy, self._api.aliased)
         self._auth.configure(newest.gateway.keys, self._api.on_loopback)
 
     def stop_on_eof(self, descriptor: int) -> None:

@@ -57,6 +57,8 @@ def decode_checked(cls: type[T], data: object) -> T:
 @cache
 def _type_check(hint: Any) -> Callable[[Any], bool]:
     origin, args = get_origin(hint), get_args(hint)
+    if hint is Any:
+        return lambda _: True
     if origin in (Union, UnionType):
         choices = [_type_check(arg) for arg in args]
         return lambda value: any(check(value) for check in choices)

@@ -1,6 +1,6 @@
 """What the config asks for, with every default and inheritance resolved."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property
@@ -168,6 +168,20 @@ class Profile:
 
 
 @dataclass(frozen=True)
+class Check:
+    """What each new replica must answer. It has either a prompt or a path."""
+
+    name: str | None = None
+    prompt: str | None = None
+    max_tokens: int | None = None
+    path: str | None = None
+    body: Mapping[str, Any] | None = None  # None: it is a GET
+    adapter: str | None = None
+    contains: tuple[str, ...] = ()
+    json: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Model:
     name: str
     profiles: tuple[Profile, ...]  # the preferred one first
@@ -180,6 +194,10 @@ class Model:
     source: str = ""  # as it is written
     idle_after: float = 600
     requests_per_replica: int = 8
+    kind: str | None = None  # None: its replicas find out
+    checks: tuple[Check, ...] = ()
+    soak: float = 0
+    spread: bool = False  # no two of its replicas share a node
 
     def profile(self, placed_name: str) -> Profile | None:
         name = placed_name.partition("@")[0]
@@ -267,3 +285,12 @@ class Desired:
     @cached_property
     def model_named(self) -> Mapping[str, Model]:
         return {model.name: model for model in self.models}
+
+    @cached_property
+    def aliased(self) -> Mapping[str, str]:
+        return aliased(self.models)
+
+
+def aliased(models: Iterable[Model]) -> dict[str, str]:
+    """The model that each alias stands for. Replicas that run under an alias are from before a rename."""
+    return {alias: model.name for model in models for alias in model.aliases}

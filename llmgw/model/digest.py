@@ -25,6 +25,10 @@ def digest(value: Any) -> str:
 
 def launch_digest(profile: Profile, node: Node) -> str:
     """Changes exactly when the engine would be started differently on this node."""
+    return digest(written_launch(profile, node))
+
+
+def written_launch(profile: Profile, node: Node) -> dict[str, Any]:
     settings, workflow = profile.settings_on(node), profile.workflow
     written = {
         "engine": profile.engine,
@@ -47,14 +51,15 @@ def launch_digest(profile: Profile, node: Node) -> str:
         "direct": node.direct and not workflow,
         "workflow": workflow and {**encode(workflow), "path": None},
     }
-    return digest({key: value for key, value in written.items() if value})
+    return {key: value for key, value in written.items() if value}
 
 
 def definition_digest(model: Model) -> str:
-    """Changes when there is reason to try a parked model again: it may be placed differently, or wait longer."""
+    """Changes when there is reason to try a parked model again: it may be placed, awaited or checked differently."""
     choices = [(profile.name, profile.priority, profile.need) for profile in model.profiles]
     timeouts = [profile.start_timeout for profile in model.profiles if profile.start_timeout]
-    return digest([model.priority, model.node_selector, choices, *timeouts])
+    gates = [model.kind, model.checks, model.soak]
+    return digest([model.priority, model.node_selector, choices, *timeouts, *(gates if any(gates) else ())])
 
 
 def run_id(job: Job, files: Mapping[str, str]) -> str:

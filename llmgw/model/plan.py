@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from llmgw.model.changes import Change
 from llmgw.model.codec import Time, always
 from llmgw.model.slurm import SlurmOutlook
 from llmgw.model.steps.base import Step
@@ -20,6 +21,7 @@ class Why(StrEnum):
     STARTING = "starting"
     HALTED = "halted"
     ROLLOUT = "rollout"
+    SOAK = "soak"
     UNREACHABLE = "unreachable"
     DRAIN_GRACE = "drain_grace"
     TURN = "turn"
@@ -66,6 +68,7 @@ class Plan:
     steps: tuple[Step, ...] = always(())
     waiting: tuple[Wait, ...] = always(())
     warnings: tuple[str, ...] = always(())
+    changes: tuple[Change, ...] = ()  # to settings, that no step shows. Only a plan for people has them
     forget: tuple[Forget, ...] = ()
     slurm: SlurmOutlook = field(default_factory=SlurmOutlook, metadata={"always": True})
 
@@ -78,7 +81,8 @@ class Plan:
     @property
     def settled(self) -> bool:
         """Whether all has been done that can be: no step is left, and no replica is about to start or be replaced."""
-        pending = Why.STARTING, Why.BACKOFF, Why.ROLLOUT, Why.HALTED, Why.DRAIN_GRACE, Why.SLURM_KEY, Why.SLURM_QUEUE
+        rolling = Why.STARTING, Why.BACKOFF, Why.ROLLOUT, Why.SOAK, Why.HALTED
+        pending = *rolling, Why.DRAIN_GRACE, Why.SLURM_KEY, Why.SLURM_QUEUE
         joining = Why.NO_HARDWARE, Why.SLURM_UNKNOWN
         return not self.steps and not any(w.code in pending or (w.code in joining and w.until) for w in self.waiting)
 

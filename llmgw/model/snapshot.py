@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
+from types import MappingProxyType
 
+from llmgw.model.changes import Settings
 from llmgw.model.codec import Time, always, stored_as
 from llmgw.model.desired import Node
 from llmgw.model.gateway import Demand
@@ -13,6 +15,7 @@ from llmgw.model.slurm import Attempt, SeenSlurm
 from llmgw.model.training import Run, SeenTrainer
 
 SNAPSHOT_FORMAT = 1
+SETTINGS_FORMAT = 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +79,12 @@ class SeenReplica:
     refused: Attempt | None = None
     gated: bool = False  # its downloads are done, and it waits for the signal to start together with its other parts
     orphan: bool = False  # it has processes, and its records on the node are lost. It may have been a trainer
+    generation: int = 0  # of the latest `llmgw restart` that it was started after
+    version: str | None = None  # the same for all replicas of one rollout. Only a model with a soak has it
+    soak: float = 0  # for so long after it became ready, its failure halts the rollout
+    kind: str | None = None  # of the small request that it served before it became ready
+    sensible: bool = False  # it also answered llmgw's question
+    warning: str = ""  # why it served no small request
 
     @property
     def live(self) -> bool:
@@ -126,6 +135,14 @@ class Request:
 
 
 @dataclass(frozen=True)
+class Restart:
+    """An operator's request to replace those of a model's replicas that have a lower generation."""
+
+    generation: int
+    by: str = ""
+
+
+@dataclass(frozen=True)
 class Revision:
     """A config that was a controller's target revision."""
 
@@ -133,6 +150,15 @@ class Revision:
     at: Time
     by: str = ""
     subject: str = ""
+
+
+@dataclass(frozen=True)
+class RecordedSettings:
+    """The settings of a target revision, for a later plan to say what has changed. model/settings.py makes them."""
+
+    revision: str
+    format: int = always(SETTINGS_FORMAT)
+    subjects: Mapping[str, Settings] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -155,6 +181,7 @@ class ClusterState:
     applied: Revision | None = None
     pause: Request | None = None
     retries: Mapping[str, Request] = field(default_factory=dict)  # by model
+    restarts: Mapping[str, Restart] = field(default_factory=dict)  # by model
     drains: Mapping[str, Request] = field(default_factory=dict)  # by node
     approved: Mapping[str, Request] = field(default_factory=dict)  # by revision
     runs: Mapping[str, Run] = field(default_factory=dict)
@@ -162,6 +189,7 @@ class ClusterState:
     collected: tuple[str, ...] = ()  # the runs whose artifact a controller has copied to its state directory
     demand: Mapping[str, tuple[Demand, ...]] = field(default_factory=dict)  # by model, one from each gateway
     failing: Mapping[str, str] = field(default_factory=dict)  # by `ID/PID`, how a replica fails every request
+    settings: RecordedSettings | None = None
     partial: bool = False  # none of the nodes that store the cluster state answered
 
 
@@ -172,6 +200,7 @@ class Snapshot:
     taken_at: Time
     nodes: tuple[SeenNode, ...] = always(())
     cluster_state: ClusterState = field(default_factory=ClusterState, metadata={"key": "record"})
+    launches: Mapping[str, Settings] = field(default_factory=dict)  # what each replica's digest covers, if recorded
 
     @cached_property
     def node_named(self) -> Mapping[str, SeenNode]:
@@ -183,10 +212,10 @@ class Snapshot:
         return frozenset(item for node in self.nodes if node.reachable for item in node.artifacts)
 
 
-def ready_counts(snapshot: Snapshot) -> Counter[str]:
+def ready_counts(snapshot: Snapshot, aliased: Mapping[str, str] = MappingProxyType({})) -> Counter[str]:
     """By model, the replicas whose every part is ready on a reachable node."""
     parts = Counter(
-        (replica.model, replica.id, replica.parts)
+        (aliased.get(replica.model, replica.model), replica.id, replica.parts)
         for node in snapshot.nodes
         for replica in node.replicas
         if node.reachable and replica.state is State.READY

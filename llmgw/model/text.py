@@ -22,6 +22,14 @@ def span(seconds: float) -> str:
     return f"{max(seconds, 0):.0f}s"
 
 
+def duration(seconds: float) -> str:
+    """Exactly, as the config would have it, where `span` rounds."""
+    for unit, size in ("d", 86400), ("h", 3600), ("m", 60):
+        if seconds and not seconds % size:
+            return f"{seconds // size:.0f}{unit}"
+    return f"{seconds:.10g}s"
+
+
 def count(number: int, noun: str) -> str:
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
 

@@ -15,6 +15,7 @@ appends steps, waits and warnings.
     follow_runs          runs, EndedRuns
     lend_nodes           Lending, the reclaimed nodes                 a Loan for each of Slurm's nodes
     set_up_slurm         the Slurm settings, hosts
+    sleeping_warnings    replica sets                          undone the warnings of models that could not be woken
     report_nodes         hosts, the snapshot
 
 `teardown.py` has the plans for `destroy` and `node drain`. `plan_state.py` runs the stages up to `plan_drains`.

@@ -1,27 +1,31 @@
 """Collects the plan's steps, waits and warnings, and works out which steps each step must wait for."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from hashlib import blake2s
 from typing import Any
 
 from llmgw.engines import ENGINES
+from llmgw.model.changes import Settings
 from llmgw.model.plan import Wait
 from llmgw.model.steps.base import Step
 from llmgw.model.steps.replicas import Await, Start, Stop
 from llmgw.planner.placement.requests import Placement
 from llmgw.planner.start_warnings import start_warnings
 from llmgw.planner.state.adapters import NO_ADAPTERS
+from llmgw.planner.state.classification import Classification
 from llmgw.planner.state.hosts import Allocation, Gpu, Host
-from llmgw.planner.state.replicas import LaunchDigests, Replica
+from llmgw.planner.state.replicas import Replica
+from llmgw.planner.succession import Succession
 
 Ids = tuple[int, ...]
-_RESTORED_FIELDS = ("model", "profile", "gpus", "share_mib", "rank", "parts", "digest")
+_RESTORED_FIELDS = ("model", "profile", "gpus", "share_mib", "rank", "parts", "digest", "generation", "version")
 
 
 class PlanBuilder:
-    def __init__(self, gpus: Iterable[Gpu], digests: LaunchDigests, replica_ids: Iterable[str]) -> None:
-        """The GPUs must still be booked as the snapshot has them. No new replica gets one of `replica_ids`."""
+    def __init__(self, gpus: Iterable[Gpu], replicas: Classification, launches: Mapping[str, Settings]) -> None:
+        """The GPUs must still be booked as the snapshot has them."""
         self.steps: list[Step] = []
         self.waiting: list[Wait] = []
         self.warnings: list[str] = []
@@ -29,7 +33,8 @@ class PlanBuilder:
         self.stops: dict[Host, list[int]] = defaultdict(list)  # of replicas and trainers
         self.stopped: set[Replica] = set()
         self.gates: dict[Host, Ids] = {}  # what must succeed before anything starts on the host
-        self._digests, self._taken_ids = digests, set(replica_ids)
+        self._digests, self._taken_ids = replicas.digests, set(replicas.ids)
+        self._succession = Succession(launches, replicas.digests)
         self._ids: dict[Placement, str] = {}
         self._awaits: dict[Replica, list[int]] = {}
         # A start that fits in a GPU's spare VRAM need not wait. Any other start waits for every stop on that GPU.
@@ -59,7 +64,7 @@ class PlanBuilder:
         after = _in_order(after + self.take_room(placement))
         replica_set, engine, workflow = request.replica_set, ENGINES[profile.engine], profile.workflow
         adapters = replica_set.adapters if engine.serves_adapters else NO_ADAPTERS
-        first = len(self.steps) + 1
+        first, succeeds = len(self.steps) + 1, replica_set.old or replica_set.standby or replica_set.to_stop
         for rank, (host, gpus) in enumerate(placement.spots):
             step = Start(
                 id=first + rank,
@@ -83,7 +88,13 @@ class PlanBuilder:
                 crashes=replica_set.failures.crashes,
                 adapters=adapters.available,
                 lora_rank=adapters.rank if engine.hot_loads else 0,
+                generation=replica_set.generation,
+                version=replica_set.version,
+                soak=replica_set.soak,
             )
+            if succeeds and not rank:
+                changes = self._succession.changes(request, profile, host.node, adapters.available)
+                step = replace(step, baseline=self._succession.baseline(replica_set, profile), changes=changes)
             self.steps.append(step)
         steps = tuple(range(first, len(self.steps) + 1))
         self.starts[placement.owner] += steps

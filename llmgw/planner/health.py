@@ -11,7 +11,7 @@ from llmgw.model.plan import Plan, Wait, Why
 from llmgw.model.snapshot import ClusterState, SeenNode, Snapshot, State, ready_counts
 from llmgw.model.text import count
 
-_ON_ITS_WAY = Why.STARTING, Why.ROLLOUT, Why.TURN, Why.DRAIN_GRACE, Why.SLURM_JOBS, Why.SLURM_QUEUE
+_ON_ITS_WAY = Why.STARTING, Why.ROLLOUT, Why.SOAK, Why.TURN, Why.DRAIN_GRACE, Why.SLURM_JOBS, Why.SLURM_QUEUE
 
 
 class Level(StrEnum):
@@ -62,11 +62,11 @@ def health(desired: Desired, snapshot: Snapshot, plan: Plan, *, unattended: bool
     if desired.nodes and not any(node.reachable for node in snapshot.nodes):
         found.append(_nothing_reachable(snapshot.nodes))
     else:
-        ready = ready_counts(snapshot)
+        ready = ready_counts(snapshot, desired.aliased)
         lost_on = {r.model: node.name for node in snapshot.nodes if not node.reachable for r in node.replicas if r.live}
         for model in desired.models:
             found += _model_conditions(model, ready[model.name], waits["model", model.name], lost_on.get(model.name))
-        found += _failing_models(snapshot, ready)
+        found += _failing_models(snapshot, ready, desired.aliased)
         for seen in snapshot.nodes:
             if seen.occupants and seen.name not in desired.node_named:
                 message = f"{seen.name} left cluster.yaml while it ran something: `llmgw plan` says what to do"
@@ -135,17 +135,19 @@ def _model_conditions(model: Model, ready: int, waits: Sequence[Wait], lost_on: 
         else:
             level = Level.CHANGING if ready else Level.DOWN
             yield Condition("model_starting", "model", name, level, f"{has}: {wait.reason}" if wait else has)
+    elif wait and wait.code is Why.HALTED:
+        yield Condition("rollout_halted", "model", name, level, f"the rollout of {name} has halted: {wait.reason}")
     elif wait:
         level = level if stuck else Level.CHANGING
         yield Condition("model_waiting", "model", name, level, f"{name} is waiting: {wait.reason}")
 
 
-def _failing_models(snapshot: Snapshot, ready: Mapping[str, int]) -> Iterator[Condition]:
+def _failing_models(snapshot: Snapshot, ready: Mapping[str, int], aliased: Mapping[str, str]) -> Iterator[Condition]:
     """Models with replicas that are ready, and that a gateway has found to fail every request."""
     failing: dict[str, list[str]] = defaultdict(list)
     for replica in (replica for node in snapshot.nodes if node.reachable for replica in node.replicas):
         if replica.state is State.READY and (how := snapshot.cluster_state.failing.get(f"{replica.id}/{replica.pid}")):
-            failing[replica.model].append(f"{replica.id}: {how}")
+            failing[aliased.get(replica.model, replica.model)].append(f"{replica.id}: {how}")
     for name, causes in failing.items():
         level = Level.DEGRADED if len(causes) < ready[name] else Level.DOWN
         yield Condition("model_failing", "model", name, level, f"{name} answers with errors: {causes[0]}")

@@ -14,7 +14,7 @@ from llmgw.planner.state.replicas import Replica
 def models_lost(desired: Desired, snapshot: Snapshot) -> dict[str, list[str]]:
     """By node. Each loss is tried on the same capacity and undone, since a whole plan for each would take minutes."""
     fleet = read_fleet(desired, snapshot)
-    builder = PlanBuilder(fleet.capacity.gpus, fleet.replicas.digests, fleet.replicas.ids)
+    builder = PlanBuilder(fleet.capacity.gpus, fleet.replicas, snapshot.launches)
     scheduler = Scheduler(fleet.replicas.replica_sets, snapshot.taken_at, fleet.capacity, builder)
     for allocation in fleet.trainers.values():  # jobs would be preempted
         fleet.capacity.unbook(allocation)

@@ -14,6 +14,8 @@ from llmgw.planner.node_reports import report_nodes
 from llmgw.planner.plan_state import PlanState, plan_serving
 from llmgw.planner.pool_demand import adjust_pool
 from llmgw.planner.rollout.adapters import load_adapters
+from llmgw.planner.sleeping import sleeping_warnings
+from llmgw.planner.start_warnings import untried_warnings
 
 
 def plan(desired: Desired, snapshot: Snapshot) -> Plan:
@@ -31,6 +33,8 @@ def plan(desired: Desired, snapshot: Snapshot) -> Plan:
     spent = _plan_jobs(plan_state, desired.jobs, snapshot) if fleet.runs else []
     has_slurm = desired.slurm or any(seen.slurm for seen in snapshot.nodes)
     slurm = _plan_slurm(plan_state, desired.name, desired.shared_path, max_backoff) if has_slurm else SlurmOutlook()
+    builder.warnings += sleeping_warnings(fleet.replicas.replica_sets, builder.stopped, fleet.capacity)
+    builder.warnings += untried_warnings(fleet.replicas.replica_sets)
     report_nodes(desired.name, fleet.capacity.host_named, snapshot, builder)
     return Plan(
         commit=desired.sha,

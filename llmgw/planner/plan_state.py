@@ -44,7 +44,7 @@ def plan_serving(
     now, policy = snapshot.taken_at, desired.policy
     fleet = read_fleet(desired, snapshot, pool_change)
     capacity, replica_sets = fleet.capacity, fleet.replicas.replica_sets
-    builder = PlanBuilder(capacity.gpus, fleet.replicas.digests, fleet.replicas.ids)
+    builder = PlanBuilder(capacity.gpus, fleet.replicas, snapshot.launches)
     reclaimed: set[Host] = set()
     ended = EndedRuns({}, {}, {})
     if fleet.lending.nodes:

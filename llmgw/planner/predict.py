@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from llmgw.model.desired import Desired
 from llmgw.model.plan import Forget, Plan
-from llmgw.model.snapshot import SeenNode, Snapshot, State
+from llmgw.model.settings import config_settings
+from llmgw.model.snapshot import Revision, SeenNode, Snapshot, State
 from llmgw.model.steps.base import EFFECTS, Prediction
 from llmgw.planner.fleet_state import read_fleet
 
@@ -15,15 +16,25 @@ def predict(desired: Desired, snapshot: Snapshot, plan: Plan) -> Snapshot:
     """The fleet if every step succeeds and every starting replica comes up, all in no time."""
     now = snapshot.taken_at
     nodes = {seen.name: _all_up(seen, now) if seen.reachable else seen for seen in snapshot.nodes}
-    fleet = Prediction(desired, plan.steps, plan.commit, now, nodes, snapshot.cluster_state)
+    fleet = Prediction(desired, plan.steps, plan.commit, now, nodes, snapshot.cluster_state, dict(snapshot.launches))
     for step in plan.steps:
         EFFECTS[type(step)](fleet, step)
-    predicted = replace(snapshot, nodes=tuple(nodes.values()), cluster_state=fleet.cluster_state)
+    digests = {replica.digest for seen in nodes.values() for replica in (*seen.replicas, *seen.standby)}
+    launches = {digest: settings for digest, settings in fleet.launches.items() if digest in digests}
+    predicted = replace(snapshot, nodes=tuple(nodes.values()), cluster_state=fleet.cluster_state, launches=launches)
     predicted = _without_records(predicted, plan.forget)
     if not any(seen.standby or not all(replica.live for replica in seen.replicas) for seen in predicted.nodes):
         return predicted
     # Apply ends by removing the records that its steps have made needless.
     return _without_records(predicted, read_fleet(desired, predicted).replicas.forget)
+
+
+def as_applied(snapshot: Snapshot, desired: Desired) -> Snapshot:
+    """With the config as the target revision, as an apply records it. A later plan lists its changes against that."""
+    settings, state = config_settings(desired), snapshot.cluster_state
+    is_new = state.attempted and state.attempted.revision != settings.revision
+    attempted = Revision(settings.revision, snapshot.taken_at) if is_new else state.attempted
+    return replace(snapshot, cluster_state=replace(state, attempted=attempted, settings=settings))
 
 
 def without(snapshot: Snapshot, names: Collection[str], lost_after: float) -> Snapshot:

@@ -1,8 +1,12 @@
-"""Warns of a start that is likely to fail."""
+"""Warns of a start that is likely to fail, and of one that proved nothing."""
+
+from collections.abc import Iterable, Iterator
 
 from llmgw.engines import ENGINES
+from llmgw.engines.kinds import OTHER
 from llmgw.engines.memory import CUDA_CONTEXT_MIB
 from llmgw.planner.placement.requests import Placement
+from llmgw.planner.state.replicas import ReplicaSet
 
 _SIZE_KEYS = ("gpu_memory_mib", "gpu_class")
 
@@ -14,14 +18,23 @@ def start_warnings(placement: Placement) -> list[str]:
             return []
         advice = f'add "gpu: {{}}" to its profile, or set engines.{profile.engine}.command'
         return [f"{model} will fail: the {profile.engine} that llmgw installs needs a GPU; {advice}"]
-    why = _why_too_small(placement)
-    if not why or any(conflict.key in _SIZE_KEYS for conflict in profile.conflicts):  # the config warns of those
-        return []
-    return [f"{model} may not fit: {why}"]
+    why = why_too_small(placement)
+    return [f"{model} may not fit: {why}"] if why else []
 
 
-def _why_too_small(placement: Placement) -> str | None:
+def untried_warnings(replica_sets: Iterable[ReplicaSet]) -> Iterator[str]:
+    for replica_set in replica_sets:
+        model = replica_set.model
+        untried = next((replica for replica in replica_set.kept if replica.first.warning), None)
+        if model and untried and model.kind != OTHER:
+            advice = 'set its "kind", or "kind: other" with "checks"'
+            yield f"{model.name} became ready without serving a request, since {untried.first.warning}; {advice}"
+
+
+def why_too_small(placement: Placement) -> str | None:
     limit_mib, estimate = placement.limit_mib, placement.profile.estimate
+    if any(conflict.key in _SIZE_KEYS for conflict in placement.profile.conflicts):  # the config warns of those
+        return None
     if not estimate:
         too_small = limit_mib and limit_mib < CUDA_CONTEXT_MIB
         return f"its VRAM limit is {limit_mib} MiB, and CUDA alone takes more" if too_small else None

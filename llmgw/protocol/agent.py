@@ -12,6 +12,7 @@ from llmgw.protocol.check import Check, Malformed, check_of, fields
 from llmgw.protocol.cluster_state import Ages, Entries, Stamps, StateCopy
 from llmgw.protocol.doctor import Examination, Findings, TrialUpdate
 from llmgw.protocol.launch import AdapterCalls, JobLaunch, ReplicaLaunch, StoredReplica, TrialLaunch, WeightsSettings
+from llmgw.protocol.readiness import CheckResult, EngineCheck, Readiness
 from llmgw.protocol.report import Holder, Report
 from llmgw.protocol.slurm import SlurmInterest, SlurmSetupRequest
 
@@ -56,6 +57,12 @@ class Agent(Protocol):
         The node ends an engine that does not answer. It ends one that answers with errors only if `peer_passed`, since
         the request itself might not suit the model.
         """
+
+    def check(self, *, id: str, readiness: Readiness) -> Iterator[CheckResult]:
+        """Sends a ready replica what a new one must answer, and changes nothing whatever the results."""
+
+    def withdraw(self, *, id: str, pid: Optional[int], why: str, grace: float) -> None:
+        """Fails a replica that is in its soak, once its open requests have ended. Any other is left alone."""
 
     def examine(self, *, request: Examination) -> Iterator[Findings]:
         """Runs the doctor's checks, and yields once. It is an iterator because it may outlast the time-out."""
@@ -116,8 +123,8 @@ class Agent(Protocol):
     def release(self, *, id: str) -> Report:
         """Starts a process that is waiting for the rest of its gang, or for the other parts of its replica."""
 
-    def load(self, *, id: str, adapters: Mapping[str, AdapterCalls]) -> Report:
-        """Makes a running engine serve exactly these adapters."""
+    def load(self, *, id: str, adapters: Mapping[str, AdapterCalls], checks: Sequence[EngineCheck]) -> Report:
+        """Makes a running engine serve exactly these adapters, each once it has passed its `checks`."""
 
     def stop(self, *, id: str, grace: float, standby: bool) -> Report:
         """Open requests get `grace` seconds to end. With `standby`, the launch is kept for a rollback."""

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Optional, TypedDict, Union, final
 
 from llmgw.protocol.check import NotRequired
+from llmgw.protocol.readiness import Readiness
 
 # One argument of a command. It is text, or a list of parts to join, or a dependency such as `{"need": "hub", ...}`,
 # which the node downloads or installs and then replaces by its path. agent/prepare/dependencies.py has the kinds.
@@ -71,6 +72,10 @@ class ReplicaSpec(TypedDict):
     restored: NotRequired[bool]
     adapters: NotRequired[Mapping[str, str]]
     lora_rank: NotRequired[int]
+    generation: NotRequired[int]
+    version: NotRequired[Optional[str]]
+    soak: NotRequired[float]
+    settings: NotRequired[Mapping[str, Any]]  # what `digest` covers, for a plan to say what has changed
 
 
 class EngineApi(TypedDict):
@@ -80,6 +85,18 @@ class EngineApi(TypedDict):
     workflows: Mapping[str, str]  # paths that run its workflow, each with the kind of output that it returns
     adapter_model: NotRequired[str]  # the `model` that asks for an adapter, made of "{model}" and the adapter's "{id}"
     adapter_scales: NotRequired[str]  # the field of a request that gives each loaded adapter's scale
+
+
+def addressed(api: EngineApi, model: str, adapter: Optional[str], loaded: Mapping[str, str]) -> dict[str, Any]:
+    """The fields of a request that ask a replica for one of its `loaded` adapters, or for the base model."""
+    fields: dict[str, Any] = {"model": model}
+    if adapter and "adapter_model" in api:
+        fields["model"] = api["adapter_model"].format(model=model, id=loaded[adapter])
+    if loaded and "adapter_scales" in api:
+        # Every scale is given, zeros too, or the prompt cache would leak an adapter into another's answers.
+        scales = [{"id": id, "scale": int(name == adapter)} for id, name in enumerate(sorted(loaded))]
+        fields[api["adapter_scales"]] = scales
+    return fields
 
 
 class JobQueue(TypedDict):
@@ -118,7 +135,8 @@ class ReplicaLaunch(Launch):
     replica: ReplicaSpec
     engine: NotRequired[str]
     api: NotRequired[EngineApi]
-    health: Optional[str]  # a path that answers 200 when it is ready; None: it is ready once it runs
+    health: Optional[str]  # a path that answers 200 once it has loaded; None: it is ready once it runs
+    readiness: NotRequired[Optional[Readiness]]  # what it must answer after that
     queue: Optional[JobQueue]
     notes: Mapping[str, Any]  # for whoever talks to the replica; the node only keeps them
     loading: NotRequired[Mapping[str, AdapterCalls]]  # adapters to load once it is up, by name

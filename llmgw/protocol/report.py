@@ -1,10 +1,11 @@
 """What a node reports about itself. Times are by the node's own clock, which never jumps (agent/clock.py)."""
 
 from collections.abc import Mapping, Sequence
-from typing import Literal, Optional, TypedDict
+from typing import Any, Literal, Optional, TypedDict
 
 from llmgw.protocol.check import NotRequired
 from llmgw.protocol.launch import EngineApi
+from llmgw.protocol.readiness import Proof
 from llmgw.protocol.slurm import FailedAttempt, SlurmReport
 
 ProcessState = Literal["starting", "ready", "waiting", "running", "draining", "done", "failed", "stopped"]
@@ -78,6 +79,11 @@ class ReplicaView(ProcessView):
     lora_rank: int
     ranks: Mapping[str, int]
     refused: Optional[FailedAttempt]
+    generation: int
+    version: Optional[str]
+    soak: float
+    settings: Optional[Mapping[str, Any]]  # None: it was launched by a release that did not record them
+    proof: Optional[Proof]
     orphan: bool
     loading: bool  # it has not finished the latest `load`
 

@@ -136,8 +136,11 @@ function drawJob(job) {
 function drawStep(step) {
   const failed = step.result && step.result !== "done";
   return el("div.step", el("span", tag(step.action), " ", failed && tag(step.result)), el("code", step.subject),
-    el("span", step.where), el("span.dim", step.reason, failed && step.message && `: ${step.message}`));
+    el("span", step.where), el("span.dim", step.reason, failed && step.message && `: ${step.message}`,
+      (step.changes || []).map((text) => el("p.warn", text))));
 }
+
+const drawChange = (change) => el("div.row", el("code", change.subject), el("span", change.text));
 
 function drawApply(apply) {
   const head = el("div.row", tag(apply.outcome), short(apply.revision), el("span", apply.subject),
@@ -147,7 +150,8 @@ function drawApply(apply) {
 }
 
 function drawVerdict({ health }) {
-  if (views) return el("span.tag.warn", `plan: ${count(views.before.step_count, "step")}`);
+  if (views) return el("span.tag.warn", `plan: ${count(views.before.step_count, "step")}`,
+    views.before.changes.length > 0 && `, ${count(views.before.changes.length, "change")} to the settings`);
   if (performance.now() > state.currentUntil) return [tag("unknown"), el("span.dim", `as of ${when(health.as_of)} it was ${health.level}`)];
   const words = health.level === "healthy" ? el("span.tag.good", health.summary) : [tag(health.level), el("span", health.summary)];
   return [words, el("span.dim", `as of ${when(health.as_of)}`)];
@@ -197,6 +201,7 @@ function draw() {
   section("warnings", planned.warnings.length && ["Warnings", ""], planned.warnings, "div.list", (text) => el("p.warn", text));
   section("models", filter.model && title("Models", models, fleet.models), models, "div.list", drawModel);
   section("jobs", filter.job && title("Jobs", jobs, fleet.jobs), jobs, "div.list", drawJob);
+  section("changes", planned.changes.length && ["Changes that start nothing", ""], planned.changes, "div.list", drawChange);
   section("steps", title(views ? "Plan" : "Steps to take", steps, { length: planned.step_count }), steps, "div.list", drawStep);
   section("history", fleet.history?.length && ["History", ""], fleet.history || [], "div.list", drawApply);
 }

@@ -4,8 +4,9 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from llmgw.model.codec import encode
-from llmgw.model.desired import Desired, Model, Node
+from llmgw.model.changes import Change, grouped
+from llmgw.model.codec import decode, encode
+from llmgw.model.desired import Desired, Node
 from llmgw.model.gpus import gpu_class_of
 from llmgw.model.plan import Plan, Wait
 from llmgw.model.slurm import Loan, Phase
@@ -37,8 +38,9 @@ def fleet_view(
         "health": encode(verdict),
         "steps": [step_data(encode(step)) for step in plan.steps[:MAX_STEPS]],
         "step_count": len(plan.steps),
+        "changes": [{"subject": subject, "text": text} for subject, text in grouped(plan.changes)],
         "warnings": list(plan.warnings),
-        "models": _models(desired.model_named, snapshot, waits, tails or {}),
+        "models": _models(desired, snapshot, waits, tails or {}),
         "nodes": [
             _node(
                 seen,
@@ -57,17 +59,20 @@ def step_data(step: Data) -> Data:
     """Takes a step from a plan or from the history."""
     where = f"{step['node']} {gpu_list(step['gpus'])}" if "gpus" in step else step["node"]
     own: Data = {key: step[key] for key in ("action", "reason", "result", "message") if key in step}
+    if "changes" in step:
+        own["changes"] = [decode(Change, change).text for change in step["changes"]]
     return {**own, "subject": step.get("replica") or step.get("job", ""), "where": where}
 
 
 def _models(
-    catalog: Mapping[str, Model], snapshot: Snapshot, waits: Mapping[tuple[str, str], list[Wait]], tails: Tails
+    desired: Desired, snapshot: Snapshot, waits: Mapping[tuple[str, str], list[Wait]], tails: Tails
 ) -> list[Data]:
+    catalog, aliased = desired.model_named, desired.aliased
     replicas: dict[str, list[Data]] = defaultdict(list)
     for node in snapshot.nodes:
         for replica in node.replicas:
-            replicas[replica.model].append(_replica(node, replica, tails))
-    ready, models = ready_counts(snapshot), []
+            replicas[aliased.get(replica.model, replica.model)].append(_replica(node, replica, tails))
+    ready, models = ready_counts(snapshot, aliased), []
     for name in sorted({*catalog, *replicas}):
         model, own = catalog.get(name), waits.get(("model", name), [])
         minimum, maximum = (model.min_replicas, model.max_replicas) if model else (0, 0)

@@ -81,6 +81,8 @@ def test_every_yaml_example_is_valid(tmp_path, example):
         files = {"scripts/tune.py": ""}
     if example.startswith("# added to cluster.yaml"):
         named = [("cluster.yaml", "version: 1\nname: t\nnodes: [{name: head}, {name: gpu1}, {name: gpu2}]\n" + example)]
+    if example.startswith("# added to catalog/"):
+        named = [("catalog/m.yaml", "name: m\nsource: /m\nprofiles: [{name: p, engine: vllm}]\n" + example)]
     files |= dict(named or [("cluster.yaml" if "nodes:\n" in example else "catalog/m.yaml", example)])
     desired = load(write_tree(tmp_path, files))
     assert desired.models or desired.name != "docs"

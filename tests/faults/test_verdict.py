@@ -1,12 +1,8 @@
 """`status`, the page, the metrics and the notifications give one verdict, and it is true."""
 
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from types import SimpleNamespace
-
-import pytest
 
 from llmgw.control.loop.metrics import STALE_AFTER
 from llmgw.control.loop.monitor import Monitor
@@ -15,24 +11,6 @@ from tests.support.client import post, talk
 from tests.support.faults import agent_of
 from tests.support.live import kill
 from tests.support.tools import PYTHON, eventually
-
-
-@pytest.fixture
-def chat():
-    """A server that collects notifications."""
-
-    class Chat(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            server.posted.append(" ".join(filter(None, map(body.get, ("event", "condition", "name")))))
-            self.send_response(204)
-            self.end_headers()
-
-    with HTTPServer(("127.0.0.1", 0), Chat) as server:
-        server.posted, server.env = [], {"LLMGW_NOTIFY_URL": f"http://127.0.0.1:{server.server_port}/"}
-        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
-        yield server
-        server.shutdown()
 
 
 def shown_everywhere(live, controller, level, in_sync):

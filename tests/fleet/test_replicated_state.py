@@ -152,6 +152,7 @@ def test_entries_expire_after_thirty_days_except_those_that_must_last(world):
     state.note_run("r", Run("j"))
     state.withdraw("drain/b")
     lasting = {"pause", "drain/a", "drain/b", "revoked/k", "applied", "fetched", "run/r", "attempted", "target/c1"}
+    lasting.add("settings")
     world.now += 30 * DAY
     assert set(state_of(world).entries) == lasting | {"retry/m", "approved/c1", "brief"}
     world.now += 1

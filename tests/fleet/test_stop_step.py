@@ -7,6 +7,7 @@ import pytest
 from llmgw.control.executor import Executor
 from llmgw.control.fleet.session import NodeSession
 from llmgw.control.steps.context import PlanContext
+from llmgw.model.desired import Desired, Model
 from llmgw.model.snapshot import State
 from llmgw.model.steps.replicas import Await, Stop
 
@@ -35,9 +36,7 @@ def replace_old(min_replicas, meanwhile):
         SimpleNamespace(name=name, reachable=True, replicas=[SimpleNamespace(id=name, model="m", state=State.READY)])
         for name in ("first", "old", "peer")
     ]
-    desired = SimpleNamespace(
-        model_named={"m": SimpleNamespace(min_replicas=min_replicas)}, policy=SimpleNamespace(request_grace=1)
-    )
+    desired = Desired("test", (), (Model("m", (), min_replicas=min_replicas),))
     steps = [
         Await(id=1, node="new", reason="", model="m", replica="new"),
         Stop(id=2, node="first", reason="", model="m", replica="first", gpus=(0,), after=(1,)),

@@ -80,3 +80,13 @@ def test_the_vram_figures_in_the_guide_are_the_estimate(live, hub, driver):
         reader.start_controller()
         reader.follow("Check it on a GPU")
         assert eventually(live.ready)["share_mib"] == 19200 + 3 * 1024
+
+
+def test_a_check_and_a_soak_are_added_with_no_restart_and_the_plan_shows_the_change(live):
+    with Reader("deploy-safely.md", live.node("gpu1")) as reader:
+        reader.start_controller()
+        before = live.ready()
+        reader.follow("Add a check")
+        reader.follow("Add a soak")
+        reader.follow("Review a change")
+        assert live.ready() == before

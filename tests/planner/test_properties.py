@@ -163,6 +163,18 @@ def test_plan_and_predict_reach_a_fixed_point_in_which_whatever_is_missing_has_a
 
 
 @pytest.mark.parametrize("batch", BATCHES)
+def test_with_spread_a_replica_starts_beside_no_sibling_but_the_one_that_it_replaces(batch):
+    for _, unspread, snapshot, _ in moments(batch):
+        desired = replace(unspread, models=tuple(replace(model, spread=True) for model in unspread.models))
+        steps = plan(desired, snapshot).steps
+        starts, stopped = [s for s in steps if isinstance(s, Start)], {s.replica for s in steps if isinstance(s, Stop)}
+        assert len({(start.model, start.node) for start in starts}) == len(starts)
+        for start in starts:
+            beside = {r.id for r in snapshot.node_named[start.node].replicas if r.live and r.model == start.model}
+            assert beside <= {start.replaces, *stopped}
+
+
+@pytest.mark.parametrize("batch", BATCHES)
 def test_the_order_of_the_snapshot_changes_nothing(batch):
     for rng, desired, snapshot, made in moments(batch):
 

@@ -31,6 +31,7 @@ NEW_VIEW = {
     "ranks": {},
     "rank": 0,
     "role": "trainer",
+    "proof": None,
 }
 GARBLED = ("node", "attempted", "applied", "target", "fetched", "drain", "demand", "run")
 
@@ -245,7 +246,7 @@ class Link:
         self.op_launch(id)
         self.node.replicas[id]["go"] = True
 
-    def op_load(self, id, adapters):
+    def op_load(self, id, adapters, checks):
         self.op_launch(id)
         assert {adapter["id"] for adapter in adapters.values()} <= self.node.artifacts
         self.node.replicas[id]["adapters"] = {name: adapter["id"] for name, adapter in adapters.items()}

@@ -114,6 +114,10 @@ class Node:
             if "job" in replica and replica["state"] != "draining":
                 self._train(replica)
                 continue
+            if replica["state"] == "ready" and "--flaky" in replica["launch"]["command"]["argv"]:
+                if self.clock() > replica["ready_at"] + 10:
+                    self.become(replica, "failed", "it failed under traffic", "engine")
+                continue
             if replica["due"] > self.world.now or replica["state"] not in ("starting", "draining"):
                 continue
             if replica["state"] == "draining" or replica["prepare_only"]:

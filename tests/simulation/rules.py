@@ -8,6 +8,16 @@ from tests.simulation.actors import number
 
 STALE_FOR = 45  # the longest that a controller can be wrong about a node: a ping's period, its time-out, and an order's
 SLOW_PLAN = 40  # longer than the lease
+SOAK = 30
+
+
+def args_of(replica):
+    """In these histories, one argument tells a model's versions apart."""
+    return replica["settings"]["args"][0]
+
+
+def versions(model):
+    return {(model.name, profile.args[0]) for profile in model.profiles}
 
 
 class Rules:
@@ -20,6 +30,8 @@ class Rules:
         if step.reason.endswith(" is lost"):
             silent = max(self.now - heard for heard in controller.heard.values())
             assert silent >= controller.desired.policy.lost_after, f"rule 7: {step} after {silent}s of silence"
+        if step.action == "start" and not step.restored:
+            self._note_start(controller, controller.desired.model_named[step.model])
         if not controller.loop.lease.intact:
             return  # it lost the lease while it planned. The nodes must refuse the step, which `changed` checks
         # What it has read of the record is what the nodes had when they last told it of a change.
@@ -30,6 +42,13 @@ class Rules:
                 assert number(controller.desired.commit.sha) >= number(recorded["value"]["revision"]), (
                     f"rule 6: went back for {step}"
                 )
+
+    def _note_start(self, controller, model):
+        """A version needs no soak if there is no other that its controller could keep serving instead."""
+        views = (view for session in controller.loop.fleet.reachable() for view in session.serving())
+        others = (view for view in views if view["model"] in (model.name, *model.aliases) and view["parts"] == 1)
+        if not model.soak or {(view["model"], args_of(view)) for view in others} <= versions(model):
+            self.passed |= versions(model)
 
     def changed(self, link, op, args):
         node, lease = link.node, link.controller.loop.lease
@@ -44,7 +63,7 @@ class Rules:
             self._check_stop(link, replica, *link.controller.steps["stop", replica["id"]])
 
     def _check_stop(self, link, replica, step, desired):
-        model = desired.model_named.get(replica["model"])
+        model = desired.model_named.get(desired.aliased.get(replica["model"], replica["model"]))
         # These are the stops that may break the floor, and the plan says so. They do not count against other stops.
         allowed = step.standby or any(
             word in step.reason for word in ("preempted", "drain_grace", "of its", "has begun", "its records")
@@ -52,25 +71,36 @@ class Rules:
         replica["excused"] = allowed
         if not model or allowed:
             return
-        others = {
-            r["id"] for n in self.nodes.values() for r in n.live() if r["model"] == model.name and r["state"] == "ready"
-        }
+        names = model.name, *model.aliases
+        ready = [r for n in self.nodes.values() for r in n.live() if r["model"] in names and r["state"] == "ready"]
+        others = {r["id"] for r in ready}
         own = [session.link for session in link.controller.loop.fleet.reachable()]
         # Its controller may not have heard yet of a crash, or of a stop by another.
         for (name, id), (at, stopper) in self.fallen.items():
-            others |= {id} if name == model.name and at > self.now - self.stale_for and stopper not in own else set()
+            others |= {id} if name in names and at > self.now - self.stale_for and stopper not in own else set()
         if "not ready yet" in step.reason or (
             replica["ready_at"] > link.node.clock() - self.stale_for and "wanted" in step.reason
         ):
             return  # it came up only as it was being stopped
         assert len(others - {replica["id"]}) >= model.min_replicas, f"rule 8: {step} leaves {others}"
+        must_leave = any(word in step.reason for word in ("drained", "Slurm"))
+        is_old = (replica["model"], args_of(replica)) not in versions(model)
+        if model.soak and is_old and not must_leave and not versions(model) & self.passed:
+            others -= {r["id"] for r in ready if (r["model"], args_of(r)) in versions(model)}
+            assert len(others - {replica["id"]}) >= model.min_replicas, f"rule 12: {step} before a soak has passed"
 
     def check_nodes_and_verdicts(self):
         for node in self.nodes.values():
             live = node.live()
             assert not node.overbooked(), f"{node.name} is overbooked"
             assert not (node.slurm and node.slurm.running and live), f"{node.name} holds work of both sides"
-            self.last_ready.update((replica["model"], self.now) for replica in live if replica["state"] == "ready")
+            for replica in (replica for replica in live if replica["state"] == "ready"):
+                self.last_ready[replica["model"]] = self.now
+                if self.has_soaks and node.clock() >= replica["ready_at"] + SOAK:
+                    self.tally["soak", "passed"] += (
+                        bool(replica["soak"]) and (replica["model"], args_of(replica)) not in self.passed
+                    )
+                    self.passed.add((replica["model"], args_of(replica)))
         for controller in self.controllers:
             if controller.frozen:
                 controller.awake_since = self.now
@@ -78,7 +108,8 @@ class Rules:
             if not controller.shown or (controller.is_ is not Role.ACTIVE and int(self.now) % 4):
                 continue
             for model in controller.shown.desired.models:
-                down_for = self.now - max(self.last_ready.get(model.name, 0), controller.awake_since)
+                last_ready = (self.last_ready.get(name, 0) for name in (model.name, *model.aliases))
+                down_for = self.now - max(*last_ready, controller.awake_since)
                 if model.min_replicas and down_for > self.stale_for:
                     self.tally["verdict", controller.shown.level] += 1
                     assert controller.shown.level is not Level.HEALTHY, f"green while {model.name} is down"
@@ -118,9 +149,11 @@ class Rules:
                 has != self.wanted(model) or any("--sound" not in r["launch"]["command"]["argv"] for r in own)
             ):
                 return False
-            if has > self.wanted(model):
+            crowded = any(sum(r["model"] == model.name for r in node.live()) > 1 for node in self.nodes.values())
+            if has > self.wanted(model) or (model.spread and crowded and model.name not in short):
                 return False
-        return all(replica["state"] == "ready" and replica["model"] in desired.model_named for replica in truth)
+        names = {*desired.model_named, *(alias for alias, name in desired.aliased.items() if name in short)}
+        return all(replica["state"] == "ready" and replica["model"] in names for replica in truth)
 
     def _jobs_are_through(self, controller, desired, plan):
         runs, waits = controller.loop.observer.cluster_state.view().runs, {(w.name, w.code) for w in plan.waiting}

@@ -4,6 +4,7 @@ from dataclasses import replace
 import pytest
 
 from llmgw.agent.lease import Lease
+from llmgw.control.fleet import seen
 from llmgw.control.fleet.clocks import NodeClock
 from llmgw.control.fleet.connections import Fleet
 from llmgw.control.fleet.observe import Observer
@@ -12,6 +13,7 @@ from llmgw.control.loop import controller
 from llmgw.planner import health
 from llmgw.planner.health import Level
 from llmgw.planner.plan import plan
+from llmgw.planner.state import classification, soak
 from llmgw.planner.state.autoscaling import ScaleTarget
 from llmgw.protocol.slurm import SlurmNodeState
 from tests.simulation.world import World
@@ -26,6 +28,7 @@ def test_no_history_breaks_a_rule_and_all_converge(first):
     assert min(tally["lend", "done"], tally["reclaim", "done"], tally["Slurm job", "ended"]) > 10
     assert min(tally["train", "done"], tally["conclude", "done"], tally["collect", "done"]) > 5
     assert min(tally["verdict", level] for level in Level) > 10 and tally["plan", "slow"] > 10
+    assert tally["soak", "passed"] > 10
 
 
 def heedless_of_order(monkeypatch):
@@ -102,8 +105,29 @@ def ignores_demand(monkeypatch):
     monkeypatch.setattr(ScaleTarget, "wanted", lambda _, present: present)
 
 
+def cuts_soaks_short(monkeypatch):
+    monkeypatch.setattr(soak, "_has_passed", lambda replica, *_: replica.ready)
+
+
+def stops_old_replicas_during_a_soak(monkeypatch):
+    trim_old = classification.trim_old
+    monkeypatch.setattr(
+        classification, "trim_old", lambda each, now: (setattr(each, "soaking", []), trim_old(each, now))
+    )
+
+
+def takes_starting_for_ready(monkeypatch):
+    read = seen._replica
+    monkeypatch.setattr(
+        seen,
+        "_replica",
+        lambda view, skew: read({**view, "state": "ready"} if view["state"] == "starting" else view, skew),
+    )
+
+
 # Only some histories have slow plans or trouble with git. Few show a stale fetch, so that search begins at one.
 SEEDS = {beats_only_between_plans: range(3, 3000, 7), trusts_an_old_fetch: range(984, 4000, 5)}
+SEEDS |= dict.fromkeys([cuts_soaks_short, stops_old_replicas_during_a_soak], range(2, 1800, 3))
 
 
 @pytest.mark.parametrize(
@@ -121,6 +145,9 @@ SEEDS = {beats_only_between_plans: range(3, 3000, 7), trusts_an_old_fetch: range
         (never_takes_over, "reaches less"),
         (beats_only_between_plans, "no convergence|reaches less"),
         (ignores_demand, "no convergence"),
+        (takes_starting_for_ready, "rule 8|green while"),
+        (cuts_soaks_short, "rule 12"),
+        (stops_old_replicas_during_a_soak, "rule 12"),
     ],
 )
 def test_it_catches_a_planted_bug(monkeypatch, plant, broken):

@@ -14,7 +14,7 @@ from llmgw.control.loop.controller import Role
 from llmgw.model.desired import Commit
 from tests.simulation.actors import Controller, Gateway
 from tests.simulation.nodes import Node
-from tests.simulation.rules import SLOW_PLAN, Rules
+from tests.simulation.rules import SLOW_PLAN, SOAK, Rules
 from tests.support.generate import random_edit, random_job_edit, random_site, random_slurm
 from tests.support.offline import NOON
 
@@ -32,6 +32,9 @@ class World(Rules):
         self.has_jobs, self.has_gateway, self.has_slow_plans = seed % 4 == 1, seed % 4 == 2, seed % 7 == 3
         self.cuts, self.load, self.last_ready, self.acting = set(), Counter(), {}, None
         self.sound = {}  # by key, the entry of the cluster state that was checked last
+        self.has_soaks, self.passed, self.restarts = seed % 3 == 2, set(), count(1)
+        if self.has_soaks:
+            desired = replace(desired, models=tuple(replace(model, soak=SOAK) for model in desired.models))
         self.in_slow_plan, self.has_git_trouble = False, seed % 5 == 4
         self.commit(replace(desired, policy=replace(desired.policy, lost_after=40, drain_grace=40, max_backoff=20)))
 
@@ -46,7 +49,14 @@ class World(Rules):
         return node.up and on_one_side and (controller.name, node.name) not in self.cuts
 
     def commit(self, desired):
-        self.commits.append(desired and replace(desired, commit=Commit(f"c{len(self.commits)}")))
+        if desired:  # a model may have been added under another's former name
+            names = desired.model_named.keys()
+            models = (
+                replace(model, aliases=tuple(model.aliases - names)) if model.aliases else model
+                for model in desired.models
+            )
+            desired = replace(desired, models=tuple(models), commit=Commit(f"c{len(self.commits)}"))
+        self.commits.append(desired)
 
     @property
     def newest(self):
@@ -74,6 +84,8 @@ class World(Rules):
                     self._disturb_slurm()
                 if self.has_gateway:
                     self._disturb_demand()
+                if self.has_soaks:
+                    self._disturb_rollouts()
                 if self.has_git_trouble:
                     self._disturb_git()
                 if self.has_jobs and self.chance(0.4):
@@ -181,6 +193,25 @@ class World(Rules):
                 self.load[rng.choice(models).name] = rng.choice([0, 1, 12, 40])
             case 5:
                 self.gateways[0].restart()
+
+    def _disturb_rollouts(self):
+        if not (models := list(self.newest.models)):
+            return
+        model = models.pop(self.rng.randrange(len(models)))
+        match self.rng.randrange(12):
+            case 0:
+                self._request(f"restart/{model.name}", {"generation": next(self.restarts)})
+                return
+            case 1 | 2:
+                self.commit(self._with_args(self.rng.choice(["--flaky", f"--good{self.now}"]), only=model.name))
+                return
+            case 3:
+                model = replace(model, name=f"{model.name}-{len(self.commits)}", aliases=(model.name,))
+            case 4:
+                model = replace(model, spread=not model.spread)
+            case _:
+                return
+        self.commit(replace(self.newest, models=tuple(sorted([*models, model], key=lambda each: each.name))))
 
     def _disturb_slurm(self):
         """Outages are short and faulty fans are rare, since either keeps nodes from being lent."""

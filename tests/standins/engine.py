@@ -4,6 +4,7 @@ It refuses what llama.cpp 9222 refuses or, given `serve`, what vLLM 0.19.1 does:
 """
 
 import ctypes
+import io
 import json
 import os
 import select
@@ -14,7 +15,9 @@ import sys
 import threading
 import time
 import uuid
+import wave
 from collections import Counter, deque
+from email import message_from_bytes
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -29,9 +32,26 @@ def setting(name, default=""):
 def fault():
     """What a test has told this one process to do with requests, while /health stays fine: "fail" or "hang"."""
     path = Path(setting("FAULTS"), str(os.getpid()))
-    return path.read_text() if setting("FAULTS") and path.exists() else None
+    return path.read_text() if setting("FAULTS") and path.exists() else setting("FAULT")
 
 
+def form(headers, body):
+    parts = message_from_bytes(f"Content-Type: {headers['Content-Type']}\r\n\r\n".encode() + body).get_payload()
+    fields = {part.get_param("name", header="Content-Disposition"): part.get_payload(decode=True) for part in parts}
+    return fields | {"model": fields["model"].decode()}
+
+
+def transcription(request):
+    with wave.open(io.BytesIO(request["file"])) as sound:
+        return {"text": f"{sound.getnframes() / sound.getframerate()} seconds"}
+
+
+ANSWERS = {  # for a model that serves one route only
+    "/v1/completions": lambda request: {"choices": [{"text": request["prompt"]}]},
+    "/v1/embeddings": lambda _: {"data": [{"embedding": json.loads(setting("VECTOR", "[0.6, 0.8]"))}]},
+    "/v1/rerank": lambda _: {"results": [{"index": 0, "relevance_score": 0.5}]},
+    "/v1/audio/transcriptions": transcription,
+}
 SLOTS = threading.Semaphore(int(setting("SLOTS", "100000")))
 
 
@@ -59,13 +79,23 @@ class Handler(BaseHTTPRequestHandler):
         return self.answer(200, own | {"adapters": sorted(ADAPTERS), "seen": list(SEEN), "counts": COUNTS})
 
     def do_POST(self):
-        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        request = form(self.headers, body) if self.headers.get_content_maintype() == "multipart" else json.loads(body)
         SEEN.append({"headers": dict(self.headers), "model": request.get("model"), "path": self.path})
         key = os.environ.get("LLAMA_API_KEY") or os.environ.get("VLLM_API_KEY")
         if key and self.headers["Authorization"] != f"Bearer {key}":
             return self.answer(401, {"error": {"message": "wrong key"}})
         if self.path.endswith("_lora_adapter"):
             return self.change_adapters(request)
+        if setting("SERVES"):
+            return (
+                self.answer(200, ANSWERS[self.path](request))
+                if self.path == setting("SERVES")
+                else self.answer(404, {})
+            )
+        scaled = [each for each in request.get("lora", ()) if each["scale"]]
+        if setting("BAD_ADAPTER") and (scaled or f":{setting('BAD_ADAPTER')}" in request["model"]):
+            return self.answer(500, {"error": {"message": "the adapter failed"}})
         if "messages" not in request or (":" in request["model"] and request["model"] not in ADAPTERS):
             return self.answer(404, {"detail": "Not Found"})
         while fault() == "hang":
@@ -82,9 +112,10 @@ class Handler(BaseHTTPRequestHandler):
 
     def chat(self, words, stream):
         """Echoes the words. Some words are also commands: wait, pause, break, refuse, flood, fail, crash."""
+        words = (setting("SAYS").split() or words) + ["break"] * bool(stream and setting("BREAKS_STREAMS"))
         if "crash" in words:
             os._exit(1)
-        if "fail" in words or fault() == "fail":
+        if "fail" in words or setting("FAILS_ON") in words or fault() == "fail":
             return self.answer(500, {"error": {"message": "it failed"}})
         if "refuse" in words:
             return self.answer(400, {"error": {"message": "too long"}})

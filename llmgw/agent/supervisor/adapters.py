@@ -39,8 +39,17 @@ class Loader:
         self._ranks = dict(status.get("ranks", {}))
         self._limit = status.get("lora_rank", 0)
 
-    def sync(self, request: LoadRequest, fetch: Callable[[str], object], pause: Callable[[float], object]) -> None:
-        """If an adapter cannot be loaded, the engine goes on serving with that adapter's earlier version."""
+    def sync(
+        self,
+        request: LoadRequest,
+        fetch: Callable[[str], object],
+        failed_check: Callable[[str, str], str | None],
+        pause: Callable[[float], object],
+    ) -> None:
+        """If an adapter cannot be loaded or fails a check, the engine goes on with that adapter's earlier version.
+
+        `failed_check` takes an adapter's name and id, and says what it has failed.
+        """
         wanted, refused = request["adapters"] or {}, None
         to_unload = [self._loaded.pop(name) for name in list(self._loaded) if name not in wanted]
         for name, adapter in wanted.items():
@@ -52,6 +61,9 @@ class Loader:
                 # If its rank is too high, the next plan starts a replica with a higher limit.
                 if self._ranks[adapter["id"]] <= self._limit:
                     self._call(adapter["load"], "already been loaded")
+                    if failure := failed_check(name, adapter["id"]):
+                        to_unload.append({"id": adapter["id"], "unload": adapter["unload"]})
+                        raise Refusal(failure)
                     to_unload += [self._loaded[name]] if name in self._loaded else []
                     self._loaded[name] = {"id": adapter["id"], "unload": adapter["unload"]}
             except Refusal as refusal:

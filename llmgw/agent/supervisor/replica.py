@@ -1,19 +1,24 @@
 """The supervisor of a replica.
 
-It waits for the engine to be ready, loads its adapters, and notices a crash or a hang. It does not restart the engine:
-planner/state/failures.py sets the backoff before the next attempt.
+It waits for the engine to load, checks its answers, loads its adapters, and notices a crash or a hang. It does not
+restart the engine: planner/state/failures.py sets the backoff before the next attempt.
 """
 
 from __future__ import annotations
 
+import threading
 import time
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, wait
 from contextlib import ExitStack
 
 from llmgw.agent import claims, probe, procs
+from llmgw.agent.checks.checker import Checker, first_failure
 from llmgw.agent.supervisor.adapters import Loader
 from llmgw.agent.supervisor.base import PROBE_EVERY, Supervisor, exit_message
 from llmgw.protocol.errors import ErrorKind, Refusal
 from llmgw.protocol.launch import StoredReplica
+from llmgw.protocol.readiness import CheckResult, EngineCheck
 
 GATEWAY_TIMEOUT = 10.0  # a frozen gateway must not delay a stop for long
 
@@ -29,9 +34,12 @@ class ReplicaSupervisor(Supervisor[StoredReplica]):
             with ExitStack() as gpu_locks:
                 self._lock_gpus(gpu_locks)
                 self._start_engine(command)
-                self._await_ready()
+                self._await_health()
         elif self.status["state"] == "starting":
-            self._await_ready()
+            self._await_health()
+        if self.status["state"] == "starting":
+            self._prove()
+            self._update_status(state="ready", ready_at=self.clock.now(), message="")
         self._monitor()
 
     def _wait_for_other_parts(self) -> None:
@@ -43,7 +51,7 @@ class ReplicaSupervisor(Supervisor[StoredReplica]):
             self._pause(1)
         self._update_status(gated=False)
 
-    def _await_ready(self) -> None:
+    def _await_health(self) -> None:
         limit, setting = self.launch["start_timeout"], self.launch.get("start_timeout_setting", "policy.start_timeout")
         began = time.monotonic()
         while problem := self._check_engine():
@@ -51,20 +59,70 @@ class ReplicaSupervisor(Supervisor[StoredReplica]):
             if waited > limit:
                 raise Refusal(f"the engine was not ready after {limit:.0f}s ({setting}): {problem}")
             self._pause(min(0.05 + waited / 20, 1))
+
+    def _prove(self) -> None:
+        """Raises Refusal unless the engine answers all that the launch asks of it."""
+        readiness, built_in = self.launch.get("readiness"), self.launch["replica"].get("adapters", {})
+        if not readiness:
+            self._sync_adapters()
+            return
+        self._update_status(message="checking its answers")
+        checker = Checker(self.launch, self.redactor.clean_text, built_in)
+        failure = self._first_failure(checker.of_model(readiness))
+        self._update_status(proof=checker.proof)
+        if not self.launch.get("loading"):
+            for name in built_in:
+                failure = failure or self._failed_check(name, built_in, readiness["checks"])
+        if failure:
+            raise Refusal(failure)
         self._sync_adapters()
-        self._update_status(state="ready", ready_at=self.clock.now(), message="")
+        refused = self.status.get("refused")
+        if refused and not set(readiness["adapters"]) <= self.status["adapters"].keys():
+            raise Refusal(refused["message"])
+
+    def _failed_check(self, adapter: str, loaded: Mapping[str, str], checks: Sequence[EngineCheck]) -> str | None:
+        if not (readiness := self.launch.get("readiness")):
+            return None
+        request = readiness["requests"].get(self.status["proof"]["kind"] or "")
+        checker = Checker(self.launch, self.redactor.clean_text, loaded)
+        return self._first_failure(checker.of_adapter(adapter, request, checks))
+
+    def _first_failure(self, results: Iterator[CheckResult]) -> str | None:
+        """The requests go out from another thread, so that a stop need not wait for a slow answer."""
+        failure: Future[str | None] = Future()
+
+        def run() -> None:
+            try:
+                failure.set_result(first_failure(results))
+            except Exception as error:
+                failure.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
+        while not wait([failure], timeout=0.1).done:
+            self._pause(0)
+        if failure.result():
+            self._pause(0.2)  # if the request has crashed the engine, that says more
+            self._require_alive()
+        return failure.result()
 
     def _sync_adapters(self) -> None:
         request = self.folder.load_request()
         if request and request["number"] != self.status.get("followed"):
             loader = Loader(self.port, probe.auth_header(self.launch), self.folder, self.status, self._update_status)
-            loader.sync(request, lambda name: self._prepare("adapter", name), self._pause)
+            at_start = readiness["checks"] if (readiness := self.launch.get("readiness")) else ()
+            loader.sync(
+                request,
+                lambda name: self._prepare("adapter", name),
+                lambda name, id: self._failed_check(name, {name: id}, request.get("checks", at_start)),
+                self._pause,
+            )
 
     def _monitor(self) -> None:
         limit = self.launch["hung_after"]
         healthy_at = time.monotonic()
         while True:
             self._pause(min(PROBE_EVERY, limit / 4))
+            self._end_if_withdrawn()
             self._sync_adapters()
             asked_at = time.monotonic()
             problem = self._check_engine()
@@ -74,10 +132,20 @@ class ReplicaSupervisor(Supervisor[StoredReplica]):
                 raise Refusal(f"the engine hung: for {limit:.0f}s (policy.hung_after) {problem}")
             self._update_status(message=problem or "")
 
+    def _end_if_withdrawn(self) -> None:
+        fault = self.folder.fault()
+        if fault and "grace" in fault and self.engine:
+            self._drain(self.engine, fault["grace"])
+            raise Refusal(fault["message"])
+
     def _check_engine(self) -> str | None:
         """Raises Refusal if the engine has crashed or exited. Otherwise returns why it is unhealthy, or None."""
         health = self.launch["health"]
         problem = probe.health_problem(self.port, health, min(5, self.launch["hung_after"])) if health else None
+        self._require_alive()
+        return problem
+
+    def _require_alive(self) -> None:
         assert self.engine
         if not self.engine.alive():
             self._reap()
@@ -85,7 +153,6 @@ class ReplicaSupervisor(Supervisor[StoredReplica]):
                 exit_message(self.exits.get(self.engine.pid), self.what),
                 ErrorKind.NODE if self.terminated else ErrorKind.ENGINE,
             )
-        return problem
 
     def _drain(self, engine: procs.Process, grace: float) -> None:
         deadline = time.monotonic() + grace

@@ -45,7 +45,7 @@ class TrialSupervisor(ReplicaSupervisor):
         with ExitStack() as gpu_locks:
             self._lock_gpus(gpu_locks)
             self._start_engine(command)
-            self._await_ready()
+            self._await_health()
         self._begin("answer")
         for exchange in trial["exchanges"]:
             self._ask(exchange)

@@ -35,7 +35,7 @@ def run(args: Namespace) -> None:
     }
     with live.connected(desired) as fleet:
         engine = ready_engine(fleet, model, adapter)
-        pieces = engine.chat(request | engine.addressed(model.name, adapter))
+        pieces = engine.chat(request | engine.addressed(adapter))
         if args.json:
             where = {
                 "model": model.name,

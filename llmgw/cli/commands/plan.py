@@ -19,7 +19,8 @@ from llmgw.model.text import clock, no_node, some, span
 from llmgw.planner.mass_stop import mass_stop
 from llmgw.planner.node_loss import models_lost
 from llmgw.planner.plan import plan as make_plan
-from llmgw.planner.predict import predict, without
+from llmgw.planner.predict import as_applied, predict, without
+from llmgw.planner.review import with_changes
 
 EXAMPLE = "llmgw plan --observed snapshot.json --without cuda01"
 
@@ -57,7 +58,7 @@ def run(args: Namespace) -> int:
     snapshot, rivals = _snapshot(args, desired)
     if args.without:
         snapshot = without(snapshot, args.without, desired.policy.lost_after)
-    plan = make_plan(desired, snapshot)
+    plan = with_changes(make_plan(desired, snapshot), desired, snapshot.cluster_state)
     if harm := mass_stop(desired, snapshot, plan):
         plan = replace(
             plan, warnings=(f"this config needs `llmgw approve` or --allow-mass-stop: {harm}", *plan.warnings)
@@ -67,7 +68,7 @@ def run(args: Namespace) -> int:
 
         options.write_file(args.out, as_json(saved.to_json(plan, options.origin(args), desired, snapshot)))
     if args.predict:
-        options.write_file(args.predict, as_json(encode(predict(desired, snapshot, plan))))
+        options.write_file(args.predict, as_json(encode(as_applied(predict(desired, snapshot, plan), desired))))
     lost = models_lost(desired, predict(desired, snapshot, plan)) if args.survive else {}
     harms = (
         f"losing {node} leaves {some(models, 8)} with no replica and nowhere to go" for node, models in lost.items()

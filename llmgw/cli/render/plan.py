@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from llmgw.cli.render.output import Line, Span, columns, sanitize
+from llmgw.model.changes import Change, grouped
 from llmgw.model.desired import Desired
 from llmgw.model.plan import Plan, Wait
 from llmgw.model.steps.base import Step
@@ -37,7 +38,13 @@ def _wait(wait: Wait) -> str:
 def summary(plan: Plan) -> str:
     actions = Counter((step.sign == ">", step.action) for step in plan.steps)  # starts and stops come first
     steps = ", ".join(f"{number} to {action.removeprefix('slurm_')}" for (_, action), number in sorted(actions.items()))
-    return (steps or "No changes") + (f"; {len(plan.waiting)} waiting." if plan.waiting else ".")
+    return (steps or without_steps(plan.changes)) + (f"; {len(plan.waiting)} waiting." if plan.waiting else ".")
+
+
+def without_steps(changes: Sequence[Change]) -> str:
+    if any(change.kind == "config" for change in changes):
+        return "No steps, but settings may differ"
+    return f"No steps, and {count(len(changes), 'change')} to the settings" if changes else "No changes"
 
 
 def step_lines(steps: Sequence[Step]) -> list[Line]:
@@ -53,7 +60,15 @@ def step_lines(steps: Sequence[Step]) -> list[Line]:
         ]
         for step in steps
     ]
-    return columns(rows)
+    lines: list[Line] = []
+    for step, line in zip(steps, columns(rows), strict=True):
+        lines.append(line)
+        lines += [["      ", (change.text, "yellow")] for change in step.changed]
+    return lines
+
+
+def change_lines(changes: Sequence[Change]) -> list[Line]:
+    return columns([[(f"~ {subject}", "yellow"), text] for subject, text in grouped(changes)])
 
 
 def waiting_lines(plan: Plan) -> list[Line]:
@@ -63,7 +78,7 @@ def waiting_lines(plan: Plan) -> list[Line]:
 
 def plan_lines(desired: Desired, plan: Plan, remark: str = "") -> list[Line]:
     lines: list[Line] = [[(f"Plan for {title(desired)}", "bold"), (remark and f", {remark}", "dim")]]
-    for part in step_lines(plan.steps), waiting_lines(plan):
+    for part in step_lines(plan.steps), change_lines(plan.changes), waiting_lines(plan):
         lines += [[], *part] if part else []
     return [*lines, [], [(summary(plan), "bold")]]
 
@@ -73,13 +88,13 @@ def markdown(desired: Desired, plan: Plan, remark: str = "") -> str:
     lines += ["", _escaped(f"{remark[0].upper()}{remark[1:]}.")] if remark else []
     warnings = [f"- **Warning:** {_escaped(warning)}" for warning in plan.warnings]
     waiting = [_row(wait.name, wait.code, _wait(wait)) for wait in plan.waiting]
-    steps = [
-        _row(str(step.id), sign(step)[0], step.subject, step.place, step.detail, _why(step)) for step in plan.steps
-    ]
+    steps = [_step_row(step) for step in plan.steps]
+    changes = [_row(subject, text) for subject, text in grouped(plan.changes)]
     sections = [
         ([], warnings, "warning", 0.15),
-        (["| # | step | what | where | profile | why |", "|--:|---|---|---|---|---|"], steps, "step", 0.6),
-        (["| waiting | code | why |", "|---|---|---|"], waiting, "wait", 0.2),
+        (["| changes | how |", "|---|---|"], changes, "change", 0.15),
+        (["| # | step | what | where | profile | why |", "|--:|---|---|---|---|---|"], steps, "step", 0.5),
+        (["| waiting | code | why |", "|---|---|---|"], waiting, "wait", 0.15),
     ]
     for head, rows, noun, fraction in sections:
         if rows:
@@ -93,6 +108,11 @@ def _clipped(rows: list[str], noun: str, room: int) -> list[str]:
         if room < 0:
             return [*rows[:at], "", f"And {count(len(rows) - at, f'more {noun}')}; `llmgw plan` shows all."]
     return rows
+
+
+def _step_row(step: Step) -> str:
+    row = _row(str(step.id), sign(step)[0], step.subject, step.place, step.detail, _why(step))
+    return row.removesuffix(" |") + "".join(f"<br>{_escaped(change.text)}" for change in step.changed) + " |"
 
 
 def _row(*cells: str) -> str:

@@ -1,7 +1,7 @@
 """The output of `llmgw status`, as text and as JSON."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -23,17 +23,17 @@ _STYLES = {State.READY: "green", State.STARTING: "yellow", State.DRAINING: "yell
 Placed = list[tuple[SeenNode, SeenReplica]]
 
 
-def _by_model(models: Sequence[Model], snapshot: Snapshot) -> dict[str, Placed]:
-    found: dict[str, Placed] = defaultdict(list, {model.name: [] for model in models})
+def _by_model(desired: Desired, snapshot: Snapshot) -> dict[str, Placed]:
+    found: dict[str, Placed] = defaultdict(list, {model.name: [] for model in desired.models})
     for node in snapshot.nodes:
         for replica in node.replicas:
-            found[replica.model].append((node, replica))
+            found[desired.aliased.get(replica.model, replica.model)].append((node, replica))
     return dict(sorted(found.items()))
 
 
 def status_data(desired: Desired, snapshot: Snapshot, plan: Plan, health: Health, holder: str | None) -> dict[str, Any]:
-    models, ready, cluster_state = [], ready_counts(snapshot), encode(snapshot.cluster_state)
-    for name, placed in _by_model(desired.models, snapshot).items():
+    models, ready, cluster_state = [], ready_counts(snapshot, desired.aliased), encode(snapshot.cluster_state)
+    for name, placed in _by_model(desired, snapshot).items():
         model = desired.model_named.get(name)
         replicas = [{"node": node.name, **encode(replica)} for node, replica in placed]
         models.append(
@@ -66,7 +66,7 @@ def status_lines(desired: Desired, snapshot: Snapshot, plan: Plan, health: Healt
     lines += _revisions(snapshot)
     if holder:
         lines.append([f"The lease is with {holder}"])
-    ready = ready_counts(snapshot)
+    ready = ready_counts(snapshot, desired.aliased)
     nodes = [
         row
         for node in snapshot.nodes
@@ -74,7 +74,7 @@ def status_lines(desired: Desired, snapshot: Snapshot, plan: Plan, health: Healt
     ]
     models = [
         row
-        for name, placed in _by_model(desired.models, snapshot).items()
+        for name, placed in _by_model(desired, snapshot).items()
         for row in _model_rows(name, desired.model_named.get(name), placed, ready[name], snapshot.taken_at)
     ]
     others = tuple(wait for wait in plan.waiting if wait.kind != "job" or wait.code is Why.GATED)  # jobs have rows

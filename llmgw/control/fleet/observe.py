@@ -46,8 +46,13 @@ class Observer:
         if store_last_seen:
             self.cluster_state.write()
         nodes = sorted([*seen.values(), *unreachable, *self._removed_nodes(seen)], key=lambda node: node.name)
+        views = (view for name in seen for view in sessions[name].report["replicas"])
         return Snapshot(
-            cluster=self.fleet.cluster.name, taken_at=now, nodes=tuple(nodes), cluster_state=self.cluster_state.view()
+            cluster=self.fleet.cluster.name,
+            taken_at=now,
+            nodes=tuple(nodes),
+            cluster_state=self.cluster_state.view(),
+            launches={view["digest"]: view["settings"] for view in views if view["digest"] and view["settings"]},
         )
 
     def _store_last_seen(self, node: SeenNode) -> None:

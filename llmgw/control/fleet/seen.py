@@ -4,8 +4,11 @@ from llmgw.control.fleet.session import NodeSession
 from llmgw.model.slurm import Attempt, Queue, SeenSlurm, Setup
 from llmgw.model.snapshot import Cause, SeenGpu, SeenNode, SeenReplica, State
 from llmgw.model.training import Progress, SeenTrainer, Stage
+from llmgw.protocol.readiness import Proof
 from llmgw.protocol.report import GpuView, ReplicaView, TrainerView, TrainingProgress
 from llmgw.protocol.slurm import FailedAttempt, QueueView, SetupView, SlurmReport
+
+_NO_PROOF: Proof = {"kind": None, "sensible": False, "warning": ""}
 
 
 def seen_node(session: NodeSession, now: float, known: set[str]) -> SeenNode:
@@ -55,6 +58,7 @@ def seen_gpu(view: GpuView) -> SeenGpu:
 
 
 def _replica(view: ReplicaView, skew: float) -> SeenReplica:
+    proof = view["proof"] or _NO_PROOF
     return SeenReplica(
         id=view["id"],
         model=view["model"],
@@ -76,6 +80,12 @@ def _replica(view: ReplicaView, skew: float) -> SeenReplica:
         ranks=view["ranks"],
         gated=view["gated"],
         orphan=view["orphan"],
+        generation=view["generation"],
+        version=view["version"],
+        soak=view["soak"],
+        kind=proof["kind"],
+        sensible=proof["sensible"],
+        warning=proof["warning"],
         gpus=tuple(view["gpus"]),
         state=State(view["state"]),
         cause=Cause(view["cause"] or "engine"),

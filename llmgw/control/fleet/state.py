@@ -7,10 +7,12 @@
 | `refused/<node>/<id>`  | a start that the node refused                     | the later                              |
 | `attempted`, `applied` | a target revision, and who reconciled it          | the later fetched                      |
 | `target/<revision>`    | when it was the newest; null once it is replaced  | the later                              |
+| `settings`             | the target revision's settings, to compare with   | the later                              |
 | `fetched`              | the newest revision, and why it is not the target | the later                              |
 | `pause`,               | an operator's request; null once withdrawn        | the later                              |
 | `drain/<node>`,        |                                                   |                                        |
 | `retry/<model>`,       |                                                   |                                        |
+| `restart/<model>`,     |                                                   |                                        |
 | `approved/<revision>`, |                                                   |                                        |
 | `revoked/<key's hash>` |                                                   |                                        |
 | `demand/<model>/<who>` | one gateway's demand                              | the later                              |
@@ -42,7 +44,17 @@ from llmgw.model.desired import Desired
 from llmgw.model.digest import revision
 from llmgw.model.errors import LlmgwError
 from llmgw.model.gateway import Demand
-from llmgw.model.snapshot import ClusterState, Fetched, Request, Revision, SeenNode, SeenReplica
+from llmgw.model.settings import config_settings
+from llmgw.model.snapshot import (
+    ClusterState,
+    Fetched,
+    RecordedSettings,
+    Request,
+    Restart,
+    Revision,
+    SeenNode,
+    SeenReplica,
+)
 from llmgw.model.training import JobState, Run
 from llmgw.protocol.agent import Agent
 from llmgw.protocol.cluster_state import KEPT_FOR, Copy, Entries, Entry, Stamps, newer
@@ -58,6 +70,8 @@ _TYPES: dict[str, type] = {  # of the values, by the first part of the key
     "node": SeenNode,
     "refused": SeenReplica,
     "fetched": Fetched,
+    "settings": RecordedSettings,
+    "restart": Restart,
     "demand": Demand,
     "run": Run,
     **dict.fromkeys(("served", "failing"), str),
@@ -165,6 +179,8 @@ class ReplicatedState:
             self.put(f"target/{name}", encode(_revision(desired, _or_now(newest_at))), lasting=True)
         for replaced in sorted(known.keys() - {name}):
             self.put(f"target/{replaced}", None)
+        if (self.get("settings") or {}).get("revision") != name:
+            self.put("settings", encode(config_settings(desired)), lasting=True)
 
     def _target(self) -> Revision | None:
         """After a partition, each side may have a target revision that the other never replaced.
@@ -215,6 +231,7 @@ class ReplicatedState:
             applied=self.value("applied", Revision),
             pause=self.value("pause", Request),
             retries=self.values("retry", Request),
+            restarts=self.values("restart", Restart),
             drains=self.values("drain", Request),
             approved=self.values("approved", Request),
             runs=self.values("run", Run),
@@ -222,6 +239,7 @@ class ReplicatedState:
             collected=tuple(id for id, _ in self.under("collected")),
             demand=demand,
             failing=dict(self.under("failing")),
+            settings=self.value("settings", RecordedSettings),
             partial=not any(session.reachable for session in state_nodes),
         )
 

@@ -67,7 +67,7 @@ class Metrics:
             gauge.clear()
 
     def measure_fleet(self, desired: Desired, snapshot: Snapshot, plan: Plan) -> None:
-        ready = ready_counts(snapshot)
+        ready = ready_counts(snapshot, desired.aliased)
         self.forget_fleet()
         for model in desired.models:
             self._wanted.labels(model.name).set(model.min_replicas)

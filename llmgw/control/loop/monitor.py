@@ -32,6 +32,7 @@ _NOTIFIED = {
     "model_parked",
     "model_short",
     "model_failing",
+    "rollout_halted",
     "job_failed",
     "standstill",
     "fleet_unreachable",

@@ -4,9 +4,11 @@ from collections.abc import Generator, Iterable, Sequence
 from contextlib import suppress
 
 from llmgw.control import launch as launches
+from llmgw.control.readiness import engine_checks, readiness
 from llmgw.control.secrets import MissingSecret, reveal_all
 from llmgw.control.steps.context import PlanContext, StepContext, Waiting, handles
 from llmgw.engines import ENGINES
+from llmgw.model.desired import Desired
 from llmgw.model.errors import LlmgwError
 from llmgw.model.snapshot import State
 from llmgw.model.steps.base import Step
@@ -50,6 +52,9 @@ def start(context: StepContext, step: Start) -> Waiting:
                     with suppress(LlmgwError):
                         yield from context.change(part.node, Agent.stop, id=id, grace=0, standby=False)
         raise
+    view = context.sessions[parts[0].node].replica(id)
+    if view and view["refused"]:
+        raise LlmgwError(f"it serves, but without {view['refused']['message']}")
 
 
 def _starts_of(steps: Iterable[Step], replica: str) -> list[Start]:
@@ -84,7 +89,9 @@ def _send(
     if step.restored:
         launch = launches.restored((yield from session.ask(Agent.launch, id=step.replica)), session.node)
     else:
-        launch = launches.launch(step, launches.placed(plan_context.desired, plan_context.snapshot, step))
+        part = launches.placed(plan_context.desired, plan_context.snapshot, step)
+        asked = readiness(context.desired.model_named[step.model], part.profile, part.env, step.baseline)
+        launch = launches.launch(step, part, None if step.rank else asked)
     address = plan_context.snapshot.node_named[step.node].address_of(session.node) if step.parts > 1 else None
     launch |= {"address": address, "head": head, "prepare_only": prepare_only}
     try:
@@ -115,15 +122,23 @@ def stop(context: StepContext, step: Stop) -> Waiting:
 
 def _replacements(plan_context: PlanContext, stop: Stop) -> list[str]:
     earlier = (plan_context.steps[id] for id in stop.after)
-    return [step.replica for step in earlier if isinstance(step, Start | Await) and step.model == stop.model]
+    own = _names_of(plan_context.desired, stop.model)
+    return [step.replica for step in earlier if isinstance(step, Start | Await) and step.model in own]
+
+
+def _names_of(desired: Desired, name: str) -> tuple[str, ...]:
+    """The names that a model's replicas may run under, its own first. The others are from before it was renamed."""
+    model = desired.model_named.get(desired.aliased.get(name, name))
+    return (model.name, *model.aliases) if model else (name,)
 
 
 def _require_enough_ready(context: StepContext, step: Stop, replacements: Sequence[str]) -> None:
     """A replacement can take an hour to start. By then it, or another replica that the plan counted on, may be down."""
     parts: dict[str, list[bool]] = {}
+    names = _names_of(context.desired, step.model)
     for session in context.sessions.values():
         for view in session.report["replicas"]:
-            if view["model"] == step.model:
+            if view["model"] in names:
                 parts.setdefault(view["id"], []).append(session.reachable and view["state"] == "ready")
     ready = {id for id, readiness in parts.items() if all(readiness)}
     for id in replacements:
@@ -134,11 +149,11 @@ def _require_enough_ready(context: StepContext, step: Stop, replacements: Sequen
         replica.id
         for node in context.snapshot.nodes
         for replica in node.replicas
-        if node.reachable and replica.model == step.model and replica.state is State.READY
+        if node.reachable and replica.model in names and replica.state is State.READY
     }
-    counted_on |= context.plan_context.came_up[step.model]
+    counted_on |= context.plan_context.came_up[names[0]]
     counted_on -= {other.replica for other in context.plan_context.steps.values() if isinstance(other, Stop)}
-    down, model = counted_on - ready, context.desired.model_named[step.model]
+    down, model = counted_on - ready, context.desired.model_named[names[0]]
     if down and step.replica in ready and len(ready) <= model.min_replicas:
         raise LlmgwError(f"it goes on serving, since {min(down)} is no longer known to be ready")
 
@@ -172,10 +187,10 @@ def _bring_adapters(context: StepContext, step: Start | Load) -> Waiting:
 def load(context: StepContext, step: Load) -> Waiting:
     session = context.sessions[step.node]
     yield from _bring_adapters(context, step)
-    engine = ENGINES[(yield from session.ask(Agent.launch, id=step.replica))["engine"]]
-    yield from context.change(
-        step.node, Agent.load, id=step.replica, adapters=engine.adapter_calls(step.model, step.adapters)
-    )
+    stored, model = (yield from session.ask(Agent.launch, id=step.replica)), context.desired.model_named[step.model]
+    calls = ENGINES[stored["engine"]].adapter_calls(step.model, step.adapters)
+    checks = engine_checks(model, model.profile(stored["replica"]["profile"]) or model.profiles[0])
+    yield from context.change(step.node, Agent.load, id=step.replica, adapters=calls, checks=checks)
     context.committed = True
     while session.require_link() and (view := session.replica(step.replica)) and view["loading"]:
         context.plan_context.progress(step, view["message"] or "loading", _bytes_done(view))

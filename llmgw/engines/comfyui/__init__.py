@@ -14,7 +14,9 @@ from llmgw.engines.cuda import Requirement
 from llmgw.engines.workflows import Client, Outputs, WorkflowEngine, WorkflowRequest
 from llmgw.model.codec import encode
 from llmgw.model.desired import Profile, Workflow
+from llmgw.model.secret import Env
 from llmgw.protocol.launch import Arg, EngineApi, Exchange, JobQueue
+from llmgw.protocol.readiness import EngineCheck
 
 REPOSITORY = "https://github.com/Comfy-Org/ComfyUI.git"
 # ComfyUI's requirements do not pin torch. This build is for CUDA 12, and as old as the default version.
@@ -86,6 +88,18 @@ class ComfyUi(WorkflowEngine):
 
     def own_flags(self, profile: Profile) -> Mapping[str, str]:
         return _OWN_FLAGS
+
+    def likely_kinds(self, profile: Profile, env: Env) -> list[str]:
+        return ["mesh" if profile.workflow and profile.workflow.output == "meshes" else "image"]
+
+    def small_request(self, profile: Profile, kind: str) -> EngineCheck:
+        """No run of a workflow is small, so this only asks whether ComfyUI has what the workflow names."""
+        from llmgw.engines.comfyui.client import filled
+
+        workflow = profile.workflow
+        assert workflow
+        values = {field: workflow.checkpoint if field == "checkpoint" else None for field in workflow.inputs}
+        return {"name": "the workflow's check", "path": "/object_info", "body": None, "graph": filled(workflow, values)}
 
     def requirement(self, version: str) -> Requirement:
         return Requirement(12.0, 7.0)

@@ -16,6 +16,7 @@ from llmgw.engines.cuda import Requirement
 from llmgw.engines.vllm import install, limits, sizing
 from llmgw.model.desired import Conflict, EngineSettings, Node, Profile
 from llmgw.model.lock import Pin
+from llmgw.model.secret import Env
 from llmgw.model.training import Adapter
 from llmgw.protocol.launch import AdapterCalls, Arg, EngineApi, Exchange
 
@@ -147,6 +148,11 @@ class Vllm(Engine):
                 "unload": ["/v1/unload_lora_adapter", body],
             }
         return calls
+
+    def likely_kinds(self, profile: Profile, env: Env) -> list[str]:
+        """Without a flag, vLLM goes by the model's architecture."""
+        pools = value_of(profile, "--runner") == "pooling" or value_of(profile, "--convert") in ("embed", "classify")
+        return ["embedding", "rerank"] if pools else [*super().likely_kinds(profile, env), "transcription"]
 
     def requirement(self, version: str) -> Requirement:
         return install.requirement(version)

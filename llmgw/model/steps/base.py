@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, TypeVar
 
+from llmgw.model.changes import Change, Settings
 from llmgw.model.codec import always
 from llmgw.model.desired import Desired
 from llmgw.model.snapshot import ClusterState, SeenNode
@@ -40,6 +41,11 @@ class Step:
         return ""
 
     @property
+    def changed(self) -> Sequence[Change]:
+        """The settings whose change is the reason for it."""
+        return ()
+
+    @property
     def key(self) -> Hashable:
         """Equal for the same step in two plans, where its id and reason may differ."""
         return self.action, self.node, self.subject
@@ -70,6 +76,7 @@ class Prediction:
     now: float
     nodes: dict[str, SeenNode]
     cluster_state: ClusterState
+    launches: dict[str, Settings]
 
     def change(self, node: str, **fields: Any) -> None:
         """A node that cannot be reached stays as it was last seen."""

@@ -1,9 +1,11 @@
 """Steps that start, stop and change replicas."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from llmgw.model.changes import Change
 from llmgw.model.codec import always
+from llmgw.model.settings import launch_settings
 from llmgw.model.snapshot import SeenReplica, State
 from llmgw.model.source import hub_source
 from llmgw.model.steps.base import Prediction, Step, predicts
@@ -23,6 +25,15 @@ class ReplicaStep(Step):
     @property
     def owner(self) -> Hashable:
         return "model", self.model
+
+
+@dataclass(frozen=True, slots=True)
+class Baseline:
+    """What the old version of a model has served, and so a new version must."""
+
+    kind: str | None = None  # only if the weights are the same, like `sensible`
+    sensible: bool = False
+    adapters: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -49,6 +60,11 @@ class Start(ReplicaStep):
     restored: bool = False  # started as the node last ran it, whatever the config says now
     adapters: Mapping[str, Adapter] = field(default_factory=dict)
     lora_rank: int = 0  # the largest adapter rank that the replica must be able to load later
+    generation: int = 0  # `SeenReplica` explains these three
+    version: str | None = None
+    soak: float = 0
+    baseline: Baseline | None = None
+    changes: tuple[Change, ...] = ()  # against the replica that it replaces
 
     @property
     def place(self) -> str:
@@ -60,6 +76,10 @@ class Start(ReplicaStep):
         return self.profile + (f", {self.share_mib} MiB" if self.share_mib else "") + part
 
     @property
+    def changed(self) -> Sequence[Change]:
+        return self.changes
+
+    @property
     def group(self) -> Hashable:
         return self.action, self.replica
 
@@ -69,6 +89,10 @@ def _start(prediction: Prediction, step: Start) -> None:
     seen = prediction.nodes[step.node]
     replicas = {replica.id: replica for replica in seen.replicas} | {step.replica: _started(step, prediction.now)}
     downloaded = {step.source} if step.source and hub_source(step.source) else set()
+    if step.digest and not step.restored and step.digest not in prediction.launches:
+        profile = prediction.desired.model_named[step.model].profile(step.profile)
+        assert profile
+        prediction.launches[step.digest] = launch_settings(profile, prediction.desired.node_named[step.node])
     prediction.change(
         step.node,
         replicas=tuple(replicas.values()),
@@ -162,6 +186,9 @@ def _started(step: Start, now: float) -> SeenReplica:
         restored=step.restored,
         adapters=_ids(step),
         lora_rank=step.lora_rank,
+        generation=step.generation,
+        version=step.version,
+        soak=step.soak,
     )
 
 

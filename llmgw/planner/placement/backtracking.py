@@ -87,8 +87,11 @@ class Backtracker:
         """The most promising ways to make room on this kind of GPU, no two of which move the same shapes."""
         may_be_stuck = 1 if depth > 1 else 0  # a stuck replica needs a further link
         found: dict[tuple[Shape, ...], _HostMove] = {}
+        barred = self._layout.barred(request)
         for host in kind.hosts[: self._effort]:
             self._effort -= 1
+            if host in barred:
+                continue
             for choice in self._choices(host, kind, shape, fixed):
                 moved = list(dict.fromkeys(other for move in choice for other in move.moved))
                 stuck = sum(self._difficulty(other).stuck for other in moved)
@@ -132,8 +135,8 @@ class Backtracker:
         return _GpuMove(sum(self._difficulty(other).stuck for other in moved), freed, gpu, moved)
 
     def _difficulty(self, other: Placement) -> _Difficulty:
-        shape, layout = other.shape, self._layout
+        shape = other.shape
         if shape not in self._difficulties:
-            stuck = layout.search.find(other.request, layout.siblings(other.request.replica_set)) is None
+            stuck = self._layout.find(other.request) is None
             self._difficulties[shape] = _Difficulty(stuck, -len(shape.kinds), shape.width * shape.size_mib)
         return self._difficulties[shape]

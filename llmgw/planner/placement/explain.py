@@ -19,6 +19,7 @@ from llmgw.planner.placement.feasibility import (
 from llmgw.planner.state.hosts import Gpu, GpuKind, Host, SizeRank
 
 _HAS_ROOM = Cause(Verb.HAVE, "room for a part")
+_TAKEN = Cause(Verb.HAVE, "a replica of it already (spread: node)")
 
 
 class _MissRank(NamedTuple):
@@ -47,15 +48,21 @@ class Explainer:
             groups[host.labels, host.closed, gpus, host.node.reserve_mib].append(host)
         return list(groups.values())
 
-    def why_model(self, model: Model) -> str:
+    def why_model(self, model: Model, taken: frozenset[Host] = frozenset()) -> str:
+        """`taken` has the hosts that `spread` keeps it from."""
         if len(model.profiles) == 1:
-            return self._why_profile(model, model.profiles[0])
-        return ". ".join(f"Profile {profile.name} {self._why_profile(model, profile)}" for profile in model.profiles)
+            return self._why_profile(model, model.profiles[0], taken)
+        return ". ".join(f"Profile {each.name} {self._why_profile(model, each, taken)}" for each in model.profiles)
 
-    def _why_profile(self, model: Model, profile: Profile) -> str:
+    def _why_profile(self, model: Model, profile: Profile, taken: frozenset[Host]) -> str:
         if profile.fatal_conflict:
             return f"cannot start: {profile.fatal_conflict}"
-        return self.why(profile_requirements(profile, tuple(sorted(model.node_selector.items()))))
+        requirements = profile_requirements(profile, tuple(sorted(model.node_selector.items())))
+        if not taken:
+            return self.why(requirements)
+        others = [host for host in self._hosts if host not in taken]
+        causes = [_tally(len(taken), _TAKEN), *([Explainer(others)._causes(requirements)] if others else [])]
+        return f"needs {_need(requirements, None)}: {', '.join(causes)}"
 
     def why(self, requirements: Requirements, pinned_to: str | None = None) -> str:
         if requirements not in self._said:

@@ -1,6 +1,6 @@
 """One attempt at placing a set of requests: what it has booked, and which replicas it preempts."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 from llmgw.planner.placement.requests import Placement, PlacementRequest
 from llmgw.planner.placement.search import Search
@@ -9,14 +9,19 @@ from llmgw.planner.state.replicas import Replica, ReplicaSet
 
 
 class Layout:
-    def __init__(self, search: Search, settled: Mapping[ReplicaSet, list[Allocation]]) -> None:
-        """`settled` has the allocations that each model keeps whatever this attempt does."""
+    def __init__(
+        self, search: Search, settled: Mapping[ReplicaSet, list[Allocation]], running: Container[Allocation]
+    ) -> None:
+        """`settled` has the allocations that each model keeps whatever this attempt does.
+
+        `running` has those of the replicas that no step stops so far.
+        """
         self.search, self.capacity = search, search.capacity
         self.placed: dict[PlacementRequest, Placement] = {}
         self.unplaced: list[PlacementRequest] = []
         self.preempted: dict[Replica, PlacementRequest] = {}  # each with the request that takes its place
         self.pinned: set[PlacementRequest] = set()  # these have preempted a replica, and so cannot be moved
-        self._settled = settled
+        self._settled, self._running = settled, running
         self._siblings: dict[ReplicaSet, dict[Host, int]] = {}
 
     def siblings(self, replica_set: ReplicaSet) -> dict[Host, int]:
@@ -29,8 +34,22 @@ class Layout:
                     counts[host] = counts.get(host, 0) + 1
         return counts
 
+    def barred(self, request: PlacementRequest) -> frozenset[Host]:
+        """With `spread`, the hosts that have a replica of the model, other than the one that the request replaces."""
+        if not request.model.spread:
+            return frozenset()
+        replica_set = request.replica_set
+        old = (each for each in replica_set.old if each is not request.replaces and each.allocation in self._running)
+        taken = (host for host, number in self.siblings(replica_set).items() if number)
+        return frozenset(
+            [*taken, *(host for replica in old if replica not in self.preempted for host in replica.hosts)]
+        )
+
+    def find(self, request: PlacementRequest) -> Placement | None:
+        return self.search.find(request, self.siblings(request.replica_set), self.barred(request))
+
     def place(self, request: PlacementRequest) -> bool:
-        found = self.search.find(request, self.siblings(request.replica_set))
+        found = self.find(request)
         if found:
             self.add(found)
         return found is not None

@@ -82,7 +82,7 @@ class Packer:
             yield from ((layout.search.strategy, True) for layout in best_first()[:_BACKTRACKED])
 
         for strategy, backtracking in attempts():
-            layout = Layout(Search(self._capacity, self._options, strategy, demand), self._settled)
+            layout = Layout(Search(self._capacity, self._options, strategy, demand), self._settled, self._running)
             self._attempt(layout, requests, successor, backtracking)
             left_over = any(request.options and not request.reserve_only for request in layout.unplaced)
             if not (left_over or layout.preempted) or not layout.placed:  # if nothing fits, no strategy will help
@@ -109,9 +109,11 @@ class Packer:
             queue = _in_order(by_priority.pop(max(by_priority)), layout.search.strategy)
             for reserve_only in (False, True):
                 left = [each for each in queue if each.reserve_only == reserve_only and not layout.place(each)]
-                hopeless: set[tuple[Shape, ...]] = set()
+                hopeless: set[object] = set()
                 for request in left:
-                    shapes = tuple([option.shape for option in request.options])
+                    shapes: object = tuple([option.shape for option in request.options])
+                    if request.model.spread:  # fewer nodes are open to it than to others of its shapes
+                        shapes = request.replica_set, request.replaces
                     if shapes in hopeless:
                         layout.unplaced.append(request)
                     elif layout.place(request) or (backtracking and backtracker.make_room(request)):

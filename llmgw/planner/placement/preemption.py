@@ -32,7 +32,7 @@ class Preempter:
         if not self._evictions.lowest or self._evictions.lowest >= priority or request.reserve_only:
             return []
         for option in request.options:
-            chosen = self._choose(option.shape, priority, request.replica_set.failures.hosts)
+            chosen = self._choose(option.shape, priority, request.replica_set.failures.hosts, layout.barred(request))
             allocations = dict.fromkeys(victim for eviction in chosen for victim in eviction.victims)
             if victims := [self._evictions.running[allocation] for allocation in allocations]:
                 for victim in victims:
@@ -46,12 +46,15 @@ class Preempter:
                 return victims
         return []
 
-    def _choose(self, shape: Shape, priority: Priority, avoided: frozenset[Host]) -> list[Eviction]:
+    def _choose(
+        self, shape: Shape, priority: Priority, avoided: frozenset[Host], barred: frozenset[Host]
+    ) -> list[Eviction]:
         """One eviction for each of the shape's nodes, all on GPUs of one class, or none."""
         looked_at: list[tuple[list[Ranked], Ranked]] = []
         by_class: dict[str, dict[Host, Eviction]] = defaultdict(dict)
         try:
-            for eviction in _avoiding(avoided, self._cheapest(shape, priority, looked_at)):
+            allowed = (each for each in self._cheapest(shape, priority, looked_at) if each.gpus[0].host not in barred)
+            for eviction in _avoiding(avoided, allowed):
                 chosen = by_class[eviction.gpus[0].kind.gpu_class]
                 chosen.setdefault(eviction.gpus[0].host, eviction)
                 if len(chosen) == shape.nodes:

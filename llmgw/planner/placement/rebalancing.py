@@ -42,7 +42,8 @@ def _swap(layout: Layout) -> None:
     alike = defaultdict(list)
     for request, placement in layout.placed.items():
         on_one_node = len(placement.spots) == 1 and placement.gpus
-        if on_one_node and layout.movable(placement) and not request.replica_set.failures.hosts:
+        goes_anywhere = not (request.replica_set.failures.hosts or request.model.spread)
+        if on_one_node and goes_anywhere and layout.movable(placement):
             alike[placement.gpus[0].kind, placement.shape.width, placement.limit_mib].append(request)
     for requests in alike.values():
         partners = cycle(requests)

@@ -13,7 +13,6 @@ from llmgw.planner.state.capacity import Capacity, may_have_room, room_on
 from llmgw.planner.state.hosts import Gpu, GpuKind, Host, Spot
 
 _SAMPLE = 24  # how many spots of each sort are compared, so that a model with a replica on every node stays cheap
-_NO_HOSTS: frozenset[Host] = frozenset()
 _NO_GPUS: frozenset[Gpu] = frozenset()
 
 
@@ -53,14 +52,17 @@ class Search:
         self.capacity, self.options, self.strategy, self._pressure = capacity, options, strategy, pressure or {}
         self._kinds: dict[Shape, list[GpuKind]] = {}
 
-    def find(self, request: PlacementRequest, siblings: Mapping[Host, int]) -> Placement | None:
+    def find(
+        self, request: PlacementRequest, siblings: Mapping[Host, int], barred: frozenset[Host]
+    ) -> Placement | None:
         """Another node than where the model failed, else another GPU, else anywhere; within each, the best profile."""
         failures = request.replica_set.failures
-        if self.strategy is PREFERRED and not failures.hosts and (found := self._usual(request, siblings)):
+        is_usual = self.strategy is PREFERRED and not failures.hosts
+        if is_usual and (found := self._usual(request, siblings)) and found.first_host not in barred:
             return found
-        avoided = [(failures.hosts, _NO_GPUS), (_NO_HOSTS, failures.gpus)] if failures.hosts else []
+        avoided = [(failures.hosts | barred, _NO_GPUS), (barred, failures.gpus)] if failures.hosts else []
         options = sorted(request.options, key=_footprint_gib) if self.strategy.smallest_profile else request.options
-        for hosts, gpus in (*avoided, (_NO_HOSTS, _NO_GPUS)):
+        for hosts, gpus in (*avoided, (barred, _NO_GPUS)):
             for option in options:
                 if spots := self._best(request, option, siblings, hosts, gpus):
                     return placement(request, option, spots)

@@ -12,7 +12,7 @@ from llmgw.planner.rollout.rolling import Rollouts, to_roll
 from llmgw.planner.rollout.scheduler import Scheduler
 from llmgw.planner.rollout.waits import model_waits
 from llmgw.planner.state.capacity import Capacity
-from llmgw.planner.state.hosts import Closed
+from llmgw.planner.state.hosts import Closed, Host
 from llmgw.planner.state.priority import LOWEST, normal
 from llmgw.planner.state.replicas import Replica, ReplicaSet
 
@@ -50,9 +50,7 @@ def plan_models(
         for replica in replica_set.starting:
             if scheduler.runs(replica) and any(part.gated for _, part in replica.parts):
                 builder.await_ready([replica])
-    builder.waiting += model_waits(
-        in_catalog, scheduler.unplaced, builder.stopped, scheduler.options, capacity.hosts, now
-    )
+    builder.waiting += model_waits(in_catalog, scheduler)
     return scheduler.unplaced
 
 
@@ -75,17 +73,17 @@ def _roll_back(scheduler: Scheduler, replica_set: ReplicaSet) -> int:
     restored = 0
     if replica_set.failures.unproven:
         for replica in replica_set.standby:
-            if restored < replica_set.missing and _can_restore(replica):
-                scheduler.capacity.book(replica.allocation)
-                scheduler.builder.restore(replica, f"brings back the old version: {replica_set.failures.summary}")
+            if restored < replica_set.missing and _can_restore(replica, scheduler.barred(replica_set)):
+                scheduler.restore(replica, f"brings back the old version: {replica_set.failures.summary}")
                 restored += 1
     return restored
 
 
-def _can_restore(replica: Replica) -> bool:
+def _can_restore(replica: Replica, barred: frozenset[Host]) -> bool:
     gpus = replica.allocation.gpus
     return (
-        len(gpus) == sum(len(part.gpus) for _, part in replica.parts)
+        barred.isdisjoint(replica.hosts)
+        and len(gpus) == sum(len(part.gpus) for _, part in replica.parts)
         and all(gpu.usable and gpu.fits(replica.allocation.limit_mib) for gpu in gpus)
         and all(host.closed in (None, Closed.CORDONED) for host in replica.hosts)
     )

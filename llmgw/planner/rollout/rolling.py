@@ -1,4 +1,8 @@
-"""Replaces a model's old replicas: new before old where there is room, else one at a time."""
+"""Replaces a model's old replicas: new before old where there is room, else one at a time.
+
+A version that must soak gets one replica, and a later plan has the rest. Room that was booked for steps so far ahead
+would be kept from other models for the whole soak.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -41,7 +45,10 @@ class Rollouts:
         else:
             before = len(builder.steps)
             _Rollout(self._scheduler, replica_set, self._queues[0]).run()
-            if written := builder.steps[before:]:
+            if self._scheduler.soaks(replica_set):
+                del self._queues[0]
+                self._under_way.add(replica_set)
+            elif written := builder.steps[before:]:
                 awaited = {id for step in written for id in step.after}
                 del self._queues[0]
                 self._queues.append(tuple(step.id for step in written if step.id not in awaited))
@@ -49,14 +56,16 @@ class Rollouts:
 
 def to_roll(scheduler: Scheduler, replica_set: ReplicaSet) -> list[Replica]:
     """The old replicas that a rollout replaces. Those that must leave their nodes are replaced like missing ones."""
+    if scheduler.soaks(replica_set):
+        return []
     return [replica for replica in replica_set.unreplaced if not replica.leaving and scheduler.runs(replica)]
 
 
 def _is_under_way(replica_set: ReplicaSet, plan_starts_one: bool) -> bool:
-    stopping = any(replica.first.state is State.DRAINING and not replica.profile for replica in replica_set.to_stop)
+    stopping = any(replica.first.state is State.DRAINING and bool(replica.outdated) for replica in replica_set.to_stop)
     starting = any(not replica.ready for replica in replica_set.kept) and bool(replica_set.old or replica_set.standby)
-    resuming = plan_starts_one and bool(replica_set.standby)
-    return (stopping or starting or resuming) and not replica_set.failures.unproven
+    resuming = plan_starts_one and bool(replica_set.standby or replica_set.soak)
+    return (stopping or starting or resuming or bool(replica_set.soaking)) and not replica_set.failures.unproven
 
 
 class _Rollout:
@@ -73,7 +82,7 @@ class _Rollout:
 
     def run(self) -> None:
         scheduler = self._scheduler
-        while self._left and scheduler.may_try(self._replica_set):
+        while self._left and scheduler.may_try(self._replica_set) and not scheduler.soaks(self._replica_set):
             # A lower profile that happens to have room is no reason to leave a better profile for good.
             progress = (
                 self._surge(no_downgrade=True)
@@ -99,20 +108,25 @@ class _Rollout:
 
     def _surge(self, no_downgrade: bool) -> bool:
         """Starts at once all the replacements that fit beside the old replicas."""
-        scheduler, layout = self._scheduler, self._layout
+        scheduler, layout, model = self._scheduler, self._layout, self._replica_set.model
+        assert model
         layout.begin_again()
         for replica in self._left:
-            if not scheduler.may_try(self._replica_set) or not layout.place(self._request(replica, no_downgrade)):
+            if not scheduler.may_try(self._replica_set) or (self._replica_set.soak and layout.placed):
                 break
-            scheduler.tries[self._replica_set] += 1
+            if layout.place(self._request(replica, no_downgrade)):
+                scheduler.tries[self._replica_set] += 1
+            elif not model.spread:  # else another replica's own node may have room
+                break
         for request, placement in layout.placed.items():
             assert request.replaces
             self._retire(request.replaces, scheduler.start(placement, self._after))
         return bool(layout.placed)
 
     def _retire(self, replica: Replica, replacement: Ids) -> None:
-        self._scheduler.stop(replica, "once its replacement is ready", replacement)
-        self._retired.append(replica)
+        if not self._replica_set.soak:
+            self._scheduler.stop(replica, "once its replacement is ready", replacement)
+            self._retired.append(replica)
         self._left.remove(replica)
 
     def _in_place(self, no_downgrade: bool, preempting: bool = False) -> bool:

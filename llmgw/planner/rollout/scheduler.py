@@ -12,7 +12,7 @@ from llmgw.planner.placement.preemption import Preempter
 from llmgw.planner.placement.requests import Placement, PlacementRequest
 from llmgw.planner.placement.search import Search
 from llmgw.planner.state.capacity import Capacity
-from llmgw.planner.state.hosts import Allocation
+from llmgw.planner.state.hosts import Allocation, Host
 from llmgw.planner.state.priority import Priority
 from llmgw.planner.state.replicas import Replica, ReplicaSet
 
@@ -47,11 +47,16 @@ class Scheduler:
     def may_try(self, replica_set: ReplicaSet) -> bool:
         """Nothing starts in a backoff. A parked model, or a version that has not come up, tries one at a time."""
         failures = replica_set.failures
-        if self.now < failures.not_before:
+        if self.now < failures.not_before or replica_set.halted:
             return False
         if failures.parked or (failures.halts_rollout and replica_set.old):
             return not self.tries[replica_set] and all(replica.ready for replica in replica_set.kept)
         return True
+
+    def soaks(self, replica_set: ReplicaSet) -> bool:
+        """Whether the model has the replica whose soak its rollout waits for, or this plan starts that replica."""
+        soaking = any(map(self.runs, replica_set.soaking)) or self.builder.starts.get(replica_set.name)
+        return bool(replica_set.soak and soaking)
 
     def request(self, replica_set: ReplicaSet, reason: str, replaces: Replica | None = None) -> PlacementRequest:
         assert replica_set.model
@@ -69,7 +74,7 @@ class Scheduler:
         return None
 
     def new_layout(self) -> Layout:
-        return Layout(Search(self.capacity, self.options), self._settled)
+        return Layout(Search(self.capacity, self.options), self._settled, self.running)
 
     def preempt_for(self, layout: Layout, request: PlacementRequest) -> list[Replica]:
         """Books one request in the room of replicas of lower priority, and returns those. It writes no step."""
@@ -82,6 +87,15 @@ class Scheduler:
     def start(self, placement: Placement, after: Ids = ()) -> Ids:
         self._settled[placement.request.replica_set].append(placement)
         return self.builder.start(placement, after)
+
+    def restore(self, replica: Replica, reason: str) -> None:
+        self.capacity.book(replica.allocation)
+        self._settled[self.replica_set_of(replica)].append(replica.allocation)
+        self.builder.restore(replica, reason)
+
+    def barred(self, replica_set: ReplicaSet) -> frozenset[Host]:
+        """The hosts that `spread` keeps a further replica of the model from."""
+        return self.new_layout().barred(self.request(replica_set, ""))
 
     def stop(
         self, replica: Replica, reason: str, after: Ids = (), room_for: Placement | None = None, standby: bool = False

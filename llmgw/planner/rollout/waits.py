@@ -1,45 +1,64 @@
-"""Says what each model waits for: room, its turn, the end of a backoff, or a replica that is starting."""
+"""Says what each model waits for: room, its turn, a soak, the end of a backoff, or a replica that is starting."""
 
 from collections import Counter
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from math import inf
 
 from llmgw.model.plan import Wait, Why
-from llmgw.model.text import clock, count, some
+from llmgw.model.text import clock, count, duration, some
 from llmgw.planner.placement.explain import Explainer
 from llmgw.planner.placement.options import Options
-from llmgw.planner.placement.requests import PlacementRequest
+from llmgw.planner.rollout.scheduler import Scheduler
 from llmgw.planner.state.autoscaling import TURN
-from llmgw.planner.state.hosts import Host
 from llmgw.planner.state.replicas import Replica, ReplicaSet
 
 
-def model_waits(
-    replica_sets: Sequence[ReplicaSet],
-    unplaced: Sequence[PlacementRequest],
-    stopped: Container[Replica],
-    options: Options,
-    hosts: Sequence[Host],
-    now: float,
-) -> Iterator[Wait]:
-    short = Counter(request.replica_set for request in unplaced)
-    explainer = Explainer(hosts)
+def model_waits(replica_sets: Sequence[ReplicaSet], scheduler: Scheduler) -> Iterator[Wait]:
+    now, stopped = scheduler.now, scheduler.builder.stopped
+    short = Counter(request.replica_set for request in scheduler.unplaced)
+    explainer = Explainer(scheduler.capacity.hosts)
     for replica_set in replica_sets:
         if replica_set in short:
-            turn = _turn(replica_set, replica_sets, options, now)
-            yield turn or _no_fit(replica_set, short[replica_set], explainer, stopped)
+            turn = _turn(replica_set, replica_sets, scheduler.options, now)
+            yield turn or _no_fit(replica_set, short[replica_set], explainer, scheduler)
         failures = replica_set.failures
-        if now < failures.not_before and (
+        if replica_set.halted:
+            yield _halted(replica_set)
+        elif now < failures.not_before and (
             replica_set.missing or replica_set.unreplaced or (failures.parked and replica_set.scale_target)
         ):
             yield _backoff(replica_set)
+        elif replica_set.soak and scheduler.soaks(replica_set):
+            yield _soak(replica_set, now)
         if starting := [replica for replica in replica_set.starting if replica not in stopped]:
             yield Wait("model", replica_set.name, Why.STARTING, some([_progress(each) for each in starting], 2))
 
 
-def _no_fit(replica_set: ReplicaSet, short: int, explainer: Explainer, stopped: Container[Replica]) -> Wait:
+def _soak(replica_set: ReplicaSet, now: float) -> Wait:
+    ready = [replica for replica in replica_set.soaking if replica.ready]
+    first = min(ready, key=lambda replica: replica.first.ready_at or 0, default=None)
+    then = (
+        f"{count(len(replica_set.old), 'old replica')} will be replaced" if replica_set.old else "the rollout is done"
+    )
+    reason = f"{first.id if first else 'the first new replica'} takes traffic for {duration(replica_set.soak)}"
+    until = (first.first.ready_at or 0) + replica_set.soak if first else 0
+    return Wait(
+        "model", replica_set.name, Why.SOAK, f"{reason} (rollout.soak), and then {then}", until if until > now else None
+    )
+
+
+def _halted(replica_set: ReplicaSet) -> Wait:
+    reason = (
+        f"the new version did not pass its soak: {replica_set.failures.summary}. The old version serves on; "
+        f"fix the config, or run `llmgw retry {replica_set.name}`"
+    )
+    return Wait("model", replica_set.name, Why.HALTED, reason)
+
+
+def _no_fit(replica_set: ReplicaSet, short: int, explainer: Explainer, scheduler: Scheduler) -> Wait:
     assert replica_set.model
-    reason = explainer.why_model(replica_set.model)
+    stopped = scheduler.builder.stopped
+    reason = explainer.why_model(replica_set.model, scheduler.barred(replica_set))
     if replica_set.wanted > 1:
         subject = "each " if len(replica_set.model.profiles) == 1 else ""
         reason = f"no room for {short} of its {replica_set.wanted} replicas: {subject}{reason}"

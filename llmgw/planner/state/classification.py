@@ -1,20 +1,21 @@
 """Sorts the replicas that exist by what should become of them."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from math import inf
 from typing import NamedTuple
 
-from llmgw.model.desired import Model, Policy, Profile
+from llmgw.model.desired import Model, Policy, Profile, aliased
 from llmgw.model.plan import Forget
 from llmgw.model.snapshot import ClusterState, State
-from llmgw.model.text import span
 from llmgw.planner.state import priority
 from llmgw.planner.state.adapters import NO_ADAPTERS, AdapterSet
 from llmgw.planner.state.autoscaling import TURN, scale_target
 from llmgw.planner.state.failures import Failed, judge, was_steady
 from llmgw.planner.state.hosts import Allocation, Host
 from llmgw.planner.state.replicas import LaunchDigests, Parts, Replica, ReplicaSet, meets
+from llmgw.planner.state.soak import decide_soak, version_of
+from llmgw.planner.state.surplus import mark_superseded, scale_down, spread_out, trim_old
 
 
 class Classification(NamedTuple):
@@ -23,22 +24,6 @@ class Classification(NamedTuple):
     ids: set[str]  # of every replica that a node has a record of
     forget: list[Forget]  # the records that are no longer needed
     digests: LaunchDigests
-
-
-class _KeepRank(NamedTuple):
-    """When a model has too many replicas, the lowest stay."""
-
-    unready: bool
-    profile: int  # its place among the model's profiles
-    crowding: int  # how many older ready replicas of the model its node has
-
-
-class _ReplaceRank(NamedTuple):
-    """Of a model's old replicas, the lowest is replaced first."""
-
-    ready: bool
-    may_stay_on_node: bool
-    id: str
 
 
 def classify(
@@ -52,10 +37,11 @@ def classify(
     found: dict[str, dict[str, Parts]] = defaultdict(lambda: defaultdict(list))
     standby: dict[str, dict[str, Parts]] = defaultdict(lambda: defaultdict(list))
     result = Classification([], [], set(), [], LaunchDigests(host.node for host in hosts))
+    renamed = aliased(models.values())
     for host in hosts:
         for replicas, by_model in (host.seen.replicas, found), (host.seen.standby, standby):
             for replica in replicas:
-                by_model[replica.model][replica.id].append((host, replica))
+                by_model[renamed.get(replica.model, replica.model)][replica.id].append((host, replica))
                 result.ids.add(replica.id)
     # Without the cluster state nothing tells what an unreachable node runs, so a missing part may be on any of them.
     may_hide_parts = cluster_state.partial and any(host.lost_at is not None and host.lost_at > now for host in hosts)
@@ -94,6 +80,10 @@ class _Classifier:
 
     def fill(self, replica_set: ReplicaSet, found: dict[str, Parts], standby: dict[str, Parts]) -> None:
         failed: list[Failed] = []
+        restart = self._cluster_state.restarts.get(replica_set.name)
+        # The replicas remember it too, so that none is started with a lower one while the cluster state is missing.
+        seen = max([parts[0][1].generation for parts in found.values()], default=0)
+        replica_set.generation = max(seen, restart.generation) if restart else seen
         for id, parts in sorted(found.items()):
             live = [(host, part) for host, part in parts if part.live]
             if len(live) < len(parts):
@@ -111,13 +101,20 @@ class _Classifier:
         if failed:
             self._judge_failures(replica_set, failed)
         if len(replica_set.kept) > replica_set.wanted:
-            _mark_superseded(replica_set)
+            mark_superseded(replica_set)
         if len(replica_set.kept) > replica_set.wanted:
-            _scale_down(replica_set)
+            scale_down(replica_set)
+        if model and model.spread:
+            spread_out(replica_set)
+        if model and model.soak:
+            replica_set.version = version_of(replica_set, self._result.digests)
+            decide_soak(replica_set, self._now)
         if replica_set.old:
-            _trim_old(replica_set)
+            trim_old(replica_set, self._now)
         if standby:
             self._sort_standby(replica_set, standby, failed)
+        if replica_set.version:  # again, now that it is known which old replicas remain
+            decide_soak(replica_set, self._now)
 
     def _replica(self, replica_set: ReplicaSet, id: str, parts: Parts) -> Replica:
         if len(parts) > 1:
@@ -128,7 +125,24 @@ class _Classifier:
         spots = tuple([(host, tuple([host.gpus[i] for i in part.gpus if i in host.gpus])) for host, part in parts])
         allocation = Allocation(replica_set.name, priority.normal(replica_set.priority), limit_mib, spots)
         ready = all(part.state is State.READY for _, part in parts)
-        return Replica(id, parts, allocation, ready, self._profile(model, parts) if model else None)
+        replica = Replica(id, parts, allocation, ready, self._profile(model, parts) if model else None)
+        replica.outdated = self._why_outdated(replica_set, replica) if model else ""
+        return replica
+
+    def _why_outdated(self, replica_set: ReplicaSet, replica: Replica) -> str:
+        first, adapters = replica.first, replica_set.adapters
+        if first.model != replica_set.name:
+            return f"{first.model} is now an alias of {replica_set.name}"
+        if not replica.profile:
+            return "its launch settings or pins changed"
+        if (adapters.available or first.adapters) and adapters.needs_restart(replica.profile.engine, first):
+            return "its adapters changed"
+        restart = self._cluster_state.restarts.get(replica_set.name)
+        return (
+            f"{restart.by or 'an operator'} asked for a restart"
+            if restart and first.generation < restart.generation
+            else ""
+        )
 
     def _profile(self, model: Model, parts: Parts) -> Profile | None:
         """The profile that would start the replica just as it runs, on the GPUs that it has, whatever its name."""
@@ -205,51 +219,6 @@ class _Classifier:
         self._result.forget.extend(Forget(host.name, part.id) for host, part in parts if host.seen.reachable)
 
 
-def _mark_superseded(replica_set: ReplicaSet) -> None:
-    """Moves to `old` the surplus replicas that another was started to replace."""
-    kept = replica_set.kept
-    # An id is used again once its replica is gone, so `replaces` can only mean a replica that is older.
-    began = {replica.id: replica.first.started_at or 0 for replica in kept}
-    replaced = {new.first.replaces for new in kept if began.get(new.first.replaces or "", 0) <= began[new.id]}
-    superseded = [replica for replica in kept if replica.ready and replica.id in replaced]
-    for replica in superseded[: len(kept) - replica_set.wanted]:
-        replica.superseded, replica.why = True, "another was started to take its place"
-        kept.remove(replica)
-        replica_set.old.append(replica)
-
-
-def _scale_down(replica_set: ReplicaSet) -> None:
-    """Stops the surplus replicas. Every controller chooses the same ones, whenever it plans."""
-    model, kept, wanted = replica_set.model, replica_set.kept, replica_set.wanted
-    assert model
-    kept.sort(key=lambda replica: (replica.first.started_at or replica.first.since or 0, replica.id))
-    ready_on: Counter[Host] = Counter()
-    ranks = {}
-    for replica in kept:
-        host = replica.allocation.first_host
-        ranks[replica] = _KeepRank(not replica.ready, model.profiles.index(replica.profile), ready_on[host])
-        ready_on[host] += replica.ready
-    kept.sort(key=ranks.__getitem__)
-    why = f"{len(kept)} run, and {wanted} {'is' if wanted == 1 else 'are'} wanted"
-    if replica_set.scale_target and wanted < model.max_replicas:
-        why += f" by the requests of the last {span(model.idle_after)}"
-    for replica in kept[wanted:]:
-        replica.why = why
-    replica_set.to_stop += kept[wanted:]
-    del kept[wanted:]
-
-
-def _trim_old(replica_set: ReplicaSet) -> None:
-    """Stops the old replicas whose replacements are ready."""
-    old = replica_set.old
-    old.sort(key=lambda replica: _ReplaceRank(replica.ready, not replica.leaving, replica.id))
-    surplus = max(0, len(old) + sum(replica.ready for replica in replica_set.kept) - replica_set.wanted)
-    for replica in old[:surplus]:
-        replica.why += ", and enough others are ready"
-    replica_set.to_stop += old[:surplus]
-    del old[:surplus]
-
-
 def _why_stop(replica_set: ReplicaSet, replica: Replica, broken: bool) -> str | None:
     """Why the replica is stopped without waiting for a replacement."""
     for _, part in replica.parts:
@@ -264,7 +233,7 @@ def _why_stop(replica_set: ReplicaSet, replica: Replica, broken: bool) -> str | 
 
 def _why_replace(replica_set: ReplicaSet, replica: Replica) -> str | None:
     assert replica_set.model
-    selector, adapters = replica_set.model.node_selector, replica_set.adapters
+    selector = replica_set.model.node_selector
     for host, gpus in replica.allocation.spots:
         if host.leaving:
             return host.leaving
@@ -273,9 +242,4 @@ def _why_replace(replica_set: ReplicaSet, replica: Replica) -> str | None:
         for gpu in gpus:
             if not gpu.usable and not gpu.seen.error:
                 return f"GPU {gpu.seen.index} of {host.name} is excluded"
-    if not replica.profile:
-        return "its launch settings or pins changed"
-    has_adapters = adapters.available or replica.first.adapters
-    if has_adapters and adapters.needs_restart(replica.profile.engine, replica.first):
-        return "its adapters changed"
-    return None
+    return replica.outdated or None

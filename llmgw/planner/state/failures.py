@@ -22,6 +22,7 @@ class Failures(NamedTuple):
     parked: bool = False
     unproven: bool = False  # a replica failed before it had come up
     halts_rollout: bool = False  # and that was the engine's fault
+    failed_soak: bool = False  # and it had taken traffic, as the first of its version
     hosts: frozenset[Host] = frozenset()  # where it failed
     gpus: frozenset[Gpu] = frozenset()
 
@@ -36,7 +37,7 @@ NO_FAILURES = Failures()
 
 
 def was_steady(replica: SeenReplica, until: float) -> bool:
-    return replica.ready_at is not None and until - replica.ready_at >= STEADY_AFTER
+    return replica.ready_at is not None and until - replica.ready_at >= max(STEADY_AFTER, replica.soak)
 
 
 def judge(failed: Sequence[Failed], definition: str, retried_at: float | None, policy: Policy, now: float) -> Failures:
@@ -65,9 +66,14 @@ def judge(failed: Sequence[Failed], definition: str, retried_at: float | None, p
         parked=parked,
         unproven=bool(unproven),
         halts_rollout=any(replica.cause is Cause.ENGINE for replica in unproven) and not changed,
+        failed_soak=any(_failed_in_soak(replica, now) for replica in counted) and not changed,
         hosts=frozenset(host for host, _ in blamed),
         gpus=frozenset(host.gpus[index] for host, replica in blamed for index in replica.gpus if index in host.gpus),
     )
+
+
+def _failed_in_soak(replica: SeenReplica, now: float) -> bool:
+    return bool(replica.soak) and replica.ready_at is not None and _when(replica, now) < replica.ready_at + replica.soak
 
 
 def _when(replica: SeenReplica, now: float) -> float:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from llmgw.model.desired import Model, Node, Profile
 from llmgw.model.digest import definition_digest, digest, launch_digest
@@ -22,6 +23,7 @@ class Replica:
     allocation: Allocation
     ready: bool
     profile: Profile | None = None  # None: the config no longer asks for what it runs
+    outdated: str = ""  # why it is of an old version
     why: str = ""  # why it must go
     superseded: bool = False  # it is up to date, but another replica was started to take its place
 
@@ -54,6 +56,10 @@ class ReplicaSet:
     standby: list[Replica] = field(default_factory=list)  # stopped for a new version, and able to be brought back
     failures: Failures = NO_FAILURES
     scale_target: ScaleTarget | None = None  # None: it is not autoscaled, or no gateway has reported demand
+    generation: int = 0  # these two are for its new replicas
+    version: str | None = None
+    soak: float = 0  # not 0: the present version must take traffic for so long before it replaces an old one
+    soaking: list[Replica] = field(default_factory=list)  # the kept replicas that do so
     _definition: str = ""
 
     @property
@@ -74,6 +80,16 @@ class ReplicaSet:
         return self.old[max(0, len(self.kept) + len(self.unreachable) + len(self.old) - self.wanted) :]
 
     @property
+    def outdated(self) -> list[Replica]:
+        """The replicas of an old version that serve, or can be brought back."""
+        return [replica for replica in self.old + self.standby if replica.outdated]
+
+    @property
+    def halted(self) -> bool:
+        """A version that failed its soak gets no further traffic while the old version serves."""
+        return self.failures.failed_soak and any(replica.outdated for replica in self.old)
+
+    @property
     def above_min(self) -> list[Replica]:
         """The replicas that only autoscaling asks for."""
         return self.kept[self.model.min_replicas :] if self.model and self.scale_target else []
@@ -92,16 +108,22 @@ class LaunchDigests:
     """Most nodes have the same settings, so a profile has few digests however large the fleet."""
 
     def __init__(self, nodes: Iterable[Node]) -> None:
-        alike: dict[object, int] = {}
-        self._group = {
-            node.name: alike.setdefault(repr((node.env, node.engines, node.run_as, node.direct)), len(alike))
-            for node in nodes
-        }
-        self._known: dict[tuple[int, int], str] = {}
+        self._alike: dict[str, Node] = {}
+        self._group = {node.name: self._alike.setdefault(repr(_launch_part(node)), node).name for node in nodes}
+        self._known: dict[tuple[int, str], str] = {}
+
+    @cached_property
+    def of_nodes(self) -> str:
+        """Changes with any node's part in a launch."""
+        return digest(sorted({digest(_launch_part(node)) for node in self._alike.values()}))
 
     def of(self, profile: Profile, node: Node) -> str:
         key = id(profile), self._group[node.name]
         return self._known.get(key) or self._known.setdefault(key, launch_digest(profile, node))
+
+
+def _launch_part(node: Node) -> object:
+    return node.env, node.engines, node.run_as, node.direct
 
 
 def meets(profile: Profile, parts: Parts) -> bool:

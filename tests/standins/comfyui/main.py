@@ -62,6 +62,15 @@ def objections(node):
             }
 
 
+def object_info():
+    choices = {
+        "CheckpointLoaderSimple": {"ckpt_name": [sorted(path.name for path in folders["checkpoints"].iterdir())]},
+        "LoadImage": {"image": [sorted(path.name for path in Path(args.input_directory).iterdir()), {}]},
+    }
+    saves = ("SaveImage", "SaveGLB", "PreviewImage")
+    return {name: {"input": {"required": choices.get(name, {})}, "output_node": name in saves} for name in known}
+
+
 class Handler(BaseHTTPRequestHandler):
     def log_message(self, *_):
         pass
@@ -82,6 +91,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer({id: entry for id, entry in history.copy().items() if id == url.path[9:]})
         routes = {
             "/system_stats": {"system": {}, "devices": []},
+            "/object_info": object_info(),
             "/queue": {"queue_running": [[0, id] for id in list(running)], "queue_pending": []},
         }
         return self.answer(routes.get(url.path, {}), 200 if url.path in routes else 404)

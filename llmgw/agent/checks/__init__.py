@@ -1,0 +1,1 @@
+"""Asks an engine what protocol/readiness.py describes, and judges its answers."""

@@ -1,0 +1,45 @@
+"""The kinds of model, and for each about the least work that an engine can be asked for."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from llmgw.engines.api import CHAT, OPENAI
+from llmgw.protocol.readiness import EngineCheck
+
+OTHER = "other"
+WORKFLOW_KINDS = ("image", "mesh", "audio", "video")
+COMPLETIONS = "/v1/completions"
+_HELLO = [{"role": "user", "content": "Hello"}]
+
+
+def _small(kind: str, path: str, body: Mapping[str, Any]) -> EngineCheck:
+    return {"name": f"a small {kind} request", "path": path, "body": body}
+
+
+# Meshes, audio and video have no route that engines agree on.
+SMALL_REQUESTS: Mapping[str, EngineCheck] = {
+    "chat": {**_small("chat", CHAT, {"messages": _HELLO, "max_tokens": 1}), "required": "choices.0"},
+    "completion": {**_small("completion", COMPLETIONS, {"prompt": "Hello", "max_tokens": 1}), "required": "choices.0"},
+    "embedding": {**_small("embedding", "/v1/embeddings", {"input": "Hello"}), "required": "data.0.embedding.0"},
+    "rerank": {**_small("rerank", "/v1/rerank", {"query": "Hello", "documents": ["Hello"]}), "required": "results.0"},
+    "transcription": {**_small("transcription", "/v1/audio/transcriptions", {}), "audio": True, "required": "text"},
+    "speech": _small("speech", "/v1/audio/speech", {"input": "Hello"}),
+    "image": {**_small("image", "/v1/images/generations", {"prompt": "A grey square"}), "required": "data.0"},
+}
+NEVER_CERTAIN = ("speech",)  # many engines insist on a voice, and only the site knows its name
+
+# By route, for the gateway to try a replica with.
+SMALL_BODIES: Mapping[str, Mapping[str, Any]] = {
+    **{each["path"]: each["body"] or {} for each in SMALL_REQUESTS.values() if each["path"] in OPENAI["routes"]},
+    "/v1/responses": {"input": "Hello", "max_output_tokens": 16},
+}
+
+
+def prompt_check(name: str, kind: str | None, prompt: str, max_tokens: int) -> EngineCheck:
+    """Asks for the likeliest answer. The caller adds what it expects."""
+    check: EngineCheck = {"name": name, "path": CHAT, "body": None, "prompt": prompt}
+    settings = {"max_tokens": max_tokens, "temperature": 0}
+    if kind == "completion":
+        return {**check, "path": COMPLETIONS, "body": {"prompt": prompt, **settings}, "text": "choices.0.text"}
+    messages = [{"role": "user", "content": prompt}]
+    return {**check, "body": {"messages": messages, **settings}, "text": "choices.0.message.content"}
