@@ -165,7 +165,7 @@ class Rules:
             replicas = [r for node in self.nodes.values() for r in node.live() if r["model"] == job.model]
             if sum(job.run in node.artifacts for node in self.nodes.values()) < min(2, len(self.nodes)):
                 return False
-            rolls = any(name == job.model for name, _ in waits)
+            rolls = any(name == desired.aliased.get(job.model, job.model) for name, _ in waits)
             if job.serve and not rolls and any(replica["adapters"].get(job.name) != job.run for replica in replicas):
                 return False
         return True
