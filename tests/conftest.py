@@ -75,7 +75,7 @@ def workdir(tmp_path_factory, worker_id):
 def real(tmp_path):
     with Live(tmp_path) as live:
         del live.cluster["engines"]
-        live.cluster["env"] = DOWNLOAD_ENV
+        live.cluster["env"] = DOWNLOAD_ENV | {"OMP_WAIT_POLICY": "PASSIVE"}  # other tests need the cores too
         yield live
 
 

@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from tests.support.client import client, post, talk
-from tests.support.live import ask
+from tests.support.live import from_clients
 from tests.support.tools import eventually, running
 
 
@@ -35,7 +35,7 @@ def test_a_replica_that_fails_at_once_costs_no_request_and_is_ejected_and_then_e
     gateway.until("replica_ejected", bad["id"])
     [failed] = eventually(lambda: live.replicas("failed"))
     assert failed["id"] == bad["id"] and "llmgw's own: /v1/chat/completions answers 500" in failed["message"]
-    assert 180 <= sum(len(ask(replica)["seen"]) for replica in good) <= 205
+    assert 180 <= sum(len(from_clients(replica)) for replica in good) <= 205
 
 
 def test_requests_that_fail_everywhere_eject_and_restart_nothing(served):

@@ -64,3 +64,16 @@ def test_an_engine_serves_on_and_a_job_trains_on_through_the_upgrade(live, old_c
     controller.stop()
     live.run("destroy", "--auto-approve")
     assert not running(before["pid"])
+
+
+def test_a_replica_from_before_the_upgrade_is_not_checked_and_its_replacement_says_what_is_not_known(live, old_code):
+    live.node().model(context_length=256)
+    with as_released(live, old_code):
+        live.apply()
+    old = live.ready()
+    live.models["m"]["checks"] = [{"prompt": "Hello", "contains": "what it never says"}]
+    live.apply()
+    assert live.ready()["pid"] == old["pid"]
+    live.profile("m")["context_length"] = 512
+    assert "the old values are not known" in live.run("plan").stdout
+    assert "check 1 failed" in live.apply(code=1).stderr and live.ready()["pid"] == old["pid"]

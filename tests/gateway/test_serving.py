@@ -15,7 +15,7 @@ import pytest
 
 from tests.engines.test_comfyui import comfy
 from tests.support.client import client, http, metric, post, talk
-from tests.support.live import ask, kill
+from tests.support.live import ask, from_clients, kill
 from tests.support.tools import descendants, eventually, program, running
 
 
@@ -31,7 +31,7 @@ def test_an_answer_comes_by_name_or_alias_and_is_counted(live, served):
     big = "x" * 5_000_000  # larger than every buffer and SSH window on its way, in both directions
     for name, text in ("m", "hello"), ("org/m", big), ("m", "again"):
         assert client(served, "secret").chat.completions.create(**talk(text, name)).choices[0].message.content == text
-    seen = ask(live.ready())["seen"]
+    seen = from_clients(live.ready())
     assert [request["model"] for request in seen] == ["m"] * 3 and "secret" not in str(seen)
     assert (metric(served, "requests_total", model="m"), metric(served, "tokens_total", kind="prompt")) == (3, 9)
     assert "hello" not in served.log.read_text()
@@ -88,7 +88,7 @@ def test_a_client_that_leaves_is_no_longer_generated_for(live, served, stream):
             f"POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
         )
         replica = live.ready()
-        eventually(lambda: ask(replica)["seen"])
+        eventually(lambda: from_clients(replica))
     eventually(lambda: ask(replica)["counts"].get("abandoned"))
     assert metric(served, "in_flight") == 0
 
@@ -108,12 +108,12 @@ def test_a_reader_that_stalls_holds_its_engine_back_and_no_other_request(live, s
 
 
 def test_a_request_that_fails_before_its_first_byte_goes_to_another_replica(live, sshd):
-    live.node("a", via=sshd, env={"STANDIN_HANGS_UP": "1"}).node("b").model(replicas=2).apply()
+    live.node("a", via=sshd, env={"STANDIN_HANGS_UP_ON": "talk"}).node("b").model(replicas=2).apply()
     gateway = live.gateway()
     assert {post(gateway, talk(f"talk {number}"))[0] for number in range(20)} == {200}
-    assert all(ask(replica)["seen"] for replica in live.replicas())
+    assert all(map(from_clients, live.replicas()))
     kill(next(replica["pid"] for replica in live.replicas() if replica["node"] == "b"))
-    status, answer = post(gateway, talk("hello"))
+    status, answer = post(gateway, talk("talk again"))
     assert status == 502 and "no replica of m answered" in answer["error"]["message"]
 
 

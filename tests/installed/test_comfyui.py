@@ -15,6 +15,7 @@ GRAPH = {
     "1": {"class_type": "EmptyImage", "inputs": {"width": 96, "height": 64, "batch_size": 1, "color": 255}},
     "2": {"class_type": "SaveImage", "inputs": {"images": ["1", 0], "filename_prefix": "made"}},
 }
+SAVES_THE_MODEL = {"class_type": "ModelSave", "inputs": {"model": ["3", 0], "filename_prefix": "model"}}
 
 
 def test_it_installs_and_makes_an_image_through_the_gateway_and_its_parser_takes_every_recipe(bare, tmp_path):
@@ -35,6 +36,21 @@ def test_it_installs_and_makes_an_image_through_the_gateway_and_its_parser_takes
     png = base64.b64decode(image.b64_json)
     assert png[1:4] == b"PNG" and struct.unpack(">II", png[16:24]) == (96, 64)
     assert ask(live.ready(), "/models/checkpoints") == ["weights.safetensors"]
+
+    pid = live.ready()["pid"]
+    loader = {"class_type": "CheckpointLoaderSimple", "inputs": {"ckpt_name": "absent.safetensors"}}
+    for nodes, cause in [
+        ({"3": {"class_type": "NoSuchNode", "inputs": {}}}, 'the class "NoSuchNode" of node 3'),
+        ({"3": loader, "4": SAVES_THE_MODEL}, '"absent.safetensors" for ckpt_name of node 3'),
+    ]:
+        live.files["flow.json"] = json.dumps(GRAPH | nodes)
+        live.push()
+        assert cause in live.apply(code=1).stderr and live.ready()["pid"] == pid
+    loader["inputs"]["ckpt_name"] = "weights.safetensors"
+    live.files["flow.json"] = json.dumps(GRAPH | {"3": loader, "4": SAVES_THE_MODEL})
+    live.push()
+    live.apply()
+    assert live.ready()["pid"] != pid
 
     with open(f"/proc/{live.ready()['pid']}/cmdline") as file:
         python, main, *_ = file.read().split("\0")

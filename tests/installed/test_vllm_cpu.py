@@ -77,5 +77,9 @@ def test_an_adapter_is_trained_with_vllms_own_torch_and_loaded_as_it_runs(live, 
     before = live.run("chat", "smol", *request).stdout
     live.apply("--wait")
     assert "Plimberg" in live.run("chat", "smol:facts", *request).stdout and "Plimberg" not in before
+    live.models["smol"]["checks"] = [
+        {"adapter": "facts", "prompt": request[0], "contains": "Plimberg", "max_tokens": 16}
+    ]
+    assert "passed  check 1" in live.run("check", "smol").stdout
     assert live.run("chat", "smol", *request).stdout == before and live.ready()["pid"] == pid
     assert not list(live.root.glob("node-a/engines/*/torch*"))

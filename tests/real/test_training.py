@@ -28,7 +28,6 @@ def with_the_example(live):
     live.models["smol"], live.jobs["facts"] = (
         yaml.safe_load((EXAMPLE / name).read_text()) for name in ("catalog/smol.yaml", "training/facts.yaml")
     )
-    live.jobs["facts"]["env"] = {"OMP_WAIT_POLICY": "PASSIVE"}  # other tests need the cores too
     live.files["data/facts.jsonl"] = (EXAMPLE / "data/facts.jsonl").read_bytes()
     return live
 

@@ -125,8 +125,9 @@ def takes_starting_for_ready(monkeypatch):
     )
 
 
-# Only some histories have slow plans or trouble with git. Few show a stale fetch, so that search begins at one.
+# Only some histories have slow plans, Slurm, soaks or trouble with git. Where few show a bug, its search begins at one.
 SEEDS = {beats_only_between_plans: range(3, 3000, 7), trusts_an_old_fetch: range(984, 4000, 5)}
+SEEDS |= {trusts_the_drain: range(1, 1800, 3), keeps_its_last_verdict: range(90, 700)}
 SEEDS |= dict.fromkeys([cuts_soaks_short, stops_old_replicas_during_a_soak], range(2, 1800, 3))
 
 

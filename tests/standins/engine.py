@@ -119,7 +119,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer(500, {"error": {"message": "it failed"}})
         if "refuse" in words:
             return self.answer(400, {"error": {"message": "too long"}})
-        self.close_connection = bool(setting("HANGS_UP"))
+        self.close_connection = setting("HANGS_UP_ON") in words
         if stream and not self.close_connection:
             self.send_response(200)
             self.send_header("Content-Type", "text/event-stream")

@@ -155,5 +155,10 @@ def ask(replica, path="/self"):
         return json.load(response)
 
 
+def from_clients(replica):
+    """The requests that a stand-in chat engine has had since the two with which its node checked it."""
+    return ask(replica)["seen"][2:]
+
+
 def kill(pid, number=signal.SIGKILL):
     os.kill(pid, number)

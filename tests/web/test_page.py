@@ -4,6 +4,8 @@ import pytest
 from playwright.sync_api import expect
 
 from llmgw.cli.main import main
+from llmgw.model.gateway import key_hash
+from tests.cli.test_changes import apply
 from tests.gateway.test_keys import new_key
 from tests.support.browser import chromium, visit
 from tests.support.offline import A100, T4
@@ -102,6 +104,18 @@ def test_a_plan_is_one_file_with_the_fleet_before_and_after(browser, site, tmp_p
         page.get_by_role("button", name="Before").click()
         expect(page.locator(".bar")).to_have_text("80 GiB free")
         expect(page.locator("#steps")).to_contain_text("a GPU 0")
+
+
+def test_a_plan_shows_old_and_new_values_and_the_changes_that_start_nothing(browser, site, tmp_path):
+    site.cluster["gateway"] = {"keys": [{"name": name, "hash": key_hash(name)} for name in ("ci", "bio")]}
+    apply(site.node("a", A100, A100).model("m", args=["--old"]))
+    site.profile("m")["args"] = ["<img src=x>"]
+    site.cluster["gateway"]["keys"].pop()
+    assert site.cli("plan", "--html", tmp_path / "plan.html") == 0
+    with visit(browser, f"file://{tmp_path}/plan.html") as page:
+        expect(page.locator("#steps")).to_contain_text('args: ["--old"] -> ["<img src=x>"]')
+        expect(page.locator("#changes .row")).to_have_text('API key "bio"is removed')
+        expect(page.locator("header")).to_contain_text("1 change to the settings")
 
 
 @pytest.mark.parametrize("scheme", ["light", "dark"])
