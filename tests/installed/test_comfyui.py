@@ -15,7 +15,12 @@ GRAPH = {
     "1": {"class_type": "EmptyImage", "inputs": {"width": 96, "height": 64, "batch_size": 1, "color": 255}},
     "2": {"class_type": "SaveImage", "inputs": {"images": ["1", 0], "filename_prefix": "made"}},
 }
-SAVES_THE_MODEL = {"class_type": "ModelSave", "inputs": {"model": ["3", 0], "filename_prefix": "model"}}
+
+
+def saving(what, loader, **inputs):
+    """The workflow, with nodes that load a file and save it again."""
+    saver = {"class_type": f"{what}Save", "inputs": {what.lower(): ["3", 0], "filename_prefix": "saved"}}
+    return json.dumps(GRAPH | {"3": {"class_type": loader, "inputs": inputs}, "4": saver})
 
 
 def test_it_installs_and_makes_an_image_through_the_gateway_and_its_parser_takes_every_recipe(bare, tmp_path):
@@ -38,16 +43,14 @@ def test_it_installs_and_makes_an_image_through_the_gateway_and_its_parser_takes
     assert ask(live.ready(), "/models/checkpoints") == ["weights.safetensors"]
 
     pid = live.ready()["pid"]
-    loader = {"class_type": "CheckpointLoaderSimple", "inputs": {"ckpt_name": "absent.safetensors"}}
-    for nodes, cause in [
-        ({"3": {"class_type": "NoSuchNode", "inputs": {}}}, 'the class "NoSuchNode" of node 3'),
-        ({"3": loader, "4": SAVES_THE_MODEL}, '"absent.safetensors" for ckpt_name of node 3'),
+    for workflow, cause in [
+        (saving("VAE", "NoSuchLoader"), 'the class "NoSuchLoader" of node 3'),
+        (saving("VAE", "VAELoader", vae_name="absent.safetensors"), '"absent.safetensors" for vae_name of node 3'),
     ]:
-        live.files["flow.json"] = json.dumps(GRAPH | nodes)
+        live.files["flow.json"] = workflow
         live.push()
         assert cause in live.apply(code=1).stderr and live.ready()["pid"] == pid
-    loader["inputs"]["ckpt_name"] = "weights.safetensors"
-    live.files["flow.json"] = json.dumps(GRAPH | {"3": loader, "4": SAVES_THE_MODEL})
+    live.files["flow.json"] = saving("Model", "CheckpointLoaderSimple", ckpt_name="llmgw sets this")
     live.push()
     live.apply()
     assert live.ready()["pid"] != pid
