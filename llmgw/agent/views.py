@@ -43,6 +43,7 @@ def replica_view(folder: Folder, launch: StoredReplica, status: Status, stop: St
         "generation": spec.get("generation", 0),
         "version": spec.get("version"),
         "soak": spec.get("soak", 0),
+        "baseline": spec.get("baseline"),
         "settings": spec.get("settings"),
         "proof": status.get("proof"),
         "orphan": False,
@@ -91,6 +92,7 @@ def orphan_view(id: str, since: float) -> ReplicaView:
         "generation": 0,
         "version": None,
         "soak": 0,
+        "baseline": None,
         "settings": None,
         "proof": None,
     }

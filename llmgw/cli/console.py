@@ -55,7 +55,7 @@ class Console:
         note(f"Waiting{f' until {clock(wait.until)}' if wait.until else ''} for {wait.name}: {wait.reason}")
 
     def recovering(self, steps: Sequence[Step]) -> None:
-        show([[], ["Bringing back what was stopped to make room:"], *step_lines(steps), []], sys.stderr)
+        show([[], ["Bringing back the old version:"], *step_lines(steps), []], sys.stderr)
 
     def run_apply(self, apply: Apply) -> None:
         error = None
@@ -73,11 +73,9 @@ class Console:
             raise error
         if not self._as_json:
             done = Counter(outcome.step.past for outcome in apply.outcomes if outcome.result is Result.DONE)
-            summary = (
-                "Done: " + ", ".join(f"{number} {what}" for what, number in done.items())
-                if done
-                else without_steps(apply.changes)
-            )
+            said = [f"{number} {what}" for what, number in done.items()]
+            summary = f"Done: {', '.join(said)}" if done else without_steps(apply.changes)
+            summary += ", now applied" if apply.changes and not done else ""
             waiting = apply.last_plan.waiting
             show(
                 [

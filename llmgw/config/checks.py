@@ -1,6 +1,7 @@
 """A model's `kind` and `checks`."""
 
 import json
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
@@ -39,6 +40,9 @@ def _check(entry: Entry, model: Entry) -> Check:
         entry.refuse("adapter", 'a check without "body" is a GET, which cannot name an adapter')
     if entry.get("body", {}).get("stream") and "json" in entry:
         entry.refuse("json", 'a streamed answer has no "json" fields', 'use "contains", or leave out "stream"')
+    for name in entry.get("json", {}):
+        if (dotted := re.sub(r"\[(\d+)\]", r".\1", name).lstrip(".")) != name:
+            entry.refuse(("json", name), "a dot leads into a list, and not brackets", f'write "{dotted}"')
     if len(json.dumps(entry.data)) > MAX_CHECK_BYTES:
         entry.refuse((), f"this check is larger than the limit of {MAX_CHECK_BYTES // 2**10} KiB", quote=False)
     contains = entry.get("contains", ())

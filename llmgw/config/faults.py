@@ -82,6 +82,8 @@ def _unknown(rule: Any, value: dict[str, Any]) -> list[str]:
 def _hint_for_key(key: str, rule: Any) -> str:
     if "\N{NO-BREAK SPACE}" in key:
         return "the line has a no-break space; type it again with plain spaces"
+    if " " in key and "prompt" in rule["properties"]:
+        return "inside { }, a comma ends a value; put the prompt in quotes"
     for name, child in rule["properties"].items():
         if key in child.get("items", child).get("properties", ()):
             return f'did you mean to indent it under "{name}"?'

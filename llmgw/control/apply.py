@@ -79,7 +79,6 @@ class Apply:
         self._ends = self.timeout and time.monotonic() + self.timeout
         self._entry: Entry | None = None
         self._waiting_for: object = None
-        self._soaked: set[str] = set()  # the models that it has seen in a soak
         with Fleet(self.desired, watch=True) as self._fleet:
             self._fleet.connect()
             require_a_node(self._fleet)
@@ -142,7 +141,6 @@ class Apply:
         if self.whole:
             self.last_plan = with_changes(self.last_plan, self.desired, snapshot.cluster_state)
             self.changes = self.changes or self.last_plan.changes
-        self._soaked.update(wait.name for wait in self.last_plan.waiting if wait.code is Why.SOAK)
         return snapshot, self.last_plan
 
     def _approve(self, snapshot: Snapshot, plan: Plan) -> None:
@@ -180,7 +178,8 @@ class Apply:
 
     def _check_soaks(self, plan: Plan) -> None:
         """For a soak that an earlier apply or a controller began."""
-        if halted := [wait for wait in plan.waiting if wait.code is Why.HALTED and wait.name in self._soaked]:
+        soaked = {model.name for model in self.desired.models if model.soak and self.whole}
+        if halted := [wait for wait in plan.waiting if wait.code is Why.HALTED and wait.name in soaked]:
             raise LlmgwError("\n".join(f"the rollout of {wait.name} has halted: {wait.reason}" for wait in halted))
 
     def _check_started(self) -> None:
@@ -225,7 +224,7 @@ class Apply:
             self._fleet.changed.clear()
 
     def _roll_back(self) -> None:
-        """Rolls back: restarts the replicas that were stopped to make room for a version that then failed."""
+        """Restarts the old version's standbys, after the new version has failed."""
         self._fleet.refresh()
         snapshot, plan = self._plan()
         if steps := plan.needed_for(lambda step: isinstance(step, Start) and step.restored):

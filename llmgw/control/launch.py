@@ -82,6 +82,7 @@ def _spec(step: Start, part: Placed) -> ReplicaSpec:
         "generation": step.generation,
         "version": step.version,
         "soak": step.soak,
+        "baseline": encode(step.baseline) if step.baseline else None,
         "settings": launch_settings(part.profile, part.node),
     }
 

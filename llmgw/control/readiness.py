@@ -4,7 +4,7 @@ from llmgw.engines import ENGINES
 from llmgw.engines.kinds import NEVER_CERTAIN, OTHER, prompt_check
 from llmgw.model.desired import Check, Model, Profile
 from llmgw.model.secret import Env
-from llmgw.model.steps.replicas import Baseline
+from llmgw.model.snapshot import Baseline
 from llmgw.protocol.readiness import EngineCheck, Readiness
 
 ANSWER_TOKENS = 256
@@ -18,21 +18,29 @@ _QUESTIONS = {
 
 def readiness(model: Model, profile: Profile, env: Env, baseline: Baseline | None = None) -> Readiness:
     engine, baseline = ENGINES[profile.engine], baseline or Baseline()
-    likely = engine.likely_kinds(profile, env)
-    known = model.kind or (baseline.kind if baseline.kind in likely else None)
-    kinds = [] if known == OTHER else [known] if known else likely
+    known = model.kind or baseline.kind
+    kinds = [] if known == OTHER else [known] if known else engine.likely_kinds(profile, env)
     requests = {kind: request for kind in kinds if (request := engine.small_request(profile, kind))}
+    if not model.kind and not profile.workflow:
+        hint = "the model served such a request before. If that is to change" if known else "if it is of another kind"
+        requests = {kind: {**request, "hint": f"{hint}, write its `kind`"} for kind, request in requests.items()}
     must_make_sense = baseline.sensible and known == baseline.kind
     # A reasoning model takes some tokens to repeat the question. They are spent only where its answer counts.
     tokens = min(_QUESTION_TOKENS, _answer_tokens(profile)) if must_make_sense else _BRIEF_TOKENS
+    asks_question = not any(map(_judges_an_answer, model.checks))
     return {
         "requests": requests,
         "certain": known is not None and known not in NEVER_CERTAIN,
-        "questions": {kind: _question(kind, tokens) for kind in kinds if kind in _QUESTIONS and not model.checks},
+        "must_serve": baseline.served and known not in NEVER_CERTAIN,
+        "questions": {kind: _question(kind, tokens) for kind in kinds if kind in _QUESTIONS and asks_question},
         "must_make_sense": must_make_sense,
         "checks": engine_checks(model, profile),
         "adapters": baseline.adapters,
     }
+
+
+def _judges_an_answer(check: Check) -> bool:
+    return bool((check.prompt or check.body) and (check.contains or check.json) and not check.adapter)
 
 
 def engine_checks(model: Model, profile: Profile) -> list[EngineCheck]:
@@ -51,8 +59,8 @@ def _engine_check(number: int, check: Check, model: Model, profile: Profile) -> 
 
 
 def _question(kind: str, tokens: int) -> EngineCheck:
-    name = "the question that the old version answered (the model's own `checks` would replace it)"
-    question = prompt_check(name, kind, _QUESTIONS[kind], tokens)
+    question = prompt_check("llmgw's own question", kind, _QUESTIONS[kind], tokens)
+    question["hint"] = "the model answered it before. If that is to change, write `checks` for its answers"
     if kind == "chat":
         question["text"] = "choices.0.message"  # with its reasoning
     return {**question, "contains": ["Paris"]}

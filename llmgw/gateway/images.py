@@ -64,6 +64,7 @@ async def generate(
         except UnsupportedRequest as error:
             raise ApiError(400, "workflow_failed", str(error)) from None
         except LlmgwError as error:
+            route.fault = "its workflow fails"
             pool.soak.note([*tried, route], None)
             raise ApiError(500, "workflow_failed", str(error)) from None
         finally:

@@ -51,11 +51,11 @@ class Outliers:
         silence = route.connections.silence
         if not silence.since:
             silence.since = monotonic() if route.in_flight else 0
-        elif monotonic() > silence.since + self._suspect_after and route not in self._examining:
+        elif monotonic() > silence.since + self.suspect_after and route not in self._examining:
             self._examine(route, self._examine_silent(route, routes, route.path))
 
     @property
-    def _suspect_after(self) -> float:
+    def suspect_after(self) -> float:
         return max(1, SUSPECT_AFTER * self.hung_after)
 
     def _examine(self, route: Route, work: Coroutine[None, None, None]) -> None:
@@ -91,11 +91,11 @@ class Outliers:
             return
         silence, verdict = route.connections.silence, asyncio.create_task(_verify(route, path, peer_passed=False))
         began, ejected_until = silence.since, 0.0
-        while not (await asyncio.wait([verdict], timeout=self._suspect_after))[0]:
+        while not (await asyncio.wait([verdict], timeout=self.suspect_after))[0]:
             peers = [peer for peer in routes if peer is not route and peer not in self._examining]
             if silence.since != began or not peers or not await _passes(min(peers, key=_load), path):
                 continue
-            if route.avoided_until < monotonic() + 2 * self._suspect_after:
+            if route.avoided_until < monotonic() + 2 * self.suspect_after:
                 self._eject(route, f"it has sent nothing for {monotonic() - began:.0f}s, and another replica answers")
                 ejected_until = route.avoided_until
             # The verdict may be late only because the node's agent is stalled.

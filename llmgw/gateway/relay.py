@@ -68,10 +68,11 @@ class Relay:
                 break
             self._tries.append(exchange := Exchange(route))
             try:
-                try:
-                    await exchange.begin(self._request.path, fields, self._adapter)
-                except Overdue:
-                    exchange = await self._hedge(exchange, fields)
+                with pool.soak.awaiting(route):
+                    try:
+                        await exchange.begin(self._request.path, fields, self._adapter)
+                    except Overdue:
+                        exchange = await self._hedge(exchange, fields)
                 return await self._respond(exchange)
             except OSError as error:
                 last = f"{route.id} on {route.session.name}: {error.strerror or error or 'it does not answer'}"
@@ -82,7 +83,7 @@ class Relay:
             except ApiError as error:
                 if error.code != "engine_error" or error.status < 500:
                     raise
-                failure = error
+                failure, route.fault = error, f"it answers {error.status}"
             finally:
                 for used in self._tries[earlier:]:
                     used.close()
@@ -139,6 +140,7 @@ class Relay:
         for other in failed:
             self._router.outliers.note_failure(other, peer=route)
         if self._broke_off:
+            route.fault = "it breaks off its streams"
             self._pool.soak.note([*failed, route], None)
         else:
             self._pool.soak.note(failed, route)

@@ -33,6 +33,7 @@ class Route:
     strikes: int = 0  # the requests in a row that it failed and another replica served
     ejections: int = 0  # in a row
     unserved: int = 0  # the requests in a row that it failed and no other replica served
+    fault: str = "it gives no answer"  # how it last failed a request. No engine's words, which may quote a prompt
     failing: str | None = None  # news for the cluster state: how it fails, or "" once it has served a request
 
     def __post_init__(self) -> None:

@@ -232,7 +232,7 @@ class Router:
             for route in pool.routes:
                 route.connections.clean_up()
                 self.outliers.look_at(route, pool.routes)
-            pool.soak.judge(self._policy)
+            pool.soak.judge(self._policy, self.outliers.suspect_after)
             # Drops waiters whose clients left, and makes up for a client that left just as it was notified.
             if pool.queue:
                 pool.notify_waiters()

@@ -4,11 +4,14 @@ Each gateway judges by the requests that it has seen itself, and asks the replic
 """
 
 import logging
-from collections.abc import Sequence
-from contextlib import suppress
+from asyncio import CancelledError
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from math import exp, lgamma
+from math import exp, inf, lgamma
 from threading import Thread
+from time import monotonic
 
 from llmgw.gateway.routes import Route
 from llmgw.model.desired import Policy
@@ -18,7 +21,9 @@ from llmgw.protocol.agent import Agent
 LEAST_FAILURES, LEAST_RATE, LEAST_RATIO = 3, 0.01, 2
 BY_CHANCE = 0.001
 PRESUMED_SERVED = 20  # by the old version, so that there is something to compare with if it had no traffic here
+SLOWER = 4  # times the others' longest wait for an answer to begin, after which a request counts as unanswered
 REMEMBERED = 10_000  # requests, after which the older half of the others' are forgotten
+_UNANSWERED = "it leaves requests unanswered"
 
 log = logging.getLogger("llmgw")
 
@@ -27,6 +32,9 @@ log = logging.getLogger("llmgw")
 class Tally:
     requests: int = 0
     failed: int = 0
+
+    def with_failures(self, more: int) -> "Tally":
+        return Tally(self.requests + more, self.failed + more)
 
 
 def clearly_worse(new: Tally, old: Tally) -> bool:
@@ -51,6 +59,29 @@ class Soak:
         self._others = Tally()
         self._soaking: dict[Route, Tally] = {}
         self._asked: dict[Route, Thread] = {}
+        self._waiting: dict[object, tuple[Route, float]] = {}  # the requests whose answer has not begun, and since when
+        self._least_patience, self._longest_wait = inf, 0.0
+
+    @contextmanager
+    def awaiting(self, route: Route) -> Iterator[None]:
+        """Around the wait for an answer to begin. A replica that hangs gives no error: its clients wait, or leave."""
+        request, began = object(), monotonic()
+        self._waiting[request] = route, began
+        try:
+            yield
+        except CancelledError:
+            if self._is_overdue(began):
+                route.fault = _UNANSWERED
+                self.note([route], None)
+            raise
+        else:
+            if not route.soaks:
+                self._longest_wait = max(self._longest_wait, monotonic() - began)
+        finally:
+            del self._waiting[request]
+
+    def _is_overdue(self, began: float) -> bool:
+        return monotonic() - began > max(self._least_patience, SLOWER * self._longest_wait)
 
     def note(self, failed: Sequence[Route], served: Route | None) -> None:
         """One request: the replicas that failed it, and the one that served it. A refusal of its form is neither."""
@@ -63,16 +94,22 @@ class Soak:
                 tally.failed += route is not served
         if self._others.requests > REMEMBERED:
             self._others = Tally(self._others.requests // 2, self._others.failed // 2)
+            self._longest_wait /= 2
 
-    def judge(self, policy: Policy) -> None:
+    def judge(self, policy: Policy, least_patience: float) -> None:
         """Call it every second or so. It asks again until the route is gone, since a node may not get the request."""
-        self._soaking = {route: tally for route, tally in self._soaking.items() if route.soaks and not route.withdrawn}
+        self._least_patience = least_patience
+        overdue = Counter(route for route, began in self._waiting.values() if self._is_overdue(began))
+        tallies = {route: Tally() for route in overdue} | self._soaking
+        self._soaking = {route: tally for route, tally in tallies.items() if route.soaks and not route.withdrawn}
         self._asked = {route: thread for route, thread in self._asked.items() if thread.is_alive()}
-        for route, new in self._soaking.items():
-            if route not in self._asked and clearly_worse(new, self._others):
+        others = self._others.with_failures(sum(number for route, number in overdue.items() if not route.soaks))
+        for route, tally in self._soaking.items():
+            new = tally.with_failures(overdue[route])
+            if route not in self._asked and clearly_worse(new, others):
                 why = (
-                    f"it was withdrawn in its soak: it failed {new.failed} of {new.requests} requests, "
-                    f"and the other replicas {self._others.failed} of {self._others.requests}"
+                    f"it was withdrawn in its soak: it failed {new.failed} of {new.requests} requests, and the other "
+                    f"replicas {others.failed} of {others.requests}; {_UNANSWERED if overdue[route] else route.fault}"
                 )
                 self._asked[route] = Thread(target=_withdraw, args=(route, why, policy.request_grace), daemon=True)
                 self._asked[route].start()

@@ -24,6 +24,7 @@ _AS_WRITTEN = {"share_mib": "gpu_memory_mib", "direct": "gateway.direct", "exclu
 _COUNTS = ("park_after", "max_rollouts", "keepers")  # the rest of the policy is durations
 _DEFAULTS: dict[str, Settings] = {"model": {"priority": 0}, "node": {"state": "ready"}, "api_key": {"models": "all"}}
 _CREDENTIAL = re.compile(r"(^-hft|(hf|auth|access)[-_]?token|api[-_]?key|secret|password)$", re.IGNORECASE)
+_LOGIN_IN_URL = re.compile(r"(?<=://)[^/\s]+(?=@)")
 _NO_NODE = Node("", "")
 
 
@@ -84,7 +85,7 @@ def _arguments(args: tuple[str, ...]) -> list[str]:
         elif equals and _CREDENTIAL.search(flag):
             shown.append(f"{flag}=[hidden {digest(argument)[:8]}]")
         else:
-            shown.append(argument)
+            shown.append(_LOGIN_IN_URL.sub(lambda login: f"[hidden {digest(login[0])[:8]}]", argument))
     return shown
 
 

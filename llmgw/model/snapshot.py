@@ -48,6 +48,16 @@ class Cause(StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
+class Baseline:
+    """What the old version of a model has served, and so a new version must."""
+
+    served: bool = False  # a small request of some kind
+    kind: str | None = None  # only if the weights are the same, like `sensible`
+    sensible: bool = False
+    adapters: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
 class SeenReplica:
     """A replica, or one node's part of a replica that spans several."""
 
@@ -82,6 +92,7 @@ class SeenReplica:
     generation: int = 0  # of the latest `llmgw restart` that it was started after
     version: str | None = None  # the same for all replicas of one rollout. Only a model with a soak has it
     soak: float = 0  # for so long after it became ready, its failure halts the rollout
+    baseline: Baseline | None = None  # until it is ready, what it is held to. After a failure, so is the next attempt
     kind: str | None = None  # of the small request that it served before it became ready
     sensible: bool = False  # it also answered llmgw's question
     warning: str = ""  # why it served no small request

@@ -64,7 +64,8 @@ class PlanBuilder:
         after = _in_order(after + self.take_room(placement))
         replica_set, engine, workflow = request.replica_set, ENGINES[profile.engine], profile.workflow
         adapters = replica_set.adapters if engine.serves_adapters else NO_ADAPTERS
-        first, succeeds = len(self.steps) + 1, replica_set.old or replica_set.standby or replica_set.to_stop
+        first = len(self.steps) + 1
+        succeeds = replica_set.old or replica_set.standby or replica_set.to_stop or replica_set.failures.last
         for rank, (host, gpus) in enumerate(placement.spots):
             step = Start(
                 id=first + rank,

@@ -1,12 +1,12 @@
 """What a new replica takes over from the old version: what it must go on serving, and what has changed."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from llmgw.model.changes import Change, Settings, differences
 from llmgw.model.desired import Node, Profile
 from llmgw.model.settings import launch_settings
-from llmgw.model.snapshot import SeenReplica
-from llmgw.model.steps.replicas import Baseline
+from llmgw.model.snapshot import Baseline, SeenReplica
 from llmgw.model.training import Adapter
 from llmgw.planner.placement.requests import PlacementRequest
 from llmgw.planner.state.replicas import LaunchDigests, ReplicaSet
@@ -24,13 +24,29 @@ class Succession:
         """Only a new version is held to one. A replica that makes up for a crash has nothing to protect."""
         key = replica_set, profile.source
         if key not in self._baselines:
-            old = [replica.first for replica in replica_set.outdated]
-            same = [each for each in old if self._launches.get(each.digest or "", {}).get("source") == profile.source]
-            served = {name for each in old for name in each.adapters} & replica_set.adapters.available.keys()
-            kind = next((each.kind for each in same if each.kind), None)
-            found = Baseline(kind, any(each.sensible and each.kind == kind for each in same), tuple(sorted(served)))
+            found = (self._of_old if replica_set.outdated else self._of_failed)(replica_set, profile)
+            adapters = tuple(sorted(replica_set.adapters.available.keys() & found.adapters))
+            found = replace(found, adapters=adapters)
             self._baselines[key] = found if found != Baseline() else None
         return self._baselines[key]
+
+    def _of_old(self, replica_set: ReplicaSet, profile: Profile) -> Baseline:
+        old = [replica.first for replica in replica_set.outdated]
+        same = [each for each in old if self._has_weights(each, profile)]
+        kind = next((each.kind for each in same if each.kind), None)
+        sensible = any(each.sensible and each.kind == kind for each in same)
+        return Baseline(any(each.kind for each in old), kind, sensible, tuple(n for each in old for n in each.adapters))
+
+    def _of_failed(self, replica_set: ReplicaSet, profile: Profile) -> Baseline:
+        """A version that has failed does not get through just because the old replicas are gone since."""
+        failed = replica_set.failures.last and replica_set.failures.last[1]
+        if not failed or not failed.baseline:
+            return Baseline()
+        same = self._has_weights(failed, profile) or failed.digest not in self._launches
+        return failed.baseline if same else replace(failed.baseline, kind=None, sensible=False)
+
+    def _has_weights(self, replica: SeenReplica, profile: Profile) -> bool:
+        return self._launches.get(replica.digest or "", {}).get("source") == profile.source
 
     def changes(
         self, request: PlacementRequest, profile: Profile, node: Node, adapters: Mapping[str, Adapter]

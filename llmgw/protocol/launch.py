@@ -75,6 +75,7 @@ class ReplicaSpec(TypedDict):
     generation: NotRequired[int]
     version: NotRequired[Optional[str]]
     soak: NotRequired[float]
+    baseline: NotRequired[Optional[Mapping[str, Any]]]
     settings: NotRequired[Mapping[str, Any]]  # what `digest` covers, for a plan to say what has changed
 
 

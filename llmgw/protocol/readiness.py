@@ -15,6 +15,7 @@ class EngineCheck(TypedDict):
     audio: NotRequired[bool]  # the body is sent as a form, with a second of sound as its `file`
     adapter: NotRequired[str]
     prompt: NotRequired[str]  # quoted in messages instead of the body
+    hint: NotRequired[str]  # what to do if its failure is intended
     required: NotRequired[str]  # a field that must be there, and not be null
     json: NotRequired[Mapping[str, Any]]  # the values that fields must have
     contains: NotRequired[Sequence[str]]
@@ -25,6 +26,7 @@ class EngineCheck(TypedDict):
 class Readiness(TypedDict):
     requests: Mapping[str, EngineCheck]  # a small request of each kind that the model may be, the likeliest first
     certain: bool  # of the kind. Otherwise a refusal of every request is only a warning
+    must_serve: bool  # one of the requests, even if the kind is not certain
     questions: Mapping[str, EngineCheck]  # by kind, a question that shows whether its answers make sense
     must_make_sense: bool  # otherwise the result is only noted, for the replica's successors to be held to
     checks: Sequence[EngineCheck]  # the catalog's
@@ -46,7 +48,9 @@ class CheckResult(TypedDict):
     asked: str
     expected: str
     got: str
+    hint: NotRequired[str]
 
 
 def failure_text(result: CheckResult) -> str:
-    return f"{result['name']} failed: asked {result['asked']}; expected {result['expected']}; got {result['got']}"
+    text = f"{result['name']} failed: asked {result['asked']}; expected {result['expected']}; got {result['got']}"
+    return f"{text}; {result['hint']}" if "hint" in result else text

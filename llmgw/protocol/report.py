@@ -82,6 +82,7 @@ class ReplicaView(ProcessView):
     generation: int
     version: Optional[str]
     soak: float
+    baseline: Optional[Mapping[str, Any]]
     settings: Optional[Mapping[str, Any]]  # None: it was launched by a release that did not record them
     proof: Optional[Proof]
     orphan: bool

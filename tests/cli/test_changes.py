@@ -68,7 +68,7 @@ def test_a_start_that_follows_the_stop_that_made_room_for_it_shows_them_too(site
     assert [change.text for change in site.plan().one("start").changes] == ["context_length: 8192 -> 4096"]
 
 
-@pytest.mark.parametrize("args", [["--hf-token", "hf_abc"], ["--hf_token=hf_abc"]])
+@pytest.mark.parametrize("args", [["--hf-token", "hf_abc"], ["--hf_token=hf_abc"], ["--to=http://u:hf_abc@h/"]])
 def test_a_token_among_the_arguments_is_hidden(applied, shown, args):
     applied.profile("m")["args"] = args
     assert "[hidden " in shown() and "hf_abc" not in shown() + shown("--json")
@@ -157,5 +157,5 @@ def test_an_apply_records_the_settings_and_a_saved_plan_goes_stale_when_an_api_k
     assert "the gateway's settings or API keys changed" in live.run("apply", "saved.json", code=1).stderr
     live.profile("m")["context_length"] = 256
     said = live.run("apply").stdout
-    assert 'API key "bio"  is removed' in said and "No steps, and 1 change to the settings." in said
+    assert 'API key "bio"  is removed' in said and "No steps, and 1 change to the settings, now applied." in said
     assert "No changes" in live.run("plan").stdout

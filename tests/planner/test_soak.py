@@ -80,14 +80,18 @@ def test_a_reboot_in_the_soak_begins_it_anew(site):
     assert site.plan().one("start").soak == 600
 
 
-def test_a_halted_version_starts_again_only_when_nothing_else_serves(site):
+def test_a_halted_version_starts_again_only_when_the_old_one_cannot_be_brought_back(site):
     old = [replica.id for _, replica in rolling(site, gpus=8, replicas=2).replicas()]
     site.fail(site.apply().one("start").replica)
-    site.wait(100)
-    site.fail(old[0])
-    assert not site.plan().steps
-    site.fail(old[1])
-    assert site.plan().all("start")
+    for id in old:
+        site.wait(100)
+        site.fail(id)
+        back = site.apply().one("start")
+        assert (back.replica, back.restored) == (id, True)
+    site.fail(old[1])  # so soon that bringing it back again could go on for ever
+    assert not site.apply().steps
+    site.fail(old[0], ready_at=None)
+    assert [start.restored for start in site.plan().all("start")] == [False] * 2
 
 
 def test_with_no_spare_gpu_the_old_replica_stands_by_for_the_whole_soak_and_is_brought_back(site):

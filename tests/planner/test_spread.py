@@ -45,6 +45,12 @@ def test_adding_it_moves_a_crowded_replica_and_stops_none_that_has_nowhere_to_go
     assert nodes_of(site) == ["a", "b"] and site.plan().made.in_sync
 
 
+def test_crowded_replicas_that_cannot_be_replaced_are_said_to_run_the_old_version(site):
+    site.node("a", A100, A100, A100).model("m", 2).apply()
+    spread(site.node("b", A100), "m", 3, args=["--new"]).apply()
+    assert site.plan().wait("m", "no_fit").reason.endswith("goes on serving, with the old version on 2 replicas")
+
+
 def test_in_a_rollout_a_replica_shares_a_node_only_with_the_one_that_it_replaces(site):
     spread(site.node("a", A100, A100, A100).node("b", A100, A100, A100), "m", 2).apply()
     where = {replica.id: node for node, replica in site.replicas()}

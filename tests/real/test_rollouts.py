@@ -52,7 +52,7 @@ def test_no_bad_commit_costs_a_client_an_answer_and_a_revert_restarts_nothing(re
     client = threading.Thread(target=ask)
     client.start()
     try:
-        commit(NONSENSE, "step_failed", "the question that the old version answered")
+        commit(NONSENSE, "step_failed", "own question failed")
         commit(
             NONSENSE,
             "step_failed",

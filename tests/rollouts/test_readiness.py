@@ -42,6 +42,35 @@ def test_a_version_that_answers_worse_than_the_old_does_not_replace_it_even_with
     assert not live.json("apply")["steps"] and live.json("status")["health"]["level"] == "healthy"
 
 
+def test_a_refused_version_does_not_get_through_when_the_old_replica_dies(live):
+    live.node().model().apply()
+    old, live.profile("m")["env"] = live.ready(), says("the the the")
+    assert_refused(live, old, "own question failed", "write `checks`")
+    for brought_back in True, False:  # the second death comes too soon after the first
+        kill(live.ready()["pid"])
+        eventually(lambda: not live.replicas("ready"))
+        assert "own question failed" in live.apply(code=1).stderr
+        assert [replica["id"] for replica in live.replicas("ready")] == [old["id"]] * brought_back
+
+
+def test_a_check_that_expects_nothing_of_the_answer_leaves_llmgws_question_in_place(live):
+    live.node().model().models["m"]["checks"] = [{"prompt": "Hi"}, {"path": "/health", "contains": "{"}]
+    live.apply()
+    assert "passed  llmgw's own question" in live.run("check", "m").stdout
+    old, live.profile("m")["env"] = live.ready(), says("the the the")
+    assert_refused(live, old, "own question failed")
+
+
+def test_another_kind_needs_other_weights_or_a_written_kind_and_no_kind_at_all_replaces_nothing(live):
+    live.node().model().apply()
+    old, embeds = live.ready(), {"args": ["--embeddings"], "env": {"STANDIN_SERVES": "/v1/embeddings"}}
+    assert_refused(live.model(**embeds), old, "a small chat request failed", "write its `kind`")
+    (other := live.root / "other.gguf").write_bytes(b"GGUF")
+    assert_refused(live.model(source=str(other), env={"STANDIN_SERVES": "/own"}), old, "got status 404")
+    live.model(source=str(other), **embeds).apply()
+    assert live.ready()["kind"] == "embedding"
+
+
 def test_other_weights_or_the_models_own_checks_are_not_held_to_llmgws_question(live):
     live.node().model().model("checked").apply()
     (other := live.root / "other.gguf").write_bytes(b"GGUF")
@@ -73,6 +102,7 @@ def test_a_refusal_is_a_warning_only_while_the_kind_is_unknown_and_other_asks_fo
     [warning] = live.json("apply", "--auto-approve")["warnings"]
     assert warning.startswith("m became ready without serving a request, since it refuses a small chat request")
     assert [ask(replica)["seen"] for replica in live.replicas("ready") if replica["model"] == "other"] == [[]]
+    assert "Nothing was checked." in live.run("check", "m").stdout
     live.models["m"]["kind"], live.profile("m")["args"] = "chat", ["--new"]
     assert "a small chat request failed" in live.apply(code=1).stderr
 

@@ -3,7 +3,8 @@
 import threading
 import time
 from collections import Counter
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 
 import pytest
 
@@ -57,7 +58,8 @@ def test_a_fault_that_only_traffic_shows_is_withdrawn_costs_no_request_and_a_rev
     with load(gateway, talk("weather"), talk("hello"), talk("weather")) as statuses:
         live.profile("m")["env"] = {"STANDIN_FAILS_ON": "weather"}
         live.push()
-        assert "withdrawn in its soak: it failed" in controller.until("rollout_halted")["message"]
+        said = controller.until("rollout_halted")["message"]
+        assert "withdrawn in its soak: it failed" in said and "it answers 500" in said
         time.sleep(3)  # longer than any backoff
         assert pids(live) == old and len(controller.events("step_began")) == 1
         assert "rollout_halted m" in chat.posted and live.json("status")["health"]["level"] == "degraded"
@@ -84,6 +86,26 @@ def test_streams_that_break_off_count_as_failures_and_a_gateway_withdraws_with_n
     assert "withdrawn in its soak" in eventually(lambda: live.replicas("failed"))[0]["message"] and pids(live) == old
 
 
+@pytest.mark.parametrize("patience", [2.5, 60])
+def test_a_replica_that_leaves_requests_unanswered_is_withdrawn_whether_its_clients_leave_or_wait(live, patience):
+    live.policy(hung_after="12s", request_grace="1s")
+    old = soaking(live, "10m")
+    live.profile("m")["env"] = {"STANDIN_HANGS_ON": "weather"}
+    live.apply("--timeout", "3s", code=1)
+    new, gateway = canary(live), live.gateway()
+
+    def send(_):
+        while running(new["pid"]):
+            with suppress(TimeoutError):
+                http(gateway, body=talk("weather"), timeout=patience).read()
+            time.sleep(0.05)
+
+    with ThreadPoolExecutor(12) as clients:
+        sent = clients.map(send, range(12))
+        [failed] = eventually(lambda: live.replicas("failed"), 60)
+    assert len(list(sent)) == 12 and "it leaves requests unanswered" in failed["message"] and pids(live) == old
+
+
 @pytest.mark.parametrize("resumed", [False, True])
 def test_a_death_in_the_soak_fails_the_apply(live, resumed):
     old = soaking(live, "10m")
@@ -94,6 +116,7 @@ def test_a_death_in_the_soak_fails_the_apply(live, resumed):
     next(line for line in applying.stderr if "(rollout.soak)" in line)
     kill(canary(live)["pid"])
     assert "killed by signal 9" in applying.stderr.read() and applying.wait() == 1 and pids(live) == old
+    assert "the rollout of m has halted" in live.apply(code=1).stderr
 
 
 def test_the_soak_outlasts_its_controller_and_ends_with_no_traffic(live):

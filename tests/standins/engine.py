@@ -117,6 +117,8 @@ class Handler(BaseHTTPRequestHandler):
             os._exit(1)
         if "fail" in words or setting("FAILS_ON") in words or fault() == "fail":
             return self.answer(500, {"error": {"message": "it failed"}})
+        if setting("HANGS_ON") in words and not self.wait():
+            return None
         if "refuse" in words:
             return self.answer(400, {"error": {"message": "too long"}})
         self.close_connection = setting("HANGS_UP_ON") in words

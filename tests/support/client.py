@@ -18,12 +18,12 @@ def talk(text, model="m", **fields):
     return {"model": model, "messages": [{"role": "user", "content": text}], **fields}
 
 
-def http(gateway, path="/v1/chat/completions", body=None, key=None, **headers):
+def http(gateway, path="/v1/chat/completions", body=None, key=None, timeout=120, **headers):
     """The response, whatever its status."""
     data = json.dumps(body).encode() if isinstance(body, dict) else body
     headers |= {"Authorization": f"Bearer {key}"} if key else {}
     try:
-        return urllib.request.urlopen(urllib.request.Request(gateway.url + path, data, headers), timeout=120)
+        return urllib.request.urlopen(urllib.request.Request(gateway.url + path, data, headers), timeout=timeout)
     except urllib.error.HTTPError as error:
         return error
 

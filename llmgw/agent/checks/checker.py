@@ -60,8 +60,8 @@ class Checker:
             errors.append(result)
             if not refused:
                 break
-        if errors:
-            yield errors[0]
+        if errors or (refused and readiness["must_serve"]):
+            yield (errors or refused)[0]
         elif refused:
             self.proof["warning"] = f"it refuses {refused[0]['name']} with {refused[0]['got']}"
 
@@ -78,7 +78,7 @@ class Checker:
             wrong = mismatch(check, answer)
         expected, got = wrong or (expectation(check), shown(text_of(check, answer)))
         request = f"GET {check['path']}" if check["body"] is None else f"{check['path']} {shown(check['body'])}"
-        return {
+        result: CheckResult = {
             "name": check["name"],
             "passed": not wrong,
             "status": status,
@@ -86,6 +86,7 @@ class Checker:
             "expected": self._brief(expected),
             "got": self._brief(got),
         }
+        return {**result, "hint": check["hint"]} if wrong and "hint" in check and "adapter" not in check else result
 
     def _brief(self, text: str) -> str:
         text = self._redact(text).strip()

@@ -10,6 +10,7 @@ from llmgw.control.fleet.connections import Fleet
 from llmgw.control.readiness import readiness
 from llmgw.model.desired import Model
 from llmgw.model.errors import LlmgwError
+from llmgw.model.snapshot import Baseline
 from llmgw.model.text import count
 from llmgw.protocol.agent import Agent
 
@@ -41,13 +42,15 @@ def run(args: Namespace) -> int:
     else:
         show(line for replica in replicas for line in _lines(replica))
         show([(f"{name} is unreachable, so no replica on it was checked", "yellow")] for name in unreachable)
-        verdict = (
-            f"{failed} of {count(len(replicas), 'replica')} failed"
-            if failed
-            else f"{count(len(replicas), 'replica')} passed"
-        )
-        show([[], [(f"{verdict}.", "bold")]])
+        show([[], [(_verdict(replicas, failed), "bold")]])
     return int(bool(failed))
+
+
+def _verdict(replicas: list[dict[str, Any]], failed: int) -> str:
+    if failed:
+        return f"{failed} of {count(len(replicas), 'replica')} failed."
+    checked = sum(bool(replica["checks"]) for replica in replicas)
+    return f"{count(checked, 'replica')} passed." if checked else "Nothing was checked."
 
 
 def _check(fleet: Fleet, model: Model) -> list[dict[str, Any]]:
@@ -55,8 +58,11 @@ def _check(fleet: Fleet, model: Model) -> list[dict[str, Any]]:
     calls, replicas = [], []
     for session, view in serving(fleet, model):
         profile = model.profile(view["profile"]) or model.profiles[0]
-        asked = readiness(model, profile, {**session.node.env, **profile.env})
-        call = session.require_link().submit(Agent.check, id=view["id"], readiness={**asked, "questions": {}})
+        proof = view["proof"]
+        at_start = Baseline(bool(proof["kind"]), proof["kind"], proof["sensible"]) if proof else None
+        asked = readiness(model, profile, {**session.node.env, **profile.env}, at_start)
+        asked["questions"] = asked["questions"] if asked["must_make_sense"] else {}
+        call = session.require_link().submit(Agent.check, id=view["id"], readiness=asked)
         calls.append((session.name, view["id"], call))
     if not calls:
         raise none_ready(fleet, model)

@@ -82,7 +82,7 @@ class Observer:
         """
         kept = {
             key: getattr(step, key)
-            for key in ("model", "profile", "gpus", "digest", "definition", "attempt", "crashes")
+            for key in ("model", "profile", "gpus", "digest", "definition", "attempt", "crashes", "baseline")
         }
         failed = SeenReplica(
             step.replica, state=State.FAILED, since=round(time.time(), 3), message=message, cause=Cause.DOWNLOAD, **kept

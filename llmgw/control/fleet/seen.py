@@ -1,8 +1,9 @@
 """Turns a node's report into its part of a snapshot. Times move from the node's clock to the controller's."""
 
 from llmgw.control.fleet.session import NodeSession
+from llmgw.model.codec import decode
 from llmgw.model.slurm import Attempt, Queue, SeenSlurm, Setup
-from llmgw.model.snapshot import Cause, SeenGpu, SeenNode, SeenReplica, State
+from llmgw.model.snapshot import Baseline, Cause, SeenGpu, SeenNode, SeenReplica, State
 from llmgw.model.training import Progress, SeenTrainer, Stage
 from llmgw.protocol.readiness import Proof
 from llmgw.protocol.report import GpuView, ReplicaView, TrainerView, TrainingProgress
@@ -83,6 +84,7 @@ def _replica(view: ReplicaView, skew: float) -> SeenReplica:
         generation=view["generation"],
         version=view["version"],
         soak=view["soak"],
+        baseline=decode(Baseline, view["baseline"]) if view["baseline"] and view["ready_at"] is None else None,
         kind=proof["kind"],
         sensible=proof["sensible"],
         warning=proof["warning"],

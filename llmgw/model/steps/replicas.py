@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from llmgw.model.changes import Change
 from llmgw.model.codec import always
 from llmgw.model.settings import launch_settings
-from llmgw.model.snapshot import SeenReplica, State
+from llmgw.model.snapshot import Baseline, SeenReplica, State
 from llmgw.model.source import hub_source
 from llmgw.model.steps.base import Prediction, Step, predicts
 from llmgw.model.text import gpu_list
@@ -25,15 +25,6 @@ class ReplicaStep(Step):
     @property
     def owner(self) -> Hashable:
         return "model", self.model
-
-
-@dataclass(frozen=True, slots=True)
-class Baseline:
-    """What the old version of a model has served, and so a new version must."""
-
-    kind: str | None = None  # only if the weights are the same, like `sensible`
-    sensible: bool = False
-    adapters: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -69,7 +69,7 @@ def _all_requests(scheduler: Scheduler, replica_sets: Sequence[ReplicaSet]) -> l
 
 
 def _roll_back(scheduler: Scheduler, replica_set: ReplicaSet) -> int:
-    """Restarts what was stopped to make room for a version that then did not come up. Returns how many replicas."""
+    """Restarts the old version's standbys while the new version does not come up. Returns how many replicas."""
     restored = 0
     if replica_set.failures.unproven:
         for replica in replica_set.standby:

@@ -62,8 +62,11 @@ def _no_fit(replica_set: ReplicaSet, short: int, explainer: Explainer, scheduler
     if replica_set.wanted > 1:
         subject = "each " if len(replica_set.model.profiles) == 1 else ""
         reason = f"no room for {short} of its {replica_set.wanted} replicas: {subject}{reason}"
-    if any(replica not in stopped for replica in replica_set.unreplaced):
+    if staying := [replica for replica in replica_set.unreplaced if replica not in stopped]:
         reason += "; what runs now goes on serving"
+        outdated = sum(bool(replica.outdated) for replica in staying)
+        if outdated and (replica_set.kept or scheduler.builder.starts.get(replica_set.name)):
+            reason += f", with the old version on {count(outdated, 'replica')}"
     return Wait("model", replica_set.name, Why.NO_FIT, reason)
 
 

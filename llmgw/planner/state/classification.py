@@ -99,7 +99,7 @@ class _Classifier:
             asked = target.wanted(present) if target else present
             replica_set.wanted = min(max(asked, model.min_replicas), model.max_replicas)
         if failed:
-            self._judge_failures(replica_set, failed)
+            standby = {**standby, **self._judge_failures(replica_set, failed)}
         if len(replica_set.kept) > replica_set.wanted:
             mark_superseded(replica_set)
         if len(replica_set.kept) > replica_set.wanted:
@@ -182,7 +182,8 @@ class _Classifier:
             replica.why = f"{why}, and it was not ready yet"
             replica_set.to_stop.append(replica)
 
-    def _judge_failures(self, replica_set: ReplicaSet, failed: list[Failed]) -> None:
+    def _judge_failures(self, replica_set: ReplicaSet, failed: list[Failed]) -> dict[str, Parts]:
+        """Returns the old version's failed replicas that are standbys, since the new version does not come up."""
         failed.sort(key=lambda failure: (failure[1].since or 0, failure[1].id, failure[0].order))
         unresolved = self._unresolved(replica_set, failed)
         if unresolved:
@@ -192,14 +193,30 @@ class _Classifier:
         # A later failure in the same place carries the count on, so that a parked model's records do not pile up.
         latest = {(host, part.gpus, part.attempt is None and part.id): (host, part.id) for host, part in unresolved}
         needed = set(latest.values())
-        self._forget((host, part) for host, part in failed if (host, part.id) not in needed)
+        fallen = self._fallen(replica_set, failed) if replica_set.failures.unproven else {}
+        self._forget((host, part) for host, part in failed if (host, part.id) not in needed and part.id not in fallen)
+        return fallen
+
+    def _fallen(self, replica_set: ReplicaSet, failed: list[Failed]) -> dict[str, Parts]:
+        """Bringing one back has no backoff. So one that was brought back already must have served steadily since."""
+        fallen: dict[str, Parts] = defaultdict(list)
+        for host, part in failed:
+            must_be_steady = part.restored or part.soak
+            served = was_steady(part, part.since or self._now) if must_be_steady else part.ready_at is not None
+            if served and part.digest and not self._is_current(replica_set, (host, part)):
+                fallen[part.id].append((host, part))
+        return fallen
+
+    def _is_current(self, replica_set: ReplicaSet, failed: Failed) -> bool:
+        model = replica_set.model
+        return bool(model and any(self._runs(model, profile, [failed]) for profile in model.profiles))
 
     def _unresolved(self, replica_set: ReplicaSet, failed: list[Failed]) -> list[Failed]:
         """The failures of the model's present version after which no replica has started and come up."""
         model = replica_set.model
         if not model or not model.max_replicas:
             return []
-        current = [part for part in failed if any(self._runs(model, profile, [part]) for profile in model.profiles)]
+        current = [part for part in failed if self._is_current(replica_set, part)]
         came_up = [replica.first for replica in replica_set.kept if replica.ready]
         came_up += [part for _, part in current if part.ready_at is not None]
         latest = max((part.started_at or part.ready_at or part.since or 0 for part in came_up), default=-inf)
@@ -208,7 +225,8 @@ class _Classifier:
     def _sort_standby(self, replica_set: ReplicaSet, standby: dict[str, Parts], failed: list[Failed]) -> None:
         """A standby replica is kept until the version that took its place has served steadily."""
         steady = sum(replica.ready and was_steady(replica.first, self._now) for replica in replica_set.kept)
-        steady += len({part.id for _, part in failed if was_steady(part, part.since or self._now)})
+        current = (part for host, part in failed if self._is_current(replica_set, (host, part)))
+        steady += len({part.id for part in current if was_steady(part, part.since or self._now)})
         for id, parts in sorted(standby.items()):
             if steady + len(replica_set.old) >= replica_set.wanted or len(parts) < parts[0][1].parts:
                 self._forget(parts)

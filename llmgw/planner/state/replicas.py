@@ -53,7 +53,7 @@ class ReplicaSet:
     unreachable: list[Replica] = field(default_factory=list)  # on a node that is unreachable but not yet lost
     lost: list[Replica] = field(default_factory=list)
     to_stop: list[Replica] = field(default_factory=list)  # to be stopped, whatever else happens
-    standby: list[Replica] = field(default_factory=list)  # stopped for a new version, and able to be brought back
+    standby: list[Replica] = field(default_factory=list)  # of an old version, ended, and able to be brought back
     failures: Failures = NO_FAILURES
     scale_target: ScaleTarget | None = None  # None: it is not autoscaled, or no gateway has reported demand
     generation: int = 0  # these two are for its new replicas
