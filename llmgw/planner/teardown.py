@@ -39,7 +39,7 @@ def plan_destroy(desired: Desired, snapshot: Snapshot) -> Plan:
 def plan_drain(name: str, desired: Desired, snapshot: Snapshot) -> Plan:
     """Of the whole plan, only what empties this node. Its steps keep their ids."""
     whole = plan(desired, snapshot)
-    models = {replica.model for replica in snapshot.node_named[name].replicas if replica.live}
+    models = {desired.aliased.get(each.model, each.model) for each in snapshot.node_named[name].replicas if each.live}
     waiting = (
         wait
         for wait in whole.waiting

@@ -77,15 +77,15 @@ class Work:
 
     def _may_begin(self, context: PlanContext, ready: Iterable[Step]) -> list[Step]:
         """The snapshot does not show a request that is on its way, so steps on its node, model or job must wait."""
-        tasks = self.executor.tasks
+        tasks, aliased = self.executor.tasks, context.desired.aliased
         unseen = [step for task in tasks if task.requesting for step in task.steps]
-        nodes, owners = {step.node for step in unseen}, {step.owner for step in unseen} - {None}
+        nodes, owners = {step.node for step in unseen}, {step.owner(aliased) for step in unseen} - {None}
         under_way = {step.key for task in tasks for step in task.steps} | self.retry_at.keys()
         return [
             step
             for step in ready
             if step.key not in under_way
-            and not any(part.node in nodes or part.owner in owners for part in context.groups[step.group])
+            and not any(part.node in nodes or part.owner(aliased) in owners for part in context.groups[step.group])
         ]
 
     def _note_outcome(self, outcome: Outcome) -> None:

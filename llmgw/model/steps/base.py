@@ -1,6 +1,6 @@
 """What all steps have in common, and the table of their predicted effects."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, TypeVar
 
@@ -50,9 +50,8 @@ class Step:
         """Equal for the same step in two plans, where its id and reason may differ."""
         return self.action, self.node, self.subject
 
-    @property
-    def owner(self) -> Hashable:
-        """The model or job that it changes, if any."""
+    def owner(self, aliased: Mapping[str, str]) -> Hashable:
+        """The model or job that it changes, if any. A renamed model is the same one under its old name."""
         return None
 
     @property

@@ -1,6 +1,6 @@
 """Steps of training jobs. In a prediction every gang forms, and no training ends by itself."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from llmgw.model.codec import always
@@ -17,8 +17,7 @@ class JobStep(Step):
     def subject(self) -> str:
         return self.job
 
-    @property
-    def owner(self) -> Hashable:
+    def owner(self, aliased: Mapping[str, str]) -> Hashable:
         return "job", self.job
 
 

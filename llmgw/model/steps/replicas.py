@@ -22,9 +22,8 @@ class ReplicaStep(Step):
     def subject(self) -> str:
         return self.replica
 
-    @property
-    def owner(self) -> Hashable:
-        return "model", self.model
+    def owner(self, aliased: Mapping[str, str]) -> Hashable:
+        return "model", aliased.get(self.model, self.model)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
