@@ -27,7 +27,7 @@ def with_changes(plan: Plan, desired: Desired, cluster_state: ClusterState) -> P
         return replace(plan, changes=(Change(kind="config", note=note),))
     shown: dict[object, set[str]] = defaultdict(set)
     for step in plan.steps:
-        shown[step.owner].update(change.field for change in step.changed)
+        shown[step.owner(desired.aliased)].update(change.field for change in step.changed)
     changes = (change for change in _changes(recorded, config_settings(desired)) if not _is_shown(change, shown))
     return replace(plan, changes=tuple(changes))
 
