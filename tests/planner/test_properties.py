@@ -17,7 +17,8 @@ from llmgw.planner.predict import predict
 from tests.support.generate import random_edit, random_site
 from tests.support.offline import A100, H100, L40S, T4, Site
 
-BATCHES = range(int(os.environ.get("LLMGW_TEST_BATCHES", "4")))
+BATCH_COUNT = int(os.environ.get("LLMGW_TEST_BATCHES", "4"))
+BATCHES = [0, *(pytest.param(batch, marks=pytest.mark.slow) for batch in range(1, BATCH_COUNT))]
 
 
 def disturbed(rng, snapshot):
