@@ -56,9 +56,9 @@ def _workflow_engine(model: Entry) -> str | None:
 def refuse_unknown_adapters(models: Iterable[Entry], jobs: Sequence[Job]) -> None:
     """A check for an adapter runs only where that adapter is served, so with a wrong name it would never run."""
     for model in models:
+        known = [adapter["name"] for adapter in model.get("adapters", ())]
+        known += [job.name for job in jobs if job.model == model["name"]]
         for check in model.children("checks"):
-            known = [adapter["name"] for adapter in model.get("adapters", ())]
-            known += [job.name for job in jobs if job.model == model["name"]]
             if "adapter" in check and check["adapter"] not in known:
                 message = f'{model["name"]} has no adapter or job named "{check["adapter"]}"'
                 check.refuse_reference("adapter", message, did_you_mean(check["adapter"], known))

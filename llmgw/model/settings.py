@@ -81,12 +81,16 @@ def _arguments(args: tuple[str, ...]) -> list[str]:
     for before, argument in zip(("", *args), args, strict=False):
         flag, equals, _ = argument.partition("=")
         if before.startswith("-") and "=" not in before and not flag.startswith("-") and _CREDENTIAL.search(before):
-            shown.append(f"[hidden {digest(argument)[:8]}]")
+            shown.append(_masked(argument))
         elif equals and _CREDENTIAL.search(flag):
-            shown.append(f"{flag}=[hidden {digest(argument)[:8]}]")
+            shown.append(f"{flag}={_masked(argument)}")
         else:
-            shown.append(_LOGIN_IN_URL.sub(lambda login: f"[hidden {digest(login[0])[:8]}]", argument))
+            shown.append(_LOGIN_IN_URL.sub(lambda login: _masked(login[0]), argument))
     return shown
+
+
+def _masked(text: str) -> str:
+    return f"[hidden {digest(text)[:8]}]"
 
 
 def _env(env: Env) -> dict[str, Any]:
