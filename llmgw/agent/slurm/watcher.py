@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+import time
 from contextlib import suppress
 from math import inf
 from typing import TYPE_CHECKING, NoReturn, cast
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 # A thousand nodes may query one slurmctld, so only a node that is waiting for a change polls fast.
 FAST_POLL, SLOW_POLL = 1.5, 20.0
+_SLURMD_STARTS_IN = 5.0  # once its node has been drained, and `JOINING` is gone
 
 
 class SlurmWatcher:
@@ -29,6 +31,7 @@ class SlurmWatcher:
         self.interest: SlurmInterest = {}
         self._answer: SlurmReport = {}
         self._was_doing = False
+        self._joining_at = -inf  # when `JOINING` was last seen, by the monotonic clock
         self._refreshing = threading.Lock()
         self._woken = threading.Event()
         self._path = home.records / "slurm.json"
@@ -90,6 +93,8 @@ class SlurmWatcher:
         return SlurmNodeState(answer.get("state"), answer.get("reason"), answer.get("jobs"))
 
     def _node(self, state: Json) -> SlurmReport:
+        if machine.JOINING.exists():
+            self._joining_at = time.monotonic()
         name, (slurmd, jobs) = self.name, machine.slurmd_and_jobs()
         if not (slurmd or jobs):
             return {"jobs": 0, "error": self._why_absent(state)}
@@ -105,7 +110,8 @@ class SlurmWatcher:
         if machine.just_booted():
             return None
         if state.get("slurmd"):
-            young = self.now() < state.get("at", inf) + machine.STARTUP_GRACE and machine.JOINING.exists()
+            joining = time.monotonic() < self._joining_at + _SLURMD_STARTS_IN
+            young = joining and self.now() < state.get("at", inf) + machine.STARTUP_GRACE
             return None if young else f"slurmd is not running: {machine.stderr_tail('slurmd')}"
         return "slurmd is not running" if self.interest.get("name") and not self.interest["managed"] else None
 
