@@ -1,4 +1,4 @@
-"""A stop that waited for its replacement looks at the model again, since `apply` made its plan long before."""
+"""A stop looks at the model again before it is sent, since its plan may have been made long before."""
 
 from types import SimpleNamespace
 
@@ -24,24 +24,28 @@ class Session(SimpleNamespace):
     def require_link(self):
         pass
 
+    def until_free(self):
+        yield
+
     def change(self, op, id, **_):
         self.view["state"] = "stopped"
         yield
 
 
-def replace_old(min_replicas, meanwhile):
+def replace_old(min_replicas, meanwhile, after=(2, 3)):
     """Replaces `first` by `new`, and then `old` by `newer`. `peer` is to stay. Returns how the last stop ended."""
     sessions = {name: Session(name) for name in ("first", "old", "peer", "new", "newer")}
+    states = dict.fromkeys(sessions, State.READY) | {"new": State.STARTING, "newer": State.STARTING}
     nodes = [
-        SimpleNamespace(name=name, reachable=True, replicas=[SimpleNamespace(id=name, model="m", state=State.READY)])
-        for name in ("first", "old", "peer")
+        SimpleNamespace(name=name, reachable=True, replicas=[SimpleNamespace(id=name, model="m", state=state)])
+        for name, state in states.items()
     ]
     desired = Desired("test", (), (Model("m", (), min_replicas=min_replicas),))
     steps = [
         Await(id=1, node="new", reason="", model="m", replica="new"),
         Stop(id=2, node="first", reason="", model="m", replica="first", gpus=(0,), after=(1,)),
         Await(id=3, node="newer", reason="", model="m", replica="newer"),
-        Stop(id=4, node="old", reason="", model="m", replica="old", gpus=(0,), after=(2, 3)),
+        Stop(id=4, node="old", reason="", model="m", replica="old", gpus=(0,), after=after),
     ]
     observer, outcomes = SimpleNamespace(fleet=SimpleNamespace(sessions=sessions), cluster_state=None), []
     executor = Executor(outcomes.append, lambda step: step.id == 4 and meanwhile(sessions))
@@ -71,3 +75,7 @@ def test_an_old_replica_is_stopped_if_enough_are_left_without_it():
 
 def test_a_model_that_was_short_of_replicas_already_is_still_replaced_one_for_one():
     assert replace_old(5, lambda _: None) == "done"
+
+
+def test_a_stop_that_needs_no_replacement_looks_again_too():
+    assert replace_old(4, crash("peer"), after=()) == "it goes on serving, since peer is no longer known to be ready"

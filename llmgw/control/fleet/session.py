@@ -94,10 +94,14 @@ class NodeSession:
             raise Unreachable(f"{self.name} is unreachable: {self.error}")
         return self.link
 
-    def change(self, op: Operation[P, Report], /, *_: P.args, **args: P.kwargs) -> Iterator[None]:
-        """Yields until the agent has made a change. Changes go one at a time, so that each has its own time-out."""
+    def until_free(self) -> Iterator[None]:
+        """Yields until a change would be sent at once."""
         while self._change and not self._change.done:
             yield
+
+    def change(self, op: Operation[P, Report], /, *_: P.args, **args: P.kwargs) -> Iterator[None]:
+        """Yields until the agent has made a change. Changes go one at a time, so that each has its own time-out."""
+        yield from self.until_free()
         link = self.require_link()
         self._change = link.submit(op, *_, **args)
         report = yield from self.wait_for(self._change)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any, TypeVar
 
 from llmgw.control import launch as launches
@@ -9,10 +10,10 @@ from llmgw.control import transfer
 from llmgw.control.fleet.observe import Observer
 from llmgw.control.secrets import reveal_all
 from llmgw.model.desired import Desired
-from llmgw.model.snapshot import Snapshot
+from llmgw.model.snapshot import Snapshot, State
 from llmgw.model.steps.base import Step
 from llmgw.model.steps.jobs import Train
-from llmgw.model.steps.replicas import Start
+from llmgw.model.steps.replicas import Start, Stop
 from llmgw.protocol.errors import ErrorKind
 from llmgw.protocol.report import Report
 from llmgw.transport.link import Operation, P, Refused
@@ -30,10 +31,25 @@ class PlanContext:
         self.observer, self.desired, self.snapshot, self.progress = observer, desired, snapshot, progress
         self.steps: Mapping[int, Step] = {step.id: step for step in steps}
         self.sessions = dict(observer.fleet.sessions)  # a copy, since a later commit may remove a node
-        self.came_up: dict[str, set[str]] = defaultdict(set)  # by model, the replicas that became ready in this plan
         self.groups: dict[Hashable, list[Step]] = {}
         for step in steps:
             self.groups.setdefault(step.group, []).append(step)
+
+    @cached_property
+    def counted_on(self) -> dict[str, dict[str, list[str]]]:
+        """By model and id, the nodes of each replica that was ready in the snapshot, or came up in this plan."""
+        found: dict[str, dict[str, list[str]]] = defaultdict(dict)
+        for node in self.snapshot.nodes:
+            for replica in node.replicas:
+                if node.reachable and replica.state is State.READY:
+                    model = self.desired.aliased.get(replica.model, replica.model)
+                    found[model].setdefault(replica.id, []).append(node.name)
+        return found
+
+    @cached_property
+    def stopped(self) -> set[str]:
+        """The replicas that this plan stops."""
+        return {step.replica for step in self.steps.values() if isinstance(step, Stop)}
 
     def check(self) -> None:
         """Raises for what can be known to fail before anything has been touched."""

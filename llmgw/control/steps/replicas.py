@@ -6,11 +6,10 @@ from contextlib import suppress
 from llmgw.control import launch as launches
 from llmgw.control.readiness import engine_checks, readiness
 from llmgw.control.secrets import MissingSecret, reveal_all
-from llmgw.control.steps.context import PlanContext, StepContext, Waiting, handles
+from llmgw.control.steps.context import StepContext, Waiting, handles
+from llmgw.control.steps.floor import require_enough_ready
 from llmgw.engines import engine_named
-from llmgw.model.desired import Desired
 from llmgw.model.errors import LlmgwError
-from llmgw.model.snapshot import State
 from llmgw.model.steps.base import Step
 from llmgw.model.steps.replicas import Await, Load, Start, Stop
 from llmgw.protocol.agent import Agent
@@ -78,7 +77,7 @@ def _until_ready(
             for node in [node for node, view in views.items() if view and view["gated"]]:
                 yield from context.change(node, Agent.release, id=id)
         yield
-    context.plan_context.came_up[parts[0][0].model].add(id)
+    context.plan_context.counted_on[parts[0][0].model][id] = list(nodes)
 
 
 def _send(
@@ -112,50 +111,12 @@ def stop(context: StepContext, step: Stop) -> Waiting:
             yield from _bring_adapters(context, part)
             yield from _send(context, part, prepare_only=True, head={})
         yield from follow(context, [(step, part.node) for part in parts], step.room_for, until="gone")
-    if replacements := _replacements(context.plan_context, step):
-        _require_enough_ready(context, step, replacements)
+    yield from context.sessions[step.node].until_free()  # meanwhile, a later plan can still withdraw the stop
+    require_enough_ready(context.plan_context, step)
     grace = context.desired.policy.request_grace
     yield from context.change(step.node, Agent.stop, id=step.replica, grace=grace, standby=step.standby)
     context.committed = True
     yield from follow(context, [(step, step.node)], step.replica, until="gone")
-
-
-def _replacements(plan_context: PlanContext, stop: Stop) -> list[str]:
-    earlier = (plan_context.steps[id] for id in stop.after)
-    own = _names_of(plan_context.desired, stop.model)
-    return [step.replica for step in earlier if isinstance(step, Start | Await) and step.model in own]
-
-
-def _names_of(desired: Desired, name: str) -> tuple[str, ...]:
-    """The names that a model's replicas may run under, its own first. The others are from before it was renamed."""
-    model = desired.model_named.get(desired.aliased.get(name, name))
-    return model.names if model else (name,)
-
-
-def _require_enough_ready(context: StepContext, step: Stop, replacements: Sequence[str]) -> None:
-    """A replacement can take an hour to start. By then it, or another replica that the plan counted on, may be down."""
-    parts: dict[str, list[bool]] = {}
-    names = _names_of(context.desired, step.model)
-    for session in context.sessions.values():
-        for view in session.report["replicas"]:
-            if view["model"] in names:
-                parts.setdefault(view["id"], []).append(session.reachable and view["state"] == "ready")
-    ready = {id for id, readiness in parts.items() if all(readiness)}
-    for id in replacements:
-        if id not in ready:
-            raise LlmgwError(f"it goes on serving, since {id} is no longer known to be ready")
-
-    counted_on = {
-        replica.id
-        for node in context.snapshot.nodes
-        for replica in node.replicas
-        if node.reachable and replica.model in names and replica.state is State.READY
-    }
-    counted_on |= context.plan_context.came_up[names[0]]
-    counted_on -= {other.replica for other in context.plan_context.steps.values() if isinstance(other, Stop)}
-    down, model = counted_on - ready, context.desired.model_named[names[0]]
-    if down and step.replica in ready and len(ready) <= model.min_replicas:
-        raise LlmgwError(f"it goes on serving, since {min(down)} is no longer known to be ready")
 
 
 def follow(context: StepContext, parts: Sequence[tuple[Step, str]], id: str, until: str) -> Waiting:
