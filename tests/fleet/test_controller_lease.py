@@ -196,3 +196,14 @@ def test_it_is_intact_at_any_epoch_but_only_at_its_own(world):
     for world.nodes["b"].lease["epoch"] in 1000, 1002:
         fleet.refresh()
         assert not lease.intact
+
+
+def test_a_controller_that_stood_still_for_a_whole_lease_does_not_trust_its_old_reports(world):
+    fleet, lease = taken(world, "run")
+    world.now += world.desired.policy.lease_timeout + 1
+    assert not lease.intact
+    fleet.heartbeat()
+    assert not lease.intact
+    lease.release()
+    lease.take()
+    assert lease.intact

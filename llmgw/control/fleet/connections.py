@@ -36,7 +36,7 @@ class Fleet:
         self._watch = watch
         self._closed = threading.Event()
         self._attaching = threading.Lock()
-        self._pinged_at = time.monotonic()
+        self._pinged_at = self._beat_at = self._stalled_at = time.monotonic()
         self.configure(cluster)
         with suppress(ValueError, OSError):  # a thousand nodes need more than the usual 1024 descriptors
             hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -171,8 +171,15 @@ class Fleet:
             else:
                 session.receive(report)
 
+    @property
+    def stalled_at(self) -> float:
+        """When this process last found that it had stood still for longer than a lease, as in a paused VM."""
+        now = time.monotonic()
+        return now if now > self._beat_at + self.cluster.policy.lease_timeout else self._stalled_at
+
     def heartbeat(self) -> None:
         """Never waits. It drops the links whose last ping is overdue, and pings again when that is due."""
+        self._stalled_at, self._beat_at = self.stalled_at, time.monotonic()
         due = time.monotonic() >= self._pinged_at + self.cluster.policy.lease_timeout / PINGS_PER_LEASE
         if due:
             self._pinged_at = time.monotonic()

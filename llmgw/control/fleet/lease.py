@@ -62,6 +62,8 @@ class Lease:
 
         A lease that has lapsed on some nodes only, as when a node's record of it is damaged, is taken there again.
         """
+        if self._fleet.stalled_at > self.taken_at:  # the reports are from before, and may still show the lease
+            return False
         leased = [session for session in self._fleet.reachable() if session.link in self._fleet.leased]
         lapsed = [session.report["lease"] for session in leased if not self._is_shown_by(session)]
         if any(lease["holder"] or lease["epoch"] > self.epoch for lease in lapsed):
