@@ -145,6 +145,18 @@ def test_a_drain_waits_for_no_soak(site):
     assert made.one("stop").node == site.plan().one("stop").node == node
 
 
+def test_a_drained_replica_is_the_one_too_many_during_a_soak(site):
+    site.node("a", A100).node("b", A100).node("c", A100).model("m", 3).models["m"]["rollout"] = {"soak": "10m"}
+    site.apply()
+    site.wait(5)
+    site.node("d", A100).profile("m")["args"] = ["--new"]
+    site.apply()
+    site.models["m"]["replicas"], site.declared("a")["state"] = 2, "drained"
+    other = next(replica for node, replica in site.replicas() if node == "b")
+    site.see_replica(other.id, soak=600)  # the soak of a version that was given up, so it is the first to be replaced
+    assert [stop.node for stop in site.plan().all("stop")] == ["a"]
+
+
 def test_a_soak_takes_up_one_of_max_rollouts_and_keeps_no_gpu_from_other_models(site):
     site.policy(max_rollouts=1)
     site.node("a", *[A100] * 5).node("b", T4, T4).model("other", gpu_class="t4-15g").model("m", 3, gpu_class="a100-80g")

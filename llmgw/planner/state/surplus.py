@@ -90,9 +90,11 @@ def trim_old(replica_set: ReplicaSet, now: float) -> None:
 
     old.sort(key=rank)
     surplus = max(0, len(old) + sum(replica.ready for replica in kept) - replica_set.wanted)
-    beyond_soak = surplus - sum(replica.ready for replica in replica_set.soaking)
-    for at, replica in enumerate(old[:surplus]):
-        if at < beyond_soak or replica.leaving:
+    soaking = sum(replica.ready for replica in replica_set.soaking)
+    staying = [replica for replica in old[:surplus] if not replica.leaving]
+    awaiting_soak = staying[max(0, len(staying) - soaking) :]
+    for replica in old[:surplus]:
+        if replica not in awaiting_soak:
             replica.why += ", and enough others are ready"
             replica_set.to_stop.append(replica)
             old.remove(replica)
