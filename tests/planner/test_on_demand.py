@@ -82,6 +82,13 @@ def test_busy_models_take_turns_and_the_one_that_gave_way_does_not_take_the_gpu_
     assert ask(site, m=busy(starved_since=NOON + 60)).apply().one("start").model == "n" and not site.plan().steps
 
 
+def test_a_turn_goes_only_to_the_model_that_waits_for_it(site):
+    site.node("a", A100, A100).model("m", ASLEEP).model("n", ASLEEP).model("nowhere", ASLEEP, gpu_class="t4-15g")
+    ask(site, m=busy(), n=busy()).apply()
+    site.wait(600)
+    assert not ask(site, m=busy(peak=100), n=busy(peak=100), nowhere=busy(starved_since=NOON)).plan().steps
+
+
 def test_idle_stops_are_never_a_mass_stop(site):
     ask(site.node("a", A100, A100).model("m", ASLEEP).model("n", ASLEEP), m=busy(), n=busy()).apply()
     assert len(ask(site, m={}, n={}).plan().all("stop")) == 2 and not mass_stop(site.desired(), site.snapshot)

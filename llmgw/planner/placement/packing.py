@@ -109,6 +109,7 @@ class Packer:
             queue = _in_order(by_priority.pop(max(by_priority)), layout.search.strategy)
             for reserve_only in (False, True):
                 left = [each for each in queue if each.reserve_only == reserve_only and not layout.place(each)]
+                left.sort(key=lambda request: request.preempts_below, reverse=True)
                 hopeless: set[object] = set()
                 for request in left:
                     shapes: object = tuple([option.shape for option in request.options])

@@ -13,12 +13,12 @@ from llmgw.planner.placement.layout import Layout
 from llmgw.planner.placement.options import Shape
 from llmgw.planner.placement.requests import PlacementRequest, placement
 from llmgw.planner.state.hosts import Gpu, GpuKind, Host
-from llmgw.planner.state.priority import Priority, normal
+from llmgw.planner.state.priority import Priority
 from llmgw.planner.state.replicas import Replica
 
 
 class Preempter:
-    """Requests must come in order of falling priority, since a place that one cannot get is dropped."""
+    """Requests must come in order of falling `preempts_below`, since a place that one cannot get is dropped."""
 
     def __init__(self, layout: Layout, evictions: Evictions) -> None:
         self._layout, self._evictions = layout, evictions
@@ -28,7 +28,7 @@ class Preempter:
 
     def make_room(self, request: PlacementRequest) -> list[Replica]:
         """Places the request and returns the victims, or returns none and changes nothing."""
-        priority, layout = normal(request.model.priority), self._layout
+        priority, layout = request.preempts_below, self._layout
         if not self._evictions.lowest or self._evictions.lowest >= priority or request.reserve_only:
             return []
         for option in request.options:

@@ -18,6 +18,11 @@ class PlacementRequest:
     replaces: Replica | None = None
     reserve_only: bool = False  # its model is backing off: nothing starts, but lower models cannot take the room
 
+    @property
+    def preempts_below(self) -> priority.Priority:
+        level = self.model.priority
+        return priority.normal(level) if self.replica_set.may_take_turn else priority.turn_over(level)
+
 
 @dataclass(eq=False, slots=True)
 class Placement(Allocation):

@@ -57,11 +57,9 @@ def classify(
 def _lower_priorities(replica_sets: Iterable[ReplicaSet], now: float) -> None:
     """A replica above its model's `min` can be preempted once it is idle, or has had its turn while another waits."""
     autoscaled = [(each, each.model, each.scale_target) for each in replica_sets if each.model and each.scale_target]
-    overdue = (
-        model.priority
-        for replica_set, model, target in autoscaled
-        if replica_set.missing == replica_set.wanted and target.starved_since + TURN <= now
-    )
+    for replica_set, _, target in autoscaled:
+        replica_set.may_take_turn = replica_set.missing == replica_set.wanted and target.starved_since + TURN <= now
+    overdue = (model.priority for replica_set, model, _ in autoscaled if replica_set.may_take_turn)
     highest_overdue = max(overdue, default=-inf)
     for replica_set, model, target in autoscaled:
         for replica in replica_set.above_min:

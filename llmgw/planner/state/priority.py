@@ -26,6 +26,7 @@ def normal(level: int) -> Priority:
     return Priority(active=True, level=level)
 
 
+@cache
 def turn_over(level: int) -> Priority:
     return Priority(active=True, level=level, holds_turn=False)
 

@@ -56,6 +56,7 @@ class ReplicaSet:
     standby: list[Replica] = field(default_factory=list)  # of an old version, ended, and able to be brought back
     failures: Failures = NO_FAILURES
     scale_target: ScaleTarget | None = None  # None: it is not autoscaled, or no gateway has reported demand
+    may_take_turn: bool = True  # False: it is autoscaled, and has not waited a whole turn for its first replica
     generation: int = 0  # these two are for its new replicas
     version: str | None = None
     soak: float = 0  # not 0: the present version must take traffic for so long before it replaces an old one
