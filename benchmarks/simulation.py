@@ -1,5 +1,6 @@
 """Many seeded histories of the controller under faults: `python -m benchmarks.simulation [HISTORIES [FIRST]]`."""
 
+import gc
 import sys
 import time
 from collections import Counter
@@ -18,7 +19,7 @@ def history(seed):
 
 def main(histories=10_000, first=0):
     began, counts = time.perf_counter(), Counter()
-    with ProcessPoolExecutor() as pool:
+    with ProcessPoolExecutor(initializer=gc.set_threshold, initargs=(200_000, 50, 100)) as pool:
         for done, tally in enumerate(pool.map(history, range(first, first + histories), chunksize=10), 1):
             counts.update(tally)
             if done % 1000 == 0:
