@@ -17,6 +17,14 @@ _BUSY_TIMEOUT = 4.0  # how long to wait for an earlier reading to end
 
 
 @dataclass(frozen=True)
+class Load:
+    utilization: int | None = None  # percent
+    temperature: int | None = None  # degrees Celsius
+    corrected_errors: int | None = None
+    uncorrected_errors: int | None = None
+
+
+@dataclass(frozen=True)
 class Gpu:
     index: int
     uuid: str = ""
@@ -27,6 +35,7 @@ class Gpu:
     memory: tuple[int, int] | None = None  # total and used bytes. None with no error: it shares the machine's memory
     processes: dict[int, int] = field(default_factory=dict)  # bytes by pid; 0 where the driver does not say
     error: str | None = None
+    load: Load = Load()
 
 
 @dataclass(frozen=True)
@@ -57,7 +66,7 @@ class Driver:
         self._reading = threading.Lock()
         self._slow_start = 0  # not 0: NVML is open
 
-    def read(self) -> Reading:
+    def read(self, *, with_load: bool = False) -> Reading:
         """A hung driver blocks its caller for ever, so it is called from a thread that can be abandoned."""
         if not is_installed():
             return Reading()
@@ -66,7 +75,7 @@ class Driver:
         def ask() -> None:
             nonlocal answer
             try:
-                answer = self._ask()
+                answer = self._ask(with_load)
             finally:
                 self._reading.release()
 
@@ -77,7 +86,7 @@ class Driver:
             thread.join(deadline - time.monotonic())
         return answer
 
-    def _ask(self) -> Reading:
+    def _ask(self, with_load: bool) -> Reading:
         import pynvml as nvml
 
         began, known, self._slow_start = time.monotonic(), self._slow_start, 0
@@ -86,7 +95,7 @@ class Driver:
                 nvml.nvmlInit()
             try:
                 cuda = _field(nvml, nvml.nvmlSystemGetCudaDriverVersion)
-                gpus = tuple(_gpu(nvml, index) for index in range(nvml.nvmlDeviceGetCount()))
+                gpus = tuple(_gpu(nvml, index, with_load) for index in range(nvml.nvmlDeviceGetCount()))
                 took = time.monotonic() - began
                 self._slow_start = known or (round(took) if took > SLOW_START else 0)
             finally:
@@ -110,7 +119,7 @@ def _field(nvml: Any, function: Callable[..., Any], *args: Any) -> Any:
         return None
 
 
-def _gpu(nvml: Any, index: int) -> Gpu:
+def _gpu(nvml: Any, index: int, with_load: bool) -> Gpu:
     gpu = Gpu(index)
 
     def read(function: Callable[..., Any], *args: Any) -> Any:
@@ -131,7 +140,9 @@ def _gpu(nvml: Any, index: int) -> Gpu:
         )
         # The second version leaves what the driver reserves for itself out of `used`.
         memory = read(nvml.nvmlDeviceGetMemoryInfo, nvml.nvmlMemory_v2) or read(nvml.nvmlDeviceGetMemoryInfo)
-        gpu = replace(gpu, memory=memory and (memory.total, memory.used))
+        gpu = replace(
+            gpu, memory=memory and (memory.total, memory.used), load=_load(nvml, read) if with_load else Load()
+        )
         if (read(nvml.nvmlDeviceGetMigMode) or [0])[0] == nvml.NVML_DEVICE_MIG_ENABLE:
             return replace(gpu, error="it is split by MIG, which llmgw does not support")
     except nvml.NVMLError as error:
@@ -139,6 +150,15 @@ def _gpu(nvml: Any, index: int) -> Gpu:
     if not (gpu.uuid and gpu.uuid.isascii()):
         return replace(gpu, error="the driver gives no UUID for it")
     return gpu if memory else replace(gpu, error=_why_no_memory(nvml, handle))
+
+
+def _load(nvml: Any, read: Callable[..., Any]) -> Load:
+    rates = read(nvml.nvmlDeviceGetUtilizationRates)
+    errors = (
+        read(nvml.nvmlDeviceGetTotalEccErrors, kind, nvml.NVML_VOLATILE_ECC)
+        for kind in (nvml.NVML_MEMORY_ERROR_TYPE_CORRECTED, nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED)
+    )
+    return Load(rates and rates.gpu, read(nvml.nvmlDeviceGetTemperature, nvml.NVML_TEMPERATURE_GPU), *errors)
 
 
 def _why_no_memory(nvml: Any, handle: Any) -> str | None:

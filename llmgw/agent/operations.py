@@ -19,6 +19,7 @@ from llmgw.agent.home import Home
 from llmgw.agent.lease import Lease
 from llmgw.agent.reporter import Reporter
 from llmgw.agent.slurm import lending
+from llmgw.agent.usage import UsageFolder
 from llmgw.protocol.agent import Agent, Manifest, Secrets
 from llmgw.protocol.cluster_state import Ages, Entries, Stamps, StateCopy
 from llmgw.protocol.doctor import Examination, Findings, TrialUpdate
@@ -36,6 +37,8 @@ from llmgw.protocol.launch import (
 from llmgw.protocol.readiness import CheckResult, EngineCheck, Readiness
 from llmgw.protocol.report import ENDED, Holder, Report
 from llmgw.protocol.slurm import SlurmInterest, SlurmSetupRequest
+from llmgw.protocol.telemetry import Telemetry
+from llmgw.protocol.usage import Sheet
 
 _TEMPORARY_ARTIFACT = re.compile(r".+\.(files|dataset|model|checkpoint\d+)")  # a run's result ends in a digest instead
 _DRIVER_TIMEOUT_FRACTION = 0.85  # of the request's time-out, so that a node whose driver hangs still reports
@@ -139,6 +142,20 @@ class Operations(Agent):
                 self._holds = {id: before.pop(id, None) or claims.hold_route(self._home, id) for id in ids}
                 for claim in filter(None, before.values()):
                     claim.close()
+
+    def telemetry(self, *, replicas: Sequence[str]) -> Telemetry:
+        from llmgw.agent.telemetry import measure
+
+        return measure(self._home, replicas)
+
+    def usage_index(self, *, since: str) -> Mapping[str, int]:
+        return UsageFolder(self._home).index(since)
+
+    def read_usage(self, *, names: Sequence[str]) -> Sequence[Sheet]:
+        return UsageFolder(self._home).read(names)
+
+    def write_usage(self, *, sheets: Sequence[Sheet]) -> None:
+        UsageFolder(self._home).write(sheets)
 
     def read_state(self) -> StateCopy:
         return cluster_state.read(self._home)

@@ -15,6 +15,8 @@ from llmgw.protocol.launch import AdapterCalls, JobLaunch, ReplicaLaunch, Stored
 from llmgw.protocol.readiness import CheckResult, EngineCheck, Readiness
 from llmgw.protocol.report import Holder, Report
 from llmgw.protocol.slurm import SlurmInterest, SlurmSetupRequest
+from llmgw.protocol.telemetry import Telemetry
+from llmgw.protocol.usage import Sheet
 
 Secrets = Mapping[str, str]  # values by the name of the variable; a node never stores them
 
@@ -74,6 +76,20 @@ class Agent(Protocol):
 
     def hold(self, *, ids: Sequence[str], sequence: int) -> None:
         """A gateway names the replicas that it still routes to. Stopping one of them waits for its route to go."""
+
+    def telemetry(self, *, replicas: Sequence[str]) -> Telemetry:
+        """The GPUs' load, and the metrics of these replicas' engines."""
+
+    # Usage. A later copy of a sheet replaces an earlier one, so writing needs no lease.
+
+    def usage_index(self, *, since: str) -> Mapping[str, int]:
+        """The `sequence` of each sheet from that day on, by its name."""
+
+    def read_usage(self, *, names: Sequence[str]) -> Sequence[Sheet]:
+        """Leaves out a sheet that is missing or damaged."""
+
+    def write_usage(self, *, sheets: Sequence[Sheet]) -> None:
+        """Keeps those that are later than the node's own copies."""
 
     # The cluster state. Merging needs no lease, since its result does not depend on who merges, or when.
 

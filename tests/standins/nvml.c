@@ -141,6 +141,18 @@ int nvmlDeviceGetMemoryInfo_v2(Gpu *gpu, Memory2 *memory) {
     return has(gpu, "legacy") ? ARGUMENT_VERSION_MISMATCH : code;
 }
 
+int nvmlDeviceGetUtilizationRates(Gpu *gpu, unsigned rates[2]) {
+    rates[0] = used(gpu) ? 87 : 0, rates[1] = 0;
+    return has(gpu, "mig") ? NOT_SUPPORTED : OK;
+}
+
+int nvmlDeviceGetTemperature(Gpu *gpu, int sensor, unsigned *degrees) { *degrees = 41; return sensor ? INVALID_ARGUMENT : OK; }
+
+int nvmlDeviceGetTotalEccErrors(Gpu *gpu, int uncorrected, int aggregate, Bytes *errors) {
+    *errors = aggregate ? 100 : uncorrected ? 0 : 3;
+    return has(gpu, "wsl") || has(gpu, "unified") ? unsupported(gpu) : OK;
+}
+
 int nvmlDeviceGetGraphicsRunningProcesses_v3(Gpu *gpu, unsigned *number, Process *found) {
     *number = 0;
     return has(gpu, "wsl") ? UNKNOWN : OK;
