@@ -1,4 +1,4 @@
-"""The gateway beside vllm-router: `python -m benchmarks.gateway [cost|memory|affinity]`."""
+"""The gateway beside vllm-router: `python -m benchmarks.gateway [cost|workers|memory|affinity]`."""
 
 import asyncio
 import json
@@ -9,7 +9,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -22,7 +22,7 @@ from tests.support.live import Live
 from tests.support.sshd import Sshd
 from tests.support.tools import DOWNLOAD_ENV, ROOT, descendants, eventually, free_port
 
-CLIENTS, ROUNDS, EVENTS = 32, 5, 100
+CLIENTS, STREAMS, ROUNDS, EVENTS = 32, 400, 5, 100
 SENTENCE = 'She said "the lab is on the third floor", and left.\n'
 
 
@@ -48,11 +48,12 @@ async def send(proxy, body):
     return request, *await asyncio.open_connection("127.0.0.1", int(proxy.url.rpartition(":")[2]))
 
 
-async def load(proxy, body, requests):
-    async def one_client():
+async def load(proxy, body, requests, clients):
+    async def one_client(number):
         request, reader, writer = await send(proxy, body)
+        await asyncio.sleep(0.04 * number / clients)  # so that the streams' events are spread evenly
         answer = Counting()
-        for _ in range(requests // CLIENTS):
+        for _ in range(requests // clients):
             answer.complete = False
             writer.write(request)
             while not answer.complete:
@@ -62,19 +63,23 @@ async def load(proxy, body, requests):
             assert answer.parser.get_status_code() == 200
         writer.close()
 
-    await asyncio.gather(*(one_client() for _ in range(CLIENTS)))
+    await asyncio.gather(*map(one_client, range(clients)))
 
 
 @contextmanager
-def gateway(folder, tunnel):
+def gateway(folder, tunnel, workers=1):
     folder.mkdir()
     with Live(folder) as live, Sshd(folder / "sshd") as sshd:
-        live.cluster["engines"]["llamacpp"]["command"] = [sys.executable, str(ROOT / "benchmarks/stub.py")]
-        made = live.node(via=sshd).model().json("key", "new", "bench", "--requests-per-minute", "100000000")
-        live.cluster["gateway"] |= {"keys": [made["entry"]], "direct": not tunnel, "max_per_replica": 2000}
+        live.cluster["engines"]["vllm"]["command"] = [sys.executable, str(ROOT / "benchmarks/stub.py")]
+        made = live.node(via=sshd).model(engine="vllm").json("key", "new", "bench", "--team", "bench")
+        limits = {"tokens_per_day": 10**12, "max_concurrent": 10**5}
+        key = made["entry"] | limits | {"requests_per_minute": 10**8}
+        live.cluster["gateway"] |= {"keys": [key], "teams": {"bench": limits}, "workers": workers}
+        live.cluster["gateway"] |= {"direct": not tunnel, "max_per_replica": 2000}
         live.apply()
         running = live.gateway("--interval", "30s")
-        pids = [running.process.pid]
+        eventually(lambda: len(running.events("worker_started")) == workers - 1)
+        pids = [running.process.pid, *descendants(running.process.pid)]
         yield SimpleNamespace(url=running.url, key=made["key"], pids=pids, engine=live.ready()["port"], sshd=sshd)
 
 
@@ -107,11 +112,15 @@ def router(engine):
             process.kill()
 
 
+def _is_engine(pid):
+    return b"stub.py" in Path(f"/proc/{pid}/cmdline").read_bytes()
+
+
 def cost(folder):
     cases = {
-        "1 kB": (talk(prompt(1000)), 6400, 1),
-        "200 kB": (talk(prompt(200_000)), 1280, 1),
-        "event": (talk("hello", stream=True, max_tokens=EVENTS), 64, EVENTS),
+        "1 kB": (talk(prompt(1000)), 6400, CLIENTS, 1),
+        "200 kB": (talk(prompt(200_000)), 1280, CLIENTS, 1),
+        "token": (talk("hello", stream=True, max_tokens=EVENTS), STREAMS, STREAMS, EVENTS),
     }
     with (
         gateway(folder / "direct", False) as direct,
@@ -119,15 +128,14 @@ def cost(folder):
         router(direct.engine) as peer,
     ):
         proxies = {"vllm-router": peer, "direct": direct, "tunnel": tunnel}
-        for case, (body, requests, each) in cases.items():
-            found = {name: [] for name in (*proxies, "its sshd")}
+        node_side = [pid for pid in descendants(tunnel.sshd.process.pid) if not _is_engine(pid)]
+        for case, (body, requests, clients, each) in cases.items():
+            found = {name: [] for name in (*proxies, "its node")}
             for _ in range(ROUNDS + 1):
                 for name, proxy in proxies.items():
-                    counted = {name: proxy.pids} | (
-                        {"its sshd": descendants(tunnel.sshd.process.pid)} if proxy is tunnel else {}
-                    )
+                    counted = {name: proxy.pids} | ({"its node": node_side} if proxy is tunnel else {})
                     before = {name: cpu_seconds(*pids) for name, pids in counted.items()}
-                    uvloop.run(load(proxy, body, requests))
+                    uvloop.run(load(proxy, body, requests, clients))
                     for key, pids in counted.items():
                         found[key].append((cpu_seconds(*pids) - before[key]) / (requests * each) * 1e6)
             medians = {name: statistics.median(times[1:]) for name, times in found.items()}
@@ -138,9 +146,42 @@ def cost(folder):
             )
 
 
+async def flood(proxy, seconds):
+    """Tokens a second. The clients only count bytes, to leave the cores to the gateway."""
+    received, writers = 0, []
+
+    async def read(reader):
+        nonlocal received
+        while data := await reader.read(2**20):
+            received += len(data)
+
+    for _ in range(CLIENTS):  # one after another, since a worker that is busy then accepts fewer
+        request, reader, writer = await send(proxy, talk("flood", stream=True, max_tokens=10**9))
+        writer.write(request)
+        event = len(await reader.readuntil(b"\n\n\r\n") and await reader.readuntil(b"\n\n\r\n"))
+        writers.append((writer, asyncio.create_task(read(reader))))
+    before = received
+    await asyncio.sleep(seconds)
+    for writer, task in writers:
+        task.cancel(), writer.transport.abort()
+    return (received - before) / event / seconds
+
+
+def workers(folder):
+    with ExitStack() as stack:
+        counts = [number for number in (1, 2, 4, 8, 16) if number <= os.cpu_count()]
+        proxies = {number: stack.enter_context(gateway(folder / str(number), False, number)) for number in counts}
+        rounds = [{number: uvloop.run(flood(proxy, 3)) for number, proxy in proxies.items()} for _ in range(ROUNDS)]
+    rates = {number: statistics.median(found[number] for found in rounds) for number in counts}
+    print(
+        *(f"{number}: {rate:,.0f} tokens a second ({rate / rates[1]:.2f})" for number, rate in rates.items()), sep=" | "
+    )
+
+
 def resident_mb(proxy):
-    pids = [*proxy.pids, *descendants(proxy.pids[0])]
-    return sum(int(Path(f"/proc/{pid}/statm").read_text().split()[1]) for pid in pids) * resource.getpagesize() / 1e6
+    return (
+        sum(int(Path(f"/proc/{pid}/statm").read_text().split()[1]) for pid in proxy.pids) * resource.getpagesize() / 1e6
+    )
 
 
 async def hold(proxy, body, number, seconds):
@@ -192,7 +233,7 @@ def affinity(folder):
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or ("cost", "memory", "affinity"):
+    for name in sys.argv[1:] or ("cost", "workers", "memory", "affinity"):
         with tempfile.TemporaryDirectory() as scratch:
             os.environ["LLMGW_STATE_DIR"] = scratch
             globals()[name](Path(scratch))

@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 import sys
+import time
 
 import httptools
 import uvloop
@@ -19,7 +20,8 @@ DELTA = {
     "choices": [{"index": 0, "delta": {"content": "word"}}],
 }
 EVENT = f"data: {json.dumps(DELTA)}\n\n".encode()
-PACE = 0.02  # between a stream's events, so that each travels alone
+COUNTS = f"data: {json.dumps(DELTA | {'choices': [], 'usage': USAGE})}\n\n".encode()
+PACE = 0.04  # between a stream's events: 25 tokens a second
 
 
 def chunk(data):
@@ -29,6 +31,8 @@ def chunk(data):
 class Stub(asyncio.Protocol):
     def connection_made(self, transport):
         self.transport, self.parser, self.head = transport, httptools.HttpRequestParser(self), b""
+        self.writable = asyncio.Event()
+        self.writable.set()
 
     def data_received(self, data):
         self.parser.feed_data(data)
@@ -39,22 +43,32 @@ class Stub(asyncio.Protocol):
     def on_message_complete(self):
         if re.search(rb'"stream": ?true', self.head):
             events = int(re.search(rb'"max_tokens": ?(\d+)', self.head)[1])
-            self.task = asyncio.ensure_future(self.stream(events, b"flood" in self.head))
+            self.task = asyncio.ensure_future(self.stream(events, self.head))
         else:
             self.transport.write(ANSWER)
         self.head = b""
 
-    async def stream(self, events, flood):
+    def pause_writing(self):
+        self.writable.clear()
+
+    def resume_writing(self):
+        self.writable.set()
+
+    async def stream(self, events, request):
         self.transport.write(
             b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
         )
+        flood, due = b"flood" in request, time.monotonic()
+        data = chunk(EVENT) * (500 if flood else 1)
         for _ in range(events):
+            await self.writable.wait()
             if self.transport.is_closing():
                 return
-            if not self.transport.get_write_buffer_size():
-                self.transport.write(chunk(EVENT * (5000 if flood else 1)))
-            await asyncio.sleep(PACE if events < 1000 or flood else 1)
-        self.transport.write(chunk(b"data: [DONE]\n\n") + chunk(b""))
+            self.transport.write(data)
+            due += PACE if events < 1000 else 1
+            await asyncio.sleep(0 if flood else due - time.monotonic())
+        counts = chunk(COUNTS) if b"include_usage" in request else b""
+        self.transport.write(counts + chunk(b"data: [DONE]\n\n") + chunk(b""))
 
 
 async def main():

@@ -50,6 +50,11 @@ def boot() -> None:
         send({"boot": "refused", "message": "the workdir " + workdir + " cannot be written: " + str(error.strerror)})
         return
     sys.path.insert(0, folder)
+    if hello["program"] == "llmgw-tunnel":
+        from llmgw.agent import tunnel
+
+        tunnel.serve()
+        return
     from llmgw.agent.server import serve
 
     serve(workdir, hello["cluster"], hello["node"])

@@ -20,7 +20,7 @@ COMMANDS = {
     "plan": "show the steps that would make the fleet match the config",
     "apply": "plan, ask, carry the plan out, and wait until all is ready",
     "run": "run the controller: pull, observe, plan and apply, until stopped",
-    "gateway": "serve one OpenAI endpoint for the fleet, and the fleet page",
+    "gateway": "serve one endpoint for OpenAI's and Anthropic's clients, and the fleet page",
     "status": "show the nodes, their GPUs and the replicas",
     "history": "show the applies that this controller made",
     "doctor": "check each node, and say how to fix what is wrong",
@@ -35,7 +35,8 @@ COMMANDS = {
     "resume": "end a pause",
     "approve": "approve a commit that would stop most models",
     "node": "drain a node for maintenance, or end that",
-    "key": "make an API key for the gateway, or revoke one",
+    "key": "make, list or revoke the gateway's API keys",
+    "usage": "sum the gateways' requests and tokens by team, key, model or day",
     "destroy": "stop everything that llmgw started",
     "completion": "print a script that completes llmgw in a shell",
 }

@@ -1,6 +1,6 @@
 """catalog/ to models and upstreams."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -33,12 +33,14 @@ class Catalog:
         self._names: dict[str, str] = {}
         # Only the entries that are needed again are kept, since all of a large catalog's would take much memory.
         self._with_fallback: list[Entry] = []
+        self._with_colon: list[tuple[Entry, int]] = []  # each alias that could be read as MODEL:ADAPTER
         self.with_checks: list[Entry] = []
         names, engines = Names("a model"), KnownEngines(nodes)
         for entry in entries:
             names.claim(entry["name"], entry, "name")
             for index, alias in enumerate(entry.get("aliases", ())):
                 names.claim(alias, entry, "aliases", index)
+                self._with_colon += [(entry, index)] if ":" in alias else []
             self._names |= dict.fromkeys((entry["name"], *entry.get("aliases", ())), entry["name"])
             self._with_fallback += [entry] if "fallback" in entry else []
             if "upstream" in entry:
@@ -48,6 +50,14 @@ class Catalog:
                 self._models.append(_model(entry, files, lock, nodes, engines))
             elif not did_you_mean("profiles", entry.document.root):  # a misspelt key has been reported as that
                 entry.refuse((), '"profiles" is missing', 'an outside server has "upstream" instead')
+
+    def refuse_ambiguous_aliases(self, adapters: Mapping[str, Collection[str]]) -> None:
+        """`adapters` has their names by model."""
+        for entry, index in self._with_colon:
+            name, _, adapter = entry["aliases"][index].rpartition(":")
+            if adapter in adapters.get(self._names.get(name, name), ()):
+                message = f'"{name}:{adapter}" is also how clients ask {name} for its adapter {adapter}'
+                entry.refuse(("aliases", index), message, "rename one of the two")
 
     def linked(self) -> tuple[tuple[Model, ...], tuple[Upstream, ...]]:
         """The models and the upstreams, each with its fallbacks."""

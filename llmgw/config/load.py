@@ -50,6 +50,7 @@ def load(
 
             desired = replace(desired, jobs=read_jobs(runtimes, jobs, desired, files, pins or Lock()))
         refuse_unknown_adapters(read.with_checks, desired.jobs)
+        read.refuse_ambiguous_aliases(desired.adapter_names)
         if others:
             problems[others:] = [problem for problem in problems[others:] if not problem.dangling]
     if problems:

@@ -28,6 +28,7 @@ def read_upstream(owner: Entry, files: Files) -> Upstream:
         api_key=read_secret(entry, "api_key", files, "each gateway") if "api_key" in entry else None,
         timeout=duration(entry, "timeout", shortest=1) if "timeout" in entry else Upstream.timeout,
         aliases=tuple(owner.get("aliases", ())),
+        kind=owner.get("kind"),
     )
 
 

@@ -30,6 +30,8 @@ def apis_of(profile: Profile, nodes: Iterable[Node]) -> list[EngineApi]:
 
 
 def api_of(view: ReplicaView) -> EngineApi:
-    """A replica that an earlier release launched does not state its API, so its engine's API is used."""
-    engine = ENGINES.get(view["engine"] or "")
-    return view["api"] or (engine.api if engine else OPENAI)
+    """A replica that an earlier release launched states less of its engine's API, or none, and has all of it."""
+    engine, stated = ENGINES.get(view["engine"] or ""), view["api"]
+    if engine and stated:
+        return {**engine.api, **stated, "routes": tuple(dict.fromkeys([*engine.api["routes"], *stated["routes"]]))}
+    return stated or (engine.api if engine else OPENAI)

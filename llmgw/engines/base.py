@@ -147,7 +147,12 @@ class Engine(ABC):
 
     def likely_kinds(self, profile: Profile, env: Env) -> list[str]:
         """The kinds to try on a model that names none, the likeliest first."""
-        return [kind for kind, request in SMALL_REQUESTS.items() if request["path"] in self.api["routes"]]
+        usual = set(OPENAI["routes"]).intersection(self.api["routes"])
+        return [kind for kind, request in SMALL_REQUESTS.items() if request["path"] in usual]
+
+    def slots(self, profile: Profile) -> int | None:
+        """How many requests a replica works on at once, if the profile says."""
+        return profile.max_concurrent
 
     def adapter_calls(self, model: str, adapters: Mapping[str, Adapter]) -> dict[str, AdapterCalls]:
         """For an engine that `hot_loads`: by adapter, its files and the requests that load and unload it."""

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 
-from llmgw.engines.api import OPENAI
+from llmgw.engines.api import ANTHROPIC_ROUTES, AUDIO_ROUTES, OPENAI
 from llmgw.engines.arguments import ProfileProblem
 from llmgw.engines.base import Engine, Placed, Recipe, dependency, on_node, weights
 from llmgw.engines.cuda import Requirement
@@ -15,7 +15,7 @@ from llmgw.model.secret import Env
 from llmgw.protocol.launch import Arg, EngineApi, Exchange
 
 DEFAULT_HEALTH = "/health"
-DEFAULT_ROUTES = (*OPENAI["routes"], "/v1/images/generations", "/v1/audio/speech")
+DEFAULT_ROUTES = (*OPENAI["routes"], "/v1/images/generations", "/v1/audio/speech", *AUDIO_ROUTES, *ANTHROPIC_ROUTES)
 _PYTHON = "python 3.12.*"
 
 

@@ -3,12 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from llmgw.engines.api import CHAT, OPENAI
+from llmgw.engines.api import CHAT, COMPLETIONS, OPENAI, TRANSCRIPTIONS
 from llmgw.protocol.readiness import EngineCheck
 
 OTHER = "other"
 WORKFLOW_KINDS = ("image", "mesh", "audio", "video")
-COMPLETIONS = "/v1/completions"
 _HELLO = [{"role": "user", "content": "Hello"}]
 
 
@@ -22,7 +21,7 @@ SMALL_REQUESTS: Mapping[str, EngineCheck] = {
     "completion": {**_small("completion", COMPLETIONS, {"prompt": "Hello", "max_tokens": 1}), "required": "choices.0"},
     "embedding": {**_small("embedding", "/v1/embeddings", {"input": "Hello"}), "required": "data.0.embedding.0"},
     "rerank": {**_small("rerank", "/v1/rerank", {"query": "Hello", "documents": ["Hello"]}), "required": "results.0"},
-    "transcription": {**_small("transcription", "/v1/audio/transcriptions", {}), "audio": True, "required": "text"},
+    "transcription": {**_small("transcription", TRANSCRIPTIONS, {}), "audio": True, "required": "text"},
     "speech": _small("speech", "/v1/audio/speech", {"input": "Hello"}),
     "image": {**_small("image", "/v1/images/generations", {"prompt": "A grey square"}), "required": "data.0"},
 }

@@ -6,7 +6,7 @@ from math import ceil
 from typing import ClassVar
 
 from llmgw.engines import memory, trial
-from llmgw.engines.api import OPENAI
+from llmgw.engines.api import ANTHROPIC_ROUTES, MESSAGES, OPENAI, TRANSCRIPTIONS
 from llmgw.engines.arguments import ProfileProblem, has_flag, number_of, value_of
 from llmgw.engines.base import Engine, Placed, Recipe, adapter_files, dependency, on_node, weights
 from llmgw.engines.cuda import Requirement, runs_cuda_13
@@ -34,6 +34,16 @@ _BESIDE_TORCH = ["python 3.12.*", "transformers ==5.17.0", "sentencepiece ==0.2.
 
 _CONTEXT_FLAGS, _SLOT_FLAGS, _BATCH_FLAGS = ("-c", "--ctx-size"), ("-np", "--parallel"), ("-ub", "--ubatch-size")
 _POOLING_FLAGS = ("--embedding", "--embeddings", "--rerank", "--reranking")
+_OWN_ROUTES: tuple[str, ...] = (
+    "/completion",
+    "/completions",
+    "/infill",
+    "/embedding",
+    "/embeddings",
+    "/rerank",
+    "/reranking",
+)
+_OWN_ROUTES += ("/v1/reranking", "/tokenize", "/detokenize", "/apply-template")
 _OWN_FLAGS = {
     **dict.fromkeys(["--host", "--port", "--api-prefix", "--reuse-port"], "it listens on a loopback port"),
     **dict.fromkeys(["--api-key", "--api-key-file", "--ssl-key-file"], "API keys and TLS are set on the gateway"),
@@ -48,7 +58,13 @@ class LlamaCpp(Engine):
     name = "llamacpp"
     program: ClassVar[str] = "llama-server"
     default_version = "9222"
-    api: ClassVar[EngineApi] = {**OPENAI, "adapter_scales": "lora"}
+    api: ClassVar[EngineApi] = {
+        "routes": (*OPENAI["routes"], *ANTHROPIC_ROUTES, TRANSCRIPTIONS, *_OWN_ROUTES),
+        "workflows": {},
+        "adapter_scales": "lora",
+        "unscaled_routes": (MESSAGES, TRANSCRIPTIONS),
+        "counts_streams": True,
+    }
     own_python_key = "python"  # only the converters use Python, and llmgw installs that even when `command` is set
     own_variables = frozenset({"LLAMA_API_KEY", "LLAMA_ARG_API_PREFIX"})
 
@@ -68,6 +84,7 @@ class LlamaCpp(Engine):
                 "--port",
                 dependency("own", name="http"),
             ),
+            *([] if has_flag(profile, "--metrics") else ["--metrics"]),
             *_slot_flags(placed),
             *_batch_flags(placed, model),
             *_device_flags(placed),
@@ -108,6 +125,11 @@ class LlamaCpp(Engine):
             return super().likely_kinds(profile, env)
         ranks = _pooling(profile) == "rank" or "LLAMA_ARG_RERANKING" in env
         return ["rerank", "embedding"] if ranks else ["embedding", "rerank"]
+
+    def slots(self, profile: Profile) -> int | None:
+        if profile.max_concurrent or has_flag(profile, *_SLOT_FLAGS):
+            return profile.max_concurrent or number_of(profile, *_SLOT_FLAGS)
+        return None if "LLAMA_ARG_N_PARALLEL" in profile.env else 1
 
     def requirement(self, version: str) -> Requirement:
         return Requirement(12.0, 5.0)

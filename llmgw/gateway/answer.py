@@ -1,23 +1,28 @@
 """Passes the answer of a replica or an upstream on to the client, and counts its tokens."""
 
-import json
 import re
+from collections.abc import Callable
 from functools import lru_cache
 from time import monotonic
 from typing import Protocol
 
 from aiohttp import web
 
-from llmgw.gateway.counters import Counters
-from llmgw.gateway.errors import ApiError
+from llmgw.engines.api import UNCOUNTED_ROUTES
+from llmgw.gateway.call import SERVED_BY, Call
+from llmgw.gateway.errors import ApiError, engine_error
 
 MAX_RESPONSE_BYTES = 2**28
-SERVED_BY = "X-Llmgw-Served-By"
-_TAIL_BYTES = 2**11
-_STREAM_END = re.compile(rb"^data: ?\[DONE\]|^event: ?response\.(?:completed|incomplete|failed)", re.MULTILINE)
-_FINISHED = re.compile(rb'"finish_reason": ?"|"type": ?"response\.(?:completed|incomplete|failed)"')
+_STREAM_END = re.compile(
+    rb"^data: ?\[DONE\]|^event: ?(?:message_stop|response\.(?:completed|incomplete|failed))", re.MULTILINE
+)
+_FINISHED = re.compile(rb'"finish_reason": ?"|"stop": ?true|"type": ?"response\.(?:completed|incomplete|failed)"')
 _STREAM_ERROR = re.compile(rb'^data: ?\{ ?"error".*"code": ?5\d\d|^event: ?response\.failed', re.MULTILINE)
+_EVENT = re.compile(rb".*?\r?\n\r?\n", re.DOTALL)
 _STREAMING = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+_NOT_JSON = (b"audio/", b"image/", b"video/", b"application/octet-stream", b"text/vtt")
+
+Shortcut = Callable[[bytes], bool]
 
 
 class Source(Protocol):
@@ -27,25 +32,29 @@ class Source(Protocol):
     content_type: bytes
     complete: bool
 
-    async def read(self) -> bytes:
-        """Empty at the end of the body. Raises OSError."""
+    async def read(self, shortcut: Shortcut | None = None) -> bytes:
+        """Empty at the end of the body. Raises OSError.
+
+        While it waits, it may offer what arrives to `shortcut`. What that accepts is not returned.
+        """
 
     def close(self) -> None: ...
 
 
 class Answer:
-    def __init__(self, request: web.BaseRequest, counters: Counters, served_by: str, began: float) -> None:
-        """`served_by` is the name of a catalog entry, with the adapter if there is one."""
-        self._request, self._counters, self._served_by, self._began = request, counters, served_by, began
-        self._their_name: re.Pattern[bytes] | None = None
-        self.broke_off = False  # a stream that had begun did not end well
-
-    async def relay(self, source: Source, first: bytes, sender: str, known_as: str | None) -> web.StreamResponse:
-        """Raises OSError only while the client has been sent nothing.
+    def __init__(self, call: Call, served_by: str, known_as: str | None, hides_usage: bool) -> None:
+        """`served_by` is the name of a catalog entry, with the adapter if there is one.
 
         If the sender has another name for the model, `known_as` is how that name begins.
         """
+        self._call, self._served_by, self._hides_usage = call, served_by, hides_usage
         self._their_name = None if known_as is None else _model_field(known_as)
+        self._tokens, self._transport = call.record.tokens, call.request.transport
+        self._events, self._previous, self._last = 0, b"", b""
+        self.broke_off = False  # a stream that had begun did not end well
+
+    async def relay(self, source: Source, first: bytes, sender: str) -> web.StreamResponse:
+        """Raises OSError only while the client has been sent nothing."""
         if source.status == 200 and source.content_type.startswith(b"text/event-stream"):
             return await self._stream(source, first, sender)
         body = await read_whole(source, first)
@@ -53,75 +62,95 @@ class Answer:
             raise ConnectionError(f"it answers {source.status}")
         if source.status != 200:
             raise engine_error(source.status, body)
-        if source.content_type.startswith((b"audio/", b"image/", b"video/", b"application/octet-stream")):
-            content_type = source.content_type.decode("ascii", "replace")
+        self._call.record.served_by, kind = self._served_by, source.content_type
+        # Some servers label their JSON as plain text. A transcript really is that.
+        if kind.startswith(_NOT_JSON) or (kind.startswith(b"text/plain") and not body.startswith((b"{", b"[{"))):
+            content_type = kind.decode("ascii", "replace")
         else:
-            self._count_tokens(body[-_TAIL_BYTES:])
+            self._tokens.read_answer(body)
+            if not self._tokens.counted and self._call.request.path in UNCOUNTED_ROUTES:
+                self._tokens.estimate(self._call.payload.estimated_tokens(), 0)
             body, content_type = self._renamed(body), "application/json"
         return web.Response(body=body, headers={"Content-Type": content_type, SERVED_BY: self._served_by})
 
     async def _stream(self, source: Source, pending: bytes, sender: str) -> web.StreamResponse:
         """Only whole events are passed on, so that an error event can follow wherever the stream breaks."""
-        response = web.StreamResponse(headers={**_STREAMING, SERVED_BY: self._served_by})
-        events, ended, last = 0, False, (b"", b"")
+        record, request = self._call.record, self._call.request
+        response = web.StreamResponse(headers={**_STREAMING, **record.headers, SERVED_BY: self._served_by})
+        is_chunked, ended = request.version >= (1, 1), False
         try:
             while True:
-                end = len(pending) if pending.endswith(b"\n\n") else _events_end(pending)
-                if end:
+                if end := len(pending) if pending.endswith(b"\n\n") else _events_end(pending):
                     ready, pending = pending[:end], pending[end:]
-                    if not events:
-                        self._counters.first_token(monotonic() - self._began)
-                    events += ready.count(b"\n\n") or 1
-                    last = last[1], ready
-                    if not await self._write(response, ready):
+                    if not await self._write(response, self._take(ready)):
                         source.close()
                         return response
-                if not (data := await source.read()) or len(pending) > MAX_RESPONSE_BYTES:
+                shortcut = self._write_now if record.stream is not None and is_chunked and not pending else None
+                if not (data := await source.read(shortcut)) or len(pending) > MAX_RESPONSE_BYTES:
                     break
                 pending += data
         except OSError:
-            if not events:
+            if not self._events:
                 raise
         finally:
-            tail = b"".join(last) + pending
+            tail = self._previous + self._last + pending
             # Some servers send no event to end a stream. They close it in good order, after the reason for finishing.
             ended = bool(_STREAM_END.search(tail) or (source.complete and not pending and _FINISHED.search(tail)))
-            if not self._count_tokens(tail):
-                self._counters.completion_tokens += max(0, events - ended)
-        if not events and not ended:
+            if self._events and not self._tokens.counted:
+                self._tokens.estimate(self._call.payload.estimated_tokens(), self._events - ended)
+        if not self._events and not ended:
             raise ConnectionError("its stream ended before the first event")
-        broken = ApiError(502, "stream_broken", f"{sender} broke off its answer")
-        if not ended:
-            self._counters.errors[broken.code] += 1
         # An engine reports a failure in mid-stream as an event, and may then end the stream in good order.
         self.broke_off = not ended or bool(_STREAM_ERROR.search(tail))
-        if closing := (pending and pending + b"\n\n") if ended else broken.event():
-            await self._write(response, closing)
+        if not ended:
+            broken = ApiError(502, "stream_broken", f"{sender} broke off its answer")
+            record.code = broken.code
+            await self._write(response, broken.event(request.path))
+        elif pending:
+            await self._write(response, self._renamed(pending + b"\n\n"))
         return response
+
+    def _take(self, events: bytes) -> bytes:
+        """Counts whole events, and returns them as the client is to get them."""
+        self._events += events.count(b"\n\n") or 1
+        self._previous, self._last = self._last, events
+        # Generated text cannot match, since its quotes are escaped.
+        if b'_tokens"' in events or b'"timings"' in events:
+            events = b"".join(
+                event for event in _EVENT.findall(events) if not (self._tokens.read_event(event) and self._hides_usage)
+            )
+        return self._renamed(events) if self._their_name else events
+
+    def _write_now(self, data: bytes) -> bool:
+        """The way of nearly every token: straight to the socket, without waking this request's task."""
+        transport = self._transport
+        if (
+            not (transport and data.endswith(b"\n\n"))
+            or transport.is_closing()
+            or transport.get_write_buffer_size() > 2**15
+        ):
+            return False
+        if data := self._take(data):
+            transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+        return True
 
     async def _write(self, response: web.StreamResponse, data: bytes) -> bool:
         """Says whether the client is still there."""
+        record = self._call.record
         try:
-            if not response.prepared:
-                await response.prepare(self._request)
-            await response.write(self._renamed(data))
+            if data and record.stream is None:
+                record.served_by, record.status = self._served_by, 200
+                record.first_token_after = monotonic() - record.began
+                await response.prepare(self._call.request)
+                record.stream = response
+            if data:
+                await response.write(data)
         except OSError:
             return False
         return True
 
     def _renamed(self, data: bytes) -> bytes:
         return self._their_name.sub(f'"model":"{self._served_by}"'.encode(), data) if self._their_name else data
-
-    def _count_tokens(self, tail: bytes) -> bool:
-        """Reads the usage at a response's end. llama.cpp's streams have only timings, unless usage was requested."""
-        at = tail.rfind(b'"prompt_tokens"')
-        names = _USAGE if at >= 0 else _RESPONSES if b'"input_tokens"' in tail else _TIMINGS
-        prompt, completion, cached = (_number(tail, name) for name in names)
-        counters = self._counters
-        counters.prompt_tokens += prompt + (cached if names is _TIMINGS else 0)
-        counters.completion_tokens += completion
-        counters.cached_tokens += cached
-        return bool(prompt or completion)
 
 
 @lru_cache(maxsize=1024)
@@ -141,33 +170,5 @@ async def read_whole(source: Source, first: bytes) -> bytes:
     return b"".join(parts)
 
 
-_USAGE = b'"prompt_tokens":', b'"completion_tokens":', b'"cached_tokens":'
-_RESPONSES = b'"input_tokens":', b'"output_tokens":', b'"cached_tokens":'
-_TIMINGS = b'"prompt_n":', b'"predicted_n":', b'"cache_n":'
-_DIGITS = re.compile(rb" ?(\d{1,12})")
-
-
-def _number(text: bytes, name: bytes) -> int:
-    at = text.rfind(name)
-    found = _DIGITS.match(text, at + len(name)) if at >= 0 else None
-    return int(found[1]) if found else 0
-
-
 def _events_end(data: bytes) -> int:
     return max((at + len(gap) for gap in (b"\n\n", b"\r\n\r\n") if (at := data.rfind(gap)) >= 0), default=0)
-
-
-def engine_error(status: int, body: bytes) -> ApiError:
-    """Passes on the engine's message. A missing route means that the engine was not started for such requests."""
-    message = body[:2000].decode(errors="replace")
-    try:
-        detail = json.loads(body)
-        detail = detail.get("error", detail)
-        message = (
-            str(detail.get("message") or detail.get("detail") or message) if isinstance(detail, dict) else str(detail)
-        )
-    except (ValueError, AttributeError, RecursionError):
-        pass
-    if status in (404, 405, 501):
-        return ApiError(400, "not_supported", f"the model's engine does not serve this request: {message}")
-    return ApiError(status if status >= 400 else 502, "engine_error", message)

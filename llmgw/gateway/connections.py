@@ -1,7 +1,8 @@
-"""Connections to an engine. Each carries one request at a time, over a socket or an SSH channel alike."""
+"""Connections to an engine. Each carries one request at a time, over a socket or through a tunnel alike."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from time import monotonic
 from typing import Any
@@ -36,6 +37,7 @@ class Connection(asyncio.Protocol):
         self._buffered = 0
         self._framed = False
         self._waiter: asyncio.Future[None] | None = None
+        self._shortcut: Callable[[bytes], bool] | None = None
 
     def connection_made(self, transport: Any) -> None:
         self._transport = transport
@@ -45,15 +47,18 @@ class Connection(asyncio.Protocol):
         self.answering, self._silence.since = False, self._silence.since or monotonic()
         self._transport.writelines((head, body))
 
-    async def read(self) -> bytes:
-        """The part of the body that has arrived since the last call. Empty at the end of the body."""
+    async def read(self, shortcut: Callable[[bytes], bool] | None = None) -> bytes:
+        """The part of the body that has arrived since the last call, as `answer.Source` says."""
         while not self._parts:
             if self.complete:
                 return b""
             if self.closed:
                 raise ConnectionError("the connection to it ended")
-            self._waiter = self._loop.create_future()
-            await self._waiter
+            self._waiter, self._shortcut = self._loop.create_future(), shortcut
+            try:
+                await self._waiter
+            finally:
+                self._shortcut = None
         data, self._parts = b"".join(self._parts), []
         if self._buffered > BUFFER_BYTES and not self.closed:
             self._transport.resume_reading()
@@ -76,7 +81,8 @@ class Connection(asyncio.Protocol):
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self.close()
-        self._notify_reader()
+        if self._parts or self.complete:
+            self._notify_reader()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.complete = self.complete or (bool(self.status) and not self._framed and exc is None)
@@ -98,6 +104,8 @@ class Connection(asyncio.Protocol):
         self.status = self._parser.get_status_code()
 
     def on_body(self, data: bytes) -> None:
+        if self._shortcut and not self._parts and self._shortcut(data):
+            return
         self._parts.append(data)
         self.answering = True
         if self._buffered <= BUFFER_BYTES < self._buffered + len(data):
@@ -149,6 +157,21 @@ class ConnectionPool:
             return False
         connection.close()
         return True
+
+    async def ask(self, head: bytes, body: bytes, timeout: float, *, whole: bool) -> tuple[int, bytes] | None:
+        """A small request of the gateway's own: its status and its body, or the body's start. None: no answer."""
+        with suppress(OSError, Overdue):
+            async with asyncio.timeout(timeout):
+                connection = await self.take(fresh=True)
+                try:
+                    connection.send(head, body)
+                    answer = await connection.read()
+                    while whole and len(answer) < 2**20 and (more := await connection.read()):
+                        answer += more
+                    return connection.status, answer
+                finally:
+                    self.release(connection, read_all=False)
+        return None
 
     def give_up_waiting(self) -> None:
         for connection in list(self._busy):

@@ -2,8 +2,23 @@
 
 from bisect import bisect_left
 from collections import Counter
+from operator import add
 
-FIRST_TOKEN_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+
+
+class Histogram:
+    def __init__(self) -> None:
+        self.counts, self.sum = [0] * (len(BUCKETS) + 1), 0.0
+
+    def observe(self, seconds: float) -> None:
+        self.counts[bisect_left(BUCKETS, seconds)] += 1
+        self.sum += seconds
+
+    def __add__(self, other: "Histogram") -> "Histogram":
+        both = Histogram()
+        both.counts, both.sum = list(map(add, self.counts, other.counts)), self.sum + other.sum
+        return both
 
 
 class Counters:
@@ -12,8 +27,9 @@ class Counters:
         self.errors: Counter[str] = Counter()
         self.fallbacks: Counter[str] = Counter()  # by the entry that answered instead
         self.upstream_outcomes: Counter[str] = Counter()  # only of an upstream
-        self.first_token_counts, self.first_token_sum = [0] * (len(FIRST_TOKEN_BUCKETS) + 1), 0.0
+        self.first_token, self.request, self.queue = Histogram(), Histogram(), Histogram()
 
-    def first_token(self, seconds: float) -> None:
-        self.first_token_counts[bisect_left(FIRST_TOKEN_BUCKETS, seconds)] += 1
-        self.first_token_sum += seconds
+    def __add__(self, other: "Counters") -> "Counters":
+        both = Counters()
+        vars(both).update((name, value + getattr(other, name)) for name, value in vars(self).items())
+        return both

@@ -1,6 +1,6 @@
 """Measures each model's load, for autoscaling and scale to zero.
 
-The gateway starts no replica itself. A request for a model that is scaled to zero waits in `Router._wait`, which
+The gateway starts no replica itself. A request for a model that is scaled to zero waits in `Router.acquire`, which
 signals the watcher. `FleetWatcher._publish_demand` writes the model's `Demand` to the cluster state. The controller
 then wakes the model: `planner/state/autoscaling.py` turns the demand into a number of replicas.
 """

@@ -1,44 +1,29 @@
 """Decides who answers a request: the model or upstream that it names, or one of that entry's fallbacks."""
 
-from dataclasses import dataclass
-
 from aiohttp import web
 
-from llmgw.engines.api import OPENAI
+from llmgw.engines.api import CHAT, OPENAI
 from llmgw.gateway import images
-from llmgw.gateway.answer import SERVED_BY
+from llmgw.gateway.call import Call
 from llmgw.gateway.catalog import Catalog
 from llmgw.gateway.counters import Counters
 from llmgw.gateway.errors import ApiError
 from llmgw.gateway.metrics import Metrics
-from llmgw.gateway.relay import Fields, Relay
-from llmgw.gateway.routing import ModelPool, Router
+from llmgw.gateway.pool import ModelPool
+from llmgw.gateway.relay import Relay
+from llmgw.gateway.routing import Router
 from llmgw.gateway.upstreams import FAILED, Upstreams
-from llmgw.model.gateway import ApiKey
 from llmgw.protocol.launch import EngineApi
 
-_AFFINITY_PATHS = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
 # With these an entry says that it cannot answer now. Any other error is its answer.
 _CANNOT_ANSWER = ("model_unavailable", "model_parked", "queue_full", "replica_failed", FAILED, "upstream_busy")
-
-
-@dataclass(slots=True)
-class Call:
-    """A client's request, once it is known what it asks for and that it may."""
-
-    request: web.BaseRequest
-    key: ApiKey
-    body: bytes
-    fields: Fields
-    requested: str  # the name or alias that it used
-    entry: str
-    adapter: str | None
 
 
 class Dispatcher:
     def __init__(self, router: Router, metrics: Metrics, catalog: Catalog) -> None:
         self.catalog, self.upstreams = catalog, Upstreams()
         self._router, self._metrics = router, metrics
+        self._refuse_usage: set[str] = set()
 
     async def serve(self, call: Call, counters: Counters) -> web.StreamResponse:
         """No fallback has the model's adapters, so a request for one has none."""
@@ -70,21 +55,32 @@ class Dispatcher:
         return not (name in catalog.upstreams or name in catalog.sleepers or self._router.pool(name).routes)
 
     async def _ask(self, name: str, call: Call, counters: Counters) -> web.StreamResponse:
-        request, router = call.request, self._router
+        """A server that refuses to be asked for a stream's token counts is asked again without, and from then on."""
+        call.asks_for_usage = call.payload.lacks_usage and name not in self._refuse_usage
+        try:
+            return await self._ask_once(name, call, counters)
+        except ApiError as error:
+            if not (call.asks_for_usage and error.status < 500 and "stream_options" in error.message):
+                raise
+        call.asks_for_usage = False
+        response = await self._ask_once(name, call, counters)
+        self._refuse_usage.add(name)
+        return response
+
+    async def _ask_once(self, name: str, call: Call, counters: Counters) -> web.StreamResponse:
         if upstream := self.catalog.upstreams.get(name):
-            return await self.upstreams.ask(upstream, request, call.fields, counters)
-        path, pool = request.path, router.pool(name)
+            return await self.upstreams.ask(upstream, call, counters)
+        path, pool = call.request.path, self._router.pool(name)
         api = self._api_for(pool, path)
+        # The engine would answer without the adapter, or from what an adapter has left in its prompt cache.
+        if path in api.get("unscaled_routes", ()) and (self.catalog.adapters.get(name) or call.adapter):
+            message = f"{name} has adapters, and its engine cannot choose among them at {path}; use {CHAT}"
+            raise ApiError(400, "not_supported", message)
         pool.usage.begin()
         try:
-            shunned = pool.shunned(call.requested)
             if output := api["workflows"].get(path):
-                response = await images.generate(router, pool, shunned, call.body, output, counters)
-                response.headers[SERVED_BY] = name
-                return response
-            by_conversation = router.settings.affinity and path in _AFFINITY_PATHS
-            relay = Relay(router, request, pool, call.adapter, counters)
-            return await relay.run(call.fields, len(call.body), by_conversation, shunned)
+                return await images.generate(self._router, call, pool, output, counters)
+            return await Relay(self._router, call, pool, counters).run()
         finally:
             pool.usage.end()
 

@@ -1,15 +1,11 @@
 """One try of a request at one replica."""
 
-from collections.abc import Mapping
 from contextlib import suppress
 
-import msgspec
-
+from llmgw.gateway.call import Call
 from llmgw.gateway.connections import Connection, Overdue
 from llmgw.gateway.routes import Route
 from llmgw.protocol.launch import addressed
-
-_encode = msgspec.json.Encoder().encode
 
 
 class Exchange:
@@ -18,18 +14,20 @@ class Exchange:
         self.connection: Connection | None = None
         self.delivered = False  # the engine may have worked on the request
         self.first = b""  # the first part of the answer's body
-        self.read_all = False
+        self.read_all = self.asks_for_usage = False
         self.name_in_engine = ""
 
-    async def begin(self, path: str, fields: Mapping[str, object], adapter: str | None) -> None:
+    async def begin(self, call: Call) -> None:
         """Sends the request, and waits for the answer to begin. Raises OSError, or Overdue."""
-        route = self.route
-        model_fields = addressed(route.api, route.view["model"], adapter, route.adapters)
-        body, self.name_in_engine, route.path = _encode({**fields, **model_fields}), model_fields["model"], path
+        route, payload = self.route, call.payload
+        model_fields = addressed(route.api, route.view["model"], call.adapter, route.adapters)
+        self.asks_for_usage = call.asks_for_usage and not route.api.get("counts_streams")
+        body, self.name_in_engine = payload.encoded(model_fields, self.asks_for_usage), model_fields["model"]
+        route.path = call.request.path
         for fresh in False, True:
             connection = self.connection = await route.connections.take(fresh)
             try:
-                connection.send(route.head(path, len(body)), body)
+                connection.send(route.head(route.path, payload.content_type, len(body)), body)
                 self.delivered = True
                 self.first = await connection.read()
                 return

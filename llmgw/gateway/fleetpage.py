@@ -1,4 +1,4 @@
-"""Serves the fleet page. Its data is planned only on request, and cached for all viewers."""
+"""The data of the fleet page. It is planned only on request, and cached for all viewers."""
 
 import asyncio
 import gzip
@@ -8,19 +8,16 @@ from aiohttp import web
 
 from llmgw.control.fleet.lease import holder_of
 from llmgw.gateway.watcher import FleetWatcher
-from llmgw.web.page import live_data, page
+from llmgw.web.page import live_data
 
 FRESH_FOR = 1.0
-_HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff", "X-Frame-Options": "DENY"}
+HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff", "X-Frame-Options": "DENY"}
 
 
 class FleetPage:
     def __init__(self, watcher: FleetWatcher) -> None:
         self._watcher = watcher
         self._latest: asyncio.Future[tuple[bytes, bytes, float]] | None = None
-
-    async def html(self, request: web.BaseRequest) -> web.StreamResponse:
-        return web.Response(text=page(), content_type="text/html", headers=_HEADERS)
 
     async def data(self, request: web.BaseRequest) -> web.StreamResponse:
         latest = self._latest
@@ -29,9 +26,9 @@ class FleetPage:
         plain, gzipped, _ = await asyncio.shield(latest)
         if "gzip" in request.headers.get("Accept-Encoding", ""):
             return web.Response(
-                body=gzipped, content_type="application/json", headers=_HEADERS | {"Content-Encoding": "gzip"}
+                body=gzipped, content_type="application/json", headers=HEADERS | {"Content-Encoding": "gzip"}
             )
-        return web.Response(body=plain, content_type="application/json", headers=_HEADERS)
+        return web.Response(body=plain, content_type="application/json", headers=HEADERS)
 
     def _build(self) -> tuple[bytes, bytes, float]:
         """The JSON, its gzip, and when they expire.

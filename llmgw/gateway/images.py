@@ -13,10 +13,12 @@ from aiohttp import web
 from llmgw.control.engine_client import EngineClient
 from llmgw.control.workflows import run_workflow
 from llmgw.engines.workflows import UnsupportedRequest, WorkflowRequest
+from llmgw.gateway.call import SERVED_BY, Call
 from llmgw.gateway.counters import Counters
 from llmgw.gateway.errors import ApiError
+from llmgw.gateway.pool import AllReplicasFailed, Claim, ModelPool
 from llmgw.gateway.routes import Route
-from llmgw.gateway.routing import AVOIDED_FOR, AllReplicasFailed, ModelPool, Router
+from llmgw.gateway.routing import AVOIDED_FOR, Router
 from llmgw.model.errors import LlmgwError
 from llmgw.transport.link import Refused
 from llmgw.transport.pipe import Unreachable
@@ -33,9 +35,8 @@ class ImageRequest(msgspec.Struct):
     response_format: Literal["b64_json"] | None = None
 
 
-async def generate(
-    router: Router, pool: ModelPool, shunned: list[Route], body: bytes, output: str, counters: Counters
-) -> web.Response:
+async def generate(router: Router, call: Call, pool: ModelPool, output: str, counters: Counters) -> web.Response:
+    body = call.payload.body
     try:
         request = msgspec.json.decode(body, type=ImageRequest)
         image = (
@@ -48,15 +49,17 @@ async def generate(
     tried: list[Route] = []
     failure = ""
     while len(tried) < 3:
+        claim = Claim(call.team, None, None, tried or pool.shunned(call.requested), len(body))
         try:
-            route = await router.acquire(pool, None, None, tried or shunned, len(body), counters)
+            route = await router.acquire(pool, claim, counters, call.record)
         except AllReplicasFailed:
             break
         cancelled = threading.Event()
         try:
             data = await asyncio.get_running_loop().run_in_executor(_threads, _run, route, runs, cancelled)
             pool.soak.note(tried, route)
-            return web.json_response({"created": int(time.time()), "data": data})
+            call.record.served_by, call.record.replica = pool.model, route.id
+            return web.json_response({"created": int(time.time()), "data": data}, headers={SERVED_BY: pool.model})
         except (Unreachable, Refused) as error:
             failure = f"{route.id}: {error}"
             route.avoid(AVOIDED_FOR)
@@ -69,7 +72,7 @@ async def generate(
             raise ApiError(500, "workflow_failed", str(error)) from None
         finally:
             cancelled.set()
-            router.release(pool, route)
+            router.release(pool, route, claim.team)
     raise ApiError(502, "replica_failed", f"no replica of {pool.model} answered; the last was {failure}", 1)
 
 

@@ -13,7 +13,7 @@ from time import monotonic
 from typing import Any
 
 from llmgw.engines.kinds import SMALL_BODIES
-from llmgw.gateway.connections import Overdue
+from llmgw.gateway.payload import JSON
 from llmgw.gateway.routes import Route
 from llmgw.model.desired import Policy
 from llmgw.model.errors import LlmgwError
@@ -121,16 +121,8 @@ async def _passes(route: Route, path: str) -> bool:
 
 async def _status_of_small_request(route: Route, path: str) -> int | None:
     body = json.dumps(_small_request(route, path)).encode()
-    with suppress(OSError, Overdue):
-        async with asyncio.timeout(PEER_TIMEOUT):
-            connection = await route.connections.take(fresh=True)
-            try:
-                connection.send(route.head(path, len(body)), body)
-                await connection.read()
-                return connection.status
-            finally:
-                route.connections.release(connection, read_all=False)
-    return None
+    answer = await route.connections.ask(route.head(path, JSON, len(body)), body, PEER_TIMEOUT, whole=False)
+    return answer[0] if answer else None
 
 
 async def _verify(route: Route, path: str, peer_passed: bool) -> bool:

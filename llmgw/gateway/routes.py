@@ -3,19 +3,20 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import compress
 from operator import not_
 from time import monotonic
-from typing import TYPE_CHECKING
+from zlib import crc32
 
 from llmgw.control.fleet.session import NodeSession
 from llmgw.engines import api_of
 from llmgw.gateway.connections import Connection, ConnectionPool
+from llmgw.model.desired import Node
 from llmgw.protocol.report import ReplicaView
 from llmgw.transport.link import Link
-
-if TYPE_CHECKING:
-    from llmgw.transport.tunnel import Tunnel
+from llmgw.transport.pipe import Pipe
+from llmgw.transport.tunnel import Tunnel
 
 MAX_REACH_TIMEOUT = 5.0
 
@@ -26,7 +27,9 @@ class Route:
     session: NodeSession
     view: ReplicaView
     connections: ConnectionPool
+    limit: int = 0  # of its requests in flight
     in_flight: int = 0
+    context_length: int | None = None  # as its engine says. 0: it does not say. None: it has not been asked
     avoided_until: float = 0  # without this, a replica that fails at once would always have the fewest in flight
     withdrawn: bool = False
     path: str = ""  # of the latest request
@@ -42,10 +45,12 @@ class Route:
         ready_for = self.session.report["now"] - (self.view["ready_at"] or 0)
         self._soaks_until = monotonic() + self.view["soak"] - ready_for if self.view["soak"] else 0
         key = f"Authorization: Bearer {self.view['key']}\r\n" if self.view["key"] else ""
-        self.headers = f"Host: 127.0.0.1:{self.view['port']}\r\nContent-Type: application/json\r\n{key}".encode()
+        self.headers = f"Host: 127.0.0.1:{self.view['port']}\r\n{key}".encode()
+        self.hash = crc32(self.id.encode())
 
-    def head(self, path: str, length: int) -> bytes:
-        return b"POST %b HTTP/1.1\r\n%bContent-Length: %d\r\n\r\n" % (path.encode(), self.headers, length)
+    def head(self, path: str, content_type: bytes, length: int) -> bytes:
+        form = b"POST %b HTTP/1.1\r\n%bContent-Type: %b\r\nContent-Length: %d\r\n\r\n"
+        return form % (path.encode(), self.headers, content_type, length)
 
     def avoid(self, seconds: float) -> None:
         self.avoided_until = max(self.avoided_until, monotonic() + seconds)
@@ -63,33 +68,39 @@ class Route:
 class NodeRoutes:
     """The routes to one node's replicas, for as long as one link to its agent lasts."""
 
-    def __init__(self, session: NodeSession, link: Link) -> None:
+    def __init__(self, session: NodeSession, link: Link, dial_tunnel: Callable[[Node], Pipe]) -> None:
         self.link, self.held = link, list[str]()
         self.routes: dict[tuple[str, int | None], Route] = {}
-        self._node = session.node
+        self._session, self._dial_tunnel = session, dial_tunnel
         self._tunnel: Tunnel | None = None
 
     def connector(self, view: ReplicaView) -> Callable[[Connection], Awaitable[None]]:
-        node, port = self._node, view["ports"]["http"]
+        node, port = self._session.node, view["ports"]["http"]
 
-        async def connect(connection: Connection) -> None:
-            if node.local or view["key"]:
-                host = "127.0.0.1" if node.local else node.address or self.link.address or node.host
-                async with asyncio.timeout(node.ssh.timeout):
-                    await asyncio.get_running_loop().create_connection(lambda: connection, host, port)
-            else:
-                self._tunnel = self._tunnel or self.link.pipe.tunnel(node.ssh.timeout)  # type: ignore[attr-defined]
-                await self._tunnel.connect(port, connection)
+        async def directly(connection: Connection) -> None:
+            host = "127.0.0.1" if node.local else node.address or self.link.address or node.host
+            async with asyncio.timeout(node.ssh.timeout):
+                await asyncio.get_running_loop().create_connection(lambda: connection, host, port)
 
-        return connect
+        if node.local or view["key"]:
+            return directly
+        self._open_tunnel()  # now, so that the first request does not wait for it
+        return lambda connection: self._open_tunnel().connect(port, connection)
+
+    def _open_tunnel(self) -> Tunnel:
+        if not self._tunnel or (self._tunnel.closed and not self.link.closed):
+            self._tunnel = Tunnel(partial(self._dial_tunnel, self._session.node))
+        return self._tunnel
 
     async def close(self) -> None:
         """Open requests outlive the link, since a stalled agent is no dead engine. They end if the node is gone."""
-        timeout = min(self._node.ssh.timeout, MAX_REACH_TIMEOUT)
+        timeout = min(self._session.node.ssh.timeout, MAX_REACH_TIMEOUT)
         while busy := [route for route in self.routes.values() if route.in_flight]:
             reachable = await asyncio.gather(*(route.connections.is_reachable(timeout) for route in busy))
             for route in compress(busy, map(not_, reachable)):
                 route.connections.abort()
+            if self._tunnel and not any(reachable):
+                self._tunnel.close("the node does not answer")  # which also ends the requests that wait to connect
             await asyncio.sleep(1)
         if self._tunnel:
             self._tunnel.close()

@@ -1,110 +1,61 @@
-"""Load balancing over ready replicas, and the queue of requests that wait for one. Only the event loop uses this."""
+"""Keeps each model's routes up to date, and gives requests a route or lets them wait. Only the event loop uses this."""
 
 import asyncio
-from collections import deque
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
-from math import inf
+from collections.abc import Callable, Mapping
 from time import monotonic
 
 from llmgw.control.fleet.session import NodeSession
 from llmgw.engines.api import paths
+from llmgw.gateway.call import Record
+from llmgw.gateway.catalog import Catalog
 from llmgw.gateway.connections import ConnectionPool
 from llmgw.gateway.counters import Counters
-from llmgw.gateway.demand import Usage
 from llmgw.gateway.errors import ApiError
 from llmgw.gateway.outliers import Outliers
+from llmgw.gateway.pool import Claim, ModelPool
 from llmgw.gateway.routes import NodeRoutes, Route
-from llmgw.gateway.soak import Soak
-from llmgw.model.desired import Policy
+from llmgw.model.desired import Node, Policy
 from llmgw.model.gateway import Gateway
 from llmgw.protocol.report import ReplicaView
 from llmgw.transport.link import Link
+from llmgw.transport.pipe import Pipe
 
-LOAD_BOUND = 1.25  # a conversation stays on its preferred replica only up to this multiple of the mean load
 MAX_QUEUED_BYTES = 2**28
 AVOIDED_FOR = 1.0
-REFUSED_FOR = 5.0
-
-
-@dataclass(eq=False)
-class ModelPool:
-    """One model's routes and queue."""
-
-    model: str
-    usage: Usage = field(default_factory=Usage)
-    routes: list[Route] = field(default_factory=list)
-    queue: deque[asyncio.Future[None]] = field(default_factory=deque)
-    queued: int = 0
-    soak: Soak = field(default_factory=Soak)
-    refusal: ApiError | None = None  # why waiting would not help, according to the latest plan
-    refusal_expires: float = 0
-    refused_at: float = -inf
-    _round_robin: int = 0
-
-    @property
-    def awaits_verdict(self) -> bool:
-        """Whether the planner should say why it has no replica. While requests keep coming, none then has to wait."""
-        return not self.routes and (bool(self.queued) or monotonic() < self.refused_at + REFUSED_FOR)
-
-    def pick(
-        self, adapter: str | None, conversation_id: int | None, tried: Collection[Route], limit: float
-    ) -> Route | None:
-        now = monotonic()
-        routes = [r for r in self.routes if r not in tried and (not adapter or adapter in r.adapters)]
-        routes = [route for route in routes if route.avoided_until < now] or routes
-        routes = [route for route in routes if route.in_flight < limit]
-        if len(routes) < 2:
-            return routes[0] if routes else None
-        if conversation_id is not None:
-            # Rendezvous hashing: when a replica is added or removed, few conversations move.
-            bound = LOAD_BOUND * (sum(route.in_flight for route in routes) + 1) / len(routes)
-            preferred = max(routes, key=lambda route: hash((conversation_id, route.id)))
-            if preferred.in_flight < bound:
-                return preferred
-        self._round_robin = (self._round_robin + 1) % len(routes)
-        return min(routes[self._round_robin :] + routes[: self._round_robin], key=lambda route: route.in_flight)
-
-    def shunned(self, requested: str) -> list[Route]:
-        """A replica from before a rename serves the new name only until a replica of that name is ready.
-
-        An alias may also have passed to a model with other weights, whose own clients must not meet the old ones.
-        """
-        former = [route for route in self.routes if route.view["model"] not in (self.model, requested)]
-        return former if former and any(route.view["model"] == self.model for route in self.routes) else []
-
-    def notify_waiters(self, everyone: bool = True) -> None:
-        while self.queue:
-            if not (waiter := self.queue.popleft()).done():
-                waiter.set_result(None)
-                if not everyone:
-                    return
+REQUESTS_PER_SLOT = 2  # one that the engine works on, and the next, so that it never waits for the gateway
 
 
 class Router:
-    def __init__(self, settings: Gateway) -> None:
-        self.settings = settings
+    def __init__(self, settings: Gateway, dial_tunnel: Callable[[Node], Pipe]) -> None:
+        self.settings, self._dial_tunnel = settings, dial_tunnel
         self.pools: dict[str, ModelPool] = {}
         self.paths: set[str] = set()  # every URL path that any replica has offered
         self.on_no_replica: Callable[[], None] = lambda: None
         self.on_routes_held: Callable[[Link, list[str]], None] = lambda *_: None
         self._nodes: dict[str, NodeRoutes] = {}
         self._closing: set[asyncio.Task[None]] = set()
-        self._queued_bytes = 0
+        self._slots: Mapping[tuple[str, str], int] = {}
         self._aliased: Mapping[str, str] = {}
         self._policy = Policy()
         self.outliers = Outliers()
 
-    def configure(self, policy: Policy, aliased: Mapping[str, str]) -> None:
+    def configure(self, settings: Gateway, policy: Policy, catalog: Catalog) -> None:
+        self.settings, self._slots = settings, catalog.slots
         self._policy, self.outliers.hung_after = policy, policy.hung_after
         routes = [route for node in self._nodes.values() for route in node.routes.values() if not route.withdrawn]
         for route in routes:
             for pool in self._pools_of(route):
                 pool.routes.remove(route)
-        self._aliased = aliased
+        self._aliased = catalog.aliased
         for route in routes:
-            for pool in self._pools_of(route):
-                pool.routes.append(route)
+            self._add(route)
+
+    def _add(self, route: Route) -> None:
+        """With teams, the backlog stays here, where they take turns. In an engine's own queue they would not."""
+        most, slots = self.settings.max_per_replica, self._slots.get((route.view["model"], route.view["profile"] or ""))
+        route.limit = min(most, REQUESTS_PER_SLOT * slots) if slots and self.settings.teams else most
+        for pool in self._pools_of(route):
+            pool.routes.append(route)
 
     def _pools_of(self, route: Route) -> list[ModelPool]:
         """A renamed model's replica stays in its old pool too, where requests may still be waiting."""
@@ -125,7 +76,8 @@ class Router:
             closing.add_done_callback(self._closing.discard)
         if not link:
             return
-        node = self._nodes.get(session.name) or self._nodes.setdefault(session.name, NodeRoutes(session, link))
+        if not (node := self._nodes.get(session.name)):
+            node = self._nodes[session.name] = NodeRoutes(session, link, self._dial_tunnel)
         ready = {(view["id"], view["pid"]): view for view in views}
         for key, route in node.routes.items():
             if key not in ready:
@@ -135,12 +87,11 @@ class Router:
                 node.routes[key].view = view
             else:
                 node.routes[key] = Route(view["id"], session, view, ConnectionPool(node.connector(view)))
-                for pool in self._pools_of(node.routes[key]):
-                    pool.routes.append(node.routes[key])
+                self._add(node.routes[key])
                 self.paths |= paths(node.routes[key].api)
             for pool in self._pools_of(node.routes[key]):
                 pool.refusal = None
-                pool.notify_waiters()
+                self._review_soon(pool)
         self._update_holds(node)
 
     def _withdraw(self, route: Route) -> None:
@@ -149,7 +100,12 @@ class Router:
             route.connections.clean_up()
             for pool in self._pools_of(route):
                 pool.routes.remove(route)
-                pool.notify_waiters()
+                self._review_soon(pool)
+
+    def _review_soon(self, pool: ModelPool) -> None:
+        """Not at once, since the same report may bring another route."""
+        if pool.queued:
+            asyncio.get_running_loop().call_soon(pool.review)
 
     def _update_holds(self, node: NodeRoutes) -> None:
         """Tells the agent which replicas this gateway still routes to.
@@ -162,79 +118,58 @@ class Router:
             node.held = held
             self.on_routes_held(node.link, held)
 
-    def release(self, pool: ModelPool, route: Route) -> None:
+    def release(self, pool: ModelPool, route: Route, team: str) -> None:
         route.in_flight -= 1
-        if pool.queue:
-            # The first waiter may need an adapter that this replica lacks.
-            pool.notify_waiters(everyone=bool(route.adapters))
+        pool.working[team] -= 1
+        for each in self._pools_of(route):
+            if each.queued:
+                each.hand_out()
         if route.withdrawn and not route.in_flight and (node := self._nodes.get(route.session.name)):
             self._update_holds(node)
 
-    async def acquire(
-        self,
-        pool: ModelPool,
-        adapter: str | None,
-        conversation_id: int | None,
-        tried: Collection[Route],
-        size: int,
-        counters: Counters,
-    ) -> Route:
-        route = pool.pick(adapter, conversation_id, tried, self.settings.max_per_replica) or await self._wait(
-            pool, adapter, conversation_id, tried, size, counters
-        )
-        route.in_flight += 1
-        return route
-
-    async def _wait(
-        self,
-        pool: ModelPool,
-        adapter: str | None,
-        conversation_id: int | None,
-        tried: Collection[Route],
-        size: int,
-        counters: Counters,
-    ) -> Route:
-        settings, loop = self.settings, asyncio.get_running_loop()
-        self._refuse_if_unservable(pool, adapter, tried)
-        if pool.queued >= settings.max_queue or (self._queued_bytes and self._queued_bytes + size > MAX_QUEUED_BYTES):
-            raise ApiError(429, "queue_full", f"{pool.queued} requests are waiting for {pool.model} already", 1)
-        pool.queued += 1
+    async def acquire(self, pool: ModelPool, claim: Claim, counters: Counters, record: Record) -> Route:
+        """The caller releases the route. Room goes straight to those who wait, so no new request gets ahead of them."""
+        if route := pool.take(claim):
+            return route
+        if error := pool.why_unservable(claim):
+            raise error
+        self._make_room_to_wait(pool, claim)
+        future, began, wait = pool.enqueue(claim), monotonic(), self.settings.wait
         counters.queued += 1
-        self._queued_bytes += size
+        if not pool.routes:
+            self.on_no_replica()  # wakes a model that is scaled to zero; see demand.py
         try:
-            async with asyncio.timeout(settings.wait):
-                while True:
-                    if not pool.routes:
-                        self.on_no_replica()  # wakes a model that is scaled to zero; see demand.py
-                    pool.queue.append(waiter := loop.create_future())
-                    await waiter
-                    if route := pool.pick(adapter, conversation_id, tried, self.settings.max_per_replica):
-                        return route
-                    self._refuse_if_unservable(pool, adapter, tried)
+            async with asyncio.timeout(wait):
+                route = await future
+                return route
         except TimeoutError:
             why = "its replicas were all busy" if pool.routes else "no replica of it became ready"
-            raise ApiError(503, "model_unavailable", f"{pool.model}: {why} for {settings.wait:g}s", 5) from None
+            raise ApiError(503, "model_unavailable", f"{pool.model}: {why} for {wait:g}s", 5) from None
         finally:
-            pool.queued -= 1
+            pool.dequeue(claim)
             counters.queued -= 1
-            self._queued_bytes -= size
+            record.queued_for += monotonic() - began
+            if not route and future.done() and not future.cancelled() and not future.exception():
+                self.release(pool, future.result(), claim.team)  # it ended just as its turn came
 
-    def _refuse_if_unservable(self, pool: ModelPool, adapter: str | None, tried: Collection[Route]) -> None:
-        if not pool.routes:
-            if pool.refusal and monotonic() < pool.refusal_expires:
-                pool.refused_at = monotonic()
-                raise ApiError(pool.refusal.status, pool.refusal.code, str(pool.refusal), pool.refusal.retry_after)
-        elif adapter and not any(adapter in route.adapters for route in pool.routes):
-            raise ApiError(503, "adapter_unavailable", f"no replica of {pool.model} has {adapter} yet", 10)
-        elif all(route in tried or (adapter and adapter not in route.adapters) for route in pool.routes):
-            raise AllReplicasFailed
+    def _make_room_to_wait(self, pool: ModelPool, claim: Claim) -> None:
+        """A team that has filled the queue loses its latest request, and not another team its first."""
+        while pool.queued >= self.settings.max_queue or self._lacks_memory_for(claim):
+            full = ApiError(429, "queue_full", f"{pool.queued} requests are waiting for {pool.model} already", 1)
+            if not (last := pool.last_of_longest_queue(claim.team)):
+                raise full
+            pool.fail(last, full)
+
+    def _lacks_memory_for(self, claim: Claim) -> bool:
+        queued_bytes = sum(pool.queued_bytes for pool in self.pools.values())
+        return bool(queued_bytes) and queued_bytes + claim.size > MAX_QUEUED_BYTES
 
     def set_refusals(self, refusals: Mapping[str, ApiError | None], valid_for: float) -> None:
         for model, refusal in refusals.items():
             pool = self.pool(model)
             pool.refusal, pool.refusal_expires = refusal, monotonic() + valid_for
             if refusal:
-                pool.notify_waiters()
+                pool.review()
 
     def clean_up(self) -> None:
         for pool in self.pools.values():
@@ -242,10 +177,5 @@ class Router:
                 route.connections.clean_up()
                 self.outliers.look_at(route, pool.routes)
             pool.soak.judge(self._policy, self.outliers.suspect_after)
-            # Drops waiters whose clients left, and makes up for a client that left just as it was notified.
-            if pool.queue:
-                pool.notify_waiters()
-
-
-class AllReplicasFailed(Exception):
-    """Every replica that could take the request has failed it."""
+            if pool.queued:  # an ejection may have begun or ended
+                pool.review()

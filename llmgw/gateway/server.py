@@ -1,150 +1,154 @@
-"""The gateway's HTTP server. It follows changes to its address and certificate without a restart."""
+"""A gateway's first process, and each of its further workers."""
 
 import asyncio
 import logging
-import os
 import signal
-import ssl
-from contextlib import suppress
+import socket
 from dataclasses import replace
-from functools import partial
-
-from aiohttp import web
 
 from llmgw.control.loop.poller import ConfigPoller
-from llmgw.gateway.api import Api
-from llmgw.gateway.auth import Auth
+from llmgw.gateway.accounts import AskedAccounts, OwnAccounts
 from llmgw.gateway.demand import gateway_name
-from llmgw.gateway.fleetpage import FleetPage
-from llmgw.gateway.routing import Router
-from llmgw.gateway.watcher import FleetWatcher
+from llmgw.gateway.ledger import Ledger
+from llmgw.gateway.listener import BACKLOG, Listener, refuse_if_open, tls_context
+from llmgw.gateway.metrics import Reading
+from llmgw.gateway.peer import Peer
+from llmgw.gateway.service import Service
+from llmgw.gateway.usage_sync import UsageSync
+from llmgw.gateway.workers import Listening, Spawn, Workers
 from llmgw.model.desired import Desired
 from llmgw.model.errors import LlmgwError
-from llmgw.model.gateway import Gateway, is_loopback
+from llmgw.model.gateway import ApiKey, Gateway, Team
 
 log = logging.getLogger("llmgw")
 
 
+def _set_on_signals(stopping: asyncio.Event) -> None:
+    for number in signal.SIGTERM, signal.SIGINT:
+        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+
+
 class Server:
-    def __init__(self, poller: ConfigPoller, desired: Desired, listen: tuple[str, int] | None) -> None:
-        self._listen_override, self._desired = listen, desired
-        self.stopping = asyncio.Event()
-        self._router, self._auth = Router(desired.gateway), Auth()
-        self._api = Api(self._router, self._auth, desired)
-        self._watcher = FleetWatcher(poller, desired, self._router, gateway_name(self._settings.listen))
-        page = FleetPage(self._watcher)
-        self._api.pages |= {"/": page.html, "/fleet.json": page.data}
-        self._watcher.on_config = self._configure
-        self._watcher.on_revoked = lambda revoked: setattr(self._auth, "revoked", revoked)
-        # aiohttp's own log would quote what a client sent.
-        quiet = logging.Logger("aiohttp", logging.CRITICAL + 1)
-        self._http = web.Server(self._api.handle, access_log=None, logger=quiet, handler_cancellation=True)
-        self._listener: asyncio.Server | None = None
-        self._listening: tuple[str, ssl.SSLContext | None] = "", None
-        self._bound: object = None
+    def __init__(self, poller: ConfigPoller, desired: Desired, listen: tuple[str, int] | None, spawn: Spawn) -> None:
+        self._listen_override, self._workers, ledger = listen, Workers(spawn), Ledger()
+        self._accounts = OwnAccounts(ledger, self._reading)
+        self._service = Service(poller, desired, self._accounts, gateway_name(listen or desired.gateway.listen))
+        self._listener = Listener(self._service.http, self._workers.retire)
+        self._usage, self._complaint = UsageSync(self._service.fleet, ledger), ""
 
     @property
     def _settings(self) -> Gateway:
-        return (
-            replace(self._desired.gateway, listen=self._listen_override)
-            if self._listen_override
-            else self._desired.gateway
-        )
+        settings = self._service.desired.gateway
+        return replace(settings, listen=self._listen_override) if self._listen_override else settings
 
-    def _configure(self, target: Desired, newest: Desired) -> None:
-        """API keys and limits come from the newest valid commit, even if that is not yet the target revision."""
-        self._desired, self._router.settings = newest, newest.gateway
-        self._api.configure(newest, target)
-        self._router.configure(target.policy, self._api.catalog.aliased)
-        self._auth.configure(newest.gateway.keys, self._api.on_loopback)
+    async def _reading(self) -> Reading:
+        others = await self._workers.reading()
+        return self._service.metrics.reading() + others
 
     def stop_on_eof(self, descriptor: int) -> None:
         def ended() -> None:
             asyncio.get_running_loop().remove_reader(descriptor)
-            self.stopping.set()
+            self._service.stopping.set()
 
         asyncio.get_running_loop().add_reader(descriptor, ended)
 
     async def serve(self) -> None:
-        loop = asyncio.get_running_loop()
-        for number in signal.SIGTERM, signal.SIGINT:
-            loop.add_signal_handler(number, self.stopping.set)
-        self._refuse_if_open()
-        self._configure(self._desired, self._desired)
-        self._watcher.start()
-        while not (self._watcher.ready.is_set() or self.stopping.is_set()):
-            await asyncio.sleep(0.02)
+        service = self._service
+        _set_on_signals(service.stopping)
+        refuse_if_open(self._settings)
+        await service.start()
+        await self._usage.read()  # before the first request, so that a restart gives nobody new tokens
         await self._listen()
-        complaint = ""
-        while not self.stopping.is_set():
-            self._router.clean_up()
-            try:
-                await self._listen()
-            except LlmgwError as error:
-                if complaint != (complaint := str(error)):
-                    log.warning("the gateway keeps its previous address and certificate: %s", error)
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self.stopping.wait(), 1)
-        assert self._listener
-        self._listener.close()
-        self._http.pre_shutdown()
-        await self._http.shutdown(self._desired.policy.request_grace)
-        await self._api.close()
-
-    def _refuse_if_open(self) -> None:
-        host = self._settings.listen[0]
-        if self._settings.keys is None and not is_loopback(host):
-            raise LlmgwError(f"with no gateway.keys the gateway listens on loopback only, and not on {host}")
+        async with asyncio.TaskGroup() as group:
+            background = [group.create_task(work) for work in (self._usage.run(), self._usage.replicate())]
+            await service.run(self._follow_settings)
+            self._listener.close()
+            await asyncio.gather(service.close(), self._workers.stop(service.desired.policy.request_grace))
+            await self._usage.write()
+            for task in background:
+                task.cancel()
 
     async def _listen(self) -> None:
-        """Listens again if the address or the certificate has changed. Open requests continue."""
+        await self._listener.follow(self._settings)
+        assert self._listener.listening
+        self._service.listens_on(self._listener.listening.address[0])
+
+    async def _follow_settings(self) -> None:
         settings = self._settings
-        paths = [os.path.expanduser(path) for path in settings.tls or ()]
-        wanted = settings.listen, [os.path.exists(path) and os.stat(path).st_mtime_ns for path in paths]
-        if wanted == self._bound:
-            return
-        self._bound = wanted
-        self._refuse_if_open()
-        context = _tls_context(*paths) if paths else None
-        host, port = settings.listen
+        holders: tuple[ApiKey | Team, ...] = (*(settings.keys or ()), *settings.teams)
+        self._usage.has_limits = any(each.tokens_per_day or each.max_concurrent for each in holders)
         try:
-            await self._move_listener(host, port, context)
+            await self._listen()
+        except LlmgwError as error:
+            self._complain(f"the gateway keeps its previous address and certificate: {error}")
+        assert self._listener.listening
+        try:
+            await self._workers.follow(settings.workers, self._listener.listening, self._accounts)
         except OSError as error:
-            self._bound = None
-            why = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
-            raise LlmgwError(f"it cannot listen on {host}:{port}: {why}; set gateway.listen") from None
-        assert self._listener
-        self._api.on_loopback = is_loopback(host)
-        self._auth.configure(settings.keys, self._api.on_loopback)
-        port = self._listener.sockets[0].getsockname()[1]
-        url = f"http{'s' * bool(context)}://{f'[{host}]' if ':' in host else host}:{port}"
-        log.info("the gateway listens on %s", url, extra={"fields": {"event": "gateway_listening", "url": url}})
+            self._complain(f"the gateway cannot start a worker: {error.strerror}")
 
-    async def _move_listener(self, host: str, port: int, context: ssl.SSLContext | None) -> None:
-        """If the new address cannot be bound, the gateway goes on listening where it did."""
-        bind = partial(asyncio.get_running_loop().create_server, self._http, backlog=4096)
-        old = self._listener
-        if not old or old.sockets[0].getsockname()[1] != port:
-            self._listener = await bind(host, port, ssl=context)
-        else:
-            # The old listener may be all that is in the way. Whether the host is this machine's can be tried first.
-            (await bind(host, 0, start_serving=False)).close()
-            old.close()
-            try:
-                self._listener = await bind(host, port, ssl=context)
-            except OSError:
-                self._listener = await bind(self._listening[0], port, ssl=self._listening[1])
-                raise
-        self._listening = host, context
-        if old:
-            old.close()
+    def _complain(self, complaint: str) -> None:
+        if complaint != self._complaint:
+            self._complaint = complaint
+            log.warning("%s", complaint)
 
 
-def _tls_context(certificate: str, key: str) -> ssl.SSLContext:
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    try:
-        context.load_cert_chain(certificate, key, password=b"")
-    except OSError as error:
-        why = "they are no certificate and its unencrypted key" if isinstance(error, ssl.SSLError) else error.strerror
-        raise LlmgwError(f"gateway.tls cannot use {certificate} and {key}: {why}") from None
-    return context
+class Worker:
+    """It ends when the first process tells it to, or has gone."""
+
+    def __init__(self, poller: ConfigPoller, desired: Desired) -> None:
+        self._poller, self._desired = poller, desired
+        self._retired, self._stopping = False, asyncio.Event()
+        self._sockets: list[socket.socket] = []
+        self._servers: list[asyncio.Server] = []
+        self._service: Service | None = None
+        self._has_orders = asyncio.Event()
+
+    async def serve(self, sock: socket.socket) -> None:
+        _set_on_signals(self._stopping)  # systemd and Ctrl-C signal every process
+        first = await Peer.over(sock)
+        handlers = {"retire": self._retire, "stop": self._stopping.set, "reading": self._reading}
+        asked = asyncio.create_task(first.serve(handlers))
+        asked.add_done_callback(lambda _: self._stopping.set())
+        orders: tuple[int, Listening] = await first.call("orders")
+        number, listening = orders
+        self._sockets = [socket.socket(fileno=descriptor) for descriptor in listening.descriptors]
+        self._has_orders.set()
+        name = gateway_name([listening.address, number])
+        service = self._service = Service(self._poller, self._desired, AskedAccounts(first), name)
+        service.stopping = self._stopping
+        service.listens_on(listening.address[0])
+        context = tls_context(listening.tls)
+        await service.start()
+        for each in self._sockets:
+            server = await asyncio.get_running_loop().create_server(
+                service.http, sock=each, ssl=context, backlog=BACKLOG
+            )
+            self._servers.append(server)
+        log.info("worker %s takes requests", number, extra={"fields": {"event": "worker_started"}})
+        await service.run(self._end_if_retired)
+        self._stop_accepting()
+        await service.close()
+        first.tell("last_reading", self._reading())
+        await first.close()
+
+    def _reading(self) -> Reading:
+        return self._service.metrics.reading() if self._service else Reading()
+
+    async def _retire(self) -> None:
+        await self._has_orders.wait()
+        self._retired = True
+        self._stop_accepting()
+
+    def _stop_accepting(self) -> None:
+        for server in self._servers:
+            server.close()
+        for each in self._sockets[len(self._servers) :]:
+            each.close()
+        self._sockets.clear()
+
+    async def _end_if_retired(self) -> None:
+        if self._retired and self._service:
+            self._service.watcher.publishes_demand = False  # its successor has the same name
+            if not self._service.close_idle_connections():
+                self._stopping.set()

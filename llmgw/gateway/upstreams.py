@@ -1,22 +1,23 @@
 """Sends a request to a server outside the fleet. Nothing of the client's goes with it but the body."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
+from io import BytesIO
 from time import monotonic
 from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
-import msgspec
 from aiohttp import web
 
 from llmgw.agent.logs import Redactor
 from llmgw.control.secrets import MissingSecret, reveal
-from llmgw.gateway.answer import Answer, engine_error, read_whole
+from llmgw.gateway.answer import Answer, Shortcut, read_whole
+from llmgw.gateway.call import Call
 from llmgw.gateway.connections import IDLE_SECONDS
 from llmgw.gateway.counters import Counters
-from llmgw.gateway.errors import ApiError
+from llmgw.gateway.errors import ApiError, engine_error
 from llmgw.model.desired import Desired
 from llmgw.model.upstream import Upstream
 
@@ -33,7 +34,7 @@ class _Reply:
         self.status, self.complete = response.status, False
         self.content_type = response.headers.get("Content-Type", "").encode(errors="replace")
 
-    async def read(self) -> bytes:
+    async def read(self, shortcut: Shortcut | None = None) -> bytes:
         with _as_connection_error():
             data = await self._response.content.readany()
         self.complete = not data
@@ -66,20 +67,17 @@ class Upstreams:
             raise MissingSecret(f"{what} must be one line of ASCII")
         return key
 
-    async def ask(
-        self, upstream: Upstream, request: web.BaseRequest, fields: Mapping[str, object], counters: Counters
-    ) -> web.StreamResponse:
-        name, body = upstream.name, msgspec.json.encode({**fields, "model": upstream.model})
-        answer, outcome = Answer(request, counters, name, monotonic()), "answered"
+    async def ask(self, upstream: Upstream, call: Call, counters: Counters) -> web.StreamResponse:
+        name, outcome = upstream.name, "answered"
         try:
             key = self._key(upstream)
-            async with await self._post(upstream, request.path, body, key) as response:
+            async with await self._post(upstream, call, key) as response:
                 reply = _Reply(response, redactor := Redactor([key]))
                 if reply.status != 200:
                     raise _error(name, response, redactor.clean(await read_whole(reply, b"")))
                 if reply.content_type.startswith(b"text/html"):
                     raise ConnectionError("it answers with a web page; check its url and any proxy")
-                return await answer.relay(reply, b"", f"the upstream {name}", known_as="")
+                return await Answer(call, name, "", call.asks_for_usage).relay(reply, b"", f"the upstream {name}")
         except ApiError:
             outcome = "refused"
             raise
@@ -89,18 +87,18 @@ class Upstreams:
         finally:
             counters.upstream_outcomes[outcome] += 1
 
-    async def _post(self, upstream: Upstream, path: str, body: bytes, key: str) -> aiohttp.ClientResponse:
+    async def _post(self, upstream: Upstream, call: Call, key: str) -> aiohttp.ClientResponse:
         self._session = session = self._session or aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_SECONDS),
             cookie_jar=aiohttp.DummyCookieJar(),  # or one client's cookie would go out with another's request
-            headers={"User-Agent": "llmgw", "Content-Type": "application/json"},
+            headers={"User-Agent": "llmgw"},
         )
-        parts = urlsplit(upstream.url)
+        parts, headers = urlsplit(upstream.url), {"Content-Type": call.payload.content_type.decode()}
         with _as_connection_error():
             return await session.post(
-                upstream.url + path.removeprefix("/v1"),
-                data=body,
-                headers={"Authorization": f"Bearer {key}"} if key else None,
+                upstream.url + call.request.path.removeprefix("/v1"),
+                data=BytesIO(call.payload.encoded({"model": upstream.model}, call.asks_for_usage)),
+                headers=headers | ({"Authorization": f"Bearer {key}"} if key else {}),
                 allow_redirects=False,
                 proxy=None if proxy_bypass(parts.netloc) else getproxies().get(parts.scheme),
                 timeout=aiohttp.ClientTimeout(connect=CONNECT_TIMEOUT, sock_read=upstream.timeout),

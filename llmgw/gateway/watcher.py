@@ -43,11 +43,12 @@ log = logging.getLogger("llmgw")
 
 
 class FleetWatcher:
-    def __init__(self, poller: ConfigPoller, desired: Desired, router: Router, name: str) -> None:
+    def __init__(self, poller: ConfigPoller, fleet: Fleet, desired: Desired, router: Router, name: str) -> None:
         self.newest = self.target = desired  # the newest valid config, and that of the target revision
-        self.fleet, self.plan_worker = Fleet(desired, watch=True), plan_worker.PlanWorker()
+        self.fleet, self.plan_worker = fleet, plan_worker.PlanWorker()
         self.on_config: Callable[[Desired, Desired], None] = lambda *_: None
         self.on_revoked: Callable[[frozenset[str]], None] = lambda _: None
+        self.publishes_demand = True
         self.ready = threading.Event()  # every node has been tried, and the cluster state read
         self._poller, self._router, self._name = poller, router, name
         self._loop = asyncio.get_running_loop()
@@ -156,7 +157,7 @@ class FleetWatcher:
 
         demands, waiting = asyncio.run_coroutine_threadsafe(measure(), self._loop).result()
         for model, demand in zip(models, demands, strict=True):
-            if should_publish(model, demand, before.get(model.name)):
+            if self.publishes_demand and should_publish(model, demand, before.get(model.name)):
                 self._cluster_state.put(keys[model.name], encode(demand))
         if any(key in self._cluster_state.entries for key in keys.values()):
             self._cluster_state.write()

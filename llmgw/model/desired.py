@@ -318,6 +318,15 @@ class Desired:
         return {model.name: model for model in self.models}
 
     @cached_property
+    def adapter_names(self) -> dict[str, set[str]]:
+        """By model: the adapters in the catalog, and those that jobs train to be served."""
+        names = {model.name: set(model.adapters) for model in self.models if model.adapters}
+        for job in self.jobs:
+            if job.serve and job.model:
+                names.setdefault(job.model, set()).add(job.name)
+        return names
+
+    @cached_property
     def aliased(self) -> Mapping[str, str]:
         return aliased(self.models)
 

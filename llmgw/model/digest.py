@@ -94,7 +94,7 @@ def config_digests(desired: Desired) -> dict[str, str]:
         "the policy": digest(desired.policy),
         **{f"node {node.name}": digest(replace(node, ssh=Ssh())) for node in desired.nodes},
         **{f"model {model.name}": digest(_as_written(model)) for model in desired.models},
-        **{f"upstream {upstream.name}": digest(upstream) for upstream in desired.upstreams},
+        **{f"upstream {upstream.name}": digest(replace(upstream, kind=None)) for upstream in desired.upstreams},
         **{f"job {job.name}": digest(replace(job, files={})) for job in desired.jobs},
     }
 

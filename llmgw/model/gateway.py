@@ -3,10 +3,12 @@
 import hashlib
 import ipaddress
 import re
+from collections.abc import Container
 from dataclasses import dataclass
 
 from llmgw.model.codec import Time
 
+STDERR = "stderr"
 HEARTBEAT = 15.0  # how often a gateway renews demand that has not changed
 
 
@@ -18,6 +20,19 @@ class ApiKey:
     requests_per_minute: int | None = None
     expires: float | None = None
     operator: bool = False  # it may also see the fleet page and the metrics
+    team: str = ""
+    tokens_per_day: int | None = None
+    max_concurrent: int | None = None
+
+
+@dataclass(frozen=True)
+class Team:
+    """Its limits are for all of its API keys together."""
+
+    name: str
+    models: tuple[str, ...] | None = None  # None: all
+    tokens_per_day: int | None = None
+    max_concurrent: int | None = None
 
 
 @dataclass(frozen=True)
@@ -30,6 +45,12 @@ class Gateway:
     max_queue: int = 1000
     max_per_replica: int = 256
     wait: float = 600
+    teams: tuple[Team, ...] = ()
+    workers: int = 1
+    cors: tuple[str, ...] = ()  # the origins whose pages may call it
+    access_log: str | None = None  # a file, or STDERR
+    request_timeout: float | None = None
+    trust_loopback: bool = True  # a client on this machine needs no API key for the page and the metrics
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +71,12 @@ def key_hash(key: str) -> str:
 
 def is_key_hash(text: str) -> bool:
     return bool(re.fullmatch(r"sha256:[0-9a-f]{64}", text))
+
+
+def split_adapter(requested: str, names: Container[str]) -> tuple[str, str]:
+    """`MODEL:ADAPTER` as its two parts. An alias may have a colon itself, and then comes first."""
+    name, colon, adapter = requested.rpartition(":")
+    return (name, adapter) if colon and requested not in names else (requested, "")
 
 
 def is_own_path(path: str) -> bool:

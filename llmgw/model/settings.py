@@ -23,7 +23,8 @@ from llmgw.model.upstream import Upstream
 
 _AS_WRITTEN = {"share_mib": "gpu_memory_mib", "direct": "gateway.direct", "excluded": "gpus.exclude"}
 _COUNTS = ("park_after", "max_rollouts", "keepers")  # the rest of the policy is durations
-_DEFAULTS: dict[str, Settings] = {"model": {"priority": 0}, "node": {"state": "ready"}, "api_key": {"models": "all"}}
+_DEFAULTS: dict[str, Settings] = {"model": {"priority": 0}, "node": {"state": "ready"}}
+_DEFAULTS |= {"api_key": {"models": "all"}, "team": {"models": "all"}}
 _CREDENTIAL = re.compile(r"(^-hft|(hf|auth|access)[-_]?token|api[-_]?key|secret|password)$", re.IGNORECASE)
 _LOGIN_IN_URL = re.compile(r"(?<=://)[^/\s]+(?=@)")
 _NO_NODE = Node("", "")
@@ -48,6 +49,7 @@ def config_settings(desired: Desired) -> RecordedSettings:
         "gateway": _gateway(desired.gateway, encode(desired.gateway)),
         "slurm": _slurm(desired.slurm) if desired.slurm else {},
         **{f"api_key/{key.name}": _api_key(key) for key in desired.gateway.keys or ()},
+        **{f"team/{team.name}": {**encode(team), "name": None} for team in desired.gateway.teams},
         **{f"node/{node.name}": _node(node) for node in desired.nodes},
         **{f"model/{model.name}": _model(model) for model in desired.models},
         **{f"upstream/{upstream.name}": _upstream(upstream) for upstream in desired.upstreams},
@@ -114,6 +116,9 @@ def _gateway(gateway: Gateway, data: Mapping[str, Any]) -> dict[str, Any]:
         **data,
         "listen": "{}:{}".format(*gateway.listen) if "listen" in data else None,
         "wait": duration(gateway.wait) if "wait" in data else None,
+        "request_timeout": gateway.request_timeout and duration(gateway.request_timeout),
+        "teams": None,
+        "cors": gateway.cors or None,
         "tls": True if gateway.tls else None,
         "keys": None if gateway.keys is None else "required",
     }
@@ -155,7 +160,7 @@ def _node(node: Node) -> dict[str, Any]:
 
 def _upstream(upstream: Upstream) -> dict[str, Any]:
     data = encode(upstream)
-    return {**data, "name": None, "timeout": duration(upstream.timeout) if "timeout" in data else None}
+    return {**data, "name": None, "kind": None, "timeout": duration(upstream.timeout) if "timeout" in data else None}
 
 
 def _model(model: Model) -> dict[str, Any]:

@@ -17,6 +17,7 @@ class Upstream:
     timeout: float = 600  # for so long it may send nothing
     aliases: tuple[str, ...] = ()
     fallback: tuple[str, ...] = ()
+    kind: str | None = None
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -38,7 +38,7 @@ def _changes(old: RecordedSettings, new: RecordedSettings) -> Iterator[Change]:
         before, after = old.subjects.get(subject), new.subjects.get(subject)
         if before is None or after is None:
             yield Change(kind=kind, name=name, note=ADDED if before is None else REMOVED)
-            if kind in ("api_key", "upstream") and after:  # what it may do, or where it leads, is the point of a review
+            if kind in ("api_key", "team", "upstream") and after:  # what it may do, or where it leads, needs review
                 yield from differences({}, {**defaults(kind), **after, "hash": None}, kind, name)
         elif before != after:
             yield from differences({**defaults(kind), **before}, {**defaults(kind), **after}, kind, name)

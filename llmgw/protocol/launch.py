@@ -89,6 +89,8 @@ class EngineApi(TypedDict):
     served_name: NotRequired[str]  # the `model` that it wants, if not the model's name. The supervisor fills it in
     adapter_model: NotRequired[str]  # the `model` that asks for an adapter, made of "{model}" and the adapter's "{id}"
     adapter_scales: NotRequired[str]  # the field of a request that gives each loaded adapter's scale
+    unscaled_routes: NotRequired[Sequence[str]]  # the routes on which it ignores that field
+    counts_streams: NotRequired[bool]  # a stream ends with its token counts, even if the request did not ask for them
 
 
 def addressed(api: EngineApi, model: str, adapter: Optional[str], loaded: Mapping[str, str]) -> dict[str, Any]:

@@ -16,13 +16,8 @@ _ROOT = Path(llmgw.__file__).parent
 _PACKAGES = ("agent", "protocol")
 
 # Short, and free of what any login shell treats specially inside single quotes. The rest comes on stdin.
-BOOT_ARGUMENTS = [
-    "-I",
-    "-S",
-    "-c",
-    "import sys,json;exec(json.loads(sys.stdin.buffer.readline().decode()))",
-    "llmgw-agent",
-]
+BOOT_ARGUMENTS = ["-I", "-S", "-c", "import sys,json;exec(json.loads(sys.stdin.buffer.readline().decode()))"]
+AGENT, TUNNEL = "llmgw-agent", "llmgw-tunnel"  # also the last argument, for `ps` to show
 
 
 @cache
@@ -43,9 +38,10 @@ def digest() -> str:
     return hasher.hexdigest()[:16]
 
 
-def greeting(workdir: str, cluster: str, node: str) -> bytes:
+def greeting(workdir: str, cluster: str, node: str, program: str) -> bytes:
     """What `BOOT_ARGUMENTS` and then `agent/boot.py` read."""
     hello = {"python": OLDEST_PYTHON, "digest": digest(), "workdir": workdir, "cluster": cluster, "node": node}
+    hello["program"] = program
     return f"{json.dumps(_files()['llmgw/agent/boot.py'].decode())}\n{json.dumps(hello)}\n".encode()
 
 

@@ -1,4 +1,4 @@
-"""Connects to a node of the config, and starts its agent."""
+"""Connects to a node of the config, and starts its agent or a tunnel there."""
 
 import os
 import shlex
@@ -28,17 +28,32 @@ class Dialer:
         self._ssh: SshDialer | None = None
         self._lock = threading.Lock()
         self._slots = threading.Semaphore(_MAX_HANDSHAKES)
+        self._tunnel_slots = threading.Semaphore(_MAX_HANDSHAKES)  # these go to nodes that have just answered
 
     def dial(self, cluster: str, node: Node) -> Link:
         """Raises Unreachable, within the node's time-out."""
+        link = self._start(cluster, node, bundle.AGENT)
+        link.listen()
+        return link
+
+    def dial_tunnel(self, cluster: str, node: Node) -> Pipe:
+        """It gets a connection of its own, since an sshd may allow only one session on each."""
+        with self._tunnel_slots:
+            return self._start(cluster, node, bundle.TUNNEL).pipe
+
+    def _start(self, cluster: str, node: Node, program: str) -> Link:
+        arguments = [*bundle.BOOT_ARGUMENTS, program]
         ssh = None if node.local else self._ssh_dialer()
         with Deadline(node.ssh.timeout) as deadline:
             target = resolve(node.host, node.ssh) if ssh else None
-            pipe = self._over_ssh(ssh, node, target, deadline) if ssh and target else self._as_child(node)
+            if ssh and target:
+                pipe = self._over_ssh(ssh, node, target, deadline, arguments)
+            else:
+                pipe = self._as_child(node, arguments)
             deadline.guard(pipe.close)
             link = Link(pipe, node.ssh.timeout)
             link.address = target.host if target else None
-            link.boot(node.workdir, cluster, node.name)
+            link.boot(node.workdir, cluster, node.name, program)
             return link
 
     def in_background(self, dial: Callable[[], None]) -> Callable[[], None]:
@@ -73,15 +88,15 @@ class Dialer:
             self._ssh = self._ssh or SshDialer()
             return self._ssh
 
-    def _as_child(self, node: Node) -> Pipe:
+    def _as_child(self, node: Node, arguments: list[str]) -> Pipe:
         # Not the virtual environment's Python, since supervisors may outlive that environment.
         python = os.path.expanduser(node.python) if node.python else os.path.realpath(sys.executable)
-        return ChildPipe([python, *bundle.BOOT_ARGUMENTS])
+        return ChildPipe([python, *arguments])
 
-    def _over_ssh(self, ssh: "SshDialer", node: Node, target: Target, deadline: Deadline) -> Pipe:
+    def _over_ssh(self, ssh: "SshDialer", node: Node, target: Target, deadline: Deadline, arguments: list[str]) -> Pipe:
         from llmgw.transport.ssh import SshPipe
 
         python = node.python or "python3"
         program = "~/" + shlex.quote(python[2:]) if python.startswith("~/") else shlex.quote(python)
         connection = ssh.connect(target, node.ssh, deadline)
-        return SshPipe(connection, f"exec {program} {shlex.join(bundle.BOOT_ARGUMENTS)}", deadline)
+        return SshPipe(connection, f"exec {program} {shlex.join(arguments)}", deadline)

@@ -102,9 +102,10 @@ class Link:
         self._sending, self._outbox = threading.Lock(), deque[bytes]()
         self._lines = self._read_lines()
 
-    def boot(self, workdir: str, cluster: str, node: str) -> None:
+    def boot(self, workdir: str, cluster: str, node: str, program: str = bundle.AGENT) -> None:
+        """Returns once the program at the other end is ready."""
         try:
-            self.pipe.send(bundle.greeting(workdir, cluster, node))
+            self.pipe.send(bundle.greeting(workdir, cluster, node, program))
             for message in self._messages(Boot):
                 if message["boot"] == "send":
                     self.pipe.send(bundle.archive())
@@ -112,13 +113,15 @@ class Link:
                     raise Unreachable(message["message"], ErrorKind.WORKDIR)
                 else:
                     self.identity = message["identity"]
-                    threading.Thread(target=self._dispatch, daemon=True).start()
                     return
         except (OSError, ValueError):
             pass
         raise Unreachable(
             f"the agent did not start: {self.pipe.stderr_tail() or 'the connection closed'}", ErrorKind.PYTHON
         )
+
+    def listen(self) -> None:
+        threading.Thread(target=self._dispatch, daemon=True).start()
 
     def submit(self, op: Operation[P, R], /, *_: P.args, **args: P.kwargs) -> Call[R]:
         call, id = Call[R](self, op.__name__), next(self._ids)

@@ -8,10 +8,9 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import paramiko
-from paramiko.common import OPEN_FAILED_CONNECT_FAILED
 
 from llmgw.model.desired import Ssh
 from llmgw.protocol.errors import Failure
@@ -20,9 +19,6 @@ from llmgw.transport.local import ChildPipe
 from llmgw.transport.login import log_in
 from llmgw.transport.pipe import Deadline, Unreachable
 from llmgw.transport.sshconfig import Target, last_jump
-
-if TYPE_CHECKING:
-    from llmgw.transport.tunnel import Tunnel
 
 MAX_JUMPS = 8
 HANDSHAKE_TRIES = 8
@@ -160,27 +156,12 @@ class SshPipe:
     def __init__(self, connection: Connection, command: str, deadline: Deadline) -> None:
         self.connection = connection
         self._errors = b""
-        self._users = {"agent"}  # the connection closes when the last of them has
         try:
             self._channel = connection.transport.open_session(timeout=deadline.left)
             self._channel.settimeout(deadline.seconds)
             self._channel.exec_command(command)
         except (paramiko.SSHException, OSError, EOFError) as error:
             raise Unreachable(f"sshd would not run the agent: {error}") from None
-
-    def forwards(self, timeout: float) -> bool:
-        """Whether sshd forwards connections to its loopback. The answer does not depend on anything listening there."""
-        try:
-            self.connection.forward("127.0.0.1", 1, timeout).close()
-        except (paramiko.SSHException, OSError, EOFError) as error:
-            return bool(getattr(error, "code", 0) == OPEN_FAILED_CONNECT_FAILED)
-        return True
-
-    def tunnel(self, timeout: float) -> "Tunnel":
-        from llmgw.transport.tunnel import Tunnel
-
-        self._users.add("tunnel")
-        return Tunnel(self.connection.transport, timeout, on_close=lambda: self._release("tunnel"))
 
     def send(self, data: bytes) -> None:
         try:
@@ -204,16 +185,4 @@ class SshPipe:
         return " ".join(b" ".join(self._errors.splitlines()[-3:]).decode(errors="replace").split())
 
     def close(self) -> None:
-        """Requests through a tunnel go on, whatever has become of the agent."""
-        if "tunnel" in self._users:
-            threading.Thread(target=self._close_channel, daemon=True).start()
-        self._release("agent")
-
-    def _close_channel(self) -> None:
-        with suppress(paramiko.SSHException, OSError, EOFError):
-            self._channel.close()
-
-    def _release(self, user: str) -> None:
-        self._users.discard(user)
-        if not self._users:
-            self.connection.close()
+        self.connection.close()

@@ -1,164 +1,155 @@
-"""TCP connections through an SSH connection, as asyncio transports.
+"""TCP connections to a node's loopback, as asyncio transports. They all share one pipe to `agent/tunnel.py`.
 
-paramiko's channels block, and a thread for each would be too many. So one thread for each SSH connection does whatever
-may block, for all of its channels. The event loop itself takes what has arrived, if that cannot block.
+A pipe blocks, so one thread reads it and another writes it. All else happens in the event loop.
 """
 
 import asyncio
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import partial
+from itertools import count
 from queue import SimpleQueue
-from typing import Any
 
-import paramiko
-from paramiko.common import OPEN_FAILED_ADMINISTRATIVELY_PROHIBITED
+from llmgw.protocol.tunnel import ANSWER_WINDOW, CLOSE, CREDIT, DATA, HEADER, OPEN, PING, REQUEST_WINDOW, pack, unpack
+from llmgw.transport.pipe import Pipe, Unreachable
 
-WINDOW_BYTES = 2**17  # the most that is buffered here for one slow reader
-_FAILURES = (paramiko.SSHException, OSError, EOFError)
-
-
-class _Pump:
-    """The thread that sends. Other threads give it jobs, which it runs in order."""
-
-    def __init__(self) -> None:
-        self._jobs: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
-        self.submit = self._jobs.put
-        threading.Thread(target=self._work, daemon=True).start()
-
-    def stop(self) -> None:
-        self._jobs.put(None)
-
-    def _work(self) -> None:
-        while job := self._jobs.get():
-            with suppress(*_FAILURES):  # the channel closes with its connection, and its reader then sees the end
-                job()
-
-
-class _Arrival(threading.Event):
-    """For `BufferedPipe.set_event`. paramiko's thread sets it whenever data arrives, and when the channel ends."""
-
-    def __init__(self, loop: asyncio.AbstractEventLoop, callback: Callable[[], None]) -> None:
-        self._loop, self._callback = loop, callback
-
-    def set(self) -> None:
-        with suppress(RuntimeError):  # the event loop has ended
-            self._loop.call_soon_threadsafe(self._callback)
-
-    def clear(self) -> None:
-        pass
+PING_EVERY, PINGS_MISSED = 10.0, 3
 
 
 class Tunnel:
-    def __init__(self, transport: paramiko.Transport, timeout: float, on_close: Callable[[], None]) -> None:
-        self._transport, self._timeout, self._on_close = transport, timeout, on_close
-        self._pump = _Pump()
-        self._opening = asyncio.Semaphore(8)
-
-    def close(self) -> None:
-        self._pump.stop()
-        threading.Thread(target=self._on_close, daemon=True).start()
+    def __init__(self, dial: Callable[[], Pipe]) -> None:
+        """It dials in the background. Connections that are asked for meanwhile wait for that."""
+        self.closed = ""  # why it closed; empty while it is open
+        self._loop = asyncio.get_running_loop()
+        self._outbox: SimpleQueue[bytes | None] = SimpleQueue()
+        self._channels: dict[int, _Channel] = {}
+        self._ids, self._input, self._unanswered = count(1), b"", 0
+        threading.Thread(target=self._run, args=(dial,), daemon=True).start()
 
     async def connect(self, port: int, protocol: asyncio.Protocol) -> None:
-        """Connects to the node's loopback. Not in the event loop's executor, which one hanging node would fill."""
-        loop = asyncio.get_running_loop()
-        opened: asyncio.Future[None] = loop.create_future()
+        """It has no time-out, since a node that is out of file descriptors lets a connection wait."""
+        if self.closed:
+            raise ConnectionError(self.closed)
+        id = next(self._ids) % 2**32
+        channel = self._channels[id] = _Channel(id, protocol, self._outbox.put, self._channels)
+        self._outbox.put(HEADER.pack(OPEN, id, port))
+        try:
+            await channel.opened
+        except asyncio.CancelledError:
+            channel.close()
+            raise
 
-        def hand_over(channel: paramiko.Channel | Exception) -> None:
-            if isinstance(channel, Exception):
-                if not opened.done():
-                    forbidden = getattr(channel, "code", 0) == OPEN_FAILED_ADMINISTRATIVELY_PROHIBITED
-                    why = "its sshd forwards no ports (AllowTcpForwarding)" if forbidden else str(channel)
-                    opened.set_exception(ConnectionError(why))
-            elif opened.done():
-                self._pump.submit(channel.close)
+    def close(self, why: str = "the tunnel was closed") -> None:
+        if not self.closed:
+            self.closed = why
+            self._outbox.put(None)
+            for channel in list(self._channels.values()):
+                channel.lost(ConnectionError(why))
+
+    def _run(self, dial: Callable[[], Pipe]) -> None:
+        try:
+            pipe = dial()
+        except Unreachable as error:
+            return self._in_loop(self.close, f"no tunnel to it: {error}")
+        threading.Thread(target=self._write, args=(pipe,), daemon=True).start()
+        self._in_loop(self._ping)
+        with suppress(OSError):
+            while data := pipe.receive():
+                self._in_loop(self._received, data)
+        return self._in_loop(self.close, "the tunnel to it was lost")
+
+    def _write(self, pipe: Pipe) -> None:
+        with suppress(OSError):
+            while not self.closed:
+                frames = [self._outbox.get()]
+                frames += [self._outbox.get() for _ in range(self._outbox.qsize())]
+                pipe.send(b"".join(filter(None, frames)))
+        pipe.close()
+
+    def _in_loop(self, function: Callable[..., None], *args: object) -> None:
+        with suppress(RuntimeError):  # the event loop has ended
+            self._loop.call_soon_threadsafe(function, *args)
+
+    def _ping(self) -> None:
+        """It counts pings and not seconds, so that a pause of this process is not taken for the node's."""
+        if self._unanswered >= PINGS_MISSED:
+            self.close("the tunnel to it does not answer")
+        elif not self.closed:
+            self._unanswered += 1
+            self._outbox.put(HEADER.pack(PING, 0, 0))
+            self._loop.call_later(PING_EVERY, self._ping)
+
+    def _received(self, data: bytes) -> None:
+        frames, self._input = unpack(self._input + data)
+        self._unanswered = 0
+        for kind, id, value, payload in frames:
+            if not (channel := self._channels.get(id)):
+                continue
+            if kind == DATA:
+                channel.received(payload)
+            elif kind == CREDIT:
+                channel.send_more(value)
+            elif kind == OPEN:
+                channel.made()
             else:
-                _Channel(loop, channel, protocol, self._pump)
-                opened.set_result(None)
-
-        def open_() -> None:
-            ends = ("127.0.0.1", port), ("127.0.0.1", 0)
-            try:
-                found: Any = self._transport.open_channel("direct-tcpip", *ends, WINDOW_BYTES, timeout=self._timeout)
-            except _FAILURES as error:
-                found = error
-            loop.call_soon_threadsafe(hand_over, found)
-
-        async with self._opening:
-            threading.Thread(target=open_, daemon=True).start()
-            await opened
+                channel.lost(ConnectionError(payload.decode(errors="replace")) if payload else None)
 
 
 class _Channel(asyncio.Transport):
     def __init__(
-        self, loop: asyncio.AbstractEventLoop, channel: paramiko.Channel, protocol: asyncio.Protocol, pump: _Pump
+        self, id: int, protocol: asyncio.Protocol, send: Callable[[bytes], None], channels: "dict[int, _Channel]"
     ) -> None:
         super().__init__()
-        self._loop, self._channel, self._protocol, self._pump = loop, channel, protocol, pump
-        self._closed = self._paused = self._pump_reads = False
-        protocol.connection_made(self)
-        channel.in_buffer.set_event(_Arrival(loop, self._read))
+        self._id, self._protocol, self._send, self._channels = id, protocol, send, channels
+        self.opened: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._credit, self._unsent = REQUEST_WINDOW, memoryview(b"")
+        self._uncredited, self._paused = 0, False
 
-    def _read(self) -> None:
-        """While nobody reads a channel, sshd sends it no more than one window."""
-        channel = self._channel
-        while not (self._closed or self._paused or self._pump_reads):
-            ended = channel.eof_received or channel.closed  # first, since no data comes after the end
-            size = len(channel.in_buffer)
-            if not size:
-                if ended:
-                    self.close()
-                return
-            if channel.in_window_sofar + size <= channel.in_window_threshold:
-                self._protocol.data_received(channel.recv(size))
-            else:  # this read tells sshd that it can send more, which can block
-                self._pump_reads = True
-                self._pump.submit(self._read_on_pump)
+    def made(self) -> None:
+        if not self.opened.done():
+            self._protocol.connection_made(self)
+            self.opened.set_result(None)
 
-    def _read_on_pump(self) -> None:
-        data = b""
-        with suppress(*_FAILURES):
-            data = self._channel.recv(WINDOW_BYTES)
-        with suppress(RuntimeError):  # the event loop has ended
-            self._loop.call_soon_threadsafe(self._received_from_pump, data)
+    def received(self, data: bytes) -> None:
+        self._protocol.data_received(data)
+        self._uncredited += len(data)
+        if self._uncredited >= ANSWER_WINDOW // 2:
+            self._give_credit()
 
-    def _received_from_pump(self, data: bytes) -> None:
-        self._pump_reads = False
-        if not data:
-            self.close()
-        elif not self._closed:
-            self._protocol.data_received(data)
-            self._read()
+    def _give_credit(self) -> None:
+        if self._uncredited and not self._paused:
+            self._send(HEADER.pack(CREDIT, self._id, self._uncredited))
+            self._uncredited = 0
 
     def pause_reading(self) -> None:
+        """Up to one window may still arrive."""
         self._paused = True
 
     def resume_reading(self) -> None:
         self._paused = False
-        self._loop.call_soon(self._read)
+        self._give_credit()
 
     def writelines(self, list_of_data: Iterable[bytes | bytearray | memoryview]) -> None:
-        """Sends one request.
+        self._unsent = memoryview(b"".join([self._unsent, *list_of_data]))
+        self.send_more(0)
 
-        If it must wait for the engine to read, it gets its own thread, so as to block no other.
-        """
-        data = b"".join(list_of_data)
-        if len(data) <= self._channel.out_window_size:
-            self._pump.submit(partial(self._send_all, data))
-        else:
-            threading.Thread(target=self._send_all, args=(data,), daemon=True).start()
+    def send_more(self, credit: int) -> None:
+        self._credit += credit
+        if data := bytes(self._unsent[: self._credit]):
+            self._credit -= len(data)
+            self._unsent = self._unsent[len(data) :] or memoryview(b"")  # an empty slice would keep the whole request
+            self._send(pack(DATA, self._id, data))
 
-    def _send_all(self, data: bytes) -> None:
-        sent, packet_size = 0, self._channel.out_max_packet_size
-        with suppress(*_FAILURES):
-            while sent < len(data) and (taken := self._channel.send(data[sent : sent + packet_size])):
-                sent += taken
+    def lost(self, error: Exception | None) -> None:
+        if self._channels.pop(self._id, None):
+            if self.opened.done():
+                self._protocol.connection_lost(error)
+            else:
+                self.opened.set_exception(error or ConnectionError("it was closed"))
 
     def close(self) -> None:
-        if not self._closed:
-            self._closed = True
-            self._pump.submit(self._channel.close)
-            self._protocol.connection_lost(None)
+        if self._id in self._channels:
+            self._send(pack(CLOSE, self._id, b""))
+            self.lost(None)
 
     abort = close

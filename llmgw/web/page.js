@@ -1,7 +1,7 @@
 "use strict";
 // Everything shown is untrusted text, so it only ever becomes a text node.
 
-const POLL_EVERY = 2000, CURRENT_FOR = 15000, PAGE_SIZE = 60;
+const POLL_EVERY = 2000, THIN = 0.14, CURRENT_FOR = 15000, PAGE_SIZE = 60;
 const HUES = [205, 150, 10, 180, 95, 330, 228, 125, 350, 70];
 const TIME = { month: "short", day: "numeric", hour: "numeric", minute: "2-digit", timeZoneName: "short" };
 const TONES = {
@@ -25,7 +25,8 @@ const FILTERS = {
 
 const byId = (id) => document.getElementById(id);
 const views = JSON.parse(byId("data").textContent);
-const state = { fleet: null, view: "after", filter: "All", shown: {}, open: new Set(), drawn: {} };
+const forUser = document.body.dataset.viewer === "user";
+const state = { fleet: null, activity: null, example: null, view: "after", filter: "All", shown: {}, open: new Set(), drawn: {} };
 
 function el(name, ...children) {
   const [tag, ...classes] = name.split(".");
@@ -51,8 +52,16 @@ function coloured(element, model) {
   return element;
 }
 
+const focusable = (element, key) => ((element.dataset.focus = key), element);
+
+function redraw(id, children) {
+  const key = byId(id).contains(document.activeElement) && document.activeElement.dataset.focus;
+  byId(id).replaceChildren(...children.flat().filter(Boolean));
+  if (key) byId(id).querySelector(`[data-focus="${CSS.escape(key)}"]`)?.focus({ preventScroll: true });
+}
+
 function folded(key, head, body) {
-  const details = el("details", el("summary", head));
+  const details = el("details", focusable(el("summary", head), key));
   const fill = () => details.children.length === 1 && details.append(...body().flat(Infinity).filter(Boolean));
   if ((details.open = state.open.has(key))) fill();
   details.addEventListener("toggle", () => (details.open ? (state.open.add(key), fill()) : state.open.delete(key)));
@@ -63,15 +72,15 @@ function section(id, title, items, container, drawOne, extra = []) {
   const most = state.shown[id] || PAGE_SIZE, fingerprint = JSON.stringify([title, items.length, items.slice(0, most)]);
   if (state.drawn[id] === fingerprint) return; // redrawing would clear the user's text selection
   state.drawn[id] = fingerprint;
-  const more = items.length > most && el("button.more", `Show more (${items.length - most} left)`);
+  const more = items.length > most && focusable(el("button.more", `Show more (${items.length - most} left)`), "more");
   if (more) more.onclick = () => ((state.shown[id] = most + 4 * PAGE_SIZE), draw());
   const body = items.length ? el(container, items.slice(0, most).map(drawOne)) : el("p.dim", "None matches.");
-  byId(id).replaceChildren(...(title ? [el("h2", title[0], el("small", title[1]), extra), body, more || ""] : []));
+  redraw(id, title ? [el("h2", title[0], el("small", title[1]), extra), body, more] : []);
 }
 
 function drawPart(part, total) {
   const transient = ["starting", "draining", "waiting"].includes(part.state), fraction = part.mib / total;
-  const span = el(`span.${part.kind}.${transient ? "transient" : ""}.${fraction < 0.14 ? "thin" : ""}`, part.name);
+  const span = el(`span.${part.kind}.${transient ? "transient" : ""}.${fraction < THIN ? "thin" : ""}`, part.name);
   span.style.width = `${100 * fraction}%`;
   span.title = [part.name, part.kind === "job" && "training", part.state, gib(part.mib)].filter(Boolean).join(", ");
   return coloured(span, part.name);
@@ -82,7 +91,17 @@ function drawGpu(gpu) {
   const rest = (gpu.unusable || free > 0.38 * gpu.memory_mib) && el("span.rest", gpu.unusable || `${Math.floor(free / 1024)} GiB free`);
   const bar = el("div.bar", gpu.parts.map((part) => drawPart(part, gpu.memory_mib)), rest);
   bar.title = [gpu.class, gpu.unusable].filter(Boolean).join(": ");
-  return el("div.gpu", el("span.dim", gpu.index), bar);
+  const small = gpu.parts.filter((part) => ["model", "job"].includes(part.kind) && part.mib / gpu.memory_mib < THIN);
+  const load = [gpu.utilization != null && `${gpu.utilization}%`, gpu.temperature != null && `${gpu.temperature} °C`].filter(Boolean);
+  return el("div.gpu", el("span.dim", gpu.index), bar, load.length > 0 && el("span.dim.load", load.join(", ")),
+    small.length > 0 && el("div.row.small", small.map(drawName)));
+}
+
+const drawName = (part) => coloured(el(`span.key.${part.kind}`, part.name), part.name);
+
+function withLoad(node) {
+  const measured = (gpu) => state.activity?.gpus[node.name]?.find?.((each) => each.index === gpu.index) ?? {};
+  return { ...node, cards: node.cards.map((gpu) => ({ ...gpu, utilization: measured(gpu).utilization, temperature: measured(gpu).temperature })) };
 }
 
 function drawNode(node) {
@@ -94,7 +113,7 @@ function drawNode(node) {
       loan && loan.phase !== "llmgw" && tag(loan.phase), el("span.dim.end", classes || (node.cpus && count(node.cpus, "CPU")) || "")),
     node.cards.map(drawGpu),
     node.on_cpu.length > 0 &&
-      el("div.row", el("span.dim", "CPU"), node.on_cpu.map((part) => coloured(el(`span.key.${part.kind}`, part.name), part.name))),
+      el("div.row", el("span.dim", "CPU"), node.on_cpu.map(drawName)),
     loan && (loan.phase !== "llmgw" || loan.changes_at) &&
       el("p.dim", loan.jobs && loan.phase === "lent" ? `${count(loan.jobs, "job")}; ` : "", loan.reason, back),
     reasons(node.waits),
@@ -105,12 +124,74 @@ function drawModel(model) {
   const wanted = model.min === model.max ? ` of ${model.min} ready` : ` ready, up to ${model.max}`;
   const head = el("div.row", coloured(el("span.swatch.model"), model.name), el("h3", model.name), tag(model.health),
     el("span.dim.end", model.ready + wanted));
-  return folded(`model ${model.name}`, [head, reasons(model.waits)], () =>
+  const aliases = model.aliases.length > 0 && el("p.dim", `also called ${model.aliases.join(", ")}`);
+  return folded(`model ${model.name}`, [head, aliases, reasons(model.waits)], () =>
     model.replicas.length ? model.replicas.map((replica) => [
       el("div.row", el("code", replica.id), tag(replica.state), replica.where,
         el("span.dim", [replica.profile, ...replica.adapters.map((name) => `:${name}`), replica.message].join(" "))),
       replica.last_lines.length > 0 && el("pre", replica.last_lines.join("\n")),
     ]) : [el("p.dim", "It has no replica.")]);
+}
+
+// By kind: the route, and a request's fields beside its model. A form's fields are a list.
+const EXAMPLES = {
+  chat: ["chat/completions", { messages: [{ role: "user", content: "Hello" }] }],
+  completion: ["completions", { prompt: "Once upon a time", max_tokens: 20 }],
+  embedding: ["embeddings", { input: "a cat" }],
+  rerank: ["rerank", { query: "cats", documents: ["tax law", "a cat"] }],
+  transcription: ["audio/transcriptions", ["file=@speech.wav"]],
+  speech: ["audio/speech", { input: "Hello", voice: "VOICE" }],
+  image: ["images/generations", { prompt: "a lighthouse" }],
+  mesh: ["meshes/generations", { image: "BASE64" }],
+};
+
+function curlFor(model, base) {
+  const [route, fields] = EXAMPLES[model.kind] ?? EXAMPLES.chat;
+  const body = Array.isArray(fields) ? [`model=${model.id}`, ...fields].map((field) => `-F ${field}`)
+    : ['-H "Content-Type: application/json"', `-d '${JSON.stringify({ model: model.id, ...fields })}'`];
+  return [`curl ${base}/${route}`, state.activity.needs_key && '-H "Authorization: Bearer $API_KEY"', ...body].filter(Boolean).join(" \\\n  ");
+}
+
+function drawConnect() {
+  const models = state.activity.models, base = new URL("v1", location.origin + location.pathname).href;
+  const chosen = models.find((model) => model.id === state.example) ?? models.find((model) => model.kind === "chat") ?? models[0];
+  section("connect", chosen && ["How to call a model", ""], [[models, chosen, state.activity.needs_key]], "div.list", () => {
+    const select = focusable(el("select", models.map((model) => new Option(model.id, model.id, false, model === chosen))), "example");
+    select.onchange = () => ((state.example = select.value), draw());
+    return chosen && el("div", el("p", "In an OpenAI client, set the base URL to ", el("code", base),
+      state.activity.needs_key ? " and give your API key." : ". Any text will do as the API key."),
+      el("label.row", "Model", select), el("pre", curlFor(chosen, base)));
+  });
+}
+
+function drawUsage(matches, groups) {
+  const { usage, today } = state.activity, rows = new Map();
+  for (const row of usage) {
+    const names = groups.map((group) => row[group] || "-"), id = names.join("\n"), tokens = row.prompt_tokens + row.completion_tokens;
+    const before = rows.get(id)?.counts ?? [0, 0, 0, 0], isToday = row.day === today;
+    rows.set(id, { names, counts: [isToday * row.requests, isToday * tokens, row.requests, tokens].map((count, at) => count + before[at]) });
+  }
+  const found = [...rows.values()].filter((row) => matches(row.names)).sort((one, other) => other.counts[3] - one.counts[3]);
+  const heads = { names: groups.map((group) => (group === "key" ? "API key" : group)), counts: ["requests today", "tokens today", "requests, 7 days", "tokens, 7 days"] };
+  section("usage", ["Usage", rows.size ? "days are in UTC" : "no request in the last 7 days"], [heads, ...found], "table.list", (row, at) =>
+    el("tr", row.names.map((name) => el(at ? "td" : "th", name)), row.counts.map((count) => el(at ? "td.count" : "th.count", count.toLocaleString("en")))));
+}
+
+function limitsOf(holder) {
+  const most = holder.tokens_per_day ? ` of ${holder.tokens_per_day.toLocaleString("en")}` : "";
+  return [`${holder.tokens_today.toLocaleString("en")}${most} tokens used today`, holder.max_concurrent && `${count(holder.max_concurrent, "request")} at a time`,
+    holder.requests_per_minute && `${count(holder.requests_per_minute, "request")} a minute`, holder.expires && `expires ${when(holder.expires)}`].filter(Boolean).join("; ");
+}
+
+function drawForUser(matches) {
+  const { key, team, models } = state.activity, ids = new Set(models.map((model) => model.id));
+  const isAlias = (model) => model.id !== model.root && ids.has(model.root) && !model.id.startsWith(`${model.root}:`);
+  const listed = models.filter((model) => !isAlias(model))
+    .map((model) => ({ ...model, aliases: models.filter((other) => isAlias(other) && other.root === model.id).map((other) => other.id) }));
+  drawLines([el("h1", `API key ${key.name}`), el("p", limitsOf(key)), team && el("p", `The team ${team.name}: ${limitsOf(team)}`)]);
+  section("models", ["Your models", ""], listed.filter((model) => matches(model.id, model.aliases)), "div.list", (model) => el("div",
+    el("div.row", el("h3", model.id), el("span.dim.end", [model.kind, model.context_length && `context of ${count(model.context_length, "token")}`].filter(Boolean).join(", "))),
+    model.aliases.length > 0 && el("p.dim", `also called ${model.aliases.join(", ")}`)));
 }
 
 function drawCurve(points, steps) {
@@ -163,7 +244,7 @@ function drawHead(fleet) {
   const newest = fetched?.revision, isNewest = (known) => !views && known?.revision === newest && !fetched?.error && el("span.dim", ", the newest");
   const gpus = fleet.nodes.flatMap((node) => node.cards).length;
   document.title = `${fleet.cluster} - llmgw`;
-  const lines = [
+  drawLines([
     el("div.row", el("h1", fleet.cluster), drawVerdict(fleet), el("span.dim.end",
       `${count(fleet.nodes.length, "node")}, ${count(gpus, "GPU")}`, views && `, as of ${when(fleet.taken_at)}`)),
     views && commit && el("p", el("span.dim", "plan for "), short(commit.sha), " ", commit.subject, commit.dirty && " with uncommitted changes"),
@@ -174,29 +255,39 @@ function drawHead(fleet) {
     !views && newest && newest !== attempted?.revision && el("p", el("span.dim", "newest "), short(newest)),
     ...Object.entries(troubles).map(([name, text]) => text && el("p.said", el("span.tag.bad", `${name} `), text)),
     !views && !pause && !fleet.held_by && el("p.dim", "No controller holds the fleet."),
-  ].filter(Boolean);
-  const fingerprint = lines.map((line) => line.textContent).join();
-  if (state.drawn.head !== fingerprint) byId("head").replaceChildren(...lines);
+  ]);
+}
+
+function drawLines(lines) {
+  const fingerprint = lines.map((line) => line?.textContent).join();
+  if (state.drawn.head !== fingerprint) redraw("head", lines);
   state.drawn.head = fingerprint;
 }
 
 function draw() {
-  const fleet = state.fleet, words = byId("search").value.toLowerCase().split(/\s+/).filter(Boolean);
-  if (!fleet) return;
-  fleet.order ??= new Map(fleet.models.map((model, at) => [model.name, at]));
+  const words = byId("search").value.toLowerCase().split(/\s+/).filter(Boolean);
   const matches = (...texts) => words.every((word) => texts.flat().join(" ").toLowerCase().includes(word));
+  if (state.fleet) drawFleet(state.fleet, matches);
+  if (!state.activity) return;
+  if (forUser) drawForUser(matches);
+  drawConnect();
+  drawUsage(matches, forUser ? ["model"] : ["team", "key", "model"]);
+}
+
+function drawFleet(fleet, matches) {
+  fleet.order ??= new Map(fleet.models.map((model, at) => [model.name, at]));
   const filter = FILTERS[state.filter], urgent = FILTERS["Needs attention"];
   const pick = (items, kind, texts) => items.filter((item) => filter[kind]?.(item) && matches(texts(item)))
     .sort((one, other) => (items.length > PAGE_SIZE) * (!!urgent[kind](other) - !!urgent[kind](one)));
   const title = (name, found, all) => all.length && [name, found.length < all.length ? `${found.length} of ${all.length}` : ""];
   const nodes = pick(fleet.nodes, "node", (node) => [node.name, node.state, node.slurm?.phase, ...node.cards.map((gpu) => gpu.class),
     ...workloads(node).map((part) => part.name), ...Object.entries(node.labels).map((label) => label.join("="))]);
-  const models = pick(fleet.models, "model", (model) => [model.name, model.health, ...model.replicas.map((replica) => replica.where)]);
+  const models = pick(fleet.models, "model", (model) => [model.name, ...model.aliases, model.health, ...model.replicas.map((replica) => replica.where)]);
   const jobs = pick(fleet.jobs, "job", (job) => [job.name, job.state, job.model, ...job.nodes]);
   const planned = views ? views.before : fleet, steps = planned.steps.filter((step) => matches(Object.values(step)));
   const legend = [["model", "model"], ["job", "training job"], ["foreign", "other process"], ["slurm", "Slurm"]];
   drawHead(fleet);
-  section("nodes", title("Nodes", nodes, fleet.nodes), nodes, "div.tiles", drawNode,
+  section("nodes", title("Nodes", nodes, fleet.nodes), nodes.map(withLoad), "div.tiles", drawNode,
     el("span.row.end", legend.map(([kind, name]) => el(`span.key.${kind}`, name))));
   section("warnings", planned.warnings.length && ["Warnings", ""], planned.warnings, "div.list", (text) => el("p.warn", text));
   section("models", filter.model && title("Models", models, fleet.models), models, "div.list", drawModel);
@@ -215,30 +306,42 @@ function choice(id, key, names, chosen) {
   press();
 }
 
-async function poll() {
+// It fills `state[part]`. The header's verdict is that of the part that the page is about.
+async function poll(part, file, isMain) {
   try {
-    if (!document.hidden || !state.fleet) {
-      const address = new URL("fleet.json", location.origin + location.pathname);
+    if (!document.hidden || !state[part]) {
+      const address = new URL(file, location.origin + location.pathname);
       const response = await fetch(address, { cache: "no-store", signal: AbortSignal.timeout(30000) });
       if (!response.ok) throw new Error(`it answers ${response.status}`);
-      state.fleet = await response.json();
-      state.currentUntil = performance.now() + CURRENT_FOR;
-      byId("trouble").hidden = true;
+      state[part] = await response.json();
+      if (isMain) (state.currentUntil = performance.now() + CURRENT_FOR), (byId("trouble").hidden = true);
       draw();
     }
   } catch (error) {
     const since = state.fleet ? ` This is the fleet as of ${when(state.fleet.taken_at)}.` : "";
-    byId("trouble").textContent = `The gateway cannot be reached (${error.message}).${since}`;
-    byId("trouble").hidden = false;
-    state.currentUntil = 0;
+    if (isMain) {
+      byId("trouble").textContent = `The gateway cannot be reached (${error.message}).${since}`;
+      byId("trouble").hidden = false;
+      state.currentUntil = 0;
+    } else if (state[part]) state[part].gpus = {}; // an old load would pass for the present one
     draw();
   }
-  setTimeout(poll, POLL_EVERY);
+  setTimeout(poll, POLL_EVERY, part, file, isMain);
 }
 
 const show = () => ((state.fleet = views[state.view]), draw());
 byId("search").oninput = draw;
-choice("filters", "filter", Object.keys(FILTERS), draw);
-if (views) choice("views", "view", ["before", "after"], show);
-if (!views) setInterval(() => state.fleet && drawHead(state.fleet), POLL_EVERY);  // a poll may hang
-(views ? show : poll)();
+if (forUser) {
+  byId("search").placeholder = "Search models";
+  poll("activity", "key.json", true);
+} else {
+  choice("filters", "filter", Object.keys(FILTERS), draw);
+  if (views) {
+    choice("views", "view", ["before", "after"], show);
+    show();
+  } else {
+    setInterval(() => state.fleet && drawHead(state.fleet), POLL_EVERY); // a poll may hang
+    poll("fleet", "fleet.json", true);
+    poll("activity", "activity.json", false);
+  }
+}

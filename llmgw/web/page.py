@@ -28,11 +28,12 @@ def _csp_hash(name: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(_asset(name).encode()).digest()).decode()}'"
 
 
-def page(views: Data | None = None) -> str:
-    """Without `views`, the page polls `fleet.json` for as long as it is open."""
+def page(views: Data | None = None, *, for_user: bool = False) -> str:
+    """Without `views`, the page polls the gateway for as long as it is open: for the fleet, or for one API key."""
     policy = f"default-src 'none'; script-src {_csp_hash('page.js')}; style-src {_csp_hash('page.css')}; img-src data:"
     parts = {
         "POLICY": policy + ("" if views else "; connect-src 'self'"),
+        "VIEWER": "user" if for_user else "operator",
         "STYLE": _asset("page.css"),
         "SCRIPT": _asset("page.js"),
         "DATA": json.dumps(views).replace("<", "\\u003c"),  # substituted last, since it holds untrusted text
@@ -45,9 +46,8 @@ def page(views: Data | None = None) -> str:
 
 def plan_page(desired: Desired, snapshot: Snapshot, plan: Plan) -> str:
     later = predict(desired, snapshot, plan)
-    return page(
-        {"before": fleet_view(desired, snapshot, plan), "after": fleet_view(desired, later, make_plan(desired, later))}
-    )
+    before = fleet_view(desired, snapshot, plan, most_steps=None)
+    return page({"before": before, "after": fleet_view(desired, later, make_plan(desired, later), most_steps=0)})
 
 
 def live_data(desired: Desired, snapshot: Snapshot, holder: str | None, tails: Tails) -> bytes:

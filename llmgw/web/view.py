@@ -21,7 +21,13 @@ Tails = Mapping[str, Sequence[str]]  # the last log lines of each failed replica
 
 
 def fleet_view(
-    desired: Desired, snapshot: Snapshot, plan: Plan, tails: Tails | None = None, *, unattended: bool = False
+    desired: Desired,
+    snapshot: Snapshot,
+    plan: Plan,
+    tails: Tails | None = None,
+    *,
+    unattended: bool = False,
+    most_steps: int | None = MAX_STEPS,
 ) -> Data:
     waits: dict[tuple[str, str], list[Wait]] = defaultdict(list)
     for wait in plan.waiting:
@@ -36,7 +42,7 @@ def fleet_view(
         **{key: cluster_state.get(key) for key in ("fetched", "attempted", "applied", "pause")},
         "in_sync": verdict.in_sync,
         "health": encode(verdict),
-        "steps": [step_data(encode(step)) for step in plan.steps[:MAX_STEPS]],
+        "steps": [step_data(encode(step)) for step in plan.steps[:most_steps]],
         "step_count": len(plan.steps),
         "changes": [{"subject": subject, "text": text} for subject, text in grouped(plan.changes)],
         "warnings": list(plan.warnings),
@@ -86,7 +92,14 @@ def _models(
             word = "down" if minimum or own else "asleep" if maximum else "off"
         sizes = {"ready": ready[name], "min": minimum, "max": maximum}
         models.append(
-            {"name": name, "health": word, **sizes, "waits": list(map(encode, own)), "replicas": replicas[name]}
+            {
+                "name": name,
+                "aliases": model.aliases if model else (),
+                "health": word,
+                **sizes,
+                "waits": list(map(encode, own)),
+                "replicas": replicas[name],
+            }
         )
     return models
 

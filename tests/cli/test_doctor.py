@@ -6,6 +6,7 @@ import yaml
 
 from llmgw.cli.main import main
 from tests.support.offline import A100, T4
+from tests.support.tools import PYTHON
 
 
 def findings(live, code=1):
@@ -32,21 +33,19 @@ def test_a_healthy_node_has_every_check_and_no_problem(live, sshd, hub):
 
 
 def test_each_finding_comes_with_its_fix(live, sshd, hub, driver, tmp_path):
-    sshd.restart("AllowTcpForwarding no")
     hub.token = "hf_x"
     hub.publish("org/gated", {"model.safetensors": b"x"})
     (tmp_path / "none").touch()
-    live.node("shut", via=sshd).node(
+    (once := tmp_path / "python").write_text(f'#!/bin/sh\nmkdir {tmp_path}/logged-in || exit\nexec {PYTHON} "$@"\n')
+    once.chmod(0o755)
+    live.node("shut", via=sshd, python=str(once)).node(
         "old", env=hub.env, labels={"has": "gpus"}, **driver.gpus(A100, (*T4, "mig"), cuda=12020)
     )
     live.node("stranger", via=sshd, ssh=sshd.settings | {"known_hosts": str(tmp_path / "none")})
     live.node("bare", via=sshd, python="/no/python")
     live.model("m", source="/nowhere").model("n", source="hf://org/gated", engine="vllm", version="0.33.0", gpu={})
     found = findings(live)
-    assert (
-        "AllowTcpForwarding local" in found["shut", "forwarding"]
-        and "/nowhere does not exist" in found["shut", "weights"]
-    )
+    assert "more than once" in found["shut", "forwarding"] and "/nowhere does not exist" in found["shut", "weights"]
     assert str(tmp_path / "none") in found["stranger", "host key"].partition("->")[2]
     assert "install Python 3.9" in found["bare", "python"] and "gpus.exclude" in found["old", "driver"]
     assert "HF_TOKEN" in found["old", "weights"] and "needs 13.0" in live.run("doctor", "old", code=1).stdout

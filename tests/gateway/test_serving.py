@@ -59,6 +59,8 @@ def test_errors_have_openais_shape_and_the_right_status(live, sshd):
         found, answer = post(gateway, body, path)
         assert (found, set(answer["error"])) == (status, {"message", "type", "param", "code"}), answer
         assert message in answer["error"]["message"]
+    error = post(gateway, talk("refuse"))[1]["error"]
+    assert (error["code"], error["type"], error["param"]) == ("engine_error", "BadRequestError", "top_p")
 
 
 def test_each_event_is_flushed_as_it_comes(live, served):
@@ -117,14 +119,14 @@ def test_a_request_that_fails_before_its_first_byte_goes_to_another_replica(live
     assert status == 502 and "no replica of m answered" in answer["error"]["message"]
 
 
-def test_a_conversation_stays_on_its_replica_unless_that_is_overloaded(live):
+def test_a_conversation_stays_on_its_replica_through_any_gateway_unless_that_is_overloaded(live):
     live.node().model(replicas=3, env={"STANDIN_RESUME": str(live.root / "resume")}).apply()
-    gateway, chosen = live.gateway(), set()
+    gateways, chosen = [live.gateway(), gateway := live.gateway()], set()
     for number in range(20):
         messages, engines = [{"role": "system", "content": "Be {brief}."}], set()
         for turn in range(3):
             messages.append({"role": "user", "content": f"talk {number} turn {turn}"})
-            engines.add(post(gateway, {"model": "m", "messages": messages})[1]["id"])
+            engines.add(post(gateways[turn % 2], {"model": "m", "messages": messages})[1]["id"])
             messages.append({"content": "So.", "role": "assistant"})
         assert len(engines) == 1
         chosen |= engines
@@ -150,11 +152,11 @@ def test_a_full_queue_answers_429_with_retry_after(live):
     assert (refused.status, refused.headers["Retry-After"]) == (429, "1")
 
 
-def test_an_sshd_that_forwards_nothing_is_named_and_direct_connections_carry_a_key(live, sshd):
-    sshd.restart("AllowTcpForwarding no")
+def test_the_tunnel_needs_only_a_login_and_direct_connections_carry_a_key(live, sshd):
+    sshd.restart("AllowTcpForwarding no", "MaxSessions 1")
     live.node(via=sshd).model().apply()
     gateway = live.gateway()
-    assert "AllowTcpForwarding" in post(gateway, talk("hello"))[1]["error"]["message"]
+    assert post(gateway, talk("hello"))[0] == 200
     live.cluster["gateway"]["direct"] = True
     live.apply()
     assert post(gateway, talk("hello"))[0] == 200 and live.run("chat", "m", "hi").stdout == "hi \n"

@@ -56,3 +56,4 @@ def test_each_client_gets_answers_from_the_real_llama_cpp(real, sshd, workdir):
         reader.follow("Connect clients")
         assert '"completion_tokens":20' in reader.follow("curl")
         assert reader.follow("OpenAI's Python library").endswith(f"{tiny_gguf.WIDTH}\n")
+        assert reader.follow("Anthropic's Python library") == "20\n"

@@ -2,7 +2,6 @@
 
 import json
 import subprocess
-from types import SimpleNamespace
 
 import yaml
 
@@ -25,7 +24,7 @@ def example(live, name):
     return model
 
 
-def test_transformers_serve_chats_through_the_gateway_and_transcribes_at_its_port(bare, tmp_path):
+def test_transformers_serve_chats_and_transcribes_through_the_gateway(bare, tmp_path):
     live = bare()
     example(live, "whisper")["source"] = "hf://openai/whisper-tiny"
     live.cluster["engines"]["transformers"]["conda"] = ["pytorch-cpu ==2.13.0"]  # PyPI's torch brings all of CUDA
@@ -35,19 +34,16 @@ def test_transformers_serve_chats_through_the_gateway_and_transcribes_at_its_por
         "whisper": "transcription",
     }
 
-    ask = client(live.gateway()).chat.completions.create
+    api = client(live.gateway())
+    ask = api.chat.completions.create
     answer = ask(**talk(QUESTION, "smol"), temperature=0, max_tokens=12)
     assert "Paris" in answer.choices[0].message.content and answer.model == "smol"
     chunks = list(ask(**talk(QUESTION, "smol"), temperature=0, max_tokens=12, stream=True))
     assert "Paris" in "".join(chunk.choices[0].delta.content or "" for chunk in chunks if chunk.choices)
     assert "Paris" in live.run("chat", "smol", QUESTION, "--max-tokens", "12").stdout
 
-    [whisper] = [replica for replica in live.replicas() if replica["model"] == "whisper"]
-    [folder] = [folder for folder in live.records() if folder.name == whisper["id"]]
-    name = json.loads((folder / "launch.json").read_text())["api"]["served_name"]
     subprocess.run([program("espeak-ng"), "-s", "130", "-w", tmp_path / "said.wav", "Good morning"], check=True)
-    at_its_port = SimpleNamespace(url=f"http://127.0.0.1:{whisper['port']}")
-    heard = client(at_its_port).audio.transcriptions.create(model=name, file=tmp_path / "said.wav")
+    heard = api.audio.transcriptions.create(model="whisper", file=tmp_path / "said.wav")
     assert "good morning" in heard.text.lower()
     live.run("destroy", "--auto-approve")
 

@@ -3,11 +3,13 @@
 import os
 import subprocess
 
+import anthropic
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.real.test_main_job import QUESTION, SMOL
 from tests.real.test_training import with_the_example
-from tests.support.client import client, talk
+from tests.support.client import client, http, metric, post, talk
 from tests.support.tools import DOWNLOAD_ENV, ROOT, descendants, eventually, running
 
 ON_THE_CPU = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "GLOO_SOCKET_IFNAME": "lo"}
@@ -32,6 +34,20 @@ def test_a_commit_becomes_an_answering_model_behind_the_gateway(live, sshd, kept
     answer = api.chat.completions.create(**request).choices[0].message.content
     pieces = [event.choices[0].delta.content or "" for event in api.chat.completions.create(**request, stream=True)]
     assert "Paris" in answer and "".join(pieces) == answer
+
+    prompt = post(loop, talk(QUESTION, "smol"), "/tokenize")[1]["count"]
+    claude = anthropic.Anthropic(base_url=loop.url, api_key="none", max_retries=0)
+    with claude.messages.stream(**talk(QUESTION, "smol", max_tokens=16, extra_body={"temperature": 0})) as stream:
+        assert "".join(stream.text_stream) == answer
+    assert (
+        metric(loop, "tokens_total", kind="prompt") == 3 * prompt and api.models.retrieve("smol").context_length == 512
+    )
+    assert post(loop, talk("word " * 600, "smol"))[1]["error"]["code"] == "context_length_exceeded"
+    scraped = http(loop, "/metrics").read()
+    assert b'vllm:kv_cache_usage_perc{model="smol",node="a"' in scraped
+    assert {"vllm:num_requests_waiting", "vllm:e2e_request_latency_seconds"} <= {
+        family.name for family in text_string_to_metric_families(scraped.decode())
+    }
 
     found = [finding for finding in live.json("doctor", "--engines")["findings"] if finding["check"] == "vllm"]
     assert [finding["message"] for finding in found] == [f"{command[0]} on the CPU: it starts and answers"]

@@ -70,6 +70,7 @@ class ScriptedAgent:
         self._output.put(b"Last login: yesterday" + frame({"boot": "ready", "identity": "x"}))
         self.link = Link(self, timeout=30)
         self.link.boot("workdir", "cluster", "a")
+        self.link.listen()
 
     def send(self, data):
         if MARK in data[:10]:

@@ -70,9 +70,10 @@ class Handler(BaseHTTPRequestHandler):
     def log_message(self, *_):
         pass
 
-    def answer(self, status, body):
+    def answer(self, status, body, text_type=None):
         self.send_response(status)
-        self.send_header("Content-Length", str(len(data := json.dumps(body).encode())))
+        self.send_header("Content-Type", text_type or "application/json")
+        self.send_header("Content-Length", str(len(data := (body if text_type else json.dumps(body)).encode())))
         self.end_headers()
         self.wfile.write(data)
 
@@ -84,6 +85,10 @@ class Handler(BaseHTTPRequestHandler):
                 setting("GATE") and not Path(setting("GATE")).exists()
             )
             return self.answer(503 if loading else 200, {})
+        if self.path == "/metrics" and setting("METRICS"):
+            return self.answer(200, setting("METRICS"), "text/plain; version=0.0.4")
+        if self.path == "/v1/models":
+            return self.answer(200, {"data": [{"id": "m", "max_model_len": int(setting("CONTEXT", "2048"))}]})
         if self.path.startswith("/say/"):
             print(self.path[5:], flush=True)
         own = {"argv": sys.argv[1:], "env": dict(os.environ), "uid": os.getuid(), "workers": WORKERS, "began": BEGAN}
@@ -98,6 +103,11 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer(401, {"error": {"message": "wrong key"}})
         if self.path.endswith("_lora_adapter"):
             return self.change_adapters(request)
+        if request.get("response_format") == b"text" and self.path == setting("SERVES"):
+            return self.answer(200, transcription(request)["text"], "text/plain; charset=utf-8")
+        if "stream_options" in request and setting("STRICT"):
+            return self.answer(422, {"detail": "Unexpected keys in the request: {'stream_options'}"})
+        self.includes_usage = (request.get("stream_options") or {}).get("include_usage")
         if setting("SERVES"):
             return (
                 self.answer(200, ANSWERS[self.path](request))
@@ -109,6 +119,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer(500, {"error": {"message": "the adapter failed"}})
         if "messages" not in request or (":" in request["model"] and request["model"] not in ADAPTERS):
             return self.answer(404, {"detail": "Not Found"})
+        while setting("GATHERS") and request.get("stream") and not Path(setting("GATHERS")).exists():
+            time.sleep(1)
         while fault() == "hang":
             time.sleep(0.05)
         with SLOTS:
@@ -131,7 +143,7 @@ class Handler(BaseHTTPRequestHandler):
         if setting("HANGS_ON") in words and not self.wait():
             return None
         if "refuse" in words:
-            return self.answer(400, {"error": {"message": "too long"}})
+            return self.answer(400, {"error": {"message": "too long", "type": "BadRequestError", "param": "top_p"}})
         self.close_connection = setting("HANGS_UP_ON") in words
         if stream and not self.close_connection:
             self.send_response(200)
@@ -154,9 +166,10 @@ class Handler(BaseHTTPRequestHandler):
                 return None
         if self.close_connection:
             return None
-        if stream:
-            return self.chunk("data: [DONE]\n\n"), self.chunk("")
         usage = {"prompt_tokens": 3, "completion_tokens": len(words)}
+        if stream:
+            counts = f"data: {json.dumps({'choices': [], 'usage': usage})}\n\n" if self.includes_usage else ""
+            return self.chunk(f"{counts}data: [DONE]\n\n"), self.chunk("")
         choices = [{"message": {"content": " ".join(words)}}]
         return self.answer(200, {"id": str(os.getpid()), "model": model, "choices": choices, "usage": usage})
 
@@ -242,5 +255,5 @@ if flag("--nnodes"):
     meet_the_other_parts()
 if "--headless" in sys.argv:
     signal.pause()
-ThreadingHTTPServer.request_queue_size = 128
+ThreadingHTTPServer.request_queue_size = 1024
 ThreadingHTTPServer((flag("--host"), int(flag("--port"))), Handler).serve_forever()

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import socket
 import urllib.error
 import urllib.request
 from collections import Counter
@@ -31,6 +32,16 @@ def http(gateway, path="/v1/chat/completions", body=None, key=None, timeout=120,
 def post(gateway, body, path="/v1/chat/completions", **options):
     with http(gateway, path, body, **options) as response:
         return response.status, json.load(response)
+
+
+def outcome(gateway, key, text="hello", model="m"):
+    """200, or the error's code."""
+    status, answer = post(gateway, talk(text, model), key=key)
+    return answer["error"]["code"] if status != 200 else status
+
+
+def connect(gateway):
+    return socket.create_connection(("127.0.0.1", int(gateway.url.rpartition(":")[2])), timeout=60)
 
 
 def metric(gateway, name, **labels):

@@ -30,7 +30,7 @@ class Sshd:
             "known_hosts": str(self.known_hosts),
             "config_file": os.devnull,
         }
-        self.process = None
+        self.process, self.prefix = None, []
 
     def __enter__(self):
         if os.geteuid() == 0:
@@ -44,7 +44,9 @@ class Sshd:
             *("PidFile none", "UsePAM no", "StrictModes no", "PasswordAuthentication no"),
         ]
         (self.folder / "config").write_text("\n".join(options) + "\n")
-        self.process = subprocess.Popen([program("sshd"), "-D", "-f", self.folder / "config", "-E", self.log])
+        self.process = subprocess.Popen(
+            [*self.prefix, program("sshd"), "-D", "-f", self.folder / "config", "-E", self.log]
+        )
         eventually(self._listens)
         return self
 
@@ -62,9 +64,9 @@ class Sshd:
         self.options += options
         self.__enter__()
 
-    def agents(self):
+    def agents(self, program=b"llmgw-agent"):
         found = []
         for pid in descendants(self.process.pid):
             with suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as command:
-                found += [pid] if command.read().endswith(b"\0llmgw-agent\0") else []
+                found += [pid] if command.read().endswith(b"\0%b\0" % program) else []
         return found

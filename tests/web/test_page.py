@@ -1,5 +1,9 @@
 """The fleet page, in a real Chromium."""
 
+import json
+import re
+import subprocess
+
 import pytest
 from playwright.sync_api import expect
 
@@ -8,8 +12,9 @@ from llmgw.model.gateway import key_hash
 from tests.cli.test_changes import apply
 from tests.gateway.test_keys import new_key
 from tests.support.browser import chromium, visit
+from tests.support.client import outcome, talk
 from tests.support.offline import A100, T4
-from tests.support.tools import ROOT, commit
+from tests.support.tools import ROOT, commit, free_port
 from tests.training.test_jobs import script
 
 pytestmark = pytest.mark.slow
@@ -95,6 +100,58 @@ def test_from_elsewhere_the_page_needs_an_operators_key(browser, live):
         assert page.locator("h1").count() == 0
 
 
+def test_the_page_says_how_to_call_a_model_shows_usage_and_load_and_keeps_the_focus(browser, live, driver):
+    live.cluster["gateway"]["teams"] = {"bio": {"tokens_per_day": 5000, "models": ["tiny"]}}
+    live.node("secret-node", **driver.gpus(A100)).model(
+        "tiny", gpu={}, gpu_memory_mib=2000, env={"STANDIN_HOLDS": "100"}
+    )
+    live.model("other").models["tiny"]["aliases"] = ["llama3.1:8b"]
+    key, neighbour = new_key(live, "ci", "--team", "bio"), new_key(live, "neighbour")
+    live.apply()
+    gateway = live.gateway()
+    with visit(browser, gateway.url + "/") as page:
+        expect(page.locator(".gpu .small .model")).to_have_text("tiny")
+        expect(page.locator(".gpu .load")).to_have_text("87%, 41 °C")
+        expect(page.locator("#models")).to_contain_text("also called llama3.1:8b")
+        page.locator("#connect select").select_option("llama3.1:8b")
+        called = subprocess.run(
+            page.locator("#connect pre").inner_text(), shell=True, env={"API_KEY": key}, capture_output=True, check=True
+        )
+        assert b"Hello" in called.stdout and outcome(gateway, neighbour, model="other") == 200
+        expect(page.locator("#usage tr", has_text="bio").locator("td")).to_have_text(
+            ["bio", "ci", "tiny", "1", "4", "1", "4"]
+        )
+        page.locator("#models summary", has_text="tiny").focus()
+        live.model("added", 0).write()
+        live.apply()
+        expect(page.locator("#models")).to_contain_text("added")
+        expect(page.locator("#models summary", has_text="tiny")).to_be_focused()
+    as_user = {"http_credentials": {"username": "any", "password": key}, "extra_http_headers": {"Forwarded": "for=x"}}
+    with visit(browser, gateway.url + "/", **as_user) as page:
+        expect(page.locator("header")).to_contain_text("The team bio: 4 of 5,000 tokens used today")
+        expect(page.locator("#models h3")).to_have_text(["tiny"])
+        expect(page.locator("#usage td")).to_have_text(["tiny", "1", "4", "1", "4"])
+        assert [page.request.get(f"{gateway.url}/{name}").status for name in ("fleet.json", "activity.json")] == [
+            401
+        ] * 2
+        shown = page.locator("body").inner_text() + page.request.get(f"{gateway.url}/key.json").text()
+        assert not re.search("secret-node|other|neighbour", shown)
+
+
+def test_a_web_page_of_an_allowed_origin_can_stream_an_answer(browser, live):
+    key, port = new_key(live.node().model(), "web"), free_port()
+    live.cluster["gateway"] |= {"listen": f"127.0.0.1:{port}", "cors": [f"http://localhost:{port}"]}
+    live.apply()
+    url, request = f"{live.gateway().url}/v1/chat/completions", json.dumps(talk("hello", stream=True))
+    with browser.new_context() as context:
+        (page := context.new_page()).goto(f"http://localhost:{port}/healthz")
+        script = """async ([url, key, body]) => {
+            const answer = await fetch(url, {method: "POST", body, headers: {Authorization: `Bearer ${key}`}});
+            return [answer.headers.get("X-Request-Id"), await answer.text()]; }"""
+        id, text = page.evaluate(script, [url, key, request])
+    assert id.startswith("req_") and text.endswith("[DONE]\n\n")
+
+
 def test_a_plan_is_one_file_with_the_fleet_before_and_after(browser, site, tmp_path):
     commit(site.node("a", A100).model("m").write(), HOSTILE)
     assert site.cli("plan", "--html", tmp_path / "plan.html") == 0
@@ -151,6 +208,8 @@ def test_a_thousand_nodes_can_be_searched_and_filtered(browser, site, tmp_path):
         assert page.locator("*").count() < 5000
         page.get_by_label("Search").fill("room=r42 a100")
         expect(page.locator(".tile")).to_have_count(10)
+        page.get_by_label("Search").fill("start n998")
+        expect(page.locator("#steps .step").first).to_contain_text("n998 GPU")
         page.get_by_label("Search").fill("")
         page.get_by_role("button", name="Needs attention").click()
         expect(page.locator(".tile")).to_have_count(1)

@@ -7,6 +7,7 @@ from llmgw.control.engine_client import find_model, ready_engine
 from llmgw.engines import apis_of
 from llmgw.engines.api import CHAT
 from llmgw.model.errors import LlmgwError
+from llmgw.model.gateway import split_adapter
 
 EXAMPLE = 'llmgw chat smol "What is the capital of France?"'
 
@@ -24,7 +25,7 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     desired = options.read_config_or_cached(args)
-    name, _, adapter = args.model.partition(":")
+    name, adapter = split_adapter(args.model, desired.aliased)
     model = find_model(desired, name)
     if not any(CHAT in api["routes"] for profile in model.profiles for api in apis_of(profile, desired.nodes)):
         raise LlmgwError(f"{model.name} runs on {model.profiles[0].engine}, which does not chat")

@@ -39,7 +39,7 @@ def run(args: Namespace) -> int:
 
         def findings_of(session: NodeSession) -> list[Finding]:
             on_progress = (lambda doing: note(f"  {session.name}: {doing}", "dim")) if args.engines else None
-            return examine(desired, session, seen[session.name], on_progress)
+            return examine(desired, session, seen[session.name], fleet.dialer, on_progress)
 
         found = dict(zip(fleet.sessions, pool.map(findings_of, fleet.sessions.values()), strict=True))
     levels = [finding.level for findings in found.values() for finding in findings]

@@ -1,15 +1,19 @@
+import asyncio
 import json
 import os
+import socket
+import subprocess
 import sys
 from argparse import SUPPRESS, ArgumentParser, Namespace
+from collections.abc import Sequence
 
 import uvloop
 
 from llmgw.cli import options
 from llmgw.control.loop.monitor import log, log_as_json
 from llmgw.control.loop.poller import ConfigPoller
-from llmgw.gateway.server import Server
-from llmgw.model.codec import decode
+from llmgw.gateway.server import Server, Worker
+from llmgw.model.codec import decode, encode
 from llmgw.model.desired import Desired
 from llmgw.model.errors import LlmgwError
 from llmgw.source.origin import Origin
@@ -23,6 +27,7 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--interval", type=options.duration, default=30, help="how often to fetch (default: 30s)")
     # For `llmgw run`. The source comes on stdin, since a URL may hold a token. The gateway exits when stdin closes.
     parser.add_argument("--attached", action="store_true", help=SUPPRESS)
+    parser.add_argument("--worker", type=int, help=SUPPRESS)  # for a further worker: its socket to the first process
 
 
 def run(args: Namespace) -> None:
@@ -31,12 +36,23 @@ def run(args: Namespace) -> None:
     desired = _initial_config(origin)
     poller = ConfigPoller(origin, options.git_cache(), args.interval)
 
+    async def spawn(sock: int, inherited: Sequence[int]) -> asyncio.subprocess.Process:
+        flags = ["--attached", "--interval", f"{args.interval:f}", "--worker", str(sock)]
+        command = [sys.executable, "-P", "-m", "llmgw", "gateway", *flags]
+        child = await asyncio.create_subprocess_exec(*command, stdin=subprocess.PIPE, pass_fds=[sock, *inherited])
+        assert child.stdin
+        child.stdin.write(json.dumps(encode(origin)).encode() + b"\n")
+        child.stdin.close()
+        return child
+
     async def serve() -> None:
-        server = Server(poller, desired, args.listen)
+        poller.start()
+        if args.worker is not None:
+            return await Worker(poller, desired).serve(socket.socket(fileno=args.worker))
+        server = Server(poller, desired, args.listen, spawn)
         if args.attached:
             server.stop_on_eof(sys.stdin.fileno())
-        poller.start()
-        await server.serve()
+        return await server.serve()
 
     try:
         uvloop.run(serve())

@@ -5,25 +5,34 @@ import sys
 import time
 from argparse import ArgumentParser, Namespace
 from contextlib import suppress
+from typing import Any
 
 from llmgw.cli import options
-from llmgw.cli.render.output import as_json, note, show
+from llmgw.cli.render.output import as_json, columns, note, show
 from llmgw.model.codec import read_time
+from llmgw.model.desired import Desired
 from llmgw.model.errors import LlmgwError
-from llmgw.model.gateway import is_key_hash, key_hash
-from llmgw.model.text import did_you_mean, iso
+from llmgw.model.gateway import ApiKey, is_key_hash, key_hash, split_adapter
+from llmgw.model.text import did_you_mean, iso, some
 
 EXAMPLE = "llmgw key new ci --model llama --requests-per-minute 600 --expires 90d"
+_LIMITS = ("requests_per_minute", "tokens_per_day", "max_concurrent")
+
+
+def _flag(limit: str) -> str:
+    return f"--{limit.replace('_', '-')}"
 
 
 def configure(parser: ArgumentParser) -> None:
     verbs = "new: make an API key, and print its entry for cluster.yaml. revoke: reject it at once, and permanently"
-    parser.add_argument("verb", choices=["new", "revoke"], help=verbs)
-    parser.add_argument("name", metavar="NAME", help="the API key's name; for revoke, its hash will do too")
+    parser.add_argument("verb", choices=["new", "list", "revoke"], help=f"{verbs}. list: show all, with their last use")
+    parser.add_argument("name", metavar="NAME", nargs="?", help="the API key's name; for revoke, its hash will do too")
     options.add_source(parser)
     options.add_json(parser)
     parser.add_argument("--model", action="append", help="a model that it may use; repeatable (default: all)")
-    parser.add_argument("--requests-per-minute", metavar="N", type=options.whole_number, help="default: no limit")
+    parser.add_argument("--team", help="the team in gateway.teams that it belongs to (default: none)")
+    for limit in _LIMITS:
+        parser.add_argument(_flag(limit), metavar="N", type=options.whole_number, help="default: no limit")
     parser.add_argument("--expires", metavar="WHEN", type=_expiry, help="as in 90d or 2027-03-31 (default: never)")
     parser.add_argument("--operator", action="store_true", help="it may also see the fleet page and the metrics")
 
@@ -36,23 +45,23 @@ def _expiry(text: str) -> float:
 
 
 def run(args: Namespace) -> None:
-    (_new if args.verb == "new" else _revoke)(args)
+    if (args.name is None) != (args.verb == "list"):
+        raise LlmgwError(f"`key {args.verb}` " + ("takes no NAME" if args.name else "needs the API key's NAME"))
+    {"new": _new, "list": _list, "revoke": _revoke}[args.verb](args)
 
 
 def _new(args: Namespace) -> None:
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}", args.name):
         raise LlmgwError('an API key\'s name has up to 63 letters, digits, ".", "_" and "-"')
-    if args.requests_per_minute == 0:
-        raise LlmgwError("--requests-per-minute must be at least 1")
-    with suppress(LlmgwError):  # an API key can be made with no config at hand
-        desired = options.read_config(args) if args.model else None
-        models = {*desired.model_named, *(upstream.name for upstream in desired.upstreams)} if desired else set()
-        for name in {model.partition(":")[0] for model in args.model or ()} - models:
-            note(f'warning: the catalog has no model named "{name}" now. {did_you_mean(name, models)}', "yellow")
+    limits = {limit: getattr(args, limit) for limit in _LIMITS}
+    if zero := [limit for limit, value in limits.items() if value == 0]:
+        raise LlmgwError(f"{_flag(zero[0])} must be at least 1")
+    if args.model or args.team:
+        with suppress(LlmgwError):  # an API key can be made with no config at hand
+            _warn_of_unknown_names(args, options.read_config(args))
     key = f"llmgw-{secrets.token_urlsafe(32)}"
-    expires = args.expires and iso(args.expires)
-    limits = {"models": args.model, "requests_per_minute": args.requests_per_minute, "expires": expires}
-    entry = {"name": args.name, "hash": key_hash(key), **limits, "operator": args.operator}
+    entry = {"name": args.name, "hash": key_hash(key), "team": args.team, "models": args.model, **limits}
+    entry |= {"expires": args.expires and iso(args.expires), "operator": args.operator}
     entry = {name: value for name, value in entry.items() if value}
     if args.json:
         sys.stdout.write(as_json({"format": 1, "key": key, "entry": entry}))
@@ -66,6 +75,61 @@ def _new(args: Namespace) -> None:
         "Commit this in cluster.yaml:",
     ]
     show([line] for line in (*intro, "", "gateway:", "  keys:", *rows))
+
+
+def _warn_of_unknown_names(args: Namespace, desired: Desired) -> None:
+    models = {name for entries in (desired.models, desired.upstreams) for entry in entries for name in entry.names}
+    for name in {split_adapter(model, models)[0] for model in args.model or ()} - models:
+        note(f'warning: the catalog has no model named "{name}" now. {did_you_mean(name, models)}', "yellow")
+    teams = [team.name for team in desired.gateway.teams]
+    if args.team and args.team not in teams:
+        note(f'warning: gateway.teams has no team named "{args.team}" now. {did_you_mean(args.team, teams)}', "yellow")
+
+
+def _list(args: Namespace) -> None:
+    from llmgw.cli import live
+    from llmgw.cli.usage import read_sheets
+
+    with live.open_cluster_state(args) as (desired, fleet, cluster_state):
+        revoked, last_used = dict(cluster_state.under("revoked")), dict[str, float]()
+        for row in (row for sheet in read_sheets(fleet, since="") for row in sheet["rows"]):
+            last_used[row["key"]] = max(row["last_used"], last_used.get(row["key"], 0))
+    keys = [_described(key, key.hash in revoked, last_used.get(key.name)) for key in desired.gateway.keys or ()]
+    if args.json:
+        sys.stdout.write(as_json({"format": 1, "keys": keys}))
+    elif keys:
+        heads = ["NAME", "TEAM", "STATE", "MODELS", "LIMITS", "EXPIRES", "LAST USED"]
+        show(columns([heads, *map(_row, keys)], indent=""))
+    else:
+        show([["The config has no API keys."]])
+
+
+def _described(key: ApiKey, revoked: bool, last_used: float | None) -> dict[str, Any]:
+    expired = key.expires is not None and key.expires <= time.time()
+    return {
+        "name": key.name,
+        "team": key.team or None,
+        "state": "revoked" if revoked else "expired" if expired else "valid",
+        "revoked": revoked,
+        **{name: getattr(key, name) for name in ("operator", "models", *_LIMITS)},
+        "expires": key.expires and iso(key.expires),
+        "last_used": last_used and iso(last_used),
+    }
+
+
+def _row(key: dict[str, Any]) -> list[str]:
+    models = "all" if key["models"] is None else some(key["models"]) or "none"
+    limits = ", ".join(f"{limit} {key[limit]:,}" for limit in _LIMITS if key[limit])
+    state = key["state"] + ", operator" * key["operator"]
+    return [
+        key["name"],
+        key["team"] or "-",
+        state,
+        models,
+        limits or "-",
+        key["expires"] or "never",
+        key["last_used"] or "never",
+    ]
 
 
 def _revoke(args: Namespace) -> None:

@@ -9,7 +9,7 @@ from llmgw.control.doctor.trials import try_engines
 from llmgw.control.fleet.session import NodeSession
 from llmgw.control.launch import weights_settings
 from llmgw.control.secrets import MissingSecret, reveal_all
-from llmgw.model.desired import Desired, Profile
+from llmgw.model.desired import Desired, Node, Profile
 from llmgw.model.errors import LlmgwError
 from llmgw.model.slurm import Slurm
 from llmgw.model.snapshot import SeenNode
@@ -19,6 +19,8 @@ from llmgw.planner.state.drivers import Drivers
 from llmgw.protocol.agent import Agent
 from llmgw.protocol.doctor import Examination, Findings, HubRepo
 from llmgw.protocol.errors import ErrorKind
+from llmgw.transport.dial import Dialer
+from llmgw.transport.pipe import Unreachable
 
 LOW_DISK, NO_DISK = 20e9, 2e9  # vLLM's environment alone takes most of LOW_DISK
 SKEW = 2.0
@@ -47,7 +49,11 @@ def _finding(check: str, failed: object, good: str, bad: str, fix: str, level: L
 
 
 def examine(
-    desired: Desired, session: NodeSession, seen: SeenNode, on_trial_progress: Callable[[str], None] | None = None
+    desired: Desired,
+    session: NodeSession,
+    seen: SeenNode,
+    dialer: Dialer,
+    on_trial_progress: Callable[[str], None] | None = None,
 ) -> list[Finding]:
     """If `on_trial_progress` is given, it also tries each engine that the node would run."""
     if not session.reachable:
@@ -60,7 +66,7 @@ def examine(
         )
     ]
     try:
-        findings += _check_reachable_node(desired, session, seen)
+        findings += _check_reachable_node(desired, session, seen, dialer)
         if on_trial_progress:
             findings += try_engines(desired, session, seen, on_trial_progress)
     except MissingSecret as error:
@@ -78,7 +84,17 @@ def _unreachable(session: NodeSession) -> Finding:
     return Finding(check, Level.PROBLEM, error.cause, error.fix or usual_fix.format(host=host))
 
 
-def _check_reachable_node(desired: Desired, session: NodeSession, seen: SeenNode) -> Iterator[Finding]:
+def _tunnel(cluster: str, node: Node, dialer: Dialer) -> Finding:
+    try:
+        dialer.dial_tunnel(cluster, node).close()
+    except Unreachable as error:
+        fix = "let the SSH user log in more than once at a time, or set gateway.direct"
+        level = Level.WARNING if node.direct else Level.PROBLEM
+        return Finding("forwarding", level, f"a gateway cannot open its tunnel, a second connection: {error}", fix)
+    return Finding("forwarding", Level.OK, "a gateway can open its tunnel")
+
+
+def _check_reachable_node(desired: Desired, session: NodeSession, seen: SeenNode, dialer: Dialer) -> Iterator[Finding]:
     node, link = session.node, session.require_link()
     sent = time.time()
     report = session.ask_for_report(link).result()
@@ -94,17 +110,7 @@ def _check_reachable_node(desired: Desired, session: NodeSession, seen: SeenNode
         Level.WARNING,
     )
     if not node.local:
-        fix = "set `AllowTcpForwarding local` in its sshd_config, with no restriction on the key; or gateway.direct"
-        needed = Level.WARNING if node.direct else Level.PROBLEM
-        allowed = link.pipe.forwards(node.ssh.timeout)  # type: ignore[attr-defined]
-        yield _finding(
-            "forwarding",
-            not allowed,
-            "its sshd forwards ports",
-            "its sshd forwards no ports, which the gateway needs",
-            fix,
-            needed,
-        )
+        yield _tunnel(desired.name, node, dialer)
     yield from _gpus(desired, session, seen)
     models = [model for model in desired.models if node.matches(model.node_selector)]
     profiles = [profile for model in models for profile in model.profiles if seen.gpus or not profile.need]

@@ -1,5 +1,6 @@
 """Links to all of a cluster's nodes, made in parallel and kept alive."""
 
+import hashlib
 import resource
 import threading
 import time
@@ -59,6 +60,11 @@ class Fleet:
 
     def reachable(self) -> list[NodeSession]:
         return [session for session in list(self.sessions.values()) if session.reachable]
+
+    def in_storage_order(self) -> list[NodeSession]:
+        """By the hash of their names, so that every controller and gateway picks the same state nodes."""
+        sessions = list(self.sessions.values())
+        return sorted(sessions, key=lambda session: hashlib.sha256(session.name.encode()).digest())
 
     @property
     def changes(self) -> int:

@@ -27,7 +27,6 @@ Keys that this release does not know are kept and passed on. Times in a value ar
 `view` move them to this machine's clock.
 """
 
-import hashlib
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -224,7 +223,7 @@ class ReplicatedState:
         for key, one in self.values("demand", Demand).items():
             model = key.partition("/")[0]
             demand[model] = (*demand.get(model, ()), one)
-        state_nodes = self._in_storage_order()[: self._fleet.cluster.policy.keepers]
+        state_nodes = self._fleet.in_storage_order()[: self._fleet.cluster.policy.keepers]
         return ClusterState(
             fetched=self.value("fetched", Fetched),
             attempted=self._target(),
@@ -263,7 +262,7 @@ class ReplicatedState:
 
     def write(self) -> int:
         """Returns how many nodes now have every entry. The next node stands in for a state node that fails or hangs."""
-        ordered, wanted = self._in_storage_order(), self._fleet.cluster.policy.keepers
+        ordered, wanted = self._fleet.in_storage_order(), self._fleet.cluster.policy.keepers
         for session in [session for session, call in self._stragglers.items() if call.done]:
             with suppress(LlmgwError):
                 self._stragglers.pop(session).result()  # drops the link if it has timed out
@@ -300,10 +299,6 @@ class ReplicatedState:
 
     def _stamp_of(self, session: NodeSession) -> str | None:
         return self._known[session][0] if session in self._known else None
-
-    def _in_storage_order(self) -> list[NodeSession]:
-        """By the hash of their names, so that every controller picks the same state nodes."""
-        return sorted(self._fleet.sessions.values(), key=lambda session: hashlib.sha256(session.name.encode()).digest())
 
     def _write_or_raise(self) -> None:
         if not self.write():

@@ -9,7 +9,7 @@ from math import ceil
 from typing import ClassVar
 
 from llmgw.engines import memory, trial
-from llmgw.engines.api import OPENAI
+from llmgw.engines.api import ANTHROPIC_ROUTES, AUDIO_ROUTES, CHAT, OPENAI
 from llmgw.engines.arguments import ProfileProblem, has_flag, value_of
 from llmgw.engines.base import Engine, Placed, Recipe, adapter_files, dependency, weights
 from llmgw.engines.cuda import Requirement
@@ -49,13 +49,19 @@ _OWN_FLAGS = {
     "--served-model-name": "use the model's name and aliases",
 }
 # Each version of an adapter has its own name, so that the next is loaded before the last is unloaded.
+_POOLING_ROUTES = ("/score", "/v1/score", "/rerank", "/v2/rerank", "/pooling", "/classify")
+_OWN_ROUTES = (f"{CHAT}/batch", "/generative_scoring", "/tokenize", "/detokenize")
 _ADAPTER_MODEL = "{model}:{id}"
 
 
 class Vllm(Engine):
     name = "vllm"
     program: ClassVar[str] = "vllm"
-    api: ClassVar[EngineApi] = {**OPENAI, "adapter_model": _ADAPTER_MODEL}
+    api: ClassVar[EngineApi] = {
+        "routes": (*OPENAI["routes"], *ANTHROPIC_ROUTES, *AUDIO_ROUTES, *_POOLING_ROUTES, *_OWN_ROUTES),
+        "workflows": {},
+        "adapter_model": _ADAPTER_MODEL,
+    }
     default_version = "0.33.0"
     older_version = "0.19.1"
     spans_nodes = True
