@@ -18,6 +18,7 @@ IDLE_LIMIT = 600.0  # the gateway pings far more often; after this its connectio
 # With many connections, what their engines send is gathered for a moment. An SSH packet for each token would cost the
 # gateway more than all else that it does.
 GATHER_FROM, GATHER_FOR = 8, 0.004
+BULK_BYTES = 2**15  # so much at once fills a packet, and more is likely to follow
 
 
 class _Channel:
@@ -38,10 +39,11 @@ class Tunnel:
 
     def run(self) -> None:
         self._poll.register(0, select.EPOLLIN)
+        received = 0
         while True:
-            sys.stdout.buffer.write(b"".join(self._output))
+            sent = sys.stdout.buffer.write(b"".join(self._output))
             sys.stdout.buffer.flush()
-            if self._output and len(self._channels) >= GATHER_FROM:
+            if 0 < sent < BULK_BYTES and received < BULK_BYTES and len(self._channels) >= GATHER_FROM:
                 time.sleep(GATHER_FOR)
             self._output.clear()
             if not (events := dict(self._poll.poll(IDLE_LIMIT))):
@@ -49,13 +51,14 @@ class Tunnel:
             from_gateway = events.pop(0, 0)
             for descriptor, event in events.items():
                 self._serve(self._by_descriptor[descriptor], event)
-            if from_gateway and not self._read_frames():
+            received = self._read_frames() if from_gateway else 0
+            if from_gateway and not received:
                 return
             self._open_channels()
 
-    def _read_frames(self) -> bool:
-        """Says whether the gateway is still there."""
-        data = os.read(0, 2**20)
+    def _read_frames(self) -> int:
+        """Returns how many bytes came. None come once the gateway has gone."""
+        data = os.read(0, 2**16)
         frames, self._input = unpack(self._input + data)
         for kind, id, value, payload in frames:
             channel = self._channels.get(id)
@@ -71,7 +74,7 @@ class Tunnel:
                 channel.credit += value if kind == CREDIT else 0
                 channel.unsent += payload
                 self._send(channel)
-        return bool(data)
+        return len(data)
 
     def _open_channels(self) -> None:
         for id, port in list(self._unopened.items()):

@@ -22,6 +22,7 @@ from llmgw.transport.sshconfig import Target, last_jump
 
 MAX_JUMPS = 8
 HANDSHAKE_TRIES = 8
+_SENT_AT_A_TIME = 2**15 - 64  # one packet. paramiko would copy all the rest of the data after each
 _IDLE_WAKE = 10.0  # paramiko's own 0.1 s has every idle connection's thread wake ten times a second
 
 logging.getLogger("paramiko").addHandler(logging.NullHandler())
@@ -165,7 +166,8 @@ class SshPipe:
 
     def send(self, data: bytes) -> None:
         try:
-            self._channel.sendall(data)
+            for start in range(0, len(data), _SENT_AT_A_TIME):
+                self._channel.sendall(data[start : start + _SENT_AT_A_TIME])
         except (EOFError, paramiko.SSHException) as error:
             raise ConnectionError(error) from None
 

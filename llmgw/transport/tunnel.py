@@ -14,6 +14,7 @@ from llmgw.protocol.tunnel import ANSWER_WINDOW, CLOSE, CREDIT, DATA, HEADER, OP
 from llmgw.transport.pipe import Pipe, Unreachable
 
 PING_EVERY, PINGS_MISSED = 10.0, 3
+_FRAME_BYTES = 2**16
 
 
 class Tunnel:
@@ -135,7 +136,7 @@ class _Channel(asyncio.Transport):
 
     def send_more(self, credit: int) -> None:
         self._credit += credit
-        if data := bytes(self._unsent[: self._credit]):
+        while data := bytes(self._unsent[: min(self._credit, _FRAME_BYTES)]):
             self._credit -= len(data)
             self._unsent = self._unsent[len(data) :] or memoryview(b"")  # an empty slice would keep the whole request
             self._send(pack(DATA, self._id, data))
