@@ -14,6 +14,7 @@ from llmgw.config.lock import read_lock
 from llmgw.config.problems import ConfigError, Problem
 from llmgw.config.tree import Document, documents
 from llmgw.model.desired import Commit, Desired, Model
+from llmgw.model.gateway import split_adapter
 from llmgw.model.images import can_be_pinned
 from llmgw.model.lock import LOCK_FILE, Lock
 from llmgw.model.source import hub_source, pinned
@@ -55,7 +56,17 @@ def load(
             problems[others:] = [problem for problem in problems[others:] if not problem.dangling]
     if problems:
         raise ConfigError(problems)
-    return replace(desired, warnings=(*_unpinned(desired, pins), *_conflicts(desired.models))) if pins else desired
+    warnings = [*_unpinned(desired, pins), *_conflicts(desired.models)] if pins else []
+    warnings += _unknown_to_teams(desired) if catalog else ()
+    return replace(desired, warnings=tuple(warnings)) if warnings else desired
+
+
+def _unknown_to_teams(desired: Desired) -> Iterator[str]:
+    """It is no error, or retiring a model would wait on every team that names it."""
+    for team in (team for team in desired.gateway.teams if team.models):
+        names = {name for entries in (desired.models, desired.upstreams) for entry in entries for name in entry.names}
+        for name in sorted({split_adapter(written, names)[0] for written in team.models or ()} - names):
+            yield f'the team {team.name} may use "{name}", which the catalog lacks. {did_you_mean(name, names)}'.strip()
 
 
 def _unpinned(desired: Desired, lock: Lock) -> tuple[str, ...]:

@@ -12,7 +12,14 @@ OPENAI: EngineApi = {
 }
 ANTHROPIC_ROUTES = (MESSAGES, f"{MESSAGES}/count_tokens")
 AUDIO_ROUTES = (TRANSCRIPTIONS, "/v1/audio/translations")
-UNCOUNTED_ROUTES = ("/embedding", "/embeddings")  # they run the model, and their answers have no token counts
+# These run the model, and their answers may have no token counts. Each with whether it generates text.
+UNCOUNTED_ROUTES = {
+    "/embedding": False,
+    "/embeddings": False,
+    "/completion": True,
+    "/completions": True,
+    "/infill": True,
+}
 
 # How engines say that a prompt is too long: OpenAI and vLLM, vLLM again, llama.cpp, and SGLang.
 PAST_CONTEXT = re.compile(

@@ -11,6 +11,7 @@ from aiohttp import web
 from llmgw.engines.api import UNCOUNTED_ROUTES
 from llmgw.gateway.call import SERVED_BY, Call
 from llmgw.gateway.errors import ApiError, engine_error
+from llmgw.gateway.payload import BYTES_PER_TOKEN
 
 MAX_RESPONSE_BYTES = 2**28
 _STREAM_END = re.compile(
@@ -68,8 +69,8 @@ class Answer:
             content_type = kind.decode("ascii", "replace")
         else:
             self._tokens.read_answer(body)
-            if not self._tokens.counted and self._call.request.path in UNCOUNTED_ROUTES:
-                self._tokens.estimate(self._call.payload.estimated_tokens(), 0)
+            if not self._tokens.counted and (generates := UNCOUNTED_ROUTES.get(self._call.request.path)) is not None:
+                self._tokens.estimate(self._call.payload.estimated_tokens(), generates * len(body) // BYTES_PER_TOKEN)
             body, content_type = self._renamed(body), "application/json"
         return web.Response(body=body, headers={"Content-Type": content_type, SERVED_BY: self._served_by})
 

@@ -35,6 +35,8 @@ class Api:
         self._router, self._auth, self._metrics, self._accounts = router, auth, metrics, accounts
         self._dispatcher = Dispatcher(router, metrics, Catalog(desired, desired))
         self._uploads, self._access_log = Uploads(), AccessLog()
+        self._deadlines: set[asyncio.Timeout] = set()
+        self._is_cutting_short = False
         self.models = Models(self.catalog, router)
 
     def configure(self, newest: Desired, target: Desired) -> None:
@@ -131,14 +133,27 @@ class Api:
 
     async def _serve(self, call: Call) -> web.StreamResponse:
         counters, seconds = self._metrics.of(call.record.model, call.key.name), self._router.settings.request_timeout
-        if not seconds:
-            return await self._dispatcher.serve(call, counters)
         try:
-            async with asyncio.timeout(seconds):
-                return await self._dispatcher.serve(call, counters)
+            async with asyncio.timeout(seconds) as deadline:
+                self._deadlines.add(deadline)
+                try:
+                    return await self._dispatcher.serve(call, counters)
+                finally:
+                    self._deadlines.remove(deadline)
         except TimeoutError:
+            if self._is_cutting_short:
+                raise ApiError(
+                    503, "gateway_stopped", "the gateway was stopped before the answer was complete", 1
+                ) from None
             message = f"the request took longer than {seconds:g}s (gateway.request_timeout)"
             raise ApiError(504, "request_timeout", message) from None
+
+    def cut_short(self) -> None:
+        """Ends the open requests with an error, and counts them."""
+        self._is_cutting_short = True
+        for deadline in self._deadlines:
+            if not deadline.expired():
+                deadline.reschedule(0)
 
 
 def _used(record: Record) -> Used | None:

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -51,8 +52,9 @@ class Models:
             hint = did_you_mean(requested, self.names(key)) or "see /v1/models"
             raise ApiError(404, "model_not_found", f'there is no model named "{requested[:100]}"; {hint}')
         if not catalog.allows(key, model, adapter):
-            whose = f" of the team {key.team}" if key.team else ""
-            raise ApiError(403, "model_not_allowed", f"the API key {key.name}{whose} may not use {requested}")
+            by_team = catalog.allows(replace(key, team=""), model, adapter)
+            who = f"the team {key.team}" if by_team else f"the API key {key.name}"
+            raise ApiError(403, "model_not_allowed", f"{who} may not use {requested}")
         return name, model, adapter or None
 
     def names(self, key: ApiKey) -> dict[str, str]:
@@ -78,6 +80,7 @@ class Models:
                 "id": name,
                 **entry,
                 "root": model,
+                "parent": None if name == model or name in self._catalog.names else model,
                 "kind": self._kind(model),
                 "context_length": self._context_length(model),
             }

@@ -45,21 +45,19 @@ class Pages:
 
     def _viewer(self, request: web.BaseRequest, record: Record, *, operator: bool) -> ApiKey:
         """A trusted client needs no API key. If it brings a valid one, the page is that key's."""
-        trusted = self._auth.trusts(request)
+        trusted, refusal = self._auth.trusts(request), None
         try:
             key = None if self._auth.open else self._auth.authenticate(token_of(request))
         except ApiError as error:
-            key, refusal = None, error
-        else:
-            needed = 'an API key with "operator: true"' if operator else "an API key"
-            refusal = ApiError(401, "invalid_api_key", f"this needs {needed}, as the password")
+            key, refusal = None, error if token_of(request) else None
         record.key = key
         if key and (key.operator or not operator):
             return key
         if trusted:
             return ANONYMOUS
         record.headers["WWW-Authenticate"] = 'Basic realm="llmgw"'
-        raise refusal
+        needed = 'an API key with "operator: true"' if operator else "an API key"
+        raise refusal or ApiError(401, "invalid_api_key", f"this needs {needed}, as a bearer token or as the password")
 
     async def _html(self, request: web.BaseRequest, record: Record) -> web.StreamResponse:
         for_user = not self._viewer(request, record, operator=False).operator

@@ -13,9 +13,9 @@ from llmgw.gateway.ledger import Ledger
 from llmgw.gateway.listener import BACKLOG, Listener, refuse_if_open, tls_context
 from llmgw.gateway.metrics import Reading
 from llmgw.gateway.peer import Peer
-from llmgw.gateway.service import Service
+from llmgw.gateway.service import LAST_WRITES_TAKE, Service
 from llmgw.gateway.usage_sync import UsageSync
-from llmgw.gateway.workers import Listening, Spawn, Workers
+from llmgw.gateway.workers import Orders, Spawn, Workers
 from llmgw.model.desired import Desired
 from llmgw.model.errors import LlmgwError
 from llmgw.model.gateway import ApiKey, Gateway, Team
@@ -30,9 +30,11 @@ def _set_on_signals(stopping: asyncio.Event) -> None:
 
 class Server:
     def __init__(self, poller: ConfigPoller, desired: Desired, listen: tuple[str, int] | None, spawn: Spawn) -> None:
-        self._listen_override, self._workers, ledger = listen, Workers(spawn), Ledger()
+        self._listen_override, self._workers, ledger = listen, Workers(spawn, lambda: self._service.desired), Ledger()
         self._accounts = OwnAccounts(ledger, self._reading)
-        self._service = Service(poller, desired, self._accounts, gateway_name(listen or desired.gateway.listen))
+        self._service: Service = Service(
+            poller, desired, self._accounts, gateway_name(listen or desired.gateway.listen)
+        )
         self._listener = Listener(self._service.http, self._workers.retire)
         self._usage, self._complaint = UsageSync(self._service.fleet, ledger), ""
 
@@ -63,7 +65,8 @@ class Server:
             background = [group.create_task(work) for work in (self._usage.run(), self._usage.replicate())]
             await service.run(self._follow_settings)
             self._listener.close()
-            await asyncio.gather(service.close(), self._workers.stop(service.desired.policy.request_grace))
+            longest = service.desired.policy.request_grace + LAST_WRITES_TAKE
+            await asyncio.gather(service.close(), self._workers.stop(longest))
             await self._usage.write()
             for task in background:
                 task.cancel()
@@ -90,14 +93,14 @@ class Server:
     def _complain(self, complaint: str) -> None:
         if complaint != self._complaint:
             self._complaint = complaint
-            log.warning("%s", complaint)
+            log.warning("%s", complaint, extra={"fields": {"event": "gateway_settings_failed"}})
 
 
 class Worker:
     """It ends when the first process tells it to, or has gone."""
 
-    def __init__(self, poller: ConfigPoller, desired: Desired) -> None:
-        self._poller, self._desired = poller, desired
+    def __init__(self, poller: ConfigPoller) -> None:
+        self._poller = poller
         self._retired, self._stopping = False, asyncio.Event()
         self._sockets: list[socket.socket] = []
         self._servers: list[asyncio.Server] = []
@@ -110,12 +113,12 @@ class Worker:
         handlers = {"retire": self._retire, "stop": self._stopping.set, "reading": self._reading}
         asked = asyncio.create_task(first.serve(handlers))
         asked.add_done_callback(lambda _: self._stopping.set())
-        orders: tuple[int, Listening] = await first.call("orders")
-        number, listening = orders
+        orders: Orders = await first.call("orders")
+        number, listening, desired = orders
         self._sockets = [socket.socket(fileno=descriptor) for descriptor in listening.descriptors]
         self._has_orders.set()
         name = gateway_name([listening.address, number])
-        service = self._service = Service(self._poller, self._desired, AskedAccounts(first), name)
+        service = self._service = Service(self._poller, desired, AskedAccounts(first), name)
         service.stopping = self._stopping
         service.listens_on(listening.address[0])
         context = tls_context(listening.tls)

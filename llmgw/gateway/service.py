@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from time import monotonic
 
 from aiohttp import web
 
@@ -19,6 +20,8 @@ from llmgw.gateway.routing import Router
 from llmgw.gateway.watcher import FleetWatcher
 from llmgw.model.desired import Desired
 from llmgw.model.gateway import is_loopback
+
+LAST_WRITES_TAKE = 6.0  # at most, to clients that read slowly
 
 
 class Service:
@@ -77,6 +80,9 @@ class Service:
 
     async def close(self) -> None:
         """Open requests get `request_grace` to end."""
-        self.close_idle_connections()
-        await self.http.shutdown(self.desired.policy.request_grace)
+        ends_at = monotonic() + self.desired.policy.request_grace
+        while self.close_idle_connections() and monotonic() < ends_at:
+            await asyncio.sleep(0.05)
+        self._api.cut_short()
+        await self.http.shutdown(LAST_WRITES_TAKE / 2)  # it waits twice
         await self._api.close()

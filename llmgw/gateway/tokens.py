@@ -31,6 +31,10 @@ class _Nested(msgspec.Struct):
     usage: _Usage | None = None
 
 
+class _Choice(msgspec.Struct):
+    index: int | None = None
+
+
 class _Counted(msgspec.Struct):
     """An answer, or an event of a stream. The decoder skips all else in it."""
 
@@ -38,7 +42,8 @@ class _Counted(msgspec.Struct):
     timings: _Timings | None = None
     message: _Nested | str | None = None  # of the event that begins Anthropic's stream
     response: _Nested | str | None = None  # of the events of /v1/responses
-    choices: list[msgspec.Raw] | None = None
+    choices: list[_Choice] | None = None
+    index: int | None = None  # on llama.cpp's own routes, which have no `choices`
 
 
 _decode = msgspec.json.Decoder(_Counted | list[_Counted]).decode
@@ -51,22 +56,34 @@ class Tokens:
     cached: int = 0
     counted: bool = False  # by the engine, up to the answer's end
     estimated: bool = False
+    _several: "dict[int, Tokens] | None" = None
 
     def read_answer(self, body: bytes) -> None:
         """A request with several prompts may get a list of answers."""
-        for part in _parts(body):
-            (own := Tokens())._read(part)
-            self.prompt += own.prompt
-            self.completion += own.completion
-            self.cached += own.cached
-            self.counted |= own.counted
+        parts = _parts(body)
+        if len(parts) == 1:
+            return self._read(parts[0])
+        for index, part in enumerate(parts):
+            self._read_one_of_several(index, part)
+        return None
 
     def read_event(self, event: bytes) -> bool:
-        """Says whether the event has counts and nothing else."""
+        """Says whether the event has counts and nothing else. Counts beside a choice are that choice's alone."""
         parts = _parts(event.partition(b"data:")[2])
         for part in parts:
-            self._read(part)
+            if (index := part.choices[0].index if part.choices else part.index) is None:
+                self._read(part)
+            else:
+                self._read_one_of_several(index, part)
         return any(part.usage and part.choices == [] for part in parts)
+
+    def _read_one_of_several(self, index: int, part: _Counted) -> None:
+        (own := Tokens())._read(part)
+        if own.counted:
+            several = self._several = {**(self._several or {}), index: own}
+            self.prompt = sum(each.prompt for each in several.values())
+            self.completion = sum(each.completion for each in several.values())
+            self.cached, self.counted = sum(each.cached for each in several.values()), True
 
     def estimate(self, prompt: int, completion: int) -> None:
         self.prompt, self.completion, self.estimated = self.prompt or prompt, completion, True

@@ -65,6 +65,7 @@ class FleetWatcher:
         self._controlled_at = -inf  # when a controller was last seen to hold the lease
         self._fetched: object = None
         self._config_inputs: object = None
+        self._rejected: str | None = None
         self._holds: SimpleQueue[tuple[Link, list[str]]] = SimpleQueue()
         poller.on_change, router.on_no_replica, router.on_routes_held = (
             self._state_changed.set,
@@ -132,6 +133,11 @@ class FleetWatcher:
         if self._config_inputs == (inputs := (tip.revision, tip.fetched_at, attempted)):
             return
         self._config_inputs = inputs
+        if self._rejected != (rejected := tip.fault):
+            self._rejected = rejected
+            if rejected:
+                fields = {"event": "gateway_config_rejected"}
+                log.warning("the gateway keeps its API keys and settings: %s", rejected, extra={"fields": fields})
         valid = tip.desired and tip.desired.name == self.newest.name and tip.revision != revision(self.newest)
         newest = tip.desired if tip.desired and valid else self.newest
         target = running_config(self._poller, attempted, newest, self.target) or newest

@@ -17,6 +17,7 @@ from llmgw.gateway.accounts import Accounts
 from llmgw.gateway.ledger import Used
 from llmgw.gateway.metrics import Reading
 from llmgw.gateway.peer import Peer
+from llmgw.model.desired import Desired
 from llmgw.model.gateway import ApiKey, Team
 
 ANSWER_TIMEOUT, RESTART_AFTER = 5.0, 2.0
@@ -33,6 +34,12 @@ class Listening(NamedTuple):
     tls: tuple[str, ...]  # the files of the certificate and its key, if any
 
 
+class Orders(NamedTuple):
+    number: int
+    listening: Listening
+    desired: Desired  # to begin with, since the source may be invalid or down by now
+
+
 @dataclass(eq=False)
 class _Worker:
     process: asyncio.subprocess.Process
@@ -42,8 +49,8 @@ class _Worker:
 
 
 class Workers:
-    def __init__(self, spawn: Spawn) -> None:
-        self._spawn = spawn
+    def __init__(self, spawn: Spawn, config: Callable[[], Desired]) -> None:
+        self._spawn, self._config = spawn, config
         self._accepting: dict[int, _Worker] = {}  # by number, from 1
         self._running: dict[_Worker, asyncio.Task[None]] = {}  # also those that only finish their open requests
         self._listening: Listening | None = None
@@ -70,12 +77,12 @@ class Workers:
                 with suppress(ProcessLookupError):
                     worker.process.kill()
 
-    async def stop(self, grace: float) -> None:
+    async def stop(self, within: float) -> None:
         self._accepting.clear()
         for worker in self._running:
             worker.peer.tell("stop")
         if self._running:
-            await asyncio.wait(self._running.values(), timeout=grace + ANSWER_TIMEOUT)
+            await asyncio.wait(self._running.values(), timeout=within + ANSWER_TIMEOUT)
 
     async def reading(self) -> Reading:
         """Of a worker that does not answer, the latest reading counts."""
@@ -101,7 +108,7 @@ class Workers:
 
         await worker.peer.serve(
             {
-                "orders": lambda: (number, listening),
+                "orders": lambda: Orders(number, listening, self._config()),
                 "admit": admit,
                 "finish": finish,
                 "usage": accounts.usage,

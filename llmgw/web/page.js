@@ -154,7 +154,7 @@ function curlFor(model, base) {
 
 function drawConnect() {
   const models = state.activity.models, base = new URL("v1", location.origin + location.pathname).href;
-  const chosen = models.find((model) => model.id === state.example) ?? models.find((model) => model.kind === "chat") ?? models[0];
+  const chosen = models.find((model) => model.id === state.example) ?? models.find((model) => model.kind === "chat" && model.id === model.root) ?? models[0];
   section("connect", chosen && ["How to call a model", ""], [[models, chosen, state.activity.needs_key]], "div.list", () => {
     const select = focusable(el("select", models.map((model) => new Option(model.id, model.id, false, model === chosen))), "example");
     select.onchange = () => ((state.example = select.value), draw());
@@ -177,19 +177,23 @@ function drawUsage(matches, groups) {
     el("tr", row.names.map((name) => el(at ? "td" : "th", name)), row.counts.map((count) => el(at ? "td.count" : "th.count", count.toLocaleString("en")))));
 }
 
+const isUsedUp = (holder) => holder.tokens_per_day && holder.tokens_today >= holder.tokens_per_day;
+
 function limitsOf(holder) {
   const most = holder.tokens_per_day ? ` of ${holder.tokens_per_day.toLocaleString("en")}` : "";
-  return [`${holder.tokens_today.toLocaleString("en")}${most} tokens used today`, holder.max_concurrent && `${count(holder.max_concurrent, "request")} at a time`,
+  return [`${holder.tokens_today.toLocaleString("en")}${most} tokens used today`,
+    isUsedUp(holder) && "requests are refused until midnight UTC", holder.max_concurrent && `${count(holder.max_concurrent, "request")} at a time`,
     holder.requests_per_minute && `${count(holder.requests_per_minute, "request")} a minute`, holder.expires && `expires ${when(holder.expires)}`].filter(Boolean).join("; ");
 }
 
 function drawForUser(matches) {
   const { key, team, models } = state.activity, ids = new Set(models.map((model) => model.id));
-  const isAlias = (model) => model.id !== model.root && ids.has(model.root) && !model.id.startsWith(`${model.root}:`);
+  const isAlias = (model) => model.id !== model.root && ids.has(model.root) && !model.parent;
   const listed = models.filter((model) => !isAlias(model))
     .map((model) => ({ ...model, aliases: models.filter((other) => isAlias(other) && other.root === model.id).map((other) => other.id) }));
-  drawLines([el("h1", `API key ${key.name}`), el("p", limitsOf(key)), team && el("p", `The team ${team.name}: ${limitsOf(team)}`)]);
-  section("models", ["Your models", ""], listed.filter((model) => matches(model.id, model.aliases)), "div.list", (model) => el("div",
+  const line = (holder, title) => el(isUsedUp(holder) ? "p.bad" : "p", title + limitsOf(holder));
+  drawLines([el("h1", `API key ${key.name}`), line(key, ""), team && line(team, `The team ${team.name}: `)]);
+  section("models", ["Your models", listed.length ? "" : "this API key may use none"], listed.filter((model) => matches(model.id, model.aliases)), "div.list", (model) => el("div",
     el("div.row", el("h3", model.id), el("span.dim.end", [model.kind, model.context_length && `context of ${count(model.context_length, "token")}`].filter(Boolean).join(", "))),
     model.aliases.length > 0 && el("p.dim", `also called ${model.aliases.join(", ")}`)));
 }
@@ -312,7 +316,7 @@ async function poll(part, file, isMain) {
     if (!document.hidden || !state[part]) {
       const address = new URL(file, location.origin + location.pathname);
       const response = await fetch(address, { cache: "no-store", signal: AbortSignal.timeout(30000) });
-      if (!response.ok) throw new Error(`it answers ${response.status}`);
+      if (!response.ok) throw new Error(`it answers ${response.status}`, { cause: response.status });
       state[part] = await response.json();
       if (isMain) (state.currentUntil = performance.now() + CURRENT_FOR), (byId("trouble").hidden = true);
       draw();
@@ -320,7 +324,8 @@ async function poll(part, file, isMain) {
   } catch (error) {
     const since = state.fleet ? ` This is the fleet as of ${when(state.fleet.taken_at)}.` : "";
     if (isMain) {
-      byId("trouble").textContent = `The gateway cannot be reached (${error.message}).${since}`;
+      const trouble = error.cause === 401 ? "no longer accepts this API key" : `cannot be reached (${error.message})`;
+      byId("trouble").textContent = `The gateway ${trouble}.${since}`;
       byId("trouble").hidden = false;
       state.currentUntil = 0;
     } else if (state[part]) state[part].gpus = {}; // an old load would pass for the present one

@@ -40,6 +40,17 @@ def test_an_answer_is_counted_as_its_engine_counts_it(answer, counts):
     assert (tokens.prompt, tokens.completion, tokens.cached) == counts
 
 
+def test_a_stream_for_several_prompts_counts_each_unless_it_ends_with_a_total():
+    tokens, usage = Tokens(), {"prompt_tokens": 3, "completion_tokens": 4}
+    for index in 0, 1, 1:
+        assert not tokens.read_event(b"data: " + json.dumps({"choices": [{"index": index}], "usage": usage}).encode())
+    assert (tokens.prompt, tokens.completion) == (6, 8)
+    assert tokens.read_event(
+        b"data: " + json.dumps({"choices": [], "usage": usage | {"completion_tokens": 8}}).encode()
+    )
+    assert (tokens.prompt, tokens.completion) == (3, 8)
+
+
 def test_anthropics_stream_has_its_prompt_in_the_first_event_and_its_completion_near_the_last():
     tokens, begun = Tokens(), {"usage": {"cache_read_input_tokens": 30, "input_tokens": 1, "output_tokens": 0}}
     assert not tokens.read_event(f"event: message_start\ndata: {json.dumps({'message': begun})}\n\n".encode())
@@ -132,3 +143,8 @@ def test_an_alias_may_have_a_colon_unless_it_would_hide_an_adapter(site):
     site.models["m"]["adapters"] = [{"name": "8b", "source": "/adapters/8b"}]
     with pytest.raises(ConfigError, match="also how clients ask m for its adapter 8b"):
         site.desired()
+
+
+def test_a_team_that_names_an_unknown_model_gets_a_warning(site):
+    site.node("a").model("smol").cluster["gateway"] = {"teams": {"bio": {"models": ["smoll", "smol:tone"]}}}
+    assert site.desired().warnings == ('the team bio may use "smoll", which the catalog lacks. did you mean "smol"?',)

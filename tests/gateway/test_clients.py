@@ -11,7 +11,7 @@ import pytest
 
 from tests.gateway.test_keys import new_key
 from tests.support.client import client, http, metric, post, talk
-from tests.support.live import ask, from_clients
+from tests.support.live import ENGINE, ask, from_clients
 from tests.support.tools import eventually
 
 
@@ -37,6 +37,14 @@ def test_sound_is_transcribed_and_an_engines_own_routes_are_open_only_for_infere
         assert ask(live.ready())["seen"][-1]["path"] == path
     for path in "/sleep", "/collective_rpc", "/invocations", "/props", "/slots/0", "/lora-adapters", "/v1/../sleep":
         assert post(gateway, {"model": "ears"}, path)[1]["error"]["code"] == "unknown_url"
+
+
+def test_speech_comes_back_as_sound(live):
+    live.cluster["engines"]["tts"] = {"command": [*ENGINE, "--host", "{host}", "--port", "{port}"]}
+    live.node().model(engine="tts", env={"STANDIN_SERVES": "/v1/audio/speech"}).models["m"]["kind"] = "speech"
+    live.apply()
+    spoken = client(live.gateway()).audio.speech.create(model="m", voice="any", input="Hello")
+    assert (spoken.content, spoken.response.headers["Content-Type"]) == (b"RIFF Hello", "audio/wav")
 
 
 def test_the_list_of_models_the_probes_cors_and_the_timeout(live):

@@ -63,7 +63,7 @@ def test_usage_is_the_sum_of_what_clients_were_told_over_two_gateways_a_restart_
     total = [sum(column) for column in zip(*told.values(), strict=True)]
     assert [sum(column) for column in zip(*usage(live, "day").values(), strict=True)] == total
     assert live.run("usage").stdout.splitlines()[-1].split() == ["total", *map(str, total)]
-    assert live.json("usage", "--since", "2999-01-01")["usage"] == []
+    assert live.json("usage", "--since", "2999-01-01")["usage"] == live.json("usage", "--until", "2d")["usage"] == []
     table = list(csv.DictReader(live.run("usage", "--csv", "--by", "team", "--by", "key").stdout.splitlines()))
     assert [(row["team"], row["key"]) for row in table] == [("'007", "lab"), ("bio", "'MAR1"), ("bio", "ci")]
 
@@ -131,6 +131,7 @@ def test_workers_share_limits_usage_and_metrics_and_come_and_go_without_a_loss(l
     live.cluster["gateway"]["workers"] = 3
     live.node(via=sshd).model(engine="vllm", env={"STANDIN_RESUME": str(live.root / "resume")})
     key, few = new_key(live, "many"), new_key(live, "few", "--max-concurrent", "2")
+    new = new_key(live, "new")
     live.apply()
     gateway = live.gateway()
     gateway.until("worker_started", number=2)
@@ -157,6 +158,8 @@ def test_workers_share_limits_usage_and_metrics_and_come_and_go_without_a_loss(l
     assert stream(only_to(doomed), key, "a b").read().endswith(b"[DONE]\n\n")
     assert metric(gateway, "in_flight") == 2 and metric(gateway, "requests_total", key="many") == 1
 
+    (live.folder / "cluster.yaml").write_text("[")
+    gateway.until("gateway_config_rejected", "cluster.yaml")
     kill(doomed)
     gateway.until("worker_started", number=3)
     assert outcome(gateway, few) == 200 and metric(gateway, "requests_total", key="many") == 1
@@ -168,5 +171,14 @@ def test_workers_share_limits_usage_and_metrics_and_come_and_go_without_a_loss(l
     (live.root / "resume").touch()
     assert held[1].read().endswith(b"[DONE]\n\n")
     eventually(lambda: not workers_of(gateway))
+
+    (live.root / "resume").unlink()
+    live.policy(request_grace="1s")
+    live.cluster["gateway"]["workers"] = 2
+    live.write()
+    gateway.until("worker_started", number=4)
+    cut = stream(only_to(*workers_of(gateway)), new)
     gateway.stop()
-    assert usage(live, "key") == {("few",): [2, 6, 3], ("many",): [2, 6, 3]}
+    assert b"gateway_stopped" in cut.read()
+    counted = usage(live, "key")
+    assert counted.pop(("new",))[::2] == [1, 2] and counted == {("few",): [2, 6, 3], ("many",): [2, 6, 3]}

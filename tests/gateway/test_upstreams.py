@@ -110,6 +110,7 @@ def test_fallbacks_are_asked_in_turn_and_only_for_api_keys_that_may_use_them(liv
     message = post(gateway, talk("hello", "big"), key="all")[1]["error"]["message"]
     assert message.startswith("big has no replica") and message.endswith("hosted failed: it answers 503")
     assert [metric(gateway, "fallbacks_total", model="m", served_by=name) for name in ("hosted", "small")] == [1, 2]
+    assert live.json("status")["fallbacks"]["big"] == ["hosted"]
 
 
 def test_a_sleeping_model_whose_start_fails_falls_back_without_waiting_for_its_retries(live, outside):

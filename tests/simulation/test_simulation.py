@@ -31,6 +31,11 @@ def test_no_history_breaks_a_rule_and_all_converge(first):
     assert tally["soak", "passed"] > 10
 
 
+@pytest.mark.parametrize("seed", [14480, 15059, 17691, 18574])
+def test_a_history_that_once_broke_a_rule_converges(seed):
+    assert World(seed).run()["stop", "done"]
+
+
 def heedless_of_order(monkeypatch):
     def planner(desired, snapshot):
         made = plan(desired, snapshot)
@@ -131,6 +136,7 @@ SEEDS |= {trusts_the_drain: range(1, 1800, 3), keeps_its_last_verdict: range(90,
 SEEDS |= dict.fromkeys([cuts_soaks_short, stops_old_replicas_during_a_soak], range(2, 1800, 3))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "plant, broken",
     [

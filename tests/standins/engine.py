@@ -105,6 +105,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.change_adapters(request)
         if request.get("response_format") == b"text" and self.path == setting("SERVES"):
             return self.answer(200, transcription(request)["text"], "text/plain; charset=utf-8")
+        if self.path == "/v1/audio/speech" == setting("SERVES"):
+            return self.answer(200, f"RIFF {request['input']}", "audio/wav")
         if "stream_options" in request and setting("STRICT"):
             return self.answer(422, {"detail": "Unexpected keys in the request: {'stream_options'}"})
         self.includes_usage = (request.get("stream_options") or {}).get("include_usage")

@@ -33,7 +33,7 @@ def configure(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     origin = decode(Origin, json.loads(sys.stdin.readline())) if args.attached else options.origin(args)
     log_as_json()
-    desired = _initial_config(origin)
+    desired = _initial_config(origin) if args.worker is None else None
     poller = ConfigPoller(origin, options.git_cache(), args.interval)
 
     async def spawn(sock: int, inherited: Sequence[int]) -> asyncio.subprocess.Process:
@@ -47,8 +47,8 @@ def run(args: Namespace) -> None:
 
     async def serve() -> None:
         poller.start()
-        if args.worker is not None:
-            return await Worker(poller, desired).serve(socket.socket(fileno=args.worker))
+        if not desired:
+            return await Worker(poller).serve(socket.socket(fileno=args.worker))
         server = Server(poller, desired, args.listen, spawn)
         if args.attached:
             server.stop_on_eof(sys.stdin.fileno())

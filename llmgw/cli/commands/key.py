@@ -5,6 +5,7 @@ import sys
 import time
 from argparse import ArgumentParser, Namespace
 from contextlib import suppress
+from dataclasses import asdict
 from typing import Any
 
 from llmgw.cli import options
@@ -95,11 +96,21 @@ def _list(args: Namespace) -> None:
         for row in (row for sheet in read_sheets(fleet, since="") for row in sheet["rows"]):
             last_used[row["key"]] = max(row["last_used"], last_used.get(row["key"], 0))
     keys = [_described(key, key.hash in revoked, last_used.get(key.name)) for key in desired.gateway.keys or ()]
+    teams = [asdict(team) for team in desired.gateway.teams]
     if args.json:
-        sys.stdout.write(as_json({"format": 1, "keys": keys}))
+        sys.stdout.write(as_json({"format": 1, "keys": keys, "teams": teams}))
     elif keys:
         heads = ["NAME", "TEAM", "STATE", "MODELS", "LIMITS", "EXPIRES", "LAST USED"]
         show(columns([heads, *map(_row, keys)], indent=""))
+        if teams:
+            rows = [[team["name"], *_limits(team)] for team in teams]
+            show(
+                [
+                    [],
+                    ["A team's limits apply to its API keys as well:"],
+                    *columns([["TEAM", "MODELS", "LIMITS"], *rows], ""),
+                ]
+            )
     else:
         show([["The config has no API keys."]])
 
@@ -117,19 +128,14 @@ def _described(key: ApiKey, revoked: bool, last_used: float | None) -> dict[str,
     }
 
 
+def _limits(holder: dict[str, Any]) -> list[str]:
+    limits = ", ".join(f"{limit} {holder[limit]:,}" for limit in _LIMITS if holder.get(limit))
+    return ["all" if holder["models"] is None else some(holder["models"]) or "none", limits or "-"]
+
+
 def _row(key: dict[str, Any]) -> list[str]:
-    models = "all" if key["models"] is None else some(key["models"]) or "none"
-    limits = ", ".join(f"{limit} {key[limit]:,}" for limit in _LIMITS if key[limit])
-    state = key["state"] + ", operator" * key["operator"]
-    return [
-        key["name"],
-        key["team"] or "-",
-        state,
-        models,
-        limits or "-",
-        key["expires"] or "never",
-        key["last_used"] or "never",
-    ]
+    times = (key[name] or "never" for name in ("expires", "last_used"))
+    return [key["name"], key["team"] or "-", key["state"] + ", operator" * key["operator"], *_limits(key), *times]
 
 
 def _revoke(args: Namespace) -> None:

@@ -11,6 +11,7 @@ from llmgw.cli.render.output import as_json, columns, show
 from llmgw.cli.usage import read_sheets
 from llmgw.control.apply import require_a_node
 from llmgw.model.usage import COUNTS, GROUPS, day_at, summed
+from llmgw.protocol.usage import day_of
 
 EXAMPLE = "llmgw usage --by team --by day --since 30d --csv"
 _NAMES = ("team", "key", "model")
@@ -23,26 +24,26 @@ def configure(parser: ArgumentParser) -> None:
     groups = "what to sum by; repeatable (default: team, key and model)"
     parser.add_argument("--by", action="append", choices=GROUPS, help=groups)
     since = "the first day in UTC, as in 2027-03-01 or 7d (default: all days)"
-    parser.add_argument("--since", metavar="WHEN", type=_first_day, default=None, help=since)
+    parser.add_argument("--since", metavar="WHEN", type=_day, help=since)
+    parser.add_argument("--until", metavar="WHEN", type=_day, help="the last day, likewise")
     formats = parser.add_mutually_exclusive_group()
     formats.add_argument("--csv", action="store_true", help="report as CSV")
     formats.add_argument("--json", action="store_true", help="report as JSON")
 
 
-def _first_day(text: str) -> str:
-    if "-" not in text:
-        return day_at(time.time() - options.duration(text))
+def _day(text: str) -> str:
     try:
-        return date.fromisoformat(text).isoformat()
-    except ValueError:
-        raise ArgumentTypeError(f'"{text}" is not a date such as 2027-03-01') from None
+        return date.fromisoformat(text).isoformat() if "-" in text else day_at(time.time() - options.duration(text))
+    except (ValueError, ArgumentTypeError):
+        raise ArgumentTypeError(f'"{text}" is neither a date such as 2027-03-01 nor a time ago such as 7d') from None
 
 
 def run(args: Namespace) -> None:
     by = list(dict.fromkeys(args.by or _NAMES))
     with live.connected(options.read_config_or_cached(args, catalog=False)) as fleet:
         require_a_node(fleet)
-        rows = summed(read_sheets(fleet, args.since or ""), by)
+        sheets = read_sheets(fleet, args.since or "")
+        rows = summed((sheet for sheet in sheets if not args.until or day_of(sheet["name"]) <= args.until), by)
     if args.json:
         sys.stdout.write(as_json({"format": 1, "usage": rows}))
     elif args.csv:
@@ -51,7 +52,7 @@ def run(args: Namespace) -> None:
     elif rows:
         show(columns(_table(rows, by), indent=""))
     else:
-        show([["No usage is recorded" + (f" since {args.since}." if args.since else ".")]])
+        show([["No usage is recorded" + (" on those days." if args.since or args.until else ".")]])
 
 
 def _as_text(name: str) -> str:
