@@ -17,6 +17,7 @@ import httptools
 import uvloop
 
 from benchmarks.measure import PEERS, cpu_seconds, pip_program
+from benchmarks.stub import EVENT, chunk
 from tests.support.client import metric, post, talk
 from tests.support.live import Live
 from tests.support.sshd import Sshd
@@ -158,13 +159,13 @@ async def flood(proxy, seconds):
     for _ in range(CLIENTS):  # one after another, since a worker that is busy then accepts fewer
         request, reader, writer = await send(proxy, talk("flood", stream=True, max_tokens=10**9))
         writer.write(request)
-        event = len(await reader.readuntil(b"\n\n\r\n") and await reader.readuntil(b"\n\n\r\n"))
+        assert b" 200 " in await reader.readline()
         writers.append((writer, asyncio.create_task(read(reader))))
     before = received
     await asyncio.sleep(seconds)
     for writer, task in writers:
         task.cancel(), writer.transport.abort()
-    return (received - before) / event / seconds
+    return (received - before) / len(chunk(EVENT)) / seconds
 
 
 def workers(folder):

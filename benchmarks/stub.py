@@ -76,4 +76,5 @@ async def main():
     await (await asyncio.get_running_loop().create_server(Stub, "127.0.0.1", port, backlog=4096)).serve_forever()
 
 
-uvloop.run(main())
+if __name__ == "__main__":
+    uvloop.run(main())

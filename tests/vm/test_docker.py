@@ -106,7 +106,11 @@ def test_a_container_has_its_own_gpus_outlives_a_daemon_restart_and_is_replaced_
     [failed] = eventually(lambda: vm.replicas("failed"), 180)
     assert failed["cause"] == "node" and "docker" in failed["message"]
     vm.shell("vm", "systemctl start docker")
+    print(vm.shell("vm", "docker inspect --format '{{json .State}}' llmgw-m-theirs"))
+    theirs_since = "docker inspect --format '{{.State.StartedAt}}' llmgw-m-theirs"
+    started_at = vm.shell("vm", f"docker start llmgw-m-theirs >/dev/null; {theirs_since}")
     vm.apply()
     assert vm.ready()["pid"] != replica["pid"]
     vm.run("destroy", "--auto-approve")
     assert vm.shell("vm", "docker ps --all --format '{{.Names}} {{.State}}'") == "llmgw-m-theirs running\n"
+    assert vm.shell("vm", theirs_since) == started_at
