@@ -97,7 +97,8 @@ class Ledger:
         self._use_allowance(key)
         if ticket in self._tickets:  # else its client has left meanwhile
             self._tickets[ticket] = [holder.id for holder in limited]
-            self._in_flight.update(self._tickets[ticket])
+            for holder in limited:
+                self._in_flight[holder.id] += 1
 
     def finish(self, ticket: Hashable, used: Used | None) -> None:
         for holder in self._tickets.pop(ticket, ()):
