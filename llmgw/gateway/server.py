@@ -93,7 +93,7 @@ class Server:
     def _complain(self, complaint: str) -> None:
         if complaint != self._complaint:
             self._complaint = complaint
-            log.warning("%s", complaint, extra={"fields": {"event": "gateway_settings_failed"}})
+            log.warning("%s", complaint)
 
 
 class Worker:

@@ -89,6 +89,7 @@ def weights_of(live, job):
     return (live.root / job / "adapter_model.safetensors").read_bytes()
 
 
+@pytest.mark.long
 def test_a_job_that_was_suspended_and_moved_gives_the_same_result_as_an_uninterrupted_one(real, workdir, base):
     lora = {"epochs": 400, "batch_size": 3, "dropout": 0.1, "seed": 5}
     with_a_job(real.node("a", workdir=workdir).node("b"), base, lora=lora, node="a").apply()

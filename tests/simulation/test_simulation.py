@@ -21,7 +21,7 @@ from tests.simulation.world import World
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("first", [0, 50, *(pytest.param(first, marks=pytest.mark.long) for first in (100, 150))])
+@pytest.mark.parametrize("first", [0, *(pytest.param(first, marks=pytest.mark.long) for first in (50, 100, 150))])
 def test_no_history_breaks_a_rule_and_all_converge(first):
     tally = sum((World(seed).run() for seed in range(first, first + 50)), Counter())
     assert tally["start", "done"] > 200 and tally["stop", "done"] > 100 and tally["start", "failed"] > 10
