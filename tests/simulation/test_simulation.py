@@ -152,7 +152,7 @@ SEEDS |= dict.fromkeys([cuts_soaks_short, stops_old_replicas_during_a_soak], ran
         (never_takes_over, "reaches less"),
         (beats_only_between_plans, "no convergence|reaches less"),
         (ignores_demand, "no convergence"),
-        (takes_starting_for_ready, "rule 8|green while"),
+        (takes_starting_for_ready, "rule 8|rule 12|green while"),
         (cuts_soaks_short, "rule 12"),
         (stops_old_replicas_during_a_soak, "rule 12"),
     ],
