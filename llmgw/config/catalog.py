@@ -16,7 +16,7 @@ from llmgw.engines import WORKFLOW_ENGINES, engine_named
 from llmgw.model.desired import GpuRequirement, Model, Node, Profile
 from llmgw.model.digest import digest
 from llmgw.model.lock import Lock
-from llmgw.model.source import hub_source
+from llmgw.model.source import FORM, hub_source, respelt
 from llmgw.model.text import did_you_mean
 from llmgw.model.training import Adapter
 from llmgw.model.upstream import Upstream
@@ -177,4 +177,5 @@ def _need(entry: Entry) -> GpuRequirement | None:
 def check_source(entry: Entry, key: str = "source") -> None:
     source = entry.get(key, "")
     if source.startswith("hf://") and not hub_source(source):
-        entry.refuse(key, f'"{key}" is not of the form hf://org/repo[/file][@revision]')
+        meant = respelt(source)
+        entry.refuse(key, f'"{key}" is not of the form {FORM}', f"write {meant}" if meant else "")

@@ -9,6 +9,7 @@ from typing import Any
 from jsonschema import Draft7Validator, ValidationError
 
 from llmgw.config.problems import MOST_SHOWN, Fault, Location, shortened
+from llmgw.model.source import respelt
 from llmgw.model.text import did_you_mean
 
 _TYPES = {
@@ -57,7 +58,8 @@ def _wrong_value(error: ValidationError, subject: str, rule: Any, value: Any) ->
         wanted = "text" if "x-text" in rule else " or ".join(_TYPES[name] for name in types)
         return f"{subject} must be {wanted}, not {_shown(value)}", _hint_for_type(value, types)
     if keyword == "pattern":
-        return f"{subject} cannot be {_shown(value)}", rule["patternErrorMessage"]
+        meant = respelt(value) if "x-source" in rule else None
+        return f"{subject} cannot be {_shown(value)}", f"write {meant}" if meant else rule["patternErrorMessage"]
     if keyword == "enum" and rule["type"] == "integer":
         return f"{subject} must be {rule['enum'][-1]}, not {_shown(value)}", "a later format needs a later llmgw"
     if keyword == "enum":

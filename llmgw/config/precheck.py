@@ -25,7 +25,7 @@ _CLASSES: dict[str, tuple[type, ...]] = {
     "boolean": (bool,),
     "null": (NoneType,),
 }
-_ANNOTATIONS = {"$schema", "title", "description", "examples", "patternErrorMessage", "x-text", "x-json"}
+_ANNOTATIONS = {"$schema", "title", "description", "examples", "patternErrorMessage", "x-text", "x-json", "x-source"}
 KNOWN_KEYWORDS = _ANNOTATIONS | {
     *("type", "enum", "allOf", "anyOf", "if", "then"),
     *("minimum", "maximum", "exclusiveMinimum", "pattern", "minLength"),

@@ -15,7 +15,7 @@ from llmgw.model.desired import Desired, Node
 from llmgw.model.errors import LlmgwError
 from llmgw.model.secret import Secret
 from llmgw.model.snapshot import Snapshot
-from llmgw.model.source import hub_source
+from llmgw.model.source import FORM, hub_source
 from llmgw.model.steps.jobs import Initialize, Train
 from llmgw.model.training import HELD_OUT_FILE, MASTER_PORT, PAIRS_FILE, Job, Run
 from llmgw.protocol.launch import Arg, Command, Head, JobLaunch
@@ -127,7 +127,7 @@ def initializer(desired: Desired, snapshot: Snapshot, step: Initialize, entry: R
 def _fetched(kind: str, uri: str) -> Arg:
     hub = hub_source(uri)
     if uri.startswith("hf://") and not hub:
-        raise LlmgwError(f"{uri} is not of the form hf://org/repo[/file][@revision]")
+        raise LlmgwError(f"{uri} is not of the form {FORM}")
     if hub and kind == "dataset":
         return dependency(
             "hub", source=f"datasets:{uri}", repo=f"datasets/{hub.repo}", file=hub.file, revision=hub.revision

@@ -2,25 +2,50 @@
 
 import re
 from dataclasses import dataclass
+from urllib.parse import unquote
 
+FORM = "hf://org/repo[/file][@revision]"
 _PART = r"[A-Za-z0-9_][A-Za-z0-9_.+=-]*"
-_HUB = re.compile(
-    rf"hf://(?P<repo>{_PART}/{_PART})(?:/(?P<file>{_PART}(?:/{_PART})*))?(?:@(?P<revision>{_PART}(?:/{_PART})*))?"
+_PATH = rf"{_PART}(?:/{_PART})*"
+_REPO = rf"hf://(?P<repo>{_PART}/{_PART})"
+_HUB = re.compile(rf"{_REPO}(?:/(?=\w)|(?=[:@]|$))(?P<file>(?<=/){_PATH}|:{_PART})?(?:@(?P<revision>{_PATH}))?")
+# The hub's own client puts the revision first. A branch may have slashes too, so this holds only where it is no branch.
+_REVISION_FIRST = re.compile(
+    rf"{_REPO}@(?P<revision>main|[0-9a-f]{{40}}|refs/pr/\d+|{_PART}(?=/.*\.(?:gguf|safetensors|ckpt|bin|pth?)$))"
+    rf"/(?P<file>{_PATH})"
+)
+_LOOSELY = re.compile(
+    r"(?i:hf:/*|huggingface://)?(?i:(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/)?"
+    rf"(?P<repo>{_PART}/{_PART})(?:/(?:tree|blob|resolve)/(?P<revision>[^/?#]+))?(?P<rest>[/:@][^?#]*?)?/?(?:[?#].*)?"
 )
 
 
 @dataclass(frozen=True)
 class HubSource:
     repo: str
-    file: str | None
+    file: str | None  # or a folder, or the GGUF file of one quantization, as ":Q4_K_M"
     revision: str | None
+
+    def __str__(self) -> str:
+        file = self.file if not self.file or self.file.startswith(":") else f"/{self.file}"
+        return f"hf://{self.repo}{file or ''}" + (f"@{self.revision}" if self.revision else "")
 
 
 def hub_source(source: str) -> HubSource | None:
-    """The parts of `hf://org/repo[/file][@revision]`, or None for anything else. No part can be `..` or a flag."""
-    match = _HUB.fullmatch(source)
+    """The parts of a source on the hub, or None for anything else. No part can be `..` or a flag."""
+    match = _REVISION_FIRST.fullmatch(source) or _HUB.fullmatch(source)
     return HubSource(**match.groupdict()) if match else None
 
 
 def pinned(source: str, revision: str) -> str:
-    return f"{source.partition('@')[0]}@{revision}"
+    hub = hub_source(source)
+    return str(HubSource(hub.repo, hub.file, revision)) if hub else source
+
+
+def respelt(text: str) -> str | None:
+    """The source that is meant by a repo's bare name, or by an address on the hub's site."""
+    if len(text) > 1000 or not (match := _LOOSELY.fullmatch(text.strip())):
+        return None
+    revision = f"@{unquote(match['revision'])}" if match["revision"] not in (None, "main") else ""
+    source = f"hf://{match['repo']}{unquote(match['rest'] or '').rstrip('/')}{revision}"
+    return source if hub_source(source) else None
