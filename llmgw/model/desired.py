@@ -27,6 +27,7 @@ class Ssh:
     known_hosts: str | None = None
     config_file: str | None = None
     timeout: float = 15
+    client: str | None = None  # None: whichever reaches the host
 
 
 @dataclass(frozen=True)

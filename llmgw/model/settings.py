@@ -153,7 +153,7 @@ def _window(window: Window) -> str:
 def _node(node: Node) -> dict[str, Any]:
     """The files for SSH are left out, since their paths differ between checkouts."""
     data = encode(node)
-    ssh = {key: value for key, value in data.get("ssh", {}).items() if key in ("user", "port", "timeout")}
+    ssh = {key: value for key, value in data.get("ssh", {}).items() if key in ("user", "port", "timeout", "client")}
     engines = {name: {**_without_credentials(each), "declared": None} for name, each in data.get("engines", {}).items()}
     return {**_without_credentials(data), "name": None, "ssh": ssh, "engines": engines}
 

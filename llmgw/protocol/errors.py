@@ -22,6 +22,7 @@ class ErrorKind(str, Enum):
 
     # No agent was reached.
     CONNECTION = "connection"
+    HANDSHAKE = "handshake"  # the server answered, and no session was agreed with it
     HOST_KEY = "host_key"
     LOGIN = "login"
     PYTHON = "python"  # the login worked, and the agent did not start

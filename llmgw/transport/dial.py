@@ -5,17 +5,14 @@ import shlex
 import sys
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from llmgw.model.desired import Node
 from llmgw.transport import bundle
+from llmgw.transport.clients import SshClients
 from llmgw.transport.link import Link
 from llmgw.transport.local import ChildPipe
 from llmgw.transport.pipe import Deadline, Pipe
-from llmgw.transport.sshconfig import Target, resolve
-
-if TYPE_CHECKING:
-    from llmgw.transport.ssh import SshDialer
+from llmgw.transport.sshconfig import resolve, route
 
 # Handshakes cost this process CPU time, and too many at once would all time out. But a node that hangs must not hold up
 # the others, so a dial waits only briefly for a slot, and then goes ahead without one.
@@ -25,8 +22,7 @@ _SLOT_TIMEOUT = 0.02
 
 class Dialer:
     def __init__(self) -> None:
-        self._ssh: SshDialer | None = None
-        self._lock = threading.Lock()
+        self._ssh = SshClients()
         self._slots = threading.Semaphore(_MAX_HANDSHAKES)
         self._tunnel_slots = threading.Semaphore(_MAX_HANDSHAKES)  # these go to nodes that have just answered
 
@@ -43,13 +39,14 @@ class Dialer:
 
     def _start(self, cluster: str, node: Node, program: str) -> Link:
         arguments = [*bundle.BOOT_ARGUMENTS, program]
-        ssh = None if node.local else self._ssh_dialer()
+        if not node.local:
+            self._ssh.prepare(node.ssh.client)
         with Deadline(node.ssh.timeout) as deadline:
-            target = resolve(node.host, node.ssh) if ssh else None
-            if ssh and target:
-                pipe = self._over_ssh(ssh, node, target, deadline, arguments)
+            target = None if node.local else resolve(node.host, node.ssh)
+            if target:
+                pipe = self._ssh.run(node.ssh.client, route(target, node.ssh), _command(node, arguments), deadline)
             else:
-                pipe = self._as_child(node, arguments)
+                pipe = _as_child(node, arguments)
             deadline.guard(pipe.close)
             link = Link(pipe, node.ssh.timeout)
             link.address = target.host if target else None
@@ -72,31 +69,16 @@ class Dialer:
         return thread.join
 
     def close(self) -> None:
-        if self._ssh:
-            self._ssh.close()
+        self._ssh.close()
 
-    def _ssh_dialer(self) -> "SshDialer":
-        """Imported lazily: paramiko is slow to import, and a local node does not need it."""
-        with self._lock:
-            # Nearly half of that time goes to `invoke`, which only paramiko's own parser of ssh's config uses.
-            unwanted = sys.modules.setdefault("invoke", None) is None  # type: ignore[arg-type]
-            from llmgw.transport.ssh import SshDialer
 
-            if unwanted:
-                del sys.modules["invoke"]
+def _as_child(node: Node, arguments: list[str]) -> Pipe:
+    # Not the virtual environment's Python, since supervisors may outlive that environment.
+    python = os.path.expanduser(node.python) if node.python else os.path.realpath(sys.executable)
+    return ChildPipe([python, *arguments])
 
-            self._ssh = self._ssh or SshDialer()
-            return self._ssh
 
-    def _as_child(self, node: Node, arguments: list[str]) -> Pipe:
-        # Not the virtual environment's Python, since supervisors may outlive that environment.
-        python = os.path.expanduser(node.python) if node.python else os.path.realpath(sys.executable)
-        return ChildPipe([python, *arguments])
-
-    def _over_ssh(self, ssh: "SshDialer", node: Node, target: Target, deadline: Deadline, arguments: list[str]) -> Pipe:
-        from llmgw.transport.ssh import SshPipe
-
-        python = node.python or "python3"
-        program = "~/" + shlex.quote(python[2:]) if python.startswith("~/") else shlex.quote(python)
-        connection = ssh.connect(target, node.ssh, deadline)
-        return SshPipe(connection, f"exec {program} {shlex.join(arguments)}", deadline)
+def _command(node: Node, arguments: list[str]) -> str:
+    python = node.python or "python3"
+    program = "~/" + shlex.quote(python[2:]) if python.startswith("~/") else shlex.quote(python)
+    return f"exec {program} {shlex.join(arguments)}"

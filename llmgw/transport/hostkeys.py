@@ -1,14 +1,14 @@
 """Whether a host's key is the one in known_hosts. ssh-keygen does the look-up, so hashed and wildcard entries work."""
 
+import hashlib
 import os
 import shlex
 import time
-from base64 import b64encode
+from base64 import b64decode, b64encode
 from collections.abc import Sequence
 
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import serialization as ssh_format
-from paramiko import PKey
 
 from llmgw.protocol.errors import ErrorKind
 from llmgw.transport.pipe import Unreachable
@@ -37,24 +37,30 @@ class KnownHost:
         certified = [name + _CERTIFICATE for name in ordered if not name.endswith(_CERTIFICATE)]
         return [*certified, *ordered] if self._marked["@cert-authority"] and not known else ordered
 
-    def check(self, key: PKey) -> None:
-        target, offered = self._target, key.get_base64()
+    @property
+    def is_listed(self) -> bool:
+        return bool(self._keys or self._marked["@cert-authority"])
+
+    def check(self, offered: str, certificate: bytes | None = None) -> None:
+        """`offered` is the key in base64. Raises unless it is known, and says how to make it so."""
+        target, blob = self._target, b64decode(offered)
+        fingerprint = "SHA256:" + b64encode(hashlib.sha256(blob).digest()).decode().rstrip("=")
         if offered in self._marked["@revoked"]:
             raise Unreachable(
-                f"the host key of {target.key_name} ({key.fingerprint}) is revoked in known_hosts", ErrorKind.HOST_KEY
+                f"the host key of {target.key_name} ({fingerprint}) is revoked in known_hosts", ErrorKind.HOST_KEY
             )
-        if offered in self._keys or self._certified(key):
+        if offered in self._keys or (certificate and self._certified(certificate)):
             return
-        file = next((file for _, file in self._keys.values()), None) or (*target.known_hosts, "known_hosts")[0]
+        file = next((file for _, file in self._keys.values()), None) or target.known_hosts[0]
         if target.jumps or target.proxy_command or target.host not in target.key_name:
-            add = shlex.join(["echo", f"{target.key_name} {key.get_name()} {offered}"])
+            add = shlex.join(["echo", f"{target.key_name} {_line(blob).decode()}"])
         else:
             add = shlex.join(["ssh-keyscan", "-p", str(target.port), target.host])
         add += f" >> {shlex.quote(file)}"
         if self._keys:
             remove = shlex.join(["ssh-keygen", "-R", target.key_name, "-f", file])
             raise Unreachable(
-                f"the host key of {target.key_name} has changed, to {key.fingerprint}. "
+                f"the host key of {target.key_name} has changed, to {fingerprint}. "
                 "This may be a man-in-the-middle attack",
                 ErrorKind.HOST_KEY,
                 f"if the machine was reinstalled and that is its key, run: {remove} && {add}",
@@ -64,14 +70,12 @@ class KnownHost:
         raise Unreachable(
             f"the host key of {target.key_name} is unknown",
             ErrorKind.HOST_KEY,
-            f"check the fingerprint on the machine itself, and if it is {key.fingerprint}, run: {add}",
+            f"check the fingerprint on the machine itself, and if it is {fingerprint}, run: {add}",
         )
 
-    def _certified(self, key: PKey) -> bool:
-        if not key.public_blob:
-            return False
+    def _certified(self, blob: bytes) -> bool:
         try:
-            certificate = ssh_format.load_ssh_public_identity(_line(key.public_blob.key_blob))
+            certificate = ssh_format.load_ssh_public_identity(_line(blob))
             assert isinstance(certificate, ssh_format.SSHCertificate)
             certificate.verify_cert_signature()
         except (ValueError, InvalidSignature):

@@ -22,7 +22,7 @@ class ChildPipe:
             except OSError as error:
                 self.socket.close()
                 raise Unreachable(f"{argv[0]} cannot be run: {error.strerror}", ErrorKind.PYTHON) from None
-        self._errors: deque[bytes] = deque(maxlen=3)
+        self._errors: deque[bytes] = deque(maxlen=20)
         self._reaper = threading.Thread(target=self._reap, daemon=True)
         self._reaper.start()
 
@@ -40,9 +40,14 @@ class ChildPipe:
             return self.socket.recv(2**16)
         return b""
 
-    def stderr_tail(self) -> str:
+    def stderr_tail(self, lines: int = 3) -> str:
         self._reaper.join(1)
-        return " ".join(b"".join(self._errors).decode(errors="replace").split())
+        return " ".join(b"".join(list(self._errors)[-lines:]).decode(errors="replace").split())
+
+    @property
+    def exit_code(self) -> int | None:
+        self._reaper.join(1)
+        return self._child.poll()
 
     def close(self) -> None:
         with suppress(OSError):
@@ -51,5 +56,5 @@ class ChildPipe:
 
     def end(self) -> None:
         """For a child that would not notice its input closing."""
-        self.close()
+        ChildPipe.close(self)
         self._child.terminate()

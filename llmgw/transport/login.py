@@ -35,7 +35,7 @@ def _keys(target: Target, agent: SshAgent, notes: list[str]) -> Iterator[tuple[s
     """The configured keys first, since sshd allows only so many tries."""
     agent_keys = {key.get_base64(): key for key in agent.keys}
     for path in dict.fromkeys(target.identities):
-        public = Path(f"{path}.pub")
+        public = Path(f"{path.removesuffix('.pub')}.pub")  # naming a public key picks that key in the agent
         blob = (*public.read_text(errors="replace").split()[1:2], "")[0] if os.access(public, os.R_OK) else ""
         if os.path.isfile(path):
             key = _load(path, os.stat(path).st_mtime_ns, _certificate_time(path))

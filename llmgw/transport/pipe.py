@@ -1,5 +1,6 @@
 """The minimal interface that a link needs of a connection, and a deadline for opening one."""
 
+import random
 import threading
 import time
 from collections.abc import Callable
@@ -7,6 +8,8 @@ from typing import Protocol, Self
 
 from llmgw.model.errors import LlmgwError
 from llmgw.protocol.errors import ErrorKind, KindedError
+
+HANDSHAKE_TRIES = 8  # a busy sshd hangs up before its banner (MaxStartups)
 
 
 class Unreachable(KindedError, LlmgwError):
@@ -53,6 +56,9 @@ class Deadline:
     @property
     def left(self) -> float:
         return max(0, self._ends - time.monotonic())
+
+    def back_off(self, tries: int) -> None:
+        time.sleep(min(random.uniform(0.05, 0.15 * tries), self.left))
 
     def guard(self, close: Callable[[], None]) -> None:
         """`close` is called if time runs out or the block raises."""

@@ -1,27 +1,23 @@
-"""SSH connections, direct or through jump hosts, and a program at the far end of one."""
+"""SSH connections by paramiko, direct or through jump hosts, and a program at the far end of one."""
 
 import logging
-import random
 import socket
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
 import paramiko
 
-from llmgw.model.desired import Ssh
-from llmgw.protocol.errors import Failure
+from llmgw.protocol.errors import ErrorKind, Failure
 from llmgw.transport.hostkeys import KnownHost
 from llmgw.transport.local import ChildPipe
 from llmgw.transport.login import log_in
-from llmgw.transport.pipe import Deadline, Unreachable
-from llmgw.transport.sshconfig import Target, last_jump
+from llmgw.transport.pipe import HANDSHAKE_TRIES, Deadline, Pipe, Unreachable
+from llmgw.transport.sshconfig import Target
 
-MAX_JUMPS = 8
-HANDSHAKE_TRIES = 8
 _SENT_AT_A_TIME = 2**15 - 64  # one packet. paramiko would copy all the rest of the data after each
 _IDLE_WAKE = 10.0  # paramiko's own 0.1 s has every idle connection's thread wake ten times a second
 
@@ -54,7 +50,7 @@ class Connection:
         return self.transport.open_channel("direct-tcpip", (host, port), ("127.0.0.1", 0), timeout=timeout)
 
 
-class SshDialer:
+class ParamikoClient:
     """Nodes behind one jump host share one connection to it."""
 
     def __init__(self) -> None:
@@ -66,45 +62,48 @@ class SshDialer:
         for connection in self._jumps.values():
             connection.close()
 
-    def connect(self, target: Target, ssh: Ssh, deadline: Deadline, depth: int = 0) -> Connection:
-        known = KnownHost(target, ssh.timeout)
+    def run(self, route: Sequence[Target], command: str, deadline: Deadline) -> Pipe:
+        return SshPipe(self._connect(route, deadline), command, deadline)
+
+    def _connect(self, route: Sequence[Target], deadline: Deadline) -> Connection:
+        target = route[-1]
+        known = KnownHost(target, deadline.seconds)
         for tries in range(1, HANDSHAKE_TRIES + 1):
-            sock, hang_up, stderr_tail = self._socket(target, ssh, deadline, depth)
+            sock, hang_up, stderr_tail = self._socket(route, deadline)
             connection = Connection(paramiko.Transport(sock), hang_up)
             transport = connection.transport
             deadline.guard(connection.close)
             sock.settimeout(_IDLE_WAKE)
-            transport.banner_timeout = transport.handshake_timeout = transport.auth_timeout = ssh.timeout
+            transport.banner_timeout = transport.handshake_timeout = transport.auth_timeout = deadline.seconds
             options = transport.get_security_options()
             options.key_types = known.preferred(options.key_types)
             # GCM needs no second pass for a MAC, which paramiko would compute in Python.
             options.ciphers = sorted(options.ciphers, key=lambda name: "gcm" not in name)
             try:
                 transport.start_client(timeout=deadline.left)
-                known.check(transport.get_remote_server_key())
+                key = transport.get_remote_server_key()
+                known.check(key.get_base64(), key.public_blob.key_blob if key.public_blob else None)
                 log_in(transport, target)
             except (paramiko.SSHException, OSError, EOFError) as error:
                 connection.close()
-                # A busy sshd hangs up before its banner (MaxStartups), so that is retried. A later failure is not.
+                # Only a hang-up before the banner is retried.
                 if transport.remote_version or target.proxy_command or deadline.passed or tries == HANDSHAKE_TRIES:
-                    raise Unreachable(
-                        f"no SSH session with {target.host}:{target.port}: {stderr_tail() or error}"
-                    ) from None
-                time.sleep(min(random.uniform(0.05, 0.15 * tries), deadline.left))
+                    why = f"no SSH session with {target.host}:{target.port}: {stderr_tail() or error}"
+                    kind = ErrorKind.HANDSHAKE if transport.remote_version else ErrorKind.CONNECTION
+                    raise Unreachable(why, kind) from None
+                deadline.back_off(tries)
             else:
                 return connection
         raise AssertionError
 
-    def _socket(
-        self, target: Target, ssh: Ssh, deadline: Deadline, depth: int
-    ) -> tuple[Any, Callable[[], None], Callable[[], str]]:
+    def _socket(self, route: Sequence[Target], deadline: Deadline) -> tuple[Any, Callable[[], None], Callable[[], str]]:
         """A socket or channel for SSH, a function that closes it, and a function that returns its stderr."""
+        *jumps, target = route
         if target.proxy_command:
             child = ChildPipe(["/bin/sh", "-c", f"exec {target.proxy_command}"])
             return child.socket, child.end, child.stderr_tail
-        if target.jumps:
-            hop = last_jump(target, ssh)
-            jump = self._jump(hop, ssh, depth + 1)
+        if jumps:
+            hop, jump = jumps[-1], self._jump(jumps, deadline.seconds)
             try:
                 channel = jump.forward(target.host, target.port, deadline.left)
             except (paramiko.SSHException, OSError, EOFError) as error:
@@ -120,25 +119,19 @@ class SshDialer:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         # So that a connection into a partition ends, rather than being retried for a quarter of an hour.
         if hasattr(socket, "TCP_USER_TIMEOUT"):
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(2000 * ssh.timeout))
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(2000 * deadline.seconds))
         return sock, lambda: _shut(sock), str
 
-    def _jump(self, hop: Target, ssh: Ssh, depth: int) -> Connection:
-        if depth > MAX_JUMPS:
-            raise Unreachable(
-                f"ProxyJump leads through more than {MAX_JUMPS} hosts; does it apply to {hop.alias} itself?"
-            )
-        asked_at = time.monotonic()
-        if hop.jumps:  # before taking the lock, or a cycle of jump hosts would deadlock
-            self._jump(last_jump(hop, ssh), ssh, depth + 1)
+    def _jump(self, route: Sequence[Target], timeout: float) -> Connection:
+        hop, asked_at = route[-1], time.monotonic()
         with self._jump_locks[hop]:
             # Threads that waited for the lock during a failed attempt share its failure.
             if hop in self._failed and self._failed[hop][0] > asked_at:
                 raise Unreachable(**self._failed[hop][1])
             if hop not in self._jumps or not self._jumps[hop].transport.is_active():
                 try:
-                    with Deadline(ssh.timeout * 0.9) as deadline:  # ends first, so that the error names this hop
-                        self._jumps[hop] = self.connect(hop, ssh, deadline, depth)
+                    with Deadline(timeout * 0.9) as deadline:  # ends first, so that the error names this hop
+                        self._jumps[hop] = self._connect(route, deadline)
                 except Unreachable as error:
                     self._failed[hop] = (
                         time.monotonic(),

@@ -4,12 +4,16 @@ import os
 import pwd
 import re
 import subprocess
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from urllib.parse import urlsplit
 
 from llmgw.model.desired import Ssh
 from llmgw.protocol.errors import ErrorKind
 from llmgw.transport.pipe import Unreachable
+
+MAX_JUMPS = 8
+_USUAL_KNOWN_HOSTS = "~/.ssh/known_hosts"
 
 
 @dataclass(frozen=True)
@@ -25,12 +29,25 @@ class Target:
     agent: str | None  # ssh-agent's socket
     jumps: tuple[str, ...]
     proxy_command: str | None
+    arguments: tuple[str, ...]  # with which ssh reads the same config, and takes the same user and port
+    options: Mapping[str, str] = field(compare=False)  # all that `ssh -G` says, with the first value of each
+
+    @property
+    def has_master(self) -> bool:
+        """Whether a ControlMaster's socket is there."""
+        return os.path.exists(self.options.get("controlpath", ""))
 
 
 def openssh(*argv: str, timeout: float) -> subprocess.CompletedProcess[str]:
     try:
         return subprocess.run(
-            argv, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=timeout, check=False
+            argv,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            timeout=timeout,
+            check=False,
+            start_new_session=True,  # with no terminal, nothing can prompt
         )
     except FileNotFoundError:
         raise Unreachable(f"this controller has no {argv[0]}; install the OpenSSH client") from None
@@ -45,7 +62,8 @@ def resolve(alias: str, ssh: Ssh) -> Target:
             ErrorKind.LOGIN,
             "correct the path, or take the setting out",
         )
-    options = _options(alias, ssh)
+    arguments = _arguments(ssh)
+    options = _options(alias, arguments, ssh.timeout)
     first = {key: values[0] for key, values in options.items()}
     host, port, user = first["hostname"], int(first["port"]), first["user"]
     tokens = {"%": "%", "h": host, "n": alias, "p": str(port), "r": user, "d": os.path.expanduser("~")}
@@ -56,7 +74,6 @@ def resolve(alias: str, ssh: Ssh) -> Target:
     def path(text: str) -> str:
         return os.path.expanduser(os.path.expandvars(filled(text)))
 
-    known = first.get("userknownhostsfile", "").split() + first.get("globalknownhostsfile", "").split()
     identities = [path(name) for name in options.get("identityfile", ())]
     agent = first.get("identityagent", "SSH_AUTH_SOCK")
     return Target(
@@ -65,16 +82,42 @@ def resolve(alias: str, ssh: Ssh) -> Target:
         port=port,
         user=user,
         key_name=first.get("hostkeyalias") or (host if port == 22 else f"[{host}]:{port}"),
-        known_hosts=(os.path.expanduser(ssh.known_hosts),) if ssh.known_hosts else tuple(map(_under_home, known)),
+        known_hosts=_known_hosts(ssh, first),
         identities=(os.path.expanduser(ssh.identity_file), *identities) if ssh.identity_file else tuple(identities),
         identities_only=first.get("identitiesonly") == "yes",
         agent=None if agent == "none" else os.environ.get(agent) if agent == "SSH_AUTH_SOCK" else path(agent),
         jumps=tuple(first["proxyjump"].split(",")) if first.get("proxyjump", "none") != "none" else (),
         proxy_command=filled(first["proxycommand"]) if first.get("proxycommand", "none") != "none" else None,
+        arguments=arguments,
+        options=first,
     )
 
 
-def last_jump(target: Target, ssh: Ssh) -> Target:
+def _known_hosts(ssh: Ssh, options: Mapping[str, str]) -> tuple[str, ...]:
+    """The first is where a new key belongs. A config that throws host keys away gets the usual file instead."""
+
+    def files(*names: str) -> list[str]:
+        return [_under_home(name) for name in names if name not in (os.devnull, "none")]
+
+    if ssh.known_hosts:
+        return tuple(files(ssh.known_hosts) or files(_USUAL_KNOWN_HOSTS))
+    own, shared = (options.get(f"{whose}knownhostsfile", "").split() for whose in ("user", "global"))
+    return *(files(*own) or files(_USUAL_KNOWN_HOSTS)), *files(*shared)
+
+
+def route(target: Target, ssh: Ssh) -> list[Target]:
+    """Its jump hosts in the order of travel, and then the target."""
+    hops = [target]
+    while hops[0].jumps and not hops[0].proxy_command:
+        if len(hops) > MAX_JUMPS:
+            raise Unreachable(
+                f"ProxyJump leads through more than {MAX_JUMPS} hosts; does it apply to {hops[0].alias} itself?"
+            )
+        hops.insert(0, _last_jump(hops[0], ssh))
+    return hops
+
+
+def _last_jump(target: Target, ssh: Ssh) -> Target:
     """The hop just before the target. It keeps the cluster's key and known hosts, but has its own user and port."""
     *earlier, last = target.jumps
     parts = urlsplit(last if last.startswith("ssh://") else f"ssh://{last}")
@@ -83,12 +126,15 @@ def last_jump(target: Target, ssh: Ssh) -> Target:
     return replace(hop, jumps=tuple(earlier), proxy_command=None) if earlier else hop
 
 
-def _options(alias: str, ssh: Ssh) -> dict[str, list[str]]:
+def _arguments(ssh: Ssh) -> tuple[str, ...]:
     own = os.path.expanduser("~/.ssh/config")
-    config = ssh.config_file or (own if _login_home() != os.path.expanduser("~") and os.path.exists(own) else None)
+    config = ssh.config_file or (own if has_other_home() and os.path.exists(own) else None)
     flags = {"-F": config and os.path.expanduser(config), "-l": ssh.user, "-p": ssh.port}
-    args = [str(arg) for flag, value in flags.items() if value for arg in (flag, value)]
-    done = openssh("ssh", "-G", "-T", *args, "--", alias, timeout=ssh.timeout)
+    return tuple(str(arg) for flag, value in flags.items() if value for arg in (flag, value))
+
+
+def _options(alias: str, arguments: tuple[str, ...], timeout: float) -> dict[str, list[str]]:
+    done = openssh("ssh", "-G", "-T", *arguments, "--", alias, timeout=timeout)
     if done.returncode:
         raise Unreachable(f"ssh cannot read its config: {' '.join(done.stderr.split())}")
     options: dict[str, list[str]] = {}
@@ -98,8 +144,12 @@ def _options(alias: str, ssh: Ssh) -> dict[str, list[str]]:
     return options
 
 
+def has_other_home() -> bool:
+    """ssh looks in the account's home and ignores $HOME, which CI runners set to somewhere else."""
+    return _login_home() != os.path.expanduser("~")
+
+
 def _login_home() -> str:
-    """ssh looks here and ignores $HOME, which CI runners set to somewhere else."""
     return pwd.getpwuid(os.getuid()).pw_dir.rstrip("/")
 
 

@@ -48,6 +48,11 @@ class Live(Config):
         self.workdirs.append(self.cluster["nodes"][-1]["workdir"])
         return self
 
+    def configured(self, ssh_config):
+        """With one node, a, of which only this ssh config tells how to reach it."""
+        (self.root / "ssh_config").write_text(ssh_config)
+        return self.node(local=False, python=PYTHON, ssh={"config_file": str(self.root / "ssh_config")})
+
     def model(self, name="m", replicas=1, source=None, **profile):
         profiles = [{"name": "p", "engine": "llamacpp", **profile}]
         self.models[name] = {

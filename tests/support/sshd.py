@@ -4,14 +4,46 @@ import getpass
 import os
 import socket
 import subprocess
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
+from llmgw.config.load import load
+from llmgw.control.fleet.connections import Fleet
 from tests.support.tools import descendants, eventually, free_port, program
 
 
 def make_key(path, kind="ed25519", passphrase=""):
     subprocess.run([program("ssh-keygen"), "-q", "-t", kind, "-N", passphrase, "-f", path], check=True)
     return " ".join(path.with_name(path.name + ".pub").read_text().split()[:2])
+
+
+def errors(live):
+    """Why each node is unreachable; empty for one that is not."""
+    with Fleet(load(live.write())) as fleet:
+        fleet.connect()
+        return ["" if session.reachable else str(session.error) for session in fleet.sessions.values()]
+
+
+def entry(name, server, *lines):
+    """A host of an ssh config."""
+    usual = [
+        "HostName 127.0.0.1",
+        f"Port {server.port}",
+        f"IdentityFile {server.key}",
+        f"UserKnownHostsFile {server.known_hosts}",
+    ]
+    return "\n  ".join([f"Host {name}", *lines, *usual]) + "\n"
+
+
+@contextmanager
+def ssh_agent(folder, *keys):
+    """Yields its socket."""
+    with subprocess.Popen([program("ssh-agent"), "-D", "-a", folder / "agent"], stdout=subprocess.DEVNULL) as agent:
+        try:
+            eventually((folder / "agent").exists)
+            subprocess.run(["ssh-add", "-q", *keys], env={"SSH_AUTH_SOCK": str(folder / "agent")}, check=True)
+            yield str(folder / "agent")
+        finally:
+            agent.terminate()
 
 
 class Sshd:

@@ -5,20 +5,18 @@ import socket
 import subprocess
 from contextlib import ExitStack
 
+import openai
 import pytest
 
-from llmgw.config.load import load
-from llmgw.control.fleet.connections import Fleet
 from llmgw.transport import bundle
-from tests.support.sshd import Sshd, make_key
-from tests.support.tools import PYTHON, eventually, free_port, program, require
+from tests.support.sshd import Sshd, entry, errors, make_key, ssh_agent
+from tests.support.tools import PYTHON, free_port, require
 
 
-def errors(live):
-    """Why each node is unreachable; empty for one that is not."""
-    with Fleet(load(live.write())) as fleet:
-        fleet.connect()
-        return ["" if session.reachable else str(session.error) for session in fleet.sessions.values()]
+@pytest.fixture(autouse=True, params=["paramiko", "openssh"])
+def client(request, live):
+    live.cluster["ssh"] = {"client": request.param}
+    return request.param
 
 
 def test_the_agent_is_sent_once_and_cached_by_digest(live, sshd):
@@ -72,33 +70,52 @@ def test_a_host_certificate_counts_for_its_names_while_it_is_valid(live, sshd, p
 
 
 def test_a_key_with_a_passphrase_works_through_ssh_agent(live, sshd, monkeypatch):
-    with subprocess.Popen(
-        [program("ssh-agent"), "-D", "-a", sshd.folder / "agent"], stdout=subprocess.DEVNULL
-    ) as agent:
-        try:
-            eventually((sshd.folder / "agent").exists)
-            subprocess.run(["ssh-add", "-q", sshd.key], env={"SSH_AUTH_SOCK": str(sshd.folder / "agent")}, check=True)
-            subprocess.run(
-                ["ssh-keygen", "-q", "-p", "-N", "passphrase", "-f", sshd.key], check=True, capture_output=True
-            )
-            assert "use ssh-add" in errors(live.node(via=sshd))[0]
-            monkeypatch.setenv("SSH_AUTH_SOCK", str(sshd.folder / "agent"))
-            assert errors(live) == [""]
-        finally:
-            agent.terminate()
+    with ssh_agent(sshd.folder, sshd.key) as agent:
+        subprocess.run(["ssh-keygen", "-q", "-p", "-N", "passphrase", "-f", sshd.key], check=True, capture_output=True)
+        assert "use ssh-add" in errors(live.node(via=sshd))[0]
+        monkeypatch.setenv("SSH_AUTH_SOCK", agent)
+        assert errors(live) == [""]
 
 
-def entry(name, server, *lines):
-    usual = [
-        "HostName 127.0.0.1",
-        f"Port {server.port}",
-        f"IdentityFile {server.key}",
-        f"UserKnownHostsFile {server.known_hosts}",
-    ]
-    return "\n  ".join([f"Host {name}", *lines, *usual]) + "\n"
+def test_a_public_key_picks_one_of_the_agents_many_keys(live, sshd, monkeypatch):
+    others = [sshd.folder / f"other{number}" for number in range(7)]  # sshd allows six tries
+    list(map(make_key, others))
+    with ssh_agent(sshd.folder, *others, sshd.key) as agent:
+        sshd.key.unlink()
+        monkeypatch.setenv("SSH_AUTH_SOCK", agent)
+        assert errors(live.configured(entry("a", sshd, f"IdentityFile {sshd.key}.pub", "IdentitiesOnly yes"))) == [""]
 
 
-def test_ssh_config_applies_with_include_and_a_chain_of_jumps_that_nodes_share(live, sshd, tmp_path, monkeypatch):
+LAX = ["StrictHostKeyChecking no", "NoHostAuthenticationForLocalhost yes", "UserKnownHostsFile /dev/null"]
+
+
+@pytest.mark.parametrize("jump", [False, True], ids=["the node", "its jump host"])
+def test_a_config_that_throws_host_keys_away_still_needs_one_and_is_told_a_real_file(live, sshd, monkeypatch, jump):
+    monkeypatch.setenv("HOME", str(live.root / "a 100% home"))
+    with Sshd(live.root / "far") as far:
+        live.configured(
+            entry("gate", sshd, *LAX) + entry("a", far, "ProxyJump gate") if jump else entry("a", sshd, *LAX)
+        )
+        [error] = errors(live)
+        assert "is unknown" in error and "/dev/null" not in error and ("the jump host gate" in error) == jump
+        assert "Accepted" not in sshd.log.read_text()
+        subprocess.run(error.partition("run: ")[2], shell=True, check=True, capture_output=True)
+        assert errors(live) == [""]
+
+
+def test_a_config_for_interactive_logins_does_not_disturb_the_agent(live, sshd):
+    lines = ["RequestTTY force", "RemoteCommand sleep 100", f"LocalForward {sshd.port} 127.0.0.1:1", "LogLevel DEBUG"]
+    assert errors(live.configured(entry("a", sshd, *lines, "ExitOnForwardFailure yes", "SessionType none"))) == [""]
+
+
+def test_a_gateway_reaches_a_replica_through_its_tunnel(live, sshd):
+    live.node(via=sshd).model().apply()
+    client = openai.OpenAI(base_url=live.gateway().url + "/v1", api_key="none")
+    answer = client.chat.completions.create(model="m", messages=[{"role": "user", "content": "hello"}])
+    assert "hello" in answer.choices[0].message.content and sshd.agents(b"llmgw-tunnel")
+
+
+def test_ssh_config_applies_with_include_and_a_chain_of_jumps(live, sshd, tmp_path, monkeypatch, client):
     with Sshd(tmp_path / "outer") as outer, Sshd(tmp_path / "inner") as inner:
         (tmp_path / ".ssh").mkdir()
         (tmp_path / ".ssh/config").write_text(f"Include {tmp_path}/.ssh/more\n")
@@ -108,7 +125,8 @@ def test_ssh_config_applies_with_include_and_a_chain_of_jumps_that_nodes_share(l
         monkeypatch.setenv("HOME", str(tmp_path))
         live.cluster["nodes"] = [{"name": f"cuda{n}", "python": PYTHON, "workdir": f"{tmp_path}/{n}"} for n in range(4)]
         assert errors(live) == [""] * 4
-        assert [server.log.read_text().count("Accepted publickey") for server in (outer, inner, sshd)] == [1, 1, 4]
+        logins = [server.log.read_text().count("Accepted publickey") for server in (outer, inner, sshd)]
+        assert logins == ([1, 1, 4] if client == "paramiko" else [4, 4, 4])
         sshd.known_hosts.write_text("")
         subprocess.run(errors(live)[0].partition("run: ")[2], shell=True, check=True)
         assert errors(live) == [""] * 4
