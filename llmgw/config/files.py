@@ -4,14 +4,17 @@ import json
 import os
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from llmgw.config.lfs import MAX_POINTER_BYTES, Pointer, pointer_in
 from llmgw.config.problems import ConfigError, Problem
+from llmgw.model.errors import LlmgwError
 
 MAX_FILE_BYTES = 4 * 2**20
 MAX_FILES = 20_000
+FetchLfs = Callable[[Pointer], Path]  # gives the file that a pointer stands for, or raises LlmgwError
 _ALMOST_YAML = re.compile(r"\.(yam|ymal|yalm|ya?ml\.txt)$", re.IGNORECASE)
 
 
@@ -36,7 +39,8 @@ def decoded(name: str, data: bytes) -> File:
 class Files:
     """Reads below `root`. A link or a `..` may lead anywhere inside `repo`, which holds the root, and no further."""
 
-    def __init__(self, root: Path, repo: Path | None = None) -> None:
+    def __init__(self, root: Path, repo: Path | None = None, fetch_lfs: FetchLfs | None = None) -> None:
+        self._fetch_lfs = fetch_lfs
         self.root = os.path.realpath(root)
         self._repo = os.path.join(os.path.realpath(repo or root), "")
         self._plain: set[str] = set()  # names that a listing showed to be no link
@@ -69,6 +73,29 @@ class Files:
         return [name for name in names if "/__pycache__/" not in name]
 
     def read_bytes(self, name: str, limit: int) -> bytes:
+        data = self._as_stored(name, limit)
+        pointer = pointer_in(data)
+        return self._from_lfs(name, pointer, limit).read_bytes() if pointer else data
+
+    def content_path(self, name: str) -> str:
+        """For a file that another program reads. It need not exist."""
+        path = self.path(name)
+        is_small = os.path.isfile(path) and os.access(path, os.R_OK) and os.path.getsize(path) <= MAX_POINTER_BYTES
+        pointer = pointer_in(self._as_stored(name, MAX_FILE_BYTES)) if is_small else None
+        return str(self._from_lfs(name, pointer, MAX_FILE_BYTES)) if pointer else path
+
+    def _from_lfs(self, name: str, pointer: Pointer, limit: int) -> Path:
+        if pointer.size > limit:
+            raise _too_large(name, limit)
+        if not self._fetch_lfs:
+            fix = "install git-lfs, and run `git lfs pull`"
+            raise ConfigError([Problem(name, 0, "it is in Git LFS, and this folder has only its pointer", fix)])
+        try:
+            return self._fetch_lfs(pointer)
+        except LlmgwError as error:
+            raise _refusal(name, f"it is in Git LFS, and {error}") from None
+
+    def _as_stored(self, name: str, limit: int) -> bytes:
         try:
             # Without O_NONBLOCK, opening a pipe would wait for ever.
             descriptor = os.open(self.path(name), os.O_RDONLY | os.O_NONBLOCK)
@@ -79,7 +106,7 @@ class Files:
             if not stat.S_ISREG(status.st_mode):
                 raise _refusal(name, "it is not a file")
             if status.st_size > limit:
-                raise _refusal(name, f"it is larger than the limit of {limit // 2**20} MiB")
+                raise _too_large(name, limit)
             return os.read(descriptor, status.st_size)
         finally:
             os.close(descriptor)
@@ -136,3 +163,7 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
 
 def _refusal(name: str, message: str) -> ConfigError:
     return ConfigError([Problem(name, 0, message)])
+
+
+def _too_large(name: str, limit: int) -> ConfigError:
+    return _refusal(name, f"it is larger than the limit of {limit // 2**20} MiB")

@@ -9,7 +9,7 @@ from llmgw.config.catalog import Catalog
 from llmgw.config.checks import refuse_unknown_adapters
 from llmgw.config.cluster import read_cluster
 from llmgw.config.entry import Entry, checked
-from llmgw.config.files import Files
+from llmgw.config.files import FetchLfs, Files
 from llmgw.config.lock import read_lock
 from llmgw.config.problems import ConfigError, Problem
 from llmgw.config.tree import Document, documents
@@ -24,10 +24,16 @@ CLUSTER_FILE = "cluster.yaml"
 
 
 def load(
-    root: Path, repo: Path | None = None, commit: Commit | None = None, *, catalog: bool = True, lock: bool = True
+    root: Path,
+    repo: Path | None = None,
+    commit: Commit | None = None,
+    *,
+    catalog: bool = True,
+    lock: bool = True,
+    fetch_lfs: FetchLfs | None = None,
 ) -> Desired:
     """Without `catalog` only cluster.yaml is read: enough to reach the nodes, whatever state the rest is in."""
-    files = Files(root, repo)
+    files = Files(root, repo, fetch_lfs)
     if not files.exists(CLUSTER_FILE):
         hint = did_you_mean(CLUSTER_FILE, os.listdir(root)).replace("did you mean", "is it")
         hint = hint or "name the config with -C and --path, or write one with `llmgw init`"

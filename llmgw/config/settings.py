@@ -34,8 +34,17 @@ def read_secret(entry: Entry, key: str, files: Files, reader: str = "the control
         _refuse_as_secret(entry, key, "NAME", reader)
         return Secret()
     if "file" in entry[key]:
-        controller_path(entry.child(key), "file", files)
+        check_secret_file(entry.child(key), files)
     return Secret(**entry[key])
+
+
+def check_secret_file(secret: Entry, files: Files) -> None:
+    """A secret is read when it is used, by the path as it is written."""
+    path = controller_path(secret, "file", files)
+    if path != secret["file"] and path != files.path(secret["file"]):
+        secret.refuse(
+            "file", f'"{secret["file"]}" is in Git LFS, where a secret cannot be kept', "give an absolute path"
+        )
 
 
 def _refuse_as_secret(entry: Entry, key: str, variable: str, reader: str) -> None:
@@ -49,7 +58,7 @@ def controller_path(entry: Entry, key: str, files: Files) -> str:
     if path.startswith(("/", "~")):
         return path
     try:
-        return files.path(path)
+        return files.content_path(path)
     except ConfigError as error:
         entry.refuse(key, f'"{path}" cannot be used: {error.problems[0].message}', "give an absolute path")
         return path

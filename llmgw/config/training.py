@@ -12,13 +12,14 @@ from llmgw.config.catalog import check_source
 from llmgw.config.entry import Entry, Names, seconds
 from llmgw.config.files import Files
 from llmgw.config.problems import ConfigError, Problem
-from llmgw.config.settings import controller_path, read_env
+from llmgw.config.settings import check_secret_file, read_env
 from llmgw.engines import engine_named
 from llmgw.model.codec import decode
 from llmgw.model.desired import Desired, Model
 from llmgw.model.digest import digest, run_id
 from llmgw.model.lock import Lock
 from llmgw.model.secret import Secret
+from llmgw.model.source import respelt
 from llmgw.model.text import did_you_mean, no_node
 from llmgw.model.training import HELD_OUT_FILE, INITIALIZERS, LORA, PAIRS_FILE, Initializer, Job, Lora, Resources
 
@@ -165,10 +166,14 @@ class _Reader:
             return None
         uri, command, secret = (_last(layers, key) for key in ("storage_uri", "command", "secret"))
         if not command and not (uri or "").startswith(("hf://", "/", "~/")):
-            layers[-1].refuse("storage_uri", f'the {kind} initializer needs a "command", or an hf:// address or a path')
+            message, meant = (
+                f'the {kind} initializer needs a "command", or an hf:// address or a path',
+                respelt(uri or ""),
+            )
+            layers[-1].refuse("storage_uri", message, f"write {meant}" if meant else "")
         for layer in layers:
             if "file" in layer.get("secret", {}):
-                controller_path(layer.child("secret"), "file", self._files)
+                check_secret_file(layer.child("secret"), self._files)
         return Initializer(
             uri, tuple(command or ()), self._env(layers), secret and Secret(**secret), _resources(layers)
         )

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import IO
 from urllib.parse import unquote, urlsplit
 
+from llmgw.config.lfs import Pointer
 from llmgw.model.desired import Commit
 from llmgw.model.errors import LlmgwError
 from llmgw.model.text import did_you_mean
@@ -31,6 +32,8 @@ _HEAD = "refs/llmgw/HEAD"
 _REF = re.compile(r"[\w][\w./+@-]*")
 # git sets these while a hook runs. They point at that hook's repository, so they are unset for our commands.
 _HOOK_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY", "GIT_QUARANTINE_PATH")
+# A checkout keeps the pointers, so that only the LFS files that the config reads are fetched.
+_WITHOUT_LFS = [arg for setting in ("process=", "smudge=", "required=false") for arg in ("-c", f"filter.lfs.{setting}")]
 _HELPER = (
     '!f() { test "$1" != get || printf "username=%s\\npassword=%s\\n" "$LLMGW_GIT_USER" "$LLMGW_GIT_PASSWORD"; }; f'
 )
@@ -150,13 +153,39 @@ class Mirror:
 
     def _check_out(self, commit: Commit, tree: Path) -> None:
         env = {"GIT_INDEX_FILE": f"{tree.parent}/index", "GIT_WORK_TREE": str(tree)}
-        self._git("-c", "core.autocrlf=false", "read-tree", "--reset", "-u", commit.sha, **env)
+        self._git("-c", "core.autocrlf=false", *_WITHOUT_LFS, "read-tree", "--reset", "-u", commit.sha, **env)
         # A submodule checks out as an empty folder, which would read as a catalog with no models.
         for entry in self._git("ls-files", "--stage", "-z", **env).split("\0"):
             if entry.startswith("160000 "):
                 place = tree / entry.partition("\t")[2]
                 place.rmdir()
                 place.symlink_to(".submodules-are-not-fetched")
+
+    def fetch_lfs(self, tree: Path, pointer: Pointer) -> Path:
+        """Fetched once, and then kept with the clone. `tree` is the checkout, whose .lfsconfig may name the server."""
+        oid, storage = pointer.sha256, self._folder / "lfs"
+        file = storage / "objects" / oid[:2] / oid[2:4] / oid
+        if _sha256(file) != oid:
+            if not shutil.which("git-lfs"):
+                raise GitError("this controller has no git-lfs to fetch it with; install that")
+            file.unlink(missing_ok=True)
+            url = f"file://{self._url}" if os.path.isdir(self._url) else self._url
+            settings = {
+                "remote.origin.url": url,
+                "lfs.storage": storage,
+                "lfs.fetchinclude": "",
+                "lfs.fetchexclude": "",
+            }
+            options = [arg for name, value in settings.items() for arg in ("-c", f"{name}={value}")]
+            env = {"GIT_WORK_TREE": str(tree), "GIT_LFS_SKIP_SMUDGE": "0", "GIT_LFS_SKIP_DOWNLOAD_ERRORS": "0"}
+            text = f"version https://git-lfs.github.com/spec/v1\noid sha256:{oid}\nsize {pointer.size}\n"
+            try:
+                self._run(["-C", str(tree), *options, "lfs", "smudge"], env, FETCH_TIMEOUT, text.encode())
+            except GitError as error:
+                raise GitError(f"it cannot be fetched: {str(error).rpartition(f'({oid}): ')[2]}") from None
+            if _sha256(file) != oid:
+                raise GitError("git-lfs did not fetch it")
+        return file
 
     @contextmanager
     def _locked(self, timeout: float = FETCH_TIMEOUT) -> Iterator[None]:
@@ -171,22 +200,25 @@ class Mirror:
     def _git(self, *args: str, **env: str) -> str:
         return self._run(args, env, FETCH_TIMEOUT)
 
-    def _run(self, args: Sequence[str], env: dict[str, str], timeout: float) -> str:
+    def _run(self, args: Sequence[str], env: dict[str, str], timeout: float, given: bytes = b"") -> str:
         env = {**self._login, "GIT_DIR": str(self._folder), **env}
         unset = [arg for name in _HOOK_VARIABLES if name in os.environ and name not in env for arg in ("-u", name)]
         program = ["env", *unset, "git"] if unset else ["git"]
-        helper = ["-c", "credential.helper=", "-c", f"credential.helper={_HELPER}"] if self._login else []
+        # A commit's .lfsconfig can name any server, which must not get the login.
+        scope = "{}://{}.".format(*urlsplit(self._url)) if self._login and "lfs" in args else ""
+        helper = ["-c", "credential.helper=", "-c", f"credential.{scope}helper={_HELPER}"] if self._login else []
         # In a session of its own, git cannot prompt at the terminal, and its helpers can be killed with it.
         running = git.Git().execute(
             [*program, *helper, *args],
             as_process=True,
+            istream=subprocess.PIPE,  # type: ignore[call-overload]
             env={**env, "GIT_TERMINAL_PROMPT": "0"},
             start_new_session=True,
         )
         child = running.proc
         assert child
         try:
-            out, errors = child.communicate(timeout=timeout)
+            out, errors = child.communicate(given, timeout)
         except BaseException as error:
             os.killpg(child.pid, signal.SIGKILL)
             if isinstance(error, subprocess.TimeoutExpired):
@@ -195,6 +227,12 @@ class Mirror:
         if child.returncode:
             raise GitError(" ".join(errors.decode(errors="replace").replace("fatal: ", "").split())[:500])
         return str(out.decode(errors="replace"))
+
+
+def _sha256(path: Path) -> str | None:
+    with suppress(OSError), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+    return None
 
 
 def _try_lock(file: IO[str]) -> bool:

@@ -4,6 +4,7 @@ import os
 import re
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -69,7 +70,7 @@ class Origin:
         if self.signers:
             mirror.verify(commit, self.signers)
         folder = mirror.checkout(commit)
-        return load(self._root(folder), folder, commit, catalog=catalog)
+        return load(self._root(folder), folder, commit, catalog=catalog, fetch_lfs=partial(mirror.fetch_lfs, folder))
 
     def _root(self, top: Path) -> Path:
         root = (top / self.path).resolve()
