@@ -163,29 +163,38 @@ class Mirror:
 
     def fetch_lfs(self, tree: Path, pointer: Pointer) -> Path:
         """Fetched once, and then kept with the clone. `tree` is the checkout, whose .lfsconfig may name the server."""
-        oid, storage = pointer.sha256, self._folder / "lfs"
-        file = storage / "objects" / oid[:2] / oid[2:4] / oid
-        if _sha256(file) != oid:
-            if not shutil.which("git-lfs"):
-                raise GitError("this controller has no git-lfs to fetch it with; install that")
+        place = Path("lfs/objects", pointer.sha256[:2], pointer.sha256[2:4], pointer.sha256)
+        file = self._folder / place
+        if _sha256(file) != pointer.sha256:
             file.unlink(missing_ok=True)
-            url = f"file://{self._url}" if os.path.isdir(self._url) else self._url
-            settings = {
-                "remote.origin.url": url,
-                "lfs.storage": storage,
-                "lfs.fetchinclude": "",
-                "lfs.fetchexclude": "",
-            }
-            options = [arg for name, value in settings.items() for arg in ("-c", f"{name}={value}")]
-            env = {"GIT_WORK_TREE": str(tree), "GIT_LFS_SKIP_SMUDGE": "0", "GIT_LFS_SKIP_DOWNLOAD_ERRORS": "0"}
-            text = f"version https://git-lfs.github.com/spec/v1\noid sha256:{oid}\nsize {pointer.size}\n"
-            try:
-                self._run(["-C", str(tree), *options, "lfs", "smudge"], env, FETCH_TIMEOUT, text.encode())
-            except GitError as error:
-                raise GitError(f"it cannot be fetched: {str(error).rpartition(f'({oid}): ')[2]}") from None
-            if _sha256(file) != oid:
-                raise GitError("git-lfs did not fetch it")
+            # A repo on this machine has the file in its own store, unless that is on a server too.
+            repo = Path(self._url.removeprefix("file://"))
+            stores = (repo / ".git", repo) if repo.is_absolute() else ()
+            if original := next((store / place for store in stores if (store / place).is_file()), None):
+                file.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(original, file)
+            else:
+                self._run_lfs(tree, pointer)
+            if _sha256(file) != pointer.sha256:
+                raise GitError("what was fetched does not have the digest that its pointer names")
         return file
+
+    def _run_lfs(self, tree: Path, pointer: Pointer) -> None:
+        if not shutil.which("git-lfs"):
+            raise GitError("this controller has no git-lfs to fetch it with; install that")
+        settings = {
+            "remote.origin.url": f"file://{self._url}" if os.path.isdir(self._url) else self._url,
+            "lfs.storage": self._folder / "lfs",
+            "lfs.fetchinclude": "",
+            "lfs.fetchexclude": "",
+        }
+        options = [arg for name, value in settings.items() for arg in ("-c", f"{name}={value}")]
+        env = {"GIT_WORK_TREE": str(tree), "GIT_LFS_SKIP_SMUDGE": "0", "GIT_LFS_SKIP_DOWNLOAD_ERRORS": "0"}
+        text = f"version https://git-lfs.github.com/spec/v1\noid sha256:{pointer.sha256}\nsize {pointer.size}\n"
+        try:
+            self._run(["-C", str(tree), *options, "lfs", "smudge"], env, FETCH_TIMEOUT, text.encode())
+        except GitError as error:
+            raise GitError(f"it cannot be fetched: {str(error).rpartition(f'({pointer.sha256}): ')[2]}") from None
 
     @contextmanager
     def _locked(self, timeout: float = FETCH_TIMEOUT) -> Iterator[None]:
@@ -211,7 +220,7 @@ class Mirror:
         running = git.Git().execute(
             [*program, *helper, *args],
             as_process=True,
-            istream=subprocess.PIPE,  # type: ignore[call-overload]
+            istream=subprocess.PIPE,
             env={**env, "GIT_TERMINAL_PROMPT": "0"},
             start_new_session=True,
         )

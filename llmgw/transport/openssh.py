@@ -126,7 +126,7 @@ def _error(route: Sequence[Target], said: str, deadline: Deadline) -> Unreachabl
     if _BAD_HOST_KEY in said:
         return _host_key_error(route, deadline)
     if _BAD_LOGIN.search(said):
-        fix = "a key with a passphrase or a PIN must be in ssh-agent (use ssh-add), and a second factor needs a ControlMaster"
+        fix = "a key with a passphrase or a PIN needs ssh-agent (use ssh-add), and a second factor a ControlMaster"
         return Unreachable(f"{target.user}@{target.host} refused the login ({said[-400:]})", ErrorKind.LOGIN, fix)
     return Unreachable(f"no SSH session with {target.host}:{target.port}: {said[-400:]}")
 

@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import threading
@@ -53,7 +54,7 @@ def test_only_the_files_that_the_config_uses_are_fetched_and_only_once(repo, mon
 
 def test_a_commit_of_a_folder_is_read_and_a_damaged_copy_is_fetched_again(repo):
     read(repo, source=str(repo), ref="main")
-    [copy] = [path for path in (repo.parent / "cache").glob("*/lfs/objects/*/*/*")]
+    [copy] = (repo.parent / "cache").glob("*/lfs/objects/*/*/*")
     copy.unlink()
     copy.write_bytes(bytes(len(DATA)))
     assert read(repo, source=str(repo), ref="main") == {"data.bin": DATA}
@@ -66,6 +67,7 @@ def test_a_file_that_was_never_uploaded_is_named_where_the_config_uses_it(repo):
 
 
 def test_without_git_lfs_no_pointer_is_shipped(repo, monkeypatch):
+    lose(repo, DATA)
     without_git_lfs(monkeypatch, repo.parent / "bin")
     with pytest.raises(LlmgwError, match="this controller has no git-lfs"):
         read(repo)
@@ -88,18 +90,27 @@ def test_the_repos_login_goes_to_its_own_lfs_server_and_to_no_other(repo):
 
         def do_POST(self):
             self.server.logins.append(self.headers["Authorization"])
-            self.send_response(403 if self.headers["Authorization"] else 401)
+            [wanted] = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["objects"]
+            oid = wanted["oid"]
+            href = f"http://{self.headers['Host']}/lfs/objects/{oid[:2]}/{oid[2:4]}/{oid}"
+            self.send_response(200 if self.headers["Authorization"] else 401)
+            self.send_header("Content-Type", "application/vnd.git-lfs+json")
             self.end_headers()
+            self.wfile.write(json.dumps({"objects": [wanted | {"actions": {"download": {"href": href}}}]}).encode())
 
     with HTTPServer(("127.0.0.1", 0), Server) as own, HTTPServer(("127.0.0.1", 0), Server) as other:
         for server in own, other:
             server.logins = []
             threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
-        for server in own, other:
+
+        def read_with_lfs_at(server):
             (repo / ".lfsconfig").write_text(f"[lfs]\nurl = http://127.0.0.1:{server.server_port}/lfs\n")
             commit(repo)
             git(repo, "update-server-info")
-            with pytest.raises(LlmgwError, match="it is in Git LFS"):
-                read(repo, source=f"http://me:{os.urandom(4).hex()}@127.0.0.1:{own.server_port}/")
+            return read(repo, source=f"http://me:{os.urandom(4).hex()}@127.0.0.1:{own.server_port}/")
+
+        with pytest.raises(LlmgwError, match="it is in Git LFS"):
+            read_with_lfs_at(other)
+        assert read_with_lfs_at(own) == {"data.bin": DATA}
         own.shutdown(), other.shutdown()
     assert any(own.logins) and other.logins and not any(other.logins)

@@ -3,6 +3,7 @@
 import os
 import subprocess
 from contextlib import contextmanager
+from textwrap import dedent
 
 import pytest
 
@@ -96,7 +97,8 @@ def test_a_master_does_not_make_an_unknown_host_key_good(live, sshd, control_pat
 
 def test_a_kerberos_ticket_logs_in(live, sshd, monkeypatch):
     folder, port = sshd.folder, free_port()
-    (folder / "krb5.conf").write_text(f"""
+    (folder / "krb5.conf").write_text(
+        dedent(f"""
         [libdefaults]
         default_realm = TEST
         dns_canonicalize_hostname = false
@@ -111,6 +113,7 @@ def test_a_kerberos_ticket_logs_in(live, sshd, monkeypatch):
           key_stash_file = {folder}/stash
         }}
     """)
+    )
     files = {
         "KRB5_CONFIG": "krb5.conf",
         "KRB5_KDC_PROFILE": "krb5.conf",
