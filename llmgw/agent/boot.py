@@ -55,6 +55,11 @@ def boot() -> None:
 
         tunnel.serve()
         return
+    if hello["program"] == "llmgw-relay":
+        from llmgw.agent.relay import main
+
+        main.serve(workdir, hello["cluster"], hello["offer"])
+        return
     from llmgw.agent.server import serve
 
     serve(workdir, hello["cluster"], hello["node"])

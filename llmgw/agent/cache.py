@@ -9,7 +9,7 @@ import fcntl
 import os
 import re
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Callable
 
@@ -27,6 +27,10 @@ def entry_name(title: str, *identity: object) -> str:
     return f"{re.sub(r'[^A-Za-z0-9.]+', '-', title).strip('-.')[:80]}-{short_hash(*identity)}"
 
 
+def image_entry_name(image: str, reference: str) -> str:
+    return entry_name(f"image {image.partition('@')[0]}", reference)
+
+
 def lock_of(entry: Path) -> Path:
     return entry.with_name(f".{entry.name}.lock")
 
@@ -34,6 +38,20 @@ def lock_of(entry: Path) -> Path:
 def is_complete(entry: Path) -> bool:
     """A damaged manifest counts too. Building the entry again would delete files that running engines use."""
     return os.path.lexists(entry / MANIFEST)
+
+
+def is_being_built(entry: Path) -> bool:
+    with suppress(BlockingIOError), records.locked(lock_of(entry), fcntl.LOCK_EX | fcntl.LOCK_NB):
+        return False
+    return True
+
+
+def building(entry: Path, announce: Callable[[str], None]) -> AbstractContextManager[None]:
+    """The entry's lock."""
+    entry.parent.mkdir(parents=True, exist_ok=True)
+    if is_being_built(entry):
+        announce(f"waiting for another replica to fetch {entry.name}")
+    return records.locked(lock_of(entry))
 
 
 def get_or_build(
@@ -45,13 +63,7 @@ def get_or_build(
     """
     if is_complete(entry):
         return
-    entry.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        with records.locked(lock_of(entry), fcntl.LOCK_EX | fcntl.LOCK_NB):
-            pass
-    except BlockingIOError:
-        announce(f"waiting for another replica to fetch {entry.name}")
-    with records.locked(lock_of(entry)):
+    with building(entry, announce):
         if not is_complete(entry):
             if not resumes:
                 import shutil

@@ -9,6 +9,8 @@ route:...   a gateway still routes to a replica
 port:N      a replica has reserved this port
 card:UUID   an engine or a trainer is loading onto this GPU
 bell:...    an agent listens here for changes to the records
+wants:...   a download needs a relay to the controller
+relay:...   a relay listens here for the node's preparers
 clock:...   a process times this cluster's records by this clock
 """
 
@@ -61,6 +63,20 @@ def hold_route(home: Home, id: str) -> socket.socket | None:
 
 def is_routed(home: Home, id: str) -> bool:
     return bool(held(f"route:{short_hash(home.identity, id)}:"))
+
+
+def want_relay(home: Home, owner: str) -> socket.socket | None:
+    claim = take(f"wants:{home.main.identity}:{owner}:{unique()}")
+    notify_change(home.main)
+    return claim
+
+
+def relays_wanted(home: Home) -> list[str]:
+    return sorted({name.split(":")[2] for name in held(f"wants:{home.identity}:")})
+
+
+def relay_address(home: Home, owner: str) -> str:
+    return f"\0llmgw:relay:{home.main.identity}:{owner}"
 
 
 def refuse_rivals(home: Home, node: str) -> None:

@@ -16,7 +16,6 @@ from typing import Callable
 
 from llmgw.agent import logs, procs
 from llmgw.agent.account import Account
-from llmgw.agent.prepare.download import Denied, get
 from llmgw.agent.prepare.hub import Hub
 from llmgw.agent.runtimes.named import RUNTIMES
 from llmgw.agent.slurm import machine
@@ -54,19 +53,10 @@ def _is_root() -> bool:
 
 
 def _check_source(source: str, hub: HubRepo | None) -> None:
-    """A gated repo lists its files to anybody, and refuses only their content."""
-    if not hub:
-        if not Path(source).expanduser().exists():
-            raise Refusal(f"{source} does not exist", fix=_MISSING_WEIGHTS_FIX)
-        return
-    server = Hub(os.environ)
-    commit = server.commit(hub["repo"], hub["revision"])
-    largest = max(server.files(hub["repo"], commit), key=lambda file: file.size, default=None)
-    try:
-        if largest:
-            get(server.url(hub["repo"], commit, largest.path), {**server.headers, "Range": "bytes=0-0"}, 1)
-    except Denied as denied:
-        raise server.denial(hub["repo"], denied) from None
+    if hub:
+        Hub(os.environ).check_access(hub["repo"], hub["revision"])
+    elif not Path(source).expanduser().exists():
+        raise Refusal(f"{source} does not exist", fix=_MISSING_WEIGHTS_FIX)
 
 
 def _try_runtime(name: str, gpus: Sequence[str]) -> RuntimeFindings:

@@ -135,6 +135,11 @@ class WeightsManifest(TypedDict):
     sources: Sequence[str]
     commit: str
     path: str
+    parts: NotRequired[Sequence[str]]  # which parts of the repo are complete. Absent: files were chosen by name alone
+
+
+class DownloadJournal(TypedDict):
+    prefix: int
 
 
 class CacheUser(TypedDict):

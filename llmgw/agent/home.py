@@ -18,7 +18,8 @@ from pathlib import Path
 
 from llmgw.agent import records
 from llmgw.agent.clock import Clock
-from llmgw.protocol.launch import WeightsSettings
+
+TRIALS = "+trials"  # after a cluster's name, for the folder of its trials
 
 
 def short_hash(*parts: object) -> str:
@@ -41,6 +42,7 @@ class Home:
         self.workdir = folder.parents[2]
         self.records = folder / "records"
         self.replicas = self.records / "replicas"
+        self.needed_engines = self.records / "engines.json"
         self.scratch = folder / "scratch"
         self.artifacts = folder / "shelf"
         self.identity = short_hash(folder, os.geteuid())
@@ -52,6 +54,11 @@ class Home:
         records.keep_ballast(home.folder)
         return home
 
+    @property
+    def main(self) -> Home:
+        """The cluster's own folder, if this is that of its trials."""
+        return Home(self.folder.with_name(self.cluster.removesuffix(TRIALS)))
+
     def create(self) -> None:
         self.scratch.mkdir(parents=True, exist_ok=True)
         self.records.mkdir(mode=0o700, exist_ok=True)
@@ -61,8 +68,12 @@ class Home:
     def clock(self) -> Clock:
         return Clock(self.records, self.identity)
 
-    def weights(self, settings: WeightsSettings) -> Path:
-        return Path(settings.get("path") or self.workdir / "weights").expanduser()
+    @property
+    def engines(self) -> Path:
+        return self.workdir / "engines" / os.uname().machine
+
+    def weights(self, path: str | None) -> Path:
+        return Path(path or self.workdir / "weights").expanduser()
 
     def lock(self) -> AbstractContextManager[None]:
         """The node's lock. Whatever checks a precondition and then acts holds it throughout."""

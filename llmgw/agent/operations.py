@@ -28,6 +28,7 @@ from llmgw.protocol.framing import frame, unframe
 from llmgw.protocol.launch import (
     AdapterCalls,
     AnyLaunch,
+    EnginesNeeded,
     JobLaunch,
     ReplicaLaunch,
     StoredReplica,
@@ -260,7 +261,16 @@ class Operations(Agent):
 
         with self._fenced():
             pass  # deleting takes long, and needs only the entries' own locks
-        yield from eviction.evict(self._home.weights(weights), weights)
+        yield from eviction.evict(self._home.weights(weights["path"]), weights)
+
+    def uninstall(self, *, needed: EnginesNeeded, budget_bytes: int | None) -> Iterator[str]:
+        with self._fenced():
+            if not records.holds(self._home.needed_engines, needed):
+                records.write(self._home.needed_engines, needed)
+        if budget_bytes is not None:
+            from llmgw.agent.prepare.uninstall import uninstall
+
+            yield from uninstall(self._home, budget_bytes)
 
     def slurm_offer(self) -> Report:
         return self._change_slurm(lambda: lending.offer(self._slurm))

@@ -47,7 +47,7 @@ class Reporter:
             self._survey = {
                 **hardware.machine(),
                 **replicas.gpu_report(self.home),
-                "weights": downloaded_sources(self.home.weights(self.weights)),
+                "weights": downloaded_sources(self.home.weights(self.weights["path"])),
                 "container_runtimes": available({**os.environ, **self.env}),
                 "neighbours": claims.neighbours(self.home),
             }
@@ -58,6 +58,7 @@ class Reporter:
             "replicas": replica_views,
             "trainers": trainer_views,
             "artifacts": ArtifactStore(self.home.artifacts).items(),
+            "relays_wanted": claims.relays_wanted(self.home),
             "draining_since": drain["since"] if drain else None,
             "slurm": self.slurm.report(),
             "lease": Lease(self.home).view(),

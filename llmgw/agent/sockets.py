@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import socket
+import struct
 from pathlib import Path
 
 
@@ -24,3 +25,10 @@ def held(prefix: str) -> list[str]:
 
 def unique() -> str:
     return os.urandom(4).hex()
+
+
+def is_own(connection: socket.socket) -> bool:
+    """Whether the other end is this user's. Any user can bind or connect to any name."""
+    credentials = struct.Struct("3I")
+    _pid, uid, _gid = credentials.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, credentials.size))
+    return bool(uid == os.geteuid())

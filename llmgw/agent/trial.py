@@ -1,5 +1,7 @@
 """The trial of an engine, for `llmgw doctor --engines`: it is installed, checked, started, asked and stopped.
 
+A prefetch is a trial that ends once all is downloaded and installed.
+
 A trial has records of its own beside the cluster's, so no plan sees it as a replica. It ends by itself.
 """
 
@@ -10,7 +12,7 @@ from collections.abc import Iterator
 
 from llmgw.agent import replicas
 from llmgw.agent.folder import Folder
-from llmgw.agent.home import Home
+from llmgw.agent.home import TRIALS, Home
 from llmgw.agent.supervisor.trial import lines_of_stage
 from llmgw.protocol.agent import Secrets
 from llmgw.protocol.doctor import StageFailed, TrialUpdate
@@ -21,11 +23,11 @@ from llmgw.protocol.report import ENDED
 
 def follow(cluster: Home, node: str, launch: TrialLaunch, secrets: Secrets) -> Iterator[TrialUpdate]:
     """Starts the trial, or joins it if it runs. Yields what it is doing, and at last its `stages`."""
-    home = Home.open(str(cluster.workdir), f"{cluster.cluster}+trials")
+    home = Home.open(str(cluster.workdir), cluster.cluster + TRIALS)
     folder = Folder(home, launch["replica"]["id"])
     with home.lock():
         replicas.start(home, node, launch, secrets)
-    last_message = None
+    last = None
     while True:
         with home.lock():
             replicas.listing(home, node)  # it records the end of a supervisor that was killed
@@ -34,9 +36,9 @@ def follow(cluster: Home, node: str, launch: TrialLaunch, secrets: Secrets) -> I
             raise Refusal(f"the records of the trial in {folder.path} are damaged or deleted")
         if status["state"] in ENDED:
             break
-        if status.get("message") not in (last_message, None, ""):
-            last_message = status["message"]
-            yield {"doing": last_message}
+        if status.get("message") and last != (status["message"], status.get("progress")):
+            last = status["message"], status.get("progress")
+            yield {"doing": last[0], "progress": last[1]}
         time.sleep(0.2)
     stages = dict(status.get("stages", {}))
     if status["state"] == "failed":

@@ -19,6 +19,7 @@ COMMANDS = {
     "observe": "print the fleet's snapshot as JSON",
     "plan": "show the steps that would make the fleet match the config",
     "apply": "plan, ask, carry the plan out, and wait until all is ready",
+    "prefetch": "put engines and weights on the nodes that could run them, and start nothing",
     "run": "run the controller: pull, observe, plan and apply, until stopped",
     "gateway": "serve one endpoint for OpenAI's and Anthropic's clients, and the fleet page",
     "status": "show the nodes, their GPUs and the replicas",

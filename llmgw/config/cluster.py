@@ -12,7 +12,7 @@ from llmgw.config.slurm import read_slurm
 from llmgw.model.desired import Desired, Node, NodeState, Policy, Ssh
 from llmgw.model.lock import Lock
 
-_INHERITED = ("workdir", "python", "run_as", "container_runtime")
+_INHERITED = ("workdir", "python", "run_as", "container_runtime", "engines_budget_gb")
 _SHORTEST = {"start_timeout": 1, "hung_after": 1, "max_backoff": 1, "lease_timeout": 3}
 
 
@@ -65,8 +65,8 @@ def _with_settings(base: Node, entry: Entry, files: Files, lock: Lock, **own: An
         own["ssh"] = _ssh(base.ssh, entry.child("ssh"), files)
     if "weights" in entry:
         own["weights"] = replace(base.weights, **entry["weights"])
-    if "env" in entry:
-        own["env"] = {**base.env, **read_env(entry, files)}
+    for key in entry.data.keys() & {"env", "download_env"}:
+        own[key] = {**getattr(base, key), **read_env(entry, files, key)}
     if "engines" in entry:
         engines = entry.child("engines")
         named = {name: read_engine(engines, name, base.engines.get(name), files, lock) for name in engines.data}

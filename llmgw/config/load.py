@@ -64,7 +64,9 @@ def load(
         raise ConfigError(problems)
     warnings = [*_unpinned(desired, pins), *_conflicts(desired.models)] if pins else []
     warnings += _unknown_to_teams(desired) if catalog else ()
-    return replace(desired, warnings=tuple(warnings)) if warnings else desired
+    sources = pins.sources if pins else {}
+    sizes = {pinned(source, pin.revision): pin.bytes + pin.projector_bytes for source, pin in sources.items()}
+    return replace(desired, warnings=tuple(warnings), download_bytes=sizes)
 
 
 def _unknown_to_teams(desired: Desired) -> Iterator[str]:

@@ -12,8 +12,8 @@ _SECRET_NAME = re.compile(r"HF_TOKEN|HUGGING_FACE_HUB_TOKEN|.*_(API_KEY|PASSWORD
 _OWN_VARIABLES = {"CUDA_VISIBLE_DEVICES": "llmgw gives engines their GPUs; keep it off a GPU with gpus.exclude"}
 
 
-def read_env(owner: Entry, files: Files) -> dict[str, str | Secret]:
-    entry = owner.child("env")
+def read_env(owner: Entry, files: Files, key: str = "env") -> dict[str, str | Secret]:
+    entry = owner.child(key)
     env: dict[str, str | Secret] = {}
     for name, value in entry.data.items():
         if name in _OWN_VARIABLES:

@@ -2,18 +2,18 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, closing, suppress
 from dataclasses import dataclass, field
 from math import inf
 from typing import Protocol
 
-from llmgw.control import saved
+from llmgw.control import housekeeping, saved
 from llmgw.control.executor import LEFT_TO_THE_NODE, Executor, forget_records
 from llmgw.control.fleet.connections import Fleet
 from llmgw.control.fleet.lease import Lease
 from llmgw.control.fleet.observe import Observer
 from llmgw.control.journal import Entry
-from llmgw.control.launch import weights_settings
+from llmgw.control.relay.relays import Relays
 from llmgw.control.steps.context import PlanContext
 from llmgw.control.steps.replicas import ReplicaFailed
 from llmgw.control.task import Outcome, Result
@@ -28,8 +28,7 @@ from llmgw.model.steps.replicas import Await, Start
 from llmgw.model.text import count
 from llmgw.planner.mass_stop import mass_stop
 from llmgw.planner.plan import plan as make_plan
-from llmgw.planner.review import with_changes
-from llmgw.protocol.agent import Agent
+from llmgw.planner.review import with_changes, with_fetches
 
 Planner = Callable[[Desired, Snapshot], Plan]
 # Every apply waits out _BRIEF and _FORMING. Only --wait waits out _LONG and _ENDLESS.
@@ -66,6 +65,7 @@ class Apply:
     command: str = "apply"
     planner: Planner = make_plan
     whole: bool = True  # it applies the whole config, unlike a drain, a cancel or a destroy
+    destroys: bool = False  # its config has no catalog, and the nodes are to forget the last
     allow_mass_stop: bool = False
     wait: bool = False  # also wait for drains, and for unreachable nodes that are not yet lost
     timeout: float | None = None
@@ -83,7 +83,7 @@ class Apply:
             self._fleet.connect()
             require_a_node(self._fleet)
             self._observer = Observer(self._fleet)
-            with Lease(self._fleet, self.command) as self._lease:
+            with Lease(self._fleet, self.command) as self._lease, closing(Relays(self._fleet, "lease")) as self._relays:
                 ending = "interrupted"
                 try:
                     self._carry_out(self.reviewed) if self.reviewed else self._converge()
@@ -137,7 +137,7 @@ class Apply:
     def _plan(self) -> tuple[Snapshot, Plan]:
         self._planned_on = self._fleet.changes
         snapshot = self._observer.snapshot()
-        self.last_plan = self.planner(self.desired, snapshot)
+        self.last_plan = with_fetches(self.planner(self.desired, snapshot), self.desired, snapshot)
         if self.whole:
             self.last_plan = with_changes(self.last_plan, self.desired, snapshot.cluster_state)
             self.changes = self.changes or self.last_plan.changes
@@ -157,14 +157,15 @@ class Apply:
 
     def _finish(self, snapshot: Snapshot, plan: Plan) -> None:
         self._drive(forget_records(self._observer, plan))
-        for call in [
-            session.link.submit(Agent.evict, weights=weights_settings(session.node))
-            for session in self._fleet.reachable()
-            if session.link
-        ]:
+        sessions = self._fleet.reachable()
+        is_applied = self.whole and not plan.steps and not mass_stop(self.desired, snapshot, plan)
+        calls = housekeeping.evict_weights(sessions)
+        if is_applied or self.destroys:
+            calls += housekeeping.uninstall_engines(sessions, self.desired, snapshot, deletes=not self.destroys)
+        for call in calls:
             with suppress(LlmgwError):
                 list(call.chunks())  # deleting can take longer than a time-out
-        if self.whole and not plan.steps and not mass_stop(self.desired, snapshot, plan):
+        if is_applied:
             self._observer.note_target(self.desired)
             if plan.settled:
                 self._observer.cluster_state.note("applied", self.desired)
@@ -220,6 +221,7 @@ class Apply:
         for _ in work:
             if self._time_left() == 0:
                 raise self._timed_out()
+            self._relays.follow(self.desired)
             self._fleet.changed.wait(0.25)
             self._fleet.changed.clear()
 

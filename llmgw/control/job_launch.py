@@ -14,7 +14,7 @@ from llmgw.engines.training import adapter_converter, trainer_python
 from llmgw.model.desired import Desired, Node
 from llmgw.model.errors import LlmgwError
 from llmgw.model.secret import Secret
-from llmgw.model.snapshot import Snapshot
+from llmgw.model.snapshot import SeenNode, Snapshot
 from llmgw.model.source import FORM, hub_source
 from llmgw.model.steps.jobs import Initialize, Train
 from llmgw.model.training import HELD_OUT_FILE, MASTER_PORT, PAIRS_FILE, Job, Run
@@ -122,6 +122,12 @@ def initializer(desired: Desired, snapshot: Snapshot, step: Initialize, entry: R
         "output": f"{job.run}.{step.role}",
         "shared": shared_artifacts(desired),
     }
+
+
+def python_of_job(desired: Desired, job: Job, node: Node, seen: SeenNode) -> list[Arg]:
+    """All that the job would install on the node."""
+    python = trainer_python(job, desired.model_named.get(job.model or ""), node, seen)
+    return list(_python_env(job, python).values()) if job.lora or job.torch or job.packages else []
 
 
 def _fetched(kind: str, uri: str) -> Arg:

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from functools import cache
-from typing import cast
 from urllib.parse import urljoin
 
 from llmgw.control.containers import container, env_outside
+from llmgw.control.downloads import downloads, for_node, plain, references, stays_on_controller
 from llmgw.engines import engine_named
 from llmgw.engines.base import Placed, dependency
 from llmgw.model.codec import encode
@@ -15,7 +15,8 @@ from llmgw.model.settings import launch_settings
 from llmgw.model.snapshot import Snapshot
 from llmgw.model.steps.replicas import Start
 from llmgw.protocol.containers import DOCKER
-from llmgw.protocol.launch import Arg, Command, Launch, ReplicaLaunch, ReplicaSpec, SecretSource, WeightsSettings
+from llmgw.protocol.downloads import SECRET_PREFIX
+from llmgw.protocol.launch import Arg, Command, Launch, ReplicaLaunch, ReplicaSpec, WeightsSettings
 from llmgw.protocol.readiness import Readiness
 
 
@@ -104,10 +105,9 @@ def common(node: Node, env: Env, gpus: Sequence[str], command: Command, port_nam
         "cards": gpus,
         "reserve_mib": node.reserve_mib,
         "run_as": node.run_as,
-        "env": {name: value for name, value in env.items() if isinstance(value, str)},
-        "secrets": {
-            name: cast(SecretSource, encode(value)) for name, value in env.items() if isinstance(value, Secret)
-        },
+        "env": plain(env),
+        "secrets": references(for_node(node, env)),
+        "downloads": downloads(node, env),
         "package_index": _package_index(),
     }
 
@@ -122,11 +122,21 @@ def weights_settings(node: Node) -> WeightsSettings:
 def restored(stored: ReplicaLaunch, node: Node) -> ReplicaLaunch:
     """For a rollback: the launch that the node kept, with its count of failures begun anew, and no soak."""
     spec: ReplicaSpec = {**stored["replica"], "restored": True, "attempt": 1, "crashes": 0, "soak": 0}
-    return {**stored, "replica": spec, "weights": weights_settings(node)}
+    secrets = {name: source for name, source in stored["secrets"].items() if not stays_on_controller(node, name)}
+    own = {name: Secret(**source) for name, source in secrets.items()}
+    return {
+        **stored,
+        "replica": spec,
+        "weights": weights_settings(node),
+        "secrets": secrets,
+        "downloads": downloads(node, own),
+    }
 
 
 def secrets_of(launch: Launch) -> dict[str, Secret]:
-    return {name: Secret(**reference) for name, reference in launch["secrets"].items()}
+    for_downloads = launch["downloads"]["secrets"] if "downloads" in launch else {}
+    named = {**launch["secrets"], **{SECRET_PREFIX + name: source for name, source in for_downloads.items()}}
+    return {name: Secret(**reference) for name, reference in named.items()}
 
 
 @cache

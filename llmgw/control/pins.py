@@ -4,19 +4,23 @@ import json
 import os
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
-from llmgw.agent.prepare.download import Denied, get
-from llmgw.agent.prepare.hub import Hub, HubFile, choose
+from llmgw.agent.prepare.hub import Hub
+from llmgw.agent.prepare.selection import choose, is_projector
+from llmgw.agent.web import Web
 from llmgw.control import geometry
+from llmgw.control.downloads import on_controller
 from llmgw.control.registry import digest_of
 from llmgw.control.secrets import reveal
-from llmgw.engines import ENGINES
+from llmgw.engines import ENGINES, engine_named
 from llmgw.model.desired import Desired
 from llmgw.model.errors import LlmgwError
 from llmgw.model.images import Registry, can_be_pinned, in_registry
 from llmgw.model.lock import Lock, Pin
 from llmgw.model.secret import Env, Secret
 from llmgw.model.source import hub_source
+from llmgw.protocol.downloads import PROJECTOR, WEIGHTS
 from llmgw.protocol.errors import Refusal
 
 _TENSORS = (".safetensors", ".gguf", ".bin", ".ckpt", ".pt", ".pth")
@@ -42,8 +46,12 @@ def relock(desired: Desired, old: Lock, update: Collection[str] | None, report: 
         elif pin.geometry and not pin.geometry.complete:
             wanted[source] = pin.revision
     pins, digests, errors = dict(old.sources), dict(old.images), []
+
+    def pin_of(source: str) -> Pin:
+        return _pin(desired, source, _hub(desired, sources[source][1], report), wanted[source])
+
     with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
-        futures = {source: pool.submit(_pin, desired, source, sources[source][1], at) for source, at in wanted.items()}
+        futures = {source: pool.submit(pin_of, source) for source in wanted}
         for source, future in futures.items():
             try:
                 pins[source] = future.result()
@@ -81,43 +89,48 @@ def _digest(desired: Desired, written: str) -> str:
     return digest_of(image, login, registry.insecure)
 
 
-def _hub(desired: Desired, own: Env) -> Hub:
-    """A hub client with the token and endpoint that the nodes would use, or else those of this shell."""
+def _hub(desired: Desired, own: Env, report: Callable[[str], None]) -> Hub:
+    """A hub client with the token and endpoint that the nodes would use, or else those of this shell.
+
+    The nodes' proxy is used only where this machine is the one that fetches for them.
+    """
     env = dict(os.environ)
+    if node := next((node for node in desired.nodes if node.weights.by_controller), None):
+        env = on_controller(desired, node, own)
     for name in "HF_TOKEN", "HF_ENDPOINT":
-        value = own.get(name) or next((node.env[name] for node in desired.nodes if name in node.env), None)
-        if value:
+        found = (node.download_env.get(name) or node.env.get(name) for node in desired.nodes)
+        if value := own.get(name) or next(filter(None, found), None):
             env[name] = reveal(name, value, desired.root) if isinstance(value, Secret) else value
-    return Hub(env)
+    return Hub(env, Web(env, report))
 
 
-def _pin(desired: Desired, written: str, env: Env, revision: str | None) -> Pin:
-    source, hub = hub_source(written), _hub(desired, env)
+def _parts(desired: Desired, source: str) -> list[str]:
+    """What the engine of the source's first profile reads."""
+    profiles = (profile for model in desired.models for profile in model.profiles if profile.source == source)
+    parts = next((engine_named(profile.engine).parts(profile, profile.env) for profile in profiles), [WEIGHTS])
+    return [*(part for part in parts if part != PROJECTOR), PROJECTOR]
+
+
+def _pin(desired: Desired, written: str, hub: Hub, revision: str | None) -> Pin:
+    source = hub_source(written)
     assert source
-    commit = revision or hub.commit(source.repo, source.revision)
-    files, path = choose(hub.files(source.repo, commit), source.repo, source.file)
-    size = sum(file.size for file in files if file.path.endswith(_TENSORS) or file.path == path)
+    repo, commit = source.repo, revision or hub.commit(source.repo, source.revision)
+    read = partial(hub.read, repo, commit)
+    files, path = choose(hub.files(repo, commit), repo, source.file, read, _parts(desired, written))
+    projector = sum(file.size for file in files if is_projector(file.path) and file.path != path)
+    size = sum(file.size for file in files if file.path.endswith(_TENSORS) or file.path == path) - projector
     if not size:
         raise LlmgwError("the hub gives no size for its weights")
     config = next((file for file in files if file.path == f"{path}/config.json".lstrip("/")), None)
 
-    def read(file: HubFile, start: int = 0, length: int = _BLOCK) -> bytes:
-        span = {"Range": f"bytes={start}-{start + length - 1}"} if start or file.size > length else {}
-        try:
-            data, response = get(hub.url(source.repo, commit, file.path), hub.headers | span, length)
-        except Denied as denied:
-            raise hub.denial(source.repo, denied) from None
-        if start and response.status != 206:
-            raise LlmgwError("the hub does not serve parts of a file")
-        return data
+    def read_at(start: int) -> bytes:
+        return hub.read_part(repo, commit, files[0], start, _BLOCK) if start < files[0].size else b""
 
     try:
         if path.endswith(".gguf"):
-            return Pin(
-                commit, size, None, geometry.of_gguf(lambda at: read(files[0], at) if at < files[0].size else b"")
-            )
+            return Pin(commit, size, None, geometry.of_gguf(read_at), projector_bytes=projector)
         if config:
-            settings = json.loads(read(config, length=16 * _BLOCK))
+            settings = json.loads(read(config))
             kind = geometry.model_type_of(settings), geometry.quantization_of(settings)
             return Pin(commit, size, geometry.dtype_of(settings), geometry.of_config(settings), *kind)
     except (ValueError, TypeError, AttributeError, OverflowError) as error:

@@ -9,6 +9,7 @@ from llmgw.engines import ENGINES, engine_named
 from llmgw.model.desired import Desired, Model, Node, NodeState, Profile
 from llmgw.model.gpus import class_gib
 from llmgw.model.snapshot import SeenGpu, SeenNode, Snapshot
+from llmgw.model.source import names_gguf
 from llmgw.model.steps.replicas import Start
 from llmgw.planner.jobs.adapters import adapter_sets
 from llmgw.planner.jobs.runs import run_states
@@ -117,7 +118,7 @@ class _Describer:
 
     def describe(self, launch: ReplicaLaunch) -> Preview:
         preview, command = self._preview, launch["command"]
-        preview.command = [self._text(arg) for arg in command["argv"]]
+        preview.command = [text for arg in command["argv"] for text in self._arguments(arg)]
         if container := launch.get("container"):
             preview.container = {"runtime": container["runtime"], "image": container["image"]}
             preview.command[:0] = ["<the image's entrypoint>"] * container["entrypoint"]
@@ -127,6 +128,13 @@ class _Describer:
         for adapter in launch["loading"].values():
             self._text(adapter["files"])
         return preview
+
+    def _arguments(self, arg: Arg) -> list[str]:
+        match arg:
+            case {"need": "option", "flag": flag, "value": {"need": what}}:
+                self._preview.notes.append(f"it also gets {flag}, if the weights come with a {what}")
+                return []
+        return [self._text(arg)]
 
     def _text(self, arg: Arg) -> str:
         if isinstance(arg, str):
@@ -170,9 +178,9 @@ class _Describer:
                 return str(name)
             case {"need": "gguf", "weights": source} | {"need": "lora_gguf", "adapter": source}:
                 named, python = text(source), spec["python"]
-                if ".gguf" not in named:
+                if not (is_gguf := names_gguf(named.strip("<>"))):
                     text(python)  # it is installed, with `packages`, for the conversion
-                return named if ".gguf" in named else f"<{named.strip('<>')} as GGUF>"
+                return named if is_gguf else f"<{named.strip('<>')} as GGUF>"
             case {"need": "embedding_batch", "tokens": tokens, "least": least}:
                 note = "the batch is smaller if the model's own context is, or if it pools by its last token"
                 preview.notes += [note] * (note not in preview.notes)

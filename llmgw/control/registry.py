@@ -7,7 +7,7 @@ from base64 import b64encode
 from contextlib import suppress
 from urllib.parse import urlencode, urlsplit
 
-from llmgw.agent.prepare.download import Denied, get
+from llmgw.agent.web import Denied, get
 from llmgw.model.errors import LlmgwError
 from llmgw.model.images import DOCKER_HUB, Image
 from llmgw.protocol.errors import Refusal

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from llmgw.model.errors import LlmgwError
 from llmgw.model.secret import Secret
+from llmgw.protocol.downloads import SECRET_PREFIX
 
 MAX_BYTES = 2**16
 
@@ -15,6 +16,7 @@ class MissingSecret(LlmgwError):
 
 
 def reveal(name: str, secret: Secret, root: str) -> str:
+    name = name.removeprefix(SECRET_PREFIX)
     if secret.env:
         value = os.environ.get(secret.env)
         if not value:

@@ -19,6 +19,7 @@ from llmgw.model.secret import Env
 from llmgw.model.snapshot import SeenGpu
 from llmgw.model.source import hub_source
 from llmgw.model.training import Adapter
+from llmgw.protocol.downloads import WEIGHTS
 from llmgw.protocol.launch import AdapterCalls, Arg, EngineApi, Exchange, JobQueue
 from llmgw.protocol.readiness import EngineCheck
 
@@ -150,6 +151,10 @@ class Engine(ABC):
         usual = set(OPENAI["routes"]).intersection(self.api["routes"])
         return [kind for kind, request in SMALL_REQUESTS.items() if request["path"] in usual]
 
+    def parts(self, profile: Profile, env: Env) -> list[str]:
+        """What its loader reads of a repo on the hub."""
+        return [WEIGHTS]
+
     def slots(self, profile: Profile) -> int | None:
         """How many requests a replica works on at once, if the profile says."""
         return profile.max_concurrent
@@ -189,10 +194,10 @@ def dependency(kind: str, **arguments: Any) -> Arg:
     return {"need": kind, **arguments}
 
 
-def weights(source: str) -> Arg:
+def weights(source: str, parts: Sequence[str] = (WEIGHTS,)) -> Arg:
     hub = hub_source(source)
     if hub:
-        return dependency("hub", source=source, repo=hub.repo, file=hub.file, revision=hub.revision)
+        return dependency("hub", source=source, repo=hub.repo, file=hub.file, revision=hub.revision, parts=[*parts])
     return dependency("path", path=source)
 
 

@@ -14,6 +14,7 @@ from llmgw.model.desired import Conflict, Node, Profile
 from llmgw.model.engine_settings import EngineSettings
 from llmgw.model.lock import Pin
 from llmgw.model.secret import Env
+from llmgw.protocol.downloads import PROJECTOR, WEIGHTS
 from llmgw.protocol.launch import Arg, EngineApi, Exchange
 
 # By default llama.cpp takes the model's longest context, or as much as fills the GPU.
@@ -34,16 +35,13 @@ _BESIDE_TORCH = ["python 3.12.*", "transformers ==5.17.0", "sentencepiece ==0.2.
 
 _CONTEXT_FLAGS, _SLOT_FLAGS, _BATCH_FLAGS = ("-c", "--ctx-size"), ("-np", "--parallel"), ("-ub", "--ubatch-size")
 _POOLING_FLAGS = ("--embedding", "--embeddings", "--rerank", "--reranking")
-_OWN_ROUTES: tuple[str, ...] = (
-    "/completion",
-    "/completions",
-    "/infill",
-    "/embedding",
-    "/embeddings",
-    "/rerank",
-    "/reranking",
+_PROJECTOR_FLAGS = ("-mm", "--mmproj", "-mmu", "--mmproj-url", "--no-mmproj", "--no-mmproj-auto")
+_PROJECTOR_VARIABLE = re.compile("LLAMA_ARG_(NO_)?MMPROJ(_URL|_AUTO)?")
+_DRAFT_FLAGS = ("-md", "--model-draft", "--spec-draft-model", "-hfd", "-hfrd", "--hf-repo-draft", "--spec-type")
+_OWN_ROUTES = (
+    *("/completion", "/completions", "/infill", "/embedding", "/embeddings", "/rerank", "/reranking", "/v1/reranking"),
+    *("/tokenize", "/detokenize", "/apply-template"),
 )
-_OWN_ROUTES += ("/v1/reranking", "/tokenize", "/detokenize", "/apply-template")
 _OWN_FLAGS = {
     **dict.fromkeys(["--host", "--port", "--api-prefix", "--reuse-port"], "it listens on a loopback port"),
     **dict.fromkeys(["--api-key", "--api-key-file", "--ssl-key-file"], "API keys and TLS are set on the gateway"),
@@ -71,7 +69,9 @@ class LlamaCpp(Engine):
     def recipe(self, placed: Placed) -> Recipe:
         profile, settings = placed.profile, placed.settings
         script = converter(settings, "convert_hf_to_gguf.py")
-        model = dependency("gguf", weights=weights(profile.source), python=python(settings), script=script)
+        parts = self.parts(profile, placed.env)
+        files = {"weights": weights(profile.source, parts), "python": python(settings), "script": script}
+        model = dependency("gguf", **files)
         argv: list[Arg] = [
             *([self._installed(placed)] if settings.is_installed else placed.command or [self.program]),
             *(
@@ -89,6 +89,8 @@ class LlamaCpp(Engine):
             *_batch_flags(placed, model),
             *_device_flags(placed),
         ]
+        if PROJECTOR in parts:
+            argv += [dependency("option", flag="--mmproj", value=dependency("projector", **files))]
         if context_length := _context_length(profile):  # llama.cpp divides this among its slots
             argv += ["--ctx-size", str(context_length * (profile.max_concurrent or 1))]
         if placed.gpus:  # on "auto" it would quietly leave layers on the CPU
@@ -98,6 +100,11 @@ class LlamaCpp(Engine):
         for argument in profile.args:  # llama.cpp does not take `--flag=value`
             argv += placed.with_files(argument.split("=", 1) if re.match(r"--[a-z][\w-]*=", argument) else [argument])
         return Recipe(argv, "/health", placed.key("LLAMA_API_KEY"), keyed=placed.node.direct)
+
+    def parts(self, profile: Profile, env: Env) -> list[str]:
+        """llama.cpp does not decode speculatively once it has a projector."""
+        is_settled = has_flag(profile, *_PROJECTOR_FLAGS, *_DRAFT_FLAGS) or any(map(_PROJECTOR_VARIABLE.fullmatch, env))
+        return [WEIGHTS] if is_settled else [WEIGHTS, PROJECTOR]
 
     def _installed(self, placed: Placed) -> Arg:
         version = self.version(placed.settings)
@@ -144,6 +151,7 @@ class LlamaCpp(Engine):
         weight_bytes = memory.loaded_bytes(pin, 2) * 1.01  # conversion widens the norms
         if profile.gpus_per_node > 1:
             weight_bytes = weight_bytes * part + shape.vocabulary * shape.hidden * 2
+        weight_bytes += pin.projector_bytes if PROJECTOR in self.parts(profile, profile.env) else 0
         types = value_of(profile, "-ctk", "--cache-type-k"), value_of(profile, "-ctv", "--cache-type-v")
         per_token = shape.layers * shape.kv_heads * shape.kv_width * (4 if "f32" in types else 2)
         cache = slots * ceil(tokens / 256) * 256 * per_token * part

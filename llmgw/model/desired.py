@@ -32,11 +32,17 @@ class Ssh:
 
 @dataclass(frozen=True)
 class Weights:
-    """Where a node keeps the weights that it downloads, and how much disk they may take."""
+    """How a node gets weights, where it keeps them, and how much disk they may take."""
 
     path: str | None = None  # None: in the workdir
     budget_gb: float = 500
     shared: bool = False
+    peers: bool = False
+    fetch: str = "node"
+
+    @property
+    def by_controller(self) -> bool:
+        return self.fetch == "controller"
 
 
 class NodeState(StrEnum):
@@ -65,6 +71,13 @@ class Node:
     direct: bool = False  # its engines listen on the network, each with an API key of its own
     container_runtime: str | None = None  # None: the first that it has
     registries: Mapping[str, Registry] = field(default_factory=dict)  # by host
+    download_env: Env = field(default_factory=dict)
+    engines_budget_gb: float | None = None  # None: installed engines are never deleted
+
+    def env_for_downloads(self, env: Env) -> Env:
+        """`env` is that of a process on this node. What its profile or job sets outranks `download_env`."""
+        own = {name: value for name, value in env.items() if value != self.env.get(name)}
+        return {name: value for name, value in self.download_env.items() if name not in own}
 
     def excludes(self, index: int, uuid: str) -> bool:
         """Whether `gpus.exclude` names this GPU: by its index, its UUID or the start of its UUID."""
@@ -271,6 +284,7 @@ class Desired:
     jobs: tuple[Job, ...] = ()
     gateway: Gateway = field(default_factory=Gateway)
     upstreams: tuple[Upstream, ...] = ()
+    download_bytes: Mapping[str, int] = field(default_factory=dict)  # by source, as far as the lock file tells
 
     @property
     def sha(self) -> str | None:

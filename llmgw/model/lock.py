@@ -55,6 +55,7 @@ class Pin:
     geometry: Geometry | None = None
     model_type: str | None = None
     quantization: str | None = None
+    projector_bytes: int = 0  # of the file by which a GGUF model sees and hears, which is not among `bytes`
 
 
 @dataclass(frozen=True)

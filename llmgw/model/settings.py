@@ -155,7 +155,8 @@ def _node(node: Node) -> dict[str, Any]:
     data = encode(node)
     ssh = {key: value for key, value in data.get("ssh", {}).items() if key in ("user", "port", "timeout", "client")}
     engines = {name: {**_without_credentials(each), "declared": None} for name, each in data.get("engines", {}).items()}
-    return {**_without_credentials(data), "name": None, "ssh": ssh, "engines": engines}
+    own = {"name": None, "ssh": ssh, "engines": engines, "download_env": _env(data.get("download_env", {}))}
+    return {**_without_credentials(data), **own}
 
 
 def _upstream(upstream: Upstream) -> dict[str, Any]:

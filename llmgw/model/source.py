@@ -26,6 +26,10 @@ class HubSource:
     file: str | None  # or a folder, or the GGUF file of one quantization, as ":Q4_K_M"
     revision: str | None
 
+    @property
+    def is_gguf(self) -> bool:
+        return bool(self.file and (self.file.startswith(":") or self.file.endswith(".gguf")))
+
     def __str__(self) -> str:
         file = self.file if not self.file or self.file.startswith(":") else f"/{self.file}"
         return f"hf://{self.repo}{file or ''}" + (f"@{self.revision}" if self.revision else "")
@@ -35,6 +39,11 @@ def hub_source(source: str) -> HubSource | None:
     """The parts of a source on the hub, or None for anything else. No part can be `..` or a flag."""
     match = _REVISION_FIRST.fullmatch(source) or _HUB.fullmatch(source)
     return HubSource(**match.groupdict()) if match else None
+
+
+def names_gguf(source: str) -> bool:
+    hub = hub_source(source)
+    return hub.is_gguf if hub else source.endswith(".gguf")
 
 
 def pinned(source: str, revision: str) -> str:

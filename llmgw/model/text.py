@@ -64,3 +64,10 @@ def no_job(name: str, jobs: Iterable[str]) -> str:
 
 def short(revision: str) -> str:
     return revision[:14] if revision.startswith("folder-") else revision[:7]
+
+
+def size(number: int) -> str:
+    """Of bytes, in the decimal units that the hub shows."""
+    units = (10**12, "TB"), (10**9, "GB"), (10**6, "MB"), (10**3, "kB")
+    unit, name = next(((unit, name) for unit, name in units if number >= unit), (1, "bytes"))
+    return f"{number / unit:.{0 if unit == 1 or number >= 100 * unit else 1}f} {name}"

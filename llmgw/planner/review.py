@@ -1,4 +1,7 @@
-"""Adds to a plan the changes that start nothing. The controller has no reviewer, so its many plans do without."""
+"""Adds what only a plan's reviewer needs: the changes that start nothing, and the downloads.
+
+The controller has no reviewer, so its many plans do without.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -9,8 +12,30 @@ from llmgw.model.desired import Desired
 from llmgw.model.digest import revision
 from llmgw.model.plan import Plan
 from llmgw.model.settings import config_settings, defaults
-from llmgw.model.snapshot import SETTINGS_FORMAT, ClusterState, RecordedSettings
+from llmgw.model.snapshot import SETTINGS_FORMAT, ClusterState, RecordedSettings, Snapshot
+from llmgw.model.source import hub_source
+from llmgw.model.steps.base import Step
+from llmgw.model.steps.replicas import Start
 from llmgw.model.text import short
+
+
+def with_fetches(plan: Plan, desired: Desired, snapshot: Snapshot) -> Plan:
+    """A download that several starts on one node share counts for the first."""
+    counted: dict[str, set[str]] = defaultdict(set)
+
+    def noted(step: Step) -> Step:
+        if not isinstance(step, Start) or step.restored:
+            return step
+        profile = desired.model_named[step.model].profile(step.profile)
+        named = [*(profile.sources if profile else ()), *(adapter.source or "" for adapter in step.adapters.values())]
+        lacking = set(filter(hub_source, named)).difference(snapshot.node_named[step.node].weights, counted[step.node])
+        if not lacking:
+            return step
+        counted[step.node] |= lacking
+        sizes = [desired.download_bytes.get(source, 0) for source in lacking]
+        return replace(step, fetches=tuple(sorted(lacking)), fetch_bytes=sum(sizes) if all(sizes) else None)
+
+    return replace(plan, steps=tuple(map(noted, plan.steps)))
 
 
 def with_changes(plan: Plan, desired: Desired, cluster_state: ClusterState) -> Plan:

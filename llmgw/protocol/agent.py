@@ -11,7 +11,15 @@ from typing import Any, Optional, Protocol, TypedDict, Union, get_args, get_orig
 from llmgw.protocol.check import Check, Malformed, check_of, fields
 from llmgw.protocol.cluster_state import Ages, Entries, Stamps, StateCopy
 from llmgw.protocol.doctor import Examination, Findings, TrialUpdate
-from llmgw.protocol.launch import AdapterCalls, JobLaunch, ReplicaLaunch, StoredReplica, TrialLaunch, WeightsSettings
+from llmgw.protocol.launch import (
+    AdapterCalls,
+    EnginesNeeded,
+    JobLaunch,
+    ReplicaLaunch,
+    StoredReplica,
+    TrialLaunch,
+    WeightsSettings,
+)
 from llmgw.protocol.readiness import CheckResult, EngineCheck, Readiness
 from llmgw.protocol.report import Holder, Report
 from llmgw.protocol.slurm import SlurmInterest, SlurmSetupRequest
@@ -72,7 +80,7 @@ class Agent(Protocol):
         """Runs the doctor's checks, and yields once. It is an iterator because it may outlast the time-out."""
 
     def trial(self, *, launch: TrialLaunch, secrets: Secrets) -> Iterator[TrialUpdate]:
-        """Installs and tries an engine. It leaves the cluster's records alone, and takes only VRAM that is free."""
+        """Tries or prefetches an engine. It leaves the cluster's records alone, and takes only VRAM that is free."""
 
     def hold(self, *, ids: Sequence[str], sequence: int) -> None:
         """A gateway names the replicas that it still routes to. Stopping one of them waits for its route to go."""
@@ -155,6 +163,9 @@ class Agent(Protocol):
 
     def evict(self, *, weights: WeightsSettings) -> Iterator[str]:
         """Deletes unused weights until the cache is within its budget. Yields their names."""
+
+    def uninstall(self, *, needed: EnginesNeeded, budget_bytes: Optional[int]) -> Iterator[str]:
+        """Notes what the catalog needs. With a budget, it then deletes engines that nothing needs, and yields them."""
 
     def slurm_offer(self) -> Report:
         """Marks this node as the pool's next node to lend to Slurm."""

@@ -58,8 +58,9 @@ class StageFailed(TypedDict):
 
 
 class TrialUpdate(TypedDict, total=False):
-    """Every update but the last has only `doing`. The last has `stages` and `log`."""
+    """Every update but the last has `doing` and `progress`. The last has `stages` and `log`."""
 
     doing: str
+    progress: Optional[Sequence[int]]  # of a download: bytes done, and total bytes
     stages: Mapping[str, Union[StageFailed, StagePassed]]
     log: str

@@ -22,6 +22,7 @@ class Boot(TypedDict):
     boot: Literal["send", "refused", "ready"]  # "send": the node does not have this agent's code yet
     message: NotRequired[str]  # why it refused
     identity: NotRequired[str]  # the same for two agents only if they use the same records on the same machine
+    port: NotRequired[Optional[int]]  # on which a relay serves peers
 
 
 class Request(TypedDict):

@@ -9,6 +9,7 @@ from typing import Any, Optional, TypedDict, Union, final
 
 from llmgw.protocol.check import NotRequired
 from llmgw.protocol.containers import APPTAINER, Container
+from llmgw.protocol.downloads import Downloads, SecretSource
 from llmgw.protocol.readiness import Readiness
 
 # One argument of a command. It is text, or a list of parts to join, or a dependency such as `{"need": "hub", ...}`,
@@ -28,9 +29,11 @@ class WeightsSettings(TypedDict):
     shared: bool
 
 
-class SecretSource(TypedDict, total=False):
-    env: Optional[str]
-    file: Optional[str]
+class EnginesNeeded(TypedDict):
+    """What a cluster's catalog could install on a node. The node stores it, for other clusters' sake too."""
+
+    arguments: Sequence[Arg]
+    images: Mapping[str, str]  # each with the reference that is pulled for it
 
 
 Head = Mapping[str, Union[int, str, None]]  # of a launch on several nodes: the first part's "address", and its ports
@@ -48,6 +51,7 @@ class Launch(TypedDict):
     withheld: NotRequired[Sequence[str]]  # variables that it must not inherit from the agent
     package_index: str
     weights: WeightsSettings
+    downloads: NotRequired[Downloads]
     port_names: Sequence[str]  # the node picks a free port for each
     usual_ports: NotRequired[Mapping[str, int]]  # preferred ports, used if they are free
     address: NotRequired[Optional[str]]  # the address at which the other parts reach this part
@@ -136,6 +140,7 @@ class Trial(TypedDict):
     checks: Mapping[str, Sequence[Arg]]  # commands that must succeed, by name
     exchanges: Sequence[Exchange]
     install: NotRequired[bool]  # its engine is installed or pulled, though no check needs that
+    prefetch: NotRequired[bool]  # all that its command needs is fetched, and nothing is run
 
 
 class ReplicaLaunch(Launch):
@@ -155,7 +160,7 @@ class ReplicaLaunch(Launch):
 
 
 class TrialLaunch(ReplicaLaunch):
-    """For `llmgw doctor --engines`."""
+    """For `llmgw doctor --engines`, and for fetching ahead of a start."""
 
     trial: Trial
 

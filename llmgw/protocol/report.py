@@ -139,6 +139,7 @@ class Report(Survey):
     replicas: Sequence[ReplicaView]
     trainers: Sequence[TrainerView]
     artifacts: Sequence[str]
+    relays_wanted: Sequence[str]  # the owners of the relays that its downloads need now
     draining_since: Optional[float]
     slurm: Optional[SlurmReport]
     lease: LeaseView
@@ -163,6 +164,7 @@ NO_REPORT: Report = {  # stands for a node that has never answered
     "replicas": (),
     "trainers": (),
     "artifacts": (),
+    "relays_wanted": (),
     "draining_since": None,
     "slurm": None,
     "lease": {"epoch": 0, "holder": None},

@@ -10,6 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import llmgw
+from llmgw.protocol.downloads import RelayOffer
 
 OLDEST_PYTHON = (3, 9)
 _ROOT = Path(llmgw.__file__).parent
@@ -17,7 +18,7 @@ _PACKAGES = ("agent", "protocol")
 
 # Short, and free of what any login shell treats specially inside single quotes. The rest comes on stdin.
 BOOT_ARGUMENTS = ["-I", "-S", "-c", "import sys,json;exec(json.loads(sys.stdin.buffer.readline().decode()))"]
-AGENT, TUNNEL = "llmgw-agent", "llmgw-tunnel"  # also the last argument, for `ps` to show
+AGENT, TUNNEL, RELAY = "llmgw-agent", "llmgw-tunnel", "llmgw-relay"  # also the last argument, for `ps` to show
 
 
 @cache
@@ -38,11 +39,11 @@ def digest() -> str:
     return hasher.hexdigest()[:16]
 
 
-def greeting(workdir: str, cluster: str, node: str, program: str) -> bytes:
+def greeting(workdir: str, cluster: str, node: str, program: str, offer: RelayOffer | None = None) -> bytes:
     """What `BOOT_ARGUMENTS` and then `agent/boot.py` read."""
     hello = {"python": OLDEST_PYTHON, "digest": digest(), "workdir": workdir, "cluster": cluster, "node": node}
-    hello["program"] = program
-    return f"{json.dumps(_files()['llmgw/agent/boot.py'].decode())}\n{json.dumps(hello)}\n".encode()
+    own = {"program": program, "offer": offer}
+    return f"{json.dumps(_files()['llmgw/agent/boot.py'].decode())}\n{json.dumps(hello | own)}\n".encode()
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Connects to a node of the config, and starts its agent or a tunnel there."""
+"""Connects to a node of the config, and starts its agent, a tunnel or a relay there."""
 
 import os
 import shlex
@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable
 
 from llmgw.model.desired import Node
+from llmgw.protocol.downloads import RelayOffer
 from llmgw.transport import bundle
 from llmgw.transport.clients import SshClients
 from llmgw.transport.link import Link
@@ -37,7 +38,12 @@ class Dialer:
         with self._tunnel_slots:
             return self._start(cluster, node, bundle.TUNNEL).pipe
 
-    def _start(self, cluster: str, node: Node, program: str) -> Link:
+    def dial_relay(self, cluster: str, node: Node, offer: RelayOffer) -> Link:
+        """Likewise. Only the link's pipe is of use."""
+        with self._tunnel_slots:
+            return self._start(cluster, node, bundle.RELAY, offer)
+
+    def _start(self, cluster: str, node: Node, program: str, offer: RelayOffer | None = None) -> Link:
         arguments = [*bundle.BOOT_ARGUMENTS, program]
         if not node.local:
             self._ssh.prepare(node.ssh.client)
@@ -50,7 +56,7 @@ class Dialer:
             deadline.guard(pipe.close)
             link = Link(pipe, node.ssh.timeout)
             link.address = target.host if target else None
-            link.boot(node.workdir, cluster, node.name, program)
+            link.boot(node.workdir, cluster, node.name, program, offer)
             return link
 
     def in_background(self, dial: Callable[[], None]) -> Callable[[], None]:

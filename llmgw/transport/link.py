@@ -11,6 +11,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, cast
 from llmgw.model.errors import LlmgwError
 from llmgw.protocol.agent import Agent, answer_check
 from llmgw.protocol.check import Malformed
+from llmgw.protocol.downloads import RelayOffer
 from llmgw.protocol.errors import ErrorKind, KindedError
 from llmgw.protocol.framing import MAX_FRAME_BYTES, Boot, Message, Request, frame, unframe
 from llmgw.protocol.report import Report
@@ -71,6 +72,16 @@ class Call(Generic[R]):
         while "chunk" in (reply := self._next(None)):
             yield cast(T, self._checked(reply["chunk"]))
 
+    def poll(self: "Call[Iterator[T]]") -> Iterator[T | None]:
+        """Like `chunks`, but where that would wait, this yields None."""
+        while True:
+            if self._replies.empty():
+                yield None
+            elif "chunk" in (reply := self._next(None)):
+                yield cast(T, self._checked(reply["chunk"]))
+            else:
+                return
+
     def _next(self, timeout: float | None) -> Message:
         reply = self._replies.get(timeout=timeout)
         if reply is None:
@@ -94,6 +105,7 @@ class Link:
         self.pipe, self.timeout = pipe, timeout
         self.identity = ""  # the same for two links only if they lead to the same records on the same machine
         self.address: str | None = None  # its host as ssh resolves it
+        self.peer_port: int | None = None  # of a relay that serves peers
         self.closed = ""  # why it closed; empty while it is open
         self.on_report: Callable[[Report], None] = lambda _: None
         self.on_close: Callable[[], None] = lambda: None
@@ -102,17 +114,19 @@ class Link:
         self._sending, self._outbox = threading.Lock(), deque[bytes]()
         self._lines = self._read_lines()
 
-    def boot(self, workdir: str, cluster: str, node: str, program: str = bundle.AGENT) -> None:
+    def boot(
+        self, workdir: str, cluster: str, node: str, program: str = bundle.AGENT, offer: RelayOffer | None = None
+    ) -> None:
         """Returns once the program at the other end is ready."""
         try:
-            self.pipe.send(bundle.greeting(workdir, cluster, node, program))
+            self.pipe.send(bundle.greeting(workdir, cluster, node, program, offer))
             for message in self._messages(Boot):
                 if message["boot"] == "send":
                     self.pipe.send(bundle.archive())
                 elif message["boot"] == "refused":
                     raise Unreachable(message["message"], ErrorKind.WORKDIR)
                 else:
-                    self.identity = message["identity"]
+                    self.identity, self.peer_port = message["identity"], message.get("port")
                     return
         except (OSError, ValueError):
             pass

@@ -1,13 +1,7 @@
-import hashlib
+import json
 import os
 from pathlib import Path
 
-import pytest
-
-from llmgw.agent.prepare.download import download, partial
-from llmgw.agent.prepare.hub import HubFile, choose
-from llmgw.protocol.errors import Refusal
-from tests.standins.hub import Hub
 from tests.support.live import ask, kill
 from tests.support.tools import eventually
 
@@ -20,82 +14,10 @@ def served(live):
     return Path(argv[argv.index("--model") + 1])
 
 
-@pytest.fixture
-def fetch(hub, tmp_path):
-    commit = hub.publish("org/tiny", {"w.gguf": WEIGHTS})
-
-    def run(**headers):
-        url = f"{hub.url}/org/tiny/resolve/{commit}/w.gguf"
-        download(url, headers, tmp_path / "w.gguf", hashlib.sha256(WEIGHTS).hexdigest(), lambda *_: None)
-        return (tmp_path / "w.gguf").read_bytes()
-
-    return run
-
-
-def test_a_download_that_is_cut_resumes_where_it_was(hub, fetch):
-    hub.cut_after = 600_000
-    assert fetch() == WEIGHTS and hub.sent == len(WEIGHTS)
-
-
-def test_wrong_bytes_never_get_the_files_name(hub, fetch, tmp_path):
-    hub.corrupt = True
-    with pytest.raises(Refusal, match="does not have the digest"):
-        fetch()
-    assert not list(tmp_path.glob("*w.gguf*"))
-
-
-@pytest.mark.parametrize("left", [b"damaged", WEIGHTS, WEIGHTS + b"more"], ids=["damaged", "complete", "too long"])
-def test_whatever_an_earlier_run_left_the_result_is_right(fetch, tmp_path, left):
-    partial(tmp_path / "w.gguf").write_bytes(left)
-    assert fetch() == WEIGHTS
-
-
-def test_a_token_does_not_follow_a_redirect_to_another_server(hub, fetch):
-    with Hub() as storage:
-        storage.repos, hub.redirect_to = hub.repos, storage.url
-        assert fetch(Authorization="Bearer t0ken") == WEIGHTS
-    assert (hub.requests[0][2], storage.requests[0][2]) == ("Bearer t0ken", None)
-
-
-@pytest.mark.parametrize(
-    "names, file, chosen, path",
-    [
-        (
-            "config.json model.safetensors consolidated.safetensors pytorch_model.bin README.md",
-            None,
-            "model.safetensors config.json",
-            "",
-        ),
-        (
-            "config.json pytorch_model.bin onnx/config.json 1_Pooling/config.json",
-            None,
-            "pytorch_model.bin config.json 1_Pooling/config.json",
-            "",
-        ),
-        ("q4.gguf mmproj.gguf", None, "q4.gguf", "q4.gguf"),
-        (
-            "q4-00001-of-00002.gguf q4-00002-of-00002.gguf q8.gguf",
-            "q4-00002-of-00002.gguf",
-            "q4-00001-of-00002.gguf q4-00002-of-00002.gguf",
-            "q4-00001-of-00002.gguf",
-        ),
-        ("a/model.safetensors a/config.json b/model.safetensors", "a", "a/model.safetensors a/config.json", "a"),
-    ],
-)
-def test_only_the_files_that_an_engine_reads_are_chosen(names, file, chosen, path):
-    files, found = choose([HubFile(name, 1, "") for name in names.split()], "org/repo", file)
-    assert ([item.path for item in files], found) == (chosen.split(), path)
-
-
-def test_of_several_quantisations_one_must_be_named():
-    with pytest.raises(Refusal, match=r"hf://org/repo/FILE: q4.gguf, q8.gguf"):
-        choose([HubFile("q4.gguf", 1, ""), HubFile("q8.gguf", 1, "")], "org/repo", None)
-
-
 def test_weights_are_downloaded_once_and_a_restart_needs_no_hub(live, hub):
     hub.publish("org/tiny", {"w.gguf": WEIGHTS} | {f"a{n}.md": b"" for n in range(4)})
     live.node(env=hub.env).model(source=SOURCE, replicas=2).apply()
-    assert len(hub.downloads()) == 1 and live.seen()["weights"] == [SOURCE]
+    assert hub.sent == len(WEIGHTS) and live.seen()["weights"] == [SOURCE]
     hub.publish("org/tiny", {"w.gguf": b"GGUF later"})
     hub.requests.clear()
     live.model(source=SOURCE, args=["--changed"]).apply()
@@ -131,6 +53,70 @@ def test_a_gated_repo_takes_a_token_by_reference(live, hub):
     live.cluster["env"] = {"HF_TOKEN": {"env": "TOKEN"}}
     live.apply(env={"TOKEN": hub.token})
     assert served(live).read_bytes() == WEIGHTS
+
+
+def argv(live):
+    return ask(live.ready())["argv"]
+
+
+VISION = {
+    "vl-Q8_0.gguf": WEIGHTS,
+    "vl-Q4_K_M.gguf": b"GGUF4",
+    "mmproj-F16.gguf": b"GGUF eyes",
+    "mmproj-F32.gguf": b"GGUF",
+}
+
+
+def test_a_model_that_sees_is_served_with_its_projector(live, hub):
+    hub.publish("org/vl", VISION)
+    live.node(env=hub.env).model(source="hf://org/vl:Q8_0", args=["--no-mmproj"]).apply()
+    assert "--mmproj" not in argv(live) and hub.sent == len(WEIGHTS)
+    live.model(source="hf://org/vl:Q8_0").apply()
+    assert Path(argv(live)[argv(live).index("--mmproj") + 1]).read_bytes() == b"GGUF eyes"
+    assert served(live).name == "vl-Q8_0.gguf" and hub.sent == len(WEIGHTS) + len(b"GGUF eyes")
+
+
+def test_a_folder_with_a_model_and_its_projector_is_served_with_both(live, tmp_path):
+    (folder := tmp_path / "vl").mkdir()
+    for name in "vl-Q8_0.gguf", "mmproj-F16.gguf":
+        (folder / name).write_bytes(b"GGUF")
+    live.node().model(source=str(folder)).apply()
+    assert served(live).name == "vl-Q8_0.gguf" and str(folder / "mmproj-F16.gguf") in argv(live)
+
+
+def as_an_earlier_release_left_it(live, hub):
+    """It had no projector, and its manifest named no parts."""
+    hub.publish("org/vl", VISION)
+    live.node(env=hub.env).model(source="hf://org/vl/vl-Q8_0.gguf").apply()
+    (served(live).parent / "mmproj-F16.gguf").unlink()
+    manifest = served(live).parent / ".llmgw.json"
+    manifest.write_text(json.dumps({k: v for k, v in json.loads(manifest.read_text()).items() if k != "parts"}))
+    hub.publish("org/vl", {"vl-Q8_0.gguf": b"GGUF of a later commit"})
+    hub.sent = 0
+
+
+def test_of_an_earlier_download_only_the_missing_files_are_fetched_at_the_next_start(live, hub):
+    as_an_earlier_release_left_it(live, hub)
+    assert not live.plan()["steps"]
+    live.model(source="hf://org/vl/vl-Q8_0.gguf", args=["--changed"]).apply()
+    assert "--mmproj" in argv(live) and hub.sent == len(b"GGUF eyes") and served(live).read_bytes() == WEIGHTS
+
+
+def test_an_earlier_download_still_starts_without_the_hub(live, hub):
+    as_an_earlier_release_left_it(live, hub)
+    hub.__exit__()
+    live.model(source="hf://org/vl/vl-Q8_0.gguf", args=["--changed"]).apply()
+    assert served(live).read_bytes() == WEIGHTS and "goes on with the files" in live.run("logs", "m").stdout
+
+
+def test_the_plan_says_how_many_bytes_a_start_must_fetch(live, hub):
+    hub.publish("org/tiny", {"model.safetensors": WEIGHTS * 2, "config.json": b"{}"})
+    live.node(env=hub.env).model(source=SOURCE, replicas=2, engine="vllm")
+    assert "`llmgw lock` tells how much" in live.run("plan").stdout
+    live.run("lock")
+    assert [step.get("fetch_bytes") for step in live.plan()["steps"]] == [2 * len(WEIGHTS), None]
+    assert "fetches 2.0 MB" in live.apply().stdout
+    assert "fetch" not in live.model(source=SOURCE, replicas=3, engine="vllm").run("plan").stdout
 
 
 def cycle_through(live, hub, *names):

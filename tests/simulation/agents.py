@@ -166,6 +166,9 @@ class Link:
     def op_evict(self, weights):
         pass
 
+    def op_uninstall(self, needed, budget_bytes):
+        pass
+
     def op_ping(self, renew, reach):
         if renew:
             self.lease.renew(reach)

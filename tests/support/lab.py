@@ -11,6 +11,7 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from tests.standins.hub import Hub
 from tests.support.live import Live
 from tests.support.sshd import make_key
 from tests.support.tools import PYTHON, eventually, program, require
@@ -136,6 +137,17 @@ class Lab(Live):
             "grep -lzx '[-]-alias' /proc/[0-9]*/cmdline 2>&- | xargs -r grep -Lzx '[-]-sig-proxy=false' 2>&- | wc -l"
         )
         return {node["name"]: int(self.shell(node["name"], count)) for node in self.cluster["nodes"]}
+
+    def limit(self, name, bytes_per_second):
+        """Limits the host's link, in each direction."""
+        host, port = self.hosts[name]
+        shape = ["root", "tbf", "rate", f"{bytes_per_second}bps", "burst", "128k", "latency", "50ms"]
+        for namespace, device in (host, "eth0"), (self.switch, port):
+            subprocess.run([*namespace.enter, program("tc"), "qdisc", "replace", "dev", device, *shape], check=True)
+
+    def hub(self):
+        """A stand-in for the hub, on the controller's host."""
+        return self.desk.submit(Hub, self.address("desk")).result()
 
     def reboot(self, name):
         host, port = self.hosts[name]

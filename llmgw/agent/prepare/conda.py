@@ -30,8 +30,7 @@ _UNPACKED_RATIO = 5  # llama.cpp's 204 MB of packages unpack to 933 MB
 
 def environment(context: Context, title: str, specs: list[str]) -> Path:
     entry = context.engines / cache.entry_name(title, specs)
-    cache.get_or_build(entry, lambda: install(context, title, specs, entry), context.announce)
-    return entry
+    return context.install(entry, lambda: install(context, title, specs, entry))
 
 
 def install(context: Context, title: str, specs: list[str], prefix: Path) -> Json:

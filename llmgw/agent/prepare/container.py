@@ -18,7 +18,7 @@ from llmgw.protocol.errors import Refusal
 from llmgw.protocol.launch import is_beside_slurm
 
 # The kinds of dependency whose files a container gets, and whether it may write them.
-_MOUNTED = {"path": False, "hub": False, "gguf": False, "git": False, "kernels": True}
+_MOUNTED = {"path": False, "hub": False, "gguf": False, "projector": False, "git": False, "kernels": True}
 _SHARD = re.compile(r"-\d{5}(?=-of-\d{5}\.gguf$)")
 
 
@@ -65,7 +65,7 @@ def _argv(image: Image, argv: list[str], for_entrypoint: bool) -> list[str]:
 
 def _mounts(context: Context) -> Iterator[Mount]:
     for kind, text in context.resolved:
-        if kind not in _MOUNTED:
+        if kind not in _MOUNTED or not text:
             continue
         path = Path(text)
         shards = (

@@ -43,6 +43,7 @@ RESOLVERS: dict[str, Callable[..., object]] = {
     "kernels": scratch.kernel_cache,
     "within": scratch.within,
     "gguf": gguf.gguf,
+    "projector": gguf.projector,
     "embedding_batch": gguf.embedding_batch,
     "beside": gguf.beside,
     "link": scratch.link,

@@ -16,8 +16,9 @@ from llmgw.agent import records
 from llmgw.agent.cache import MANIFEST, lock_of
 from llmgw.agent.folder import Folder
 from llmgw.agent.formats import CacheUser, Status
-from llmgw.agent.home import machine_name, short_hash
+from llmgw.agent.home import TRIALS, machine_name, short_hash
 from llmgw.protocol.launch import WeightsSettings
+from llmgw.protocol.report import ENDED
 
 _USERS = ".users"
 # Other file systems may be mounted by other machines too, whose replicas this machine cannot see.
@@ -69,9 +70,11 @@ def _in_use(entry: Path) -> bool:
             if user["machine"] != machine_name():
                 return True
             status = records.load(replica / "status.json", Status)
-            if replica.exists() and not (status and status["state"] in ("failed", "done")):
+            # A replica that was stopped is kept for a rollback. A trial is not.
+            over = ENDED if replica.parents[2].name.endswith(TRIALS) else ("failed", "done")
+            if replica.exists() and not (status and status["state"] in over):
                 return True
-    except (OSError, records.Damaged):
+    except (OSError, IndexError, records.Damaged):
         return True
     return False
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 from pathlib import Path
 from typing import Any, Callable
@@ -10,6 +11,7 @@ from typing import Any, Callable
 from llmgw.agent import cache, procs
 from llmgw.agent.prepare import eviction, gguf_header
 from llmgw.agent.prepare.context import Context
+from llmgw.agent.prepare.selection import is_projector, projector_for
 from llmgw.agent.records import Json
 from llmgw.protocol.errors import ErrorKind, Refusal
 
@@ -28,6 +30,7 @@ def gguf(context: Context, weights: Any, python: Any, script: Any) -> Path:
         source = source.parent
     if not (source / "config.json").exists():
         found = [path for path in sorted(source.glob("*.gguf")) if "-of-" not in path.name or "-00001-of-" in path.name]
+        found = [path for path in found if not is_projector(path.name)]
         if len(found) != 1:
             raise Refusal(f"{source} has no config.json and {len(found)} GGUF files; name one file as the source")
         return found[0]
@@ -38,21 +41,51 @@ def gguf(context: Context, weights: Any, python: Any, script: Any) -> Path:
     return converted(context, source, "the weights", command)
 
 
-def converted(context: Context, source: Path, what: str, command: Callable[[], list[str]]) -> Path:
+def projector(context: Context, weights: Any, python: Any, script: Any) -> Path | str:
+    """The file by which the model sees and hears, or "" if it has none."""
+    source = Path(context.resolve(weights))
+    if source.is_dir() and (source / "config.json").exists():
+        return _converted_projector(context, source, python, script)
+    # A download holds only the model's own. A user's folder counts only if it is the source, and so holds one model.
+    entry = next((folder for folder in source.parents if folder.parent == context.weights), None)
+    if entry and cache.is_complete(entry):
+        return min((path for path in entry.rglob("*.gguf") if is_projector(path.name) and path != source), default="")
+    name = projector_for("", (path.name for path in source.glob("*.gguf"))) if source.is_dir() else None
+    return source / name if name else ""
+
+
+def _converted_projector(context: Context, source: Path, python: Any, script: Any) -> Path | str:
+    if not re.search(rb'"(vision|audio)_config"\s*:\s*{', (source / "config.json").read_bytes()):
+        return ""
+
+    def command() -> list[str]:
+        return [context.resolve(python), context.resolve(script), str(source), "--mmproj", "--outtype", "f16"]
+
+    try:
+        return converted(context, source, "the projector", command, "mmproj")
+    except Refusal as refusal:
+        if refusal.kind is not ErrorKind.ENGINE:
+            raise
+        print("llmgw: llama.cpp cannot convert this model's projector, so it takes only text", flush=True)
+        return ""
+
+
+def converted(context: Context, source: Path, what: str, command: Callable[[], list[str]], kind: str = "gguf") -> Path:
     files = [(path.name, path.stat()) for path in sorted(source.iterdir()) if path.is_file() and path.name[0] != "."]
     identity = [(name, status.st_size, status.st_mtime_ns) for name, status in files]
-    entry = context.weights / cache.entry_name(f"gguf {source.name}", source, identity)
+    entry = context.weights / cache.entry_name(f"{kind} {source.name}", source, identity)
+    target = entry / ("model.gguf" if kind == "gguf" else f"{kind}.gguf")
 
     def build() -> Json:
         argv = command()
         context.announce(f"converting {what} to GGUF")
         context.make_room(entry, sum(status.st_size for _, status in files))
-        convert(context, argv, entry / "model.gguf")
-        return {"bytes": (entry / "model.gguf").stat().st_size}
+        convert(context, argv, target)
+        return {"bytes": target.stat().st_size}
 
     eviction.note_use(entry, context.folder)
     cache.get_or_build(entry, build, context.announce, resumes=True)
-    return entry / "model.gguf"
+    return target
 
 
 def convert(context: Context, command: list[str], target: Path) -> None:

@@ -23,11 +23,11 @@ def checkout(context: Context, url: str, revision: str, git: Any) -> Path:
         context.announce(f"fetching {name} at {revision}")
         for args in (
             ["init", "--quiet", "--template="],
+            ["config", "remote.origin.url", url],  # where git-lfs looks for its server
             ["fetch", "--quiet", "--depth=1", "--", url, revision],
             ["-c", "advice.detachedHead=false", "checkout", "--quiet", "FETCH_HEAD"],
         ):
             context.run([*program, *args], ErrorKind.DOWNLOAD, env={**os.environ, "GIT_TERMINAL_PROMPT": "0"})
         return {"commit": (entry / ".git/HEAD").read_text().strip()}
 
-    cache.get_or_build(entry, build, context.announce)
-    return entry
+    return context.install(entry, build)

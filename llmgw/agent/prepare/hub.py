@@ -1,4 +1,4 @@
-"""The Hugging Face hub: which revision a name means, and which of its files make up the weights."""
+"""The Hugging Face hub: which revision a name means, and which files a repo has."""
 
 from __future__ import annotations
 
@@ -8,12 +8,11 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 from urllib.parse import quote, urljoin, urlsplit
 
-from llmgw.agent.prepare.download import Denied, get
+from llmgw.agent.web import Denied, Web
+from llmgw.protocol.downloads import RELAYED_HUB
 from llmgw.protocol.errors import ErrorKind, Refusal
 
-_SHARD = re.compile(r"-\d{5}-of-(?=\d{5}\.gguf$)")
-_SMALL = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
-_OTHER_RUNTIMES = ("original/", "onnx/", "openvino/", "metal/", "runs/", "coreml/")
+_MAX_METADATA_BYTES = 64 * 2**20
 
 
 class HubFile(NamedTuple):
@@ -25,20 +24,24 @@ class HubFile(NamedTuple):
 class Hub:
     """Honours HF_ENDPOINT and HF_TOKEN, as Hugging Face's own clients do."""
 
-    def __init__(self, env: Mapping[str, str]) -> None:
-        self._endpoint = (env.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
+    def __init__(self, env: Mapping[str, str], web: Web | None = None) -> None:
+        self.web = web or Web(env)
+        self._read: dict[HubFile, bytes] = {}
+        self.endpoint = (env.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
         token = env.get("HF_TOKEN", "").strip()
         self.headers = {"Authorization": f"Bearer {token}"} if token else {}
 
     def url(self, repo: str, commit: str, path: str) -> str:
-        return f"{self._endpoint}/{repo}/resolve/{commit}/{quote(path)}"
+        return f"{self.endpoint}/{repo}/resolve/{commit}/{quote(path)}"
 
     def _api(self, repo: str) -> str:
-        return f"{self._endpoint}/api/{repo if _is_dataset(repo) else f'models/{repo}'}"
+        return f"{self.endpoint}/api/{repo if is_dataset(repo) else f'models/{repo}'}"
 
     def denial(self, repo: str, denied: Denied) -> Refusal:
         if denied.status == 404:
             advice = "check the repo's name and the revision"
+        elif self.endpoint == RELAYED_HUB:
+            advice = "check the repo's name; a gated or private one needs an HF_TOKEN whose account may read it"
         elif self.headers:
             advice = "check the repo's name, and that the account of HF_TOKEN has accepted its terms"
         else:
@@ -65,9 +68,31 @@ class Hub:
             ]
         return sorted(found)
 
+    def read(self, repo: str, commit: str, file: HubFile) -> bytes:
+        """A small file's content."""
+        if file not in self._read:
+            self._read[file] = self.read_part(repo, commit, file, 0, _MAX_METADATA_BYTES)
+        return self._read[file]
+
+    def read_part(self, repo: str, commit: str, file: HubFile, start: int, length: int) -> bytes:
+        span = {"Range": f"bytes={start}-{start + length - 1}"} if start or file.size > length else {}
+        try:
+            data, response = self.web.get(self.url(repo, commit, file.path), {**self.headers, **span}, length)
+        except Denied as denied:
+            raise self.denial(repo, denied) from None
+        if start and response.status != 206:
+            raise Refusal("the hub does not serve parts of a file", ErrorKind.DOWNLOAD)
+        return data
+
+    def check_access(self, repo: str, revision: str | None) -> None:
+        """A gated repo lists its files to anybody, and refuses only their content."""
+        commit = self.commit(repo, revision)
+        if largest := max(self.files(repo, commit), key=lambda file: file.size, default=None):
+            self.read_part(repo, commit, largest, 0, 1)
+
     def _ask(self, repo: str, url: str) -> tuple[Any, str | None]:
         try:
-            body, response = get(url, self.headers)
+            body, response = self.web.get(url, self.headers)
             answer = json.loads(body)
         except Denied as denied:
             raise self.denial(repo, denied) from None
@@ -80,30 +105,5 @@ class Hub:
         return answer, urljoin(url, "?" + urlsplit(following[1]).query) if following else None
 
 
-def _is_dataset(repo: str) -> bool:
+def is_dataset(repo: str) -> bool:
     return repo.startswith("datasets/") and repo.count("/") == 2
-
-
-def choose(files: list[HubFile], repo: str, file: str | None) -> tuple[list[HubFile], str]:
-    """The files to download, and the path among them to give an engine: a file, a folder, or "" for the whole."""
-    if file and any(item.path == file for item in files):
-        shards = [item for item in files if _SHARD.sub("", item.path) == _SHARD.sub("", file)]
-        return shards, shards[0].path
-    prefix = f"{file}/" if file else ""
-    inside = {item.path[len(prefix) :]: item for item in files if item.path.startswith(prefix)}
-    small = [item for name, item in inside.items() if name.endswith(_SMALL) and not name.startswith(_OTHER_RUNTIMES)]
-    if _is_dataset(repo) and inside:
-        return list(inside.values()), file or ""
-    # Some repos hold the same tensors twice, under the usual name and another.
-    for pattern in (r"model[^/]*\.safetensors", r"[^/]*\.safetensors", r"pytorch_model[^/]*\.bin"):
-        tensors = [item for name, item in inside.items() if re.fullmatch(pattern, name)]
-        if tensors:
-            return tensors + small, file or ""
-    ggufs = [item for name, item in inside.items() if name.endswith(".gguf") and "mmproj" not in name]
-    if len({_SHARD.sub("", item.path) for item in ggufs}) == 1:
-        return ggufs, ggufs[0].path
-    choices = [item.path for item in ggufs or files if item.path.endswith((".gguf", ".safetensors"))]
-    problem = (
-        "has several GGUF files" if ggufs else f'has no weights at "{file}"' if file else "has no weights at its top"
-    )
-    raise Refusal(f"{repo} {problem}; name one as hf://{repo}/FILE: {', '.join(choices[:12]) or 'it has none'}")

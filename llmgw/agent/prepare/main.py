@@ -10,6 +10,7 @@ from pathlib import Path
 from llmgw.agent.folder import Folder
 from llmgw.agent.home import Home
 from llmgw.agent.messages import PreparedCommand, PreparerMessage
+from llmgw.agent.prepare import uninstall
 from llmgw.agent.prepare.container import in_container
 from llmgw.agent.prepare.context import Context
 from llmgw.agent.prepare.dependencies import RESOLVERS
@@ -25,13 +26,14 @@ def main(home: str, id: str, only: str = "", name: str = "") -> None:
 
     def send(message: PreparerMessage) -> None:
         sys.stdout.flush()
-        output.write(frame(message))
+        output.write(frame(message))  # in one piece, whichever thread calls
         output.flush()
 
     context = Context(Folder(Home(Path(home)), id), RESOLVERS, send)
     try:
+        uninstall.await_end(context.engines)
         command = _command(context.folder, only, name)
-        argv = [context.resolve(arg) for arg in command["argv"]]
+        argv = list(context.arguments(command["argv"]))
         env = {key: context.resolve(arg) for key, arg in command["env"].items()}
         facts = {key: context.resolve(arg) for key, arg in command.get("facts", {}).items()}
         prepared: PreparedCommand = {"argv": argv, "env": env, "facts": facts}

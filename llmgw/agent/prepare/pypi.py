@@ -7,14 +7,17 @@ import re
 import shutil
 import tarfile
 import zipfile
+from contextlib import closing
 from html import unescape
 from pathlib import Path
 from urllib.parse import urljoin
 
 from llmgw.agent import cache
+from llmgw.agent.part import Part
 from llmgw.agent.prepare.context import Context
-from llmgw.agent.prepare.download import download, get, shown
+from llmgw.agent.prepare.download import download
 from llmgw.agent.records import Json
+from llmgw.agent.web import Web, shown
 from llmgw.protocol.errors import ErrorKind, Refusal
 
 
@@ -25,7 +28,9 @@ def unpacked(context: Context, project: str, file: str, sha256: str, members: li
     def build() -> Json:
         context.announce(f"downloading {file}")
         archive = entry / file
-        download(_address(context, project, file), {}, archive, sha256, context.progress)
+        web = Web(os.environ, context.remark)
+        with closing(Part(archive, None, sha256, lambda part: context.progress(part.received, part.size or 0))) as part:
+            download(web, _address(context, web, project, file), {}, part)
         if members:
             _extract(archive, members, entry)
         else:
@@ -34,13 +39,12 @@ def unpacked(context: Context, project: str, file: str, sha256: str, members: li
         archive.unlink()
         return {"file": file}
 
-    cache.get_or_build(entry, build, context.announce)
-    return entry
+    return context.install(entry, build)
 
 
-def _address(context: Context, project: str, file: str) -> str:
+def _address(context: Context, web: Web, project: str, file: str) -> str:
     page = f"{(os.environ.get('PIP_INDEX_URL') or context.launch['package_index']).rstrip('/')}/{project}/"
-    for link in re.findall(r'href="([^"#]+)', get(page, {"Accept": "text/html"})[0].decode()):
+    for link in re.findall(r'href="([^"#]+)', web.get(page, {"Accept": "text/html"})[0].decode()):
         if link.endswith(file):
             return urljoin(page, unescape(link))
     raise Refusal(f"{shown(page)} does not list {file}", ErrorKind.DOWNLOAD)

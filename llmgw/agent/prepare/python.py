@@ -45,5 +45,4 @@ def environment(
         shutil.rmtree(entry / "tmp")
         return manifest
 
-    cache.get_or_build(entry, build, context.announce)
-    return entry
+    return context.install(entry, build)

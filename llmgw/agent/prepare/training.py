@@ -68,8 +68,7 @@ def overlay(context: Context, python: Any, pip: Any, packages: list[str]) -> Pat
         context.run([*command, "--progress-bar=off", "--target", str(entry), *packages], ErrorKind.DOWNLOAD, env=env)
         return {"packages": packages}
 
-    cache.get_or_build(entry, build, context.announce)
-    return entry
+    return context.install(entry, build)
 
 
 def revision(context: Context, weights: Any) -> str:

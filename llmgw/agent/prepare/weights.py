@@ -3,17 +3,28 @@
 from __future__ import annotations
 
 import os
+import threading
+from collections.abc import Sequence
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
 from llmgw.agent import cache, records
 from llmgw.agent.formats import WeightsManifest
+from llmgw.agent.part import Part, bytes_on_disk
 from llmgw.agent.prepare import eviction
 from llmgw.agent.prepare.context import Context
-from llmgw.agent.prepare.download import Denied, bytes_on_disk, download
-from llmgw.agent.prepare.hub import Hub, choose
-from llmgw.agent.records import Json
+from llmgw.agent.prepare.download import download
+from llmgw.agent.prepare.hub import Hub, HubFile
+from llmgw.agent.prepare.peers import Peers
+from llmgw.agent.prepare.selection import choose
+from llmgw.agent.relay.client import Relay
+from llmgw.agent.web import Denied, Web
+from llmgw.protocol.downloads import WEIGHTS
 from llmgw.protocol.errors import ErrorKind, Refusal
+
+_FILES_AT_ONCE = 8
 
 
 def on_node(context: Context, path: str) -> Path:
@@ -23,50 +34,112 @@ def on_node(context: Context, path: str) -> Path:
     return found
 
 
-def from_hub(context: Context, source: str, repo: str, file: str | None, revision: str | None) -> Path:
+def from_hub(
+    context: Context, source: str, repo: str, file: str | None, revision: str | None, parts: Sequence[str] = (WEIGHTS,)
+) -> Path:
     """A node keeps the revision that it first got for a source: a restart needs no network, and changes no weights."""
+    usable: Path | None = None
     for entry, manifest in cache.downloads(context.weights):
         if source in manifest["sources"]:
             eviction.note_use(entry, context.folder)
             if (entry / cache.MANIFEST).exists():  # else it was evicted just now
-                return entry / str(manifest["path"])
+                path, revision = entry / manifest["path"], manifest["commit"]
+                if set(parts) <= set(manifest.get("parts", ())) or entry in context.left_as_they_are:
+                    return path
+                usable = None if "parts" in manifest else path
+                break
+    context.announce(f"looking for files of {source} that this node lacks" if usable else f"downloading {source}")
     try:
-        return _fetch(context, source, repo, file, revision)
-    except Refusal as refusal:
-        if refusal.kind is ErrorKind.DOWNLOAD:
-            raise Refusal(refusal.cause, ErrorKind.WEIGHTS, refusal.fix) from None
+        fetch = partial(_fetch, context, source, repo, file, revision, parts, not usable)
+        return context.fetch(fetch, with_peers=True)
+    except (Refusal, OSError) as error:
+        if usable:  # an earlier release downloaded it, and what has served then still does
+            print(f"llmgw: it goes on with the files that it has: {error}", flush=True)
+            context.left_as_they_are.add(entry)
+            return usable
+        if isinstance(error, Refusal) and error.kind is ErrorKind.DOWNLOAD:
+            raise Refusal(error.cause, ErrorKind.WEIGHTS, error.fix) from None
         raise
 
 
-def _fetch(context: Context, source: str, repo: str, file: str | None, revision: str | None) -> Path:
-    context.announce(f"downloading {source}")
-    hub = Hub(os.environ)
+def _fetch(
+    context: Context,
+    source: str,
+    repo: str,
+    file: str | None,
+    revision: str | None,
+    parts: Sequence[str],
+    is_needed: bool,
+    relay: Relay | None,
+) -> Path:
+    hub = Hub(os.environ, Web(os.environ, context.remark, patient=is_needed))
     commit = hub.commit(repo, revision)
     entry = context.weights / cache.entry_name(repo, repo, file, commit)
     eviction.note_use(entry, context.folder)
-    build = partial(_download, context, hub, entry, repo, file, commit)
-    cache.get_or_build(entry, build, context.announce, resumes=True)
-    with records.locked(cache.lock_of(entry)):
-        manifest = records.read(entry / cache.MANIFEST, WeightsManifest) or build()  # which keeps the files it finds
-        records.write(entry / cache.MANIFEST, {**manifest, "sources": sorted({*manifest["sources"], source})})
-    return entry / str(manifest["path"])
+    with cache.building(entry, context.announce):
+        manifest: WeightsManifest | None = records.read(entry / cache.MANIFEST, WeightsManifest)
+        manifest = manifest or {"sources": [], "commit": commit, "path": ""}
+        if not set(parts) <= set(had := manifest.get("parts", ())):
+            files, path = choose(hub.files(repo, commit), repo, file, partial(hub.read, repo, commit), parts)
+            hub.web.patient = True
+            _Download(context, hub, relay, source, entry).run(repo, commit, files)
+            manifest = {**manifest, "path": path, "parts": sorted({*had, *parts})}
+        sources = sorted({*manifest["sources"], source})
+        records.write(entry / cache.MANIFEST, {**manifest, "repo": repo, "sources": sources})
+    return entry / manifest["path"]
 
 
-def _download(context: Context, hub: Hub, entry: Path, repo: str, file: str | None, commit: str) -> Json:
-    files, path = choose(hub.files(repo, commit), repo, file)
-    total = sum(item.size for item in files)
-    context.make_room(entry, total - sum(bytes_on_disk(entry / item.path) for item in files))
-    done = 0
-    for item in files:
+class _Abandoned(Exception):
+    """Another file of the same download has failed."""
+
+
+class _Download:
+    """Several files at once. Each comes from a peer if there is one, and else from the hub."""
+
+    def __init__(self, context: Context, hub: Hub, relay: Relay | None, source: str, entry: Path) -> None:
+        self._context, self._hub, self._relay, self._source, self._entry = context, hub, relay, source, entry
+        self._peers = Peers(relay, relay.peer_tls, source) if relay and relay.peer_tls else None
+        self._failed = threading.Event()
+
+    def run(self, repo: str, commit: str, files: Sequence[HubFile]) -> None:
+        files = [file for file in files if not (self._entry / file.path).exists()]
+        if not files:
+            return
+        self._received = {file: bytes_on_disk(self._entry / file.path) for file in files}
+        self._total = sum(file.size for file in files)
+        self._context.announce(f"downloading {self._source}")
+        self._context.make_room(self._entry, max(0, self._total - sum(self._received.values())))
+        with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
+            futures = [pool.submit(self._fetch, file, self._hub.url(repo, commit, file.path)) for file in files]
+            ended = wait(futures, return_when=FIRST_EXCEPTION).done
+            self._failed.set()
         try:
-            download(
-                hub.url(repo, commit, item.path),
-                hub.headers,
-                entry / item.path,
-                item.digest,
-                lambda so_far, _, before=done: context.progress(before + so_far, total),  # type: ignore[misc]
-            )
+            for future in ended:
+                future.result()
         except Denied as denied:
-            raise hub.denial(repo, denied) from None
-        done += item.size
-    return {"sources": [], "repo": repo, "commit": commit, "path": path, "bytes": total}
+            raise self._hub.denial(repo, denied) from None
+
+    def _fetch(self, file: HubFile, url: str) -> None:
+        if self._failed.is_set():
+            raise _Abandoned
+        name = f"{self._entry.name}/{file.path}"
+        with closing(Part(self._entry / file.path, file.size, file.digest, partial(self._watch, file, name))) as part:
+            try:
+                self._offer(name, part.prefix)
+                if not (self._peers and self._peers.copy(name, part)):
+                    download(self._hub.web, url, self._hub.headers, part)
+            finally:
+                self._offer(name, None)
+        if self._peers:
+            self._peers.tell_done(name)
+
+    def _watch(self, file: HubFile, name: str, part: Part) -> None:
+        if self._failed.is_set():
+            raise _Abandoned
+        self._offer(name, part.prefix)
+        self._received[file] = part.received
+        self._context.progress(sum(self._received.values()), self._total)
+
+    def _offer(self, name: str, prefix: int | None) -> None:
+        if self._relay and self._peers:
+            self._relay.note({"file": name, "prefix": prefix})

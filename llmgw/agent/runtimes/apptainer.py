@@ -40,7 +40,7 @@ class Apptainer(Runtime):
         return Image(str(path), config.get("Entrypoint") or (), config.get("Cmd") or (), config.get("WorkingDir", ""))
 
     def _pulled(self, context: Context, image: str, source: Pull) -> Path:
-        entry = context.engines / cache.entry_name(f"image {image.partition('@')[0]}", source["reference"])
+        entry = context.engines / cache.image_entry_name(image, source["reference"])
 
         def build() -> Json:
             # The unpacked image would not fit in a /tmp that is in memory. Here it goes with the replica's records.

@@ -8,7 +8,7 @@ import subprocess
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, Callable, NamedTuple, Protocol
 
 from llmgw.agent import procs
 from llmgw.agent.account import Account
@@ -31,6 +31,7 @@ class Context(Protocol):
 
     def announce(self, doing: str) -> None: ...
     def progress(self, done: int, total: int) -> None: ...
+    def fetch(self, work: Callable[[Any], None]) -> None: ...
 
 
 class Image(NamedTuple):

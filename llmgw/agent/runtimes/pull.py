@@ -49,6 +49,11 @@ class Layers:
 
 def pull(context: Context, image: str, argv: Sequence[str], env: Mapping[str, str]) -> None:
     context.announce(f"pulling {image.partition('@')[0]}")
+    usual = dict(os.environ)
+    context.fetch(lambda _: _pull(context, image, argv, {**env, **dict(os.environ.items() - usual.items())}))
+
+
+def _pull(context: Context, image: str, argv: Sequence[str], env: Mapping[str, str]) -> None:
     ours, theirs = os.openpty()
     ioctl(theirs, termios.TIOCSWINSZ, pack("4H", 200, 200, 0, 0))
     layers, last = Layers(), ""

@@ -8,9 +8,9 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from llmgw.agent.prepare.download import get, shown
 from llmgw.agent.records import Json
 from llmgw.agent.slurm import machine, system
+from llmgw.agent.web import get, shown
 from llmgw.protocol.errors import Refusal
 from llmgw.protocol.slurm import ContainerTools, Release, SlurmSetupRequest
 

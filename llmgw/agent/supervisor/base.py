@@ -21,6 +21,7 @@ from llmgw.agent.folder import Folder
 from llmgw.agent.formats import Status, StatusChanges
 from llmgw.agent.messages import Handover, PreparedCommand, PreparerMessage
 from llmgw.agent.replicas import WAKE
+from llmgw.protocol.downloads import SECRET_PREFIX
 from llmgw.protocol.errors import ErrorKind, Refusal
 from llmgw.protocol.framing import unframe
 from llmgw.protocol.launch import StoredJob, StoredReplica
@@ -60,10 +61,11 @@ class Supervisor(ABC, Generic[L]):
         self.folder, self.status, self.clock = folder, status, folder.home.clock
         self.claims = handover["claims"]
         self.engine = procs.recorded(self.status, "engine")
-        self.secrets = handover["secrets"]
+        self._given_secrets = handover["secrets"]  # those for downloads go only to the preparer
+        self.secrets = _for_the_engine(self._given_secrets)
         if self.engine:
             self.secrets = procs.inherited(self.engine, self.launch["secrets"])
-        self.redactor = logs.Redactor([*self.secrets.values(), self.launch.get("key") or ""])
+        self.redactor = logs.Redactor([*(self._given_secrets or self.secrets).values(), self.launch.get("key") or ""])
         self.port: int = self.launch["ports"].get("http", 0)
         self.children: list[subprocess.Popen[bytes]] = []  # referenced, since garbage collection would reap them
         self.exits: dict[int, int] = {}
@@ -112,7 +114,7 @@ class Supervisor(ABC, Generic[L]):
 
     def _prepare(self, *only: str) -> PreparedCommand:
         program = procs.own_program("prepare", str(self.folder.home.folder), self.folder.id, *only)
-        child = self._spawn(program, dict(os.environ), stdout=subprocess.PIPE)
+        child = self._spawn(program, dict(os.environ), self._given_secrets, stdout=subprocess.PIPE)
         assert child.stdout
         pending = b""
         with child.stdout:
@@ -263,6 +265,10 @@ class Supervisor(ABC, Generic[L]):
             self.status = status
             with suppress(OSError):
                 self.folder.write("status", status, durable=not changes.get("progress"))
+
+
+def _for_the_engine(secrets: Mapping[str, str]) -> Mapping[str, str]:
+    return {name: value for name, value in secrets.items() if not name.startswith(SECRET_PREFIX)}
 
 
 def exit_message(code: int | None, what: str) -> str:

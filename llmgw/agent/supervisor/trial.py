@@ -36,6 +36,10 @@ class TrialSupervisor(ReplicaSupervisor):
             raise Refusal("the trial lost its supervisor", ErrorKind.NODE)
         trial = self.launch["trial"]
         self._begin("install")
+        if trial.get("prefetch"):
+            self._prepare()
+            self._record("install", {"held": {}})
+            return
         checks = {name: self._prepare("check", name) for name in trial["checks"]}
         passed = [self._check(name, command) for name, command in checks.items()]
         if trial.get("install"):

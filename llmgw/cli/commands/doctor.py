@@ -10,6 +10,7 @@ from llmgw.control.doctor.nodes import examine
 from llmgw.control.fleet.connections import Fleet
 from llmgw.control.fleet.observe import Observer
 from llmgw.control.fleet.session import NodeSession
+from llmgw.control.relay.relays import relaying_trials
 from llmgw.model.errors import LlmgwError
 from llmgw.model.text import count, no_node
 
@@ -33,7 +34,8 @@ def run(args: Namespace) -> int:
             raise LlmgwError(". ".join(no_node(name, desired.node_named)).strip())
     nodes = tuple(node for node in desired.nodes if node.name in args.nodes or not args.nodes)
     # The fleet closes first, so that Ctrl-C does not wait for the trials.
-    with ThreadPoolExecutor(_MAX_PARALLEL) as pool, Fleet(replace(desired, nodes=nodes)) as fleet:
+    fleet = Fleet(replace(desired, nodes=nodes), watch=args.engines)
+    with ThreadPoolExecutor(_MAX_PARALLEL) as pool, fleet, relaying_trials(fleet, desired):
         fleet.connect()
         seen = Observer(fleet).snapshot(store_last_seen=False).node_named
 

@@ -20,7 +20,7 @@ from llmgw.planner.mass_stop import mass_stop
 from llmgw.planner.node_loss import models_lost
 from llmgw.planner.plan import plan as make_plan
 from llmgw.planner.predict import as_applied, predict, without
-from llmgw.planner.review import with_changes
+from llmgw.planner.review import with_changes, with_fetches
 
 EXAMPLE = "llmgw plan --observed snapshot.json --without cuda01"
 
@@ -58,7 +58,8 @@ def run(args: Namespace) -> int:
     snapshot, rivals = _snapshot(args, desired)
     if args.without:
         snapshot = without(snapshot, args.without, desired.policy.lost_after)
-    plan = with_changes(make_plan(desired, snapshot), desired, snapshot.cluster_state)
+    plan = with_fetches(make_plan(desired, snapshot), desired, snapshot)
+    plan = with_changes(plan, desired, snapshot.cluster_state)
     if harm := mass_stop(desired, snapshot, plan):
         plan = replace(
             plan, warnings=(f"this config needs `llmgw approve` or --allow-mass-stop: {harm}", *plan.warnings)

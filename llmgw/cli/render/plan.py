@@ -9,7 +9,8 @@ from llmgw.model.changes import Change, grouped
 from llmgw.model.desired import Desired
 from llmgw.model.plan import Plan, Wait
 from llmgw.model.steps.base import Step
-from llmgw.model.text import clock, count, some
+from llmgw.model.steps.replicas import Start
+from llmgw.model.text import clock, count, size, some
 
 _COLORS = {"+": "green", "-": "red", ">": "cyan"}
 MARKDOWN_LIMIT = 60_000  # characters; GitHub refuses a comment longer than 65,536
@@ -39,6 +40,16 @@ def summary(plan: Plan) -> str:
     actions = Counter((step.sign == ">", step.action) for step in plan.steps)  # starts and stops come first
     steps = ", ".join(f"{number} to {action.removeprefix('slurm_')}" for (_, action), number in sorted(actions.items()))
     return (steps or without_steps(plan.changes)) + (f"; {len(plan.waiting)} waiting." if plan.waiting else ".")
+
+
+def _fetch_lines(plan: Plan) -> list[str]:
+    sizes = [step.fetch_bytes for step in plan.steps if isinstance(step, Start) and step.fetches]
+    if not sizes:
+        return []
+    total = size(sum(filter(None, sizes)))
+    if all(sizes):
+        return [f"The nodes must fetch {total}."]
+    return [f"The nodes must fetch {f'more than {total}' if any(sizes) else 'weights'}; `llmgw lock` tells how much."]
 
 
 def without_steps(changes: Sequence[Change]) -> str:
@@ -80,12 +91,13 @@ def plan_lines(desired: Desired, plan: Plan, remark: str = "") -> list[Line]:
     lines: list[Line] = [[(f"Plan for {title(desired)}", "bold"), (remark and f", {remark}", "dim")]]
     for part in step_lines(plan.steps), change_lines(plan.changes), waiting_lines(plan):
         lines += [[], *part] if part else []
-    return [*lines, [], [(summary(plan), "bold")]]
+    return [*lines, [], *([line] for line in _fetch_lines(plan)), [(summary(plan), "bold")]]
 
 
 def markdown(desired: Desired, plan: Plan, remark: str = "") -> str:
     lines = [f"### Plan for {_escaped(title(desired))}", "", f"**{summary(plan)}**"]
     lines += ["", _escaped(f"{remark[0].upper()}{remark[1:]}.")] if remark else []
+    lines += [part for line in _fetch_lines(plan) for part in ("", line)]
     warnings = [f"- **Warning:** {_escaped(warning)}" for warning in plan.warnings]
     waiting = [_row(wait.name, wait.code, _wait(wait)) for wait in plan.waiting]
     steps = [_step_row(step) for step in plan.steps]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from llmgw.engines.base import Placed
 from llmgw.protocol.errors import ErrorKind
 
-_NETWORK = "set HTTPS_PROXY, SSL_CERT_FILE, PIP_INDEX_URL, LLMGW_CONDA_CHANNEL or HF_ENDPOINT under env"
+_NETWORK = "set HTTPS_PROXY, SSL_CERT_FILE, PIP_INDEX_URL, LLMGW_CONDA_CHANNEL or HF_ENDPOINT under download_env"
 # The first pattern that matches any line wins, so root causes come before their consequences.
 _KNOWN = [
     ("No space left|not enough disk|quota exceeded", "free some disk space, or point workdir at a larger disk"),

@@ -1,11 +1,14 @@
 """The doctor's checks of one node: SSH, clock, GPUs, disk, logind, sudo and access to weights."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
+from llmgw.agent.prepare.hub import Hub
+from llmgw.agent.web import Web
 from llmgw.control.doctor.containers import container_findings, runtimes_to_try
 from llmgw.control.doctor.findings import Finding, Level
 from llmgw.control.doctor.trials import try_engines
+from llmgw.control.downloads import env_of_repo, for_node, on_controller, plain
 from llmgw.control.fleet.session import NodeSession
 from llmgw.control.launch import weights_settings
 from llmgw.control.secrets import MissingSecret, reveal_all
@@ -18,7 +21,8 @@ from llmgw.model.text import count, some
 from llmgw.planner.state.drivers import Drivers
 from llmgw.protocol.agent import Agent
 from llmgw.protocol.doctor import Examination, Findings, HubRepo
-from llmgw.protocol.errors import ErrorKind
+from llmgw.protocol.downloads import with_both_cases
+from llmgw.protocol.errors import ErrorKind, Failure, Refusal
 from llmgw.transport.dial import Dialer
 from llmgw.transport.pipe import Unreachable
 
@@ -115,7 +119,10 @@ def _check_reachable_node(desired: Desired, session: NodeSession, seen: SeenNode
     models = [model for model in desired.models if node.matches(model.node_selector)]
     profiles = [profile for model in models for profile in model.profiles if seen.gpus or not profile.need]
     request = _examination(desired, profiles, session, seen)
-    [facts] = link.submit(Agent.examine, request=request).chunks()
+    relayed = {source: hub for source, hub in request["sources"].items() if hub and node.weights.by_controller}
+    own = {source: hub for source, hub in request["sources"].items() if source not in relayed}
+    [facts] = link.submit(Agent.examine, request={**request, "sources": own}).chunks()
+    facts["unreached"] = {**facts["unreached"], **dict(_unreached_from_here(desired, node, relayed))}
     yield Finding("python", Level.OK, facts["python"])
     yield from _machine(desired.shared_path, request, facts)
     yield from container_findings(profiles, node, seen, facts["runtimes"])
@@ -162,16 +169,15 @@ def _examination(desired: Desired, profiles: list[Profile], session: NodeSession
     sources |= {job.base for job in desired.jobs if job.base and job.node in (None, node.name)} - set(seen.weights)
     hubs = sorted(source for source in sources if hub_source(source))
     asked = sources.difference(hubs[MAX_SOURCES:])
-    env = {name: value for profile in profiles for name, value in profile.env.items() if name.startswith("HF_")} | dict(
-        node.env
-    )
+    own = {name: value for profile in profiles for name, value in profile.env.items() if name.startswith("HF_")}
+    env = for_node(node, {**own, **node.env, **with_both_cases(node.download_env)})
     return {
         "sources": {source: _hub_repo(source) for source in sorted(asked)},
         "programs": sorted(
             {copy.command[0] for copy in copies if copy.command and not (copy.image or copy.is_installed)}
         ),
         "runtimes": runtimes_to_try(profiles, node, seen),
-        "env": {name: value for name, value in env.items() if isinstance(value, str)},
+        "env": plain(env),
         "secrets": reveal_all(env, desired.root),
         "weights": weights_settings(session.node),
         "run_as": node.run_as,
@@ -179,6 +185,15 @@ def _examination(desired: Desired, profiles: list[Profile], session: NodeSession
         "cgroups": bool(slurm and slurm.managed and node.name in slurm.nodes and _uses_cgroups(slurm)),
         "slurm": bool(slurm and slurm.managed and (node.name in slurm.nodes or node.name == slurm.controller)),
     }
+
+
+def _unreached_from_here(desired: Desired, node: Node, sources: Mapping[str, HubRepo]) -> Iterator[tuple[str, Failure]]:
+    for source, hub in sources.items():
+        env = on_controller(desired, node, env_of_repo(desired, hub["repo"]))
+        try:
+            Hub(env, Web(env, patient=False)).check_access(hub["repo"], hub["revision"])
+        except Refusal as refusal:
+            yield source, {**refusal.failure(), "cause": f"from this controller, which fetches for it, {refusal.cause}"}
 
 
 def _hub_repo(source: str) -> HubRepo | None:
@@ -240,7 +255,8 @@ def _machine(shared_path: str | None, request: Examination, facts: Findings) -> 
 
 def _weights(request: Examination, facts: Findings) -> Iterator[Finding]:
     for source, why in facts["unreached"].items():
-        usual = "set HTTPS_PROXY, SSL_CERT_FILE or HF_ENDPOINT under env, or let it through the firewall"
+        usual = "set HTTPS_PROXY, SSL_CERT_FILE or HF_ENDPOINT under download_env, or let it through the firewall; "
+        usual += "a node with no internet needs weights.fetch: controller"
         message = why["cause"] if why["fix"] else f"{source}: {why['cause']}"  # a cause with a fix names its source
         yield Finding("weights", Level.PROBLEM, message, why["fix"] or usual)
     if not facts["unreached"]:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from llmgw.control import launch as launches
 from llmgw.control.doctor.diagnosis import diagnose
 from llmgw.control.doctor.findings import Finding, Level
+from llmgw.control.downloads import downloads
 from llmgw.control.fleet.session import NodeSession
 from llmgw.control.secrets import reveal_all
 from llmgw.engines import engine_named
@@ -111,10 +112,12 @@ def _run(
     has_room = all(_free_mib(session.node, seen, gpu) >= TRIAL_MIB for gpu in placed.gpus)
     launch = _launch(placed, has_room and not placed.settings.declared)
     secrets = reveal_all(launches.secrets_of(launch), config_root)
+    doing = None
     try:
         for chunk in session.require_link().submit(Agent.trial, launch=launch, secrets=secrets).chunks():
-            if "doing" in chunk:
-                progress(f"{placed.profile.engine} {_title(placed)}: {chunk['doing']}")
+            if chunk.get("doing", doing) != doing:
+                doing = chunk["doing"]
+                progress(f"{placed.profile.engine} {_title(placed)}: {doing}")
             for stage, result in sorted(chunk.get("stages", {}).items(), key=lambda item: [*_FAILED].index(item[0])):
                 yield _finding(placed, stage, result, chunk["log"])
     except Refused as refusal:
@@ -137,7 +140,7 @@ def _launch(placed: Placed, starts: bool) -> TrialLaunch:
         launch["cards"], launch["command"]["env"]["CUDA_VISIBLE_DEVICES"] = [], ""
     exchanges = engine.trial_exchanges(MODEL) if starts else []
     trial: Trial = {"checks": checks, "exchanges": exchanges, "install": placed.settings.declared}
-    return {**launch, "address": None, "trial": trial}
+    return {**launch, "address": None, "trial": trial, "downloads": downloads(placed.node, placed.env, "trial")}
 
 
 def _finding(placed: Placed, stage: str, result: StageFailed | StagePassed, log: str) -> Finding:

@@ -142,4 +142,4 @@ def _planning_inputs(report: Report) -> object:
     """The parts of a report that can alter a plan. A download's progress, for example, cannot."""
     replicas = [(v["id"], v["state"], v["adapters"], v["loading"], v["gated"]) for v in report["replicas"]]
     trainers = [(view["id"], view["state"]) for view in report["trainers"]]
-    return {**report, "replicas": replicas, "trainers": trainers, "sequence": None, "now": None}
+    return {**report, "replicas": replicas, "trainers": trainers, "sequence": None, "now": None, "relays_wanted": None}

@@ -21,6 +21,7 @@ from llmgw.control.loop.node_changes import NodeChanges
 from llmgw.control.loop.poller import ConfigPoller, Tip
 from llmgw.control.loop.target import Target, Verdict, choose_target, running_config, with_own_fetch
 from llmgw.control.loop.work import Work
+from llmgw.control.relay.relays import Relays
 from llmgw.control.task import Outcome
 from llmgw.model.desired import Desired
 from llmgw.model.digest import revision
@@ -68,6 +69,7 @@ class Controller:
         self._onlooker = Observer(fleet)  # what this one notes is never written to the nodes
         self.lease = Lease(fleet, "run")
         self.work = Work(self.observer, events.began, events.ended)
+        self._relays = Relays(fleet, "lease")
         self.due_at = 0.0  # when to plan again if nothing happens, by the monotonic clock
         self._events, self._allow_mass_stop = events, allow_mass_stop
         self._config = first  # the config that it last reconciled
@@ -89,6 +91,7 @@ class Controller:
         self._count_reach()
         if self._has_lost_leadership():
             self._step_down("the lease was lost")
+        self._relays.follow(self._config)
         moved = self.work.advance()
         sessions = self.fleet.sessions.values()
         known = self.fleet.changes, self._node_changes.changes, len(sessions), self._tip
@@ -159,6 +162,7 @@ class Controller:
 
     def _step_down(self, why: str) -> None:
         self.work.abandon(why)
+        self._relays.close()
         self.lease.release()
 
     def _look(self, *, controlled: bool) -> None:

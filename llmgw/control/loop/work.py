@@ -3,10 +3,10 @@
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator
 
+from llmgw.control import housekeeping
 from llmgw.control.executor import LEFT_TO_THE_NODE, Executor, forget_records
 from llmgw.control.fleet.observe import Observer
 from llmgw.control.journal import Entry
-from llmgw.control.launch import weights_settings
 from llmgw.control.steps.context import PlanContext
 from llmgw.control.task import Outcome, Result, Task
 from llmgw.model.desired import Desired
@@ -15,7 +15,6 @@ from llmgw.model.plan import Plan
 from llmgw.model.snapshot import Snapshot
 from llmgw.model.steps.base import Step
 from llmgw.model.steps.replicas import Await, Start
-from llmgw.protocol.agent import Agent
 
 RETRY_AFTER = 10.0  # for a failed step that leaves no record for the planner to back off from
 MAX_OUTCOMES = 20_000  # in one entry of the history
@@ -36,6 +35,8 @@ class Work:
         self._forgetting: Iterator[None] | None = None
         self._entry: tuple[str, Entry] | None = None  # the open entry of the history, with its config's revision
         self._outcomes: list[Outcome] = []
+        self._has_worked = False
+        self._told: dict[str, str] = {}  # by node, the revision whose catalog it knows
 
     def advance(self) -> bool:
         """Says whether a step has got further, so that there is reason to plan again."""
@@ -55,6 +56,9 @@ class Work:
         busy = bool(self.executor.tasks)
         if self._entry and (self._entry[0] != own or not (busy or ready) or len(self._outcomes) > MAX_OUTCOMES):
             self._close("superseded" if busy else "done")
+            self._has_worked = not busy
+        if self._has_worked or not (busy or ready):
+            self._keep_house(desired, snapshot, own)
 
         context = PlanContext(self._observer, desired, snapshot, plan.steps, lambda *_: None)
         if steps := self._may_begin(context, ready.values()):
@@ -62,6 +66,17 @@ class Work:
             self.executor.submit(context, steps)
         if plan.forget and not self._forgetting:
             self._forgetting = forget_records(self._observer, plan)
+
+    def _keep_house(self, desired: Desired, snapshot: Snapshot, own: str) -> None:
+        """After steps, which may have left something unused, and once for each revision, which may lower a budget."""
+        sessions = self._observer.fleet.reachable()
+        untold = {session for session in sessions if self._told.get(session.name) != own}
+        due = [session for session in sessions if self._has_worked or session in untold]
+        housekeeping.evict_weights(due)
+        due = [session for session in due if session in untold or session.node.engines_budget_gb is not None]
+        housekeeping.uninstall_engines(due, desired, snapshot)
+        self._told |= {session.name: own for session in untold}
+        self._has_worked = False
 
     def withdraw_pending(self) -> None:
         """Called when there is no valid config. Withdraws uncommitted tasks, so that no serving replica is stopped."""
@@ -100,7 +115,4 @@ class Work:
             failed = any(outcome.result is Result.FAILED for outcome in self._outcomes)
             going_on = [o for task in self.executor.tasks for o in task.ending(Result.ABANDONED, LEFT_TO_THE_NODE)]
             self._entry[1].close("failed" if failed else ending, self._outcomes + going_on)
-            if ending == "done":
-                for session in self._observer.fleet.reachable():
-                    session.require_link().submit(Agent.evict, weights=weights_settings(session.node))
         self._entry, self._outcomes = None, []

@@ -55,6 +55,8 @@ class PlanContext:
         """Raises for what can be known to fail before anything has been touched."""
         desired = self.desired
         for step in self.steps.values():
+            if isinstance(step, Start | Train):
+                reveal_all(desired.node_named[step.node].download_env, desired.root)
             if isinstance(step, Start) and not step.restored:
                 reveal_all(launches.placed(desired, self.snapshot, step).env, desired.root)
             elif isinstance(step, Train):

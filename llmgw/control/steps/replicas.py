@@ -4,17 +4,21 @@ from collections.abc import Generator, Iterable, Sequence
 from contextlib import suppress
 
 from llmgw.control import launch as launches
+from llmgw.control import prefetch
 from llmgw.control.readiness import engine_checks, readiness
 from llmgw.control.secrets import MissingSecret, reveal_all
 from llmgw.control.steps.context import StepContext, Waiting, handles
 from llmgw.control.steps.floor import require_enough_ready
 from llmgw.engines import engine_named
 from llmgw.model.errors import LlmgwError
+from llmgw.model.secret import Env
+from llmgw.model.source import hub_source
 from llmgw.model.steps.base import Step
 from llmgw.model.steps.replicas import Await, Load, Start, Stop
 from llmgw.protocol.agent import Agent
+from llmgw.protocol.doctor import TrialUpdate
 from llmgw.protocol.errors import ErrorKind
-from llmgw.protocol.launch import Head
+from llmgw.protocol.launch import Head, ReplicaLaunch
 from llmgw.protocol.report import ReplicaView
 from llmgw.transport.link import Refused
 
@@ -150,7 +154,9 @@ def load(context: StepContext, step: Load) -> Waiting:
     yield from _bring_adapters(context, step)
     stored, model = (yield from session.ask(Agent.launch, id=step.replica)), context.desired.model_named[step.model]
     calls = engine_named(stored["engine"]).adapter_calls(step.model, step.adapters)
-    checks = engine_checks(model, model.profile(stored["replica"]["profile"]) or model.profiles[0])
+    profile = model.profile(stored["replica"]["profile"]) or model.profiles[0]
+    checks = engine_checks(model, profile)
+    failure = yield from _prefetch_adapters(context, step, stored, profile.env_on(session.node))
     yield from context.change(step.node, Agent.load, id=step.replica, adapters=calls, checks=checks)
     context.committed = True
     while session.require_link() and (view := session.replica(step.replica)) and view["loading"]:
@@ -160,8 +166,30 @@ def load(context: StepContext, step: Load) -> Waiting:
     if not view or view["state"] != "ready":
         raise context.moved("it is no longer ready")
     if view["refused"]:
-        raise LlmgwError(view["refused"]["message"])
+        raise failure or LlmgwError(view["refused"]["message"])
 
 
-def _bytes_done(view: ReplicaView) -> tuple[int, int] | None:
-    return (view["progress"][0], view["progress"][1]) if view["progress"] else None
+def _prefetch_adapters(
+    context: StepContext, step: Load, stored: ReplicaLaunch, env: Env
+) -> Generator[None, None, LlmgwError | None]:
+    """Returns why that has failed. The replica then tries for itself, so that the next plan sees the refusal."""
+    session = context.sessions[step.node]
+    sources = {adapter.source for adapter in step.adapters.values() if adapter.source and hub_source(adapter.source)}
+    if not (lacking := sorted(sources.difference(session.report["weights"]))):
+        return None
+    try:
+        launch = prefetch.of_sources(lacking, stored, session.node, env)
+        for update in prefetch.begin(session, launch, context.desired.root).poll():
+            if update:
+                prefetch.check(update)
+            if update and "doing" in update:
+                context.plan_context.progress(step, update["doing"], _bytes_done(update))
+            elif not update:
+                yield
+    except LlmgwError as error:
+        return error
+    return None
+
+
+def _bytes_done(view: ReplicaView | TrialUpdate) -> tuple[int, int] | None:
+    return (progress[0], progress[1]) if (progress := view.get("progress")) else None

@@ -10,6 +10,7 @@ from llmgw.model.slurm import Containers
 from llmgw.model.snapshot import Snapshot
 from llmgw.model.steps.slurm import Lend, Offer, Reclaim, Requeue, SlurmConfigure
 from llmgw.protocol.agent import Agent
+from llmgw.protocol.downloads import with_both_cases
 from llmgw.protocol.slurm import ContainerTools, Release, SetupView, SlurmSetupRequest
 
 
@@ -36,7 +37,8 @@ def requeue(context: StepContext, step: Requeue) -> Waiting:
 
 
 def _setup_request(desired: Desired, snapshot: Snapshot, step: SlurmConfigure, key: str | None) -> SlurmSetupRequest:
-    slurm, env = desired.slurm, desired.node_named[step.node].env
+    slurm, node = desired.slurm, desired.node_named[step.node]
+    env = {**node.env, **with_both_cases(node.download_env)}
     return {
         "cluster": desired.name,
         "name": step.node,

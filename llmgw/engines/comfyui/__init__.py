@@ -15,6 +15,7 @@ from llmgw.engines.workflows import Client, Outputs, WorkflowEngine, WorkflowReq
 from llmgw.model.codec import encode
 from llmgw.model.desired import Profile, Workflow
 from llmgw.model.secret import Env
+from llmgw.protocol.downloads import NAMED_FILE
 from llmgw.protocol.launch import Arg, EngineApi, Exchange, JobQueue
 from llmgw.protocol.readiness import EngineCheck
 
@@ -53,7 +54,8 @@ class ComfyUi(WorkflowEngine):
         else:  # by default the database is in the checkout, which replicas share
             database: Arg = ["sqlite:///", dependency("scratch"), "/user/comfyui.db"]
             argv = [self._python(placed), [self._checkout(placed), "/main.py"], "--database-url", database]
-        checkpoint = dependency("within", path=weights(profile.source), name=workflow.checkpoint)
+        source = weights(profile.source, self.parts(profile, placed.env))
+        checkpoint = dependency("within", path=source, name=workflow.checkpoint)
         scratch = dependency(
             "scratch",
             folders=["custom_nodes", *_FOLDERS],
@@ -69,6 +71,10 @@ class ComfyUi(WorkflowEngine):
         queue: JobQueue = {"path": "/queue", "lists": ["queue_running", "queue_pending"]}
         argv += placed.with_files(profile.args)
         return Recipe(argv, "/system_stats", queue=queue, notes={"workflow": encode(workflow)})
+
+    def parts(self, profile: Profile, env: Env) -> list[str]:
+        assert profile.workflow
+        return [NAMED_FILE + profile.workflow.checkpoint]
 
     def _checkout(self, placed: Placed) -> Arg:
         version = self.version(placed.settings)

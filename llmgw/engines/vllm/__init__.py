@@ -19,6 +19,7 @@ from llmgw.model.engine_settings import EngineSettings
 from llmgw.model.lock import Pin
 from llmgw.model.secret import Env
 from llmgw.model.training import Adapter
+from llmgw.protocol.downloads import MISTRAL, WEIGHTS
 from llmgw.protocol.launch import AdapterCalls, Arg, EngineApi, Exchange
 
 _FIRST_WITH_UUIDS = [0, 33]  # as far as has been checked; 0.19.1 takes only GPU indexes
@@ -48,9 +49,9 @@ _OWN_FLAGS = {
     **dict.fromkeys(["--max-lora-rank", "--lora-modules"], "use the model's adapters"),
     "--served-model-name": "use the model's name and aliases",
 }
-# Each version of an adapter has its own name, so that the next is loaded before the last is unloaded.
 _POOLING_ROUTES = ("/score", "/v1/score", "/rerank", "/v2/rerank", "/pooling", "/classify")
 _OWN_ROUTES = (f"{CHAT}/batch", "/generative_scoring", "/tokenize", "/detokenize")
+# Each version of an adapter has its own name, so that the next is loaded before the last is unloaded.
 _ADAPTER_MODEL = "{model}:{id}"
 
 
@@ -75,7 +76,8 @@ class Vllm(Engine):
         prefix = self.environment(settings)
         argv: list[Arg] = [[prefix, "/bin/vllm"]] if settings.is_installed else placed.command or [self.program]
         argv += [] if settings.command[-1:] == ("serve",) else ["serve"]
-        argv += [weights(profile.source), "--served-model-name", placed.model, *_parallelism_flags(profile)]
+        argv += [weights(profile.source, self.parts(profile, placed.env)), "--served-model-name", placed.model]
+        argv += _parallelism_flags(profile)
         if profile.context_length:
             argv += ["--max-model-len", str(profile.context_length)]
         if placed.gpus:
@@ -113,6 +115,9 @@ class Vllm(Engine):
             takes_uuids=settings.is_installed and install.release(version) >= _FIRST_WITH_UUIDS,
             needs_scratch=True,
         )
+
+    def parts(self, profile: Profile, env: Env) -> list[str]:
+        return [MISTRAL if value_of(profile, "--load-format") == "mistral" else WEIGHTS]
 
     def environment(self, settings: EngineSettings) -> Arg:
         return install.environment(self.version(settings), settings.packages)

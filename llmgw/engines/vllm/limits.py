@@ -6,6 +6,7 @@ from llmgw.engines.arguments import has_flag, number_of, value_of
 from llmgw.engines.vllm.sizing import stages
 from llmgw.model.desired import Conflict, Node, Profile
 from llmgw.model.lock import Geometry, Pin
+from llmgw.model.source import names_gguf
 
 _NO_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")
 _QUANTIZED_FROM = {"fp8": 7.5, "awq": 7.5, "mxfp4": 8.0, "fbgemm_fp8": 8.0}  # compute capability
@@ -19,7 +20,7 @@ def conflicts(profile: Profile, pin: Pin, nodes: Sequence[Node]) -> Iterator[Con
     if pin.geometry and not has_flag(profile, *_OVERRIDES):
         yield from _context(profile, pin.geometry, nodes)
         yield from _split(profile, pin.geometry)
-    if profile.source.partition("@")[0].endswith(".gguf") and not any(_may_read_gguf(profile, n) for n in nodes):
+    if names_gguf(profile.source) and not any(_may_read_gguf(profile, n) for n in nodes):
         message = "vLLM 0.33.0 reads GGUF only through a plugin; use llamacpp, or add vllm-gguf-plugin to packages"
         yield Conflict("engine", message, fatal=False)
 

@@ -9,7 +9,7 @@ from llmgw.model.settings import launch_settings
 from llmgw.model.snapshot import Baseline, SeenReplica, State
 from llmgw.model.source import hub_source
 from llmgw.model.steps.base import Prediction, Step, predicts
-from llmgw.model.text import gpu_list
+from llmgw.model.text import gpu_list, size
 from llmgw.model.training import Adapter
 
 
@@ -55,6 +55,8 @@ class Start(ReplicaStep):
     soak: float = 0
     baseline: Baseline | None = None
     changes: tuple[Change, ...] = ()  # against the replica that it replaces
+    fetches: tuple[str, ...] = ()  # the sources that the node lacks. Only a plan for review has these two
+    fetch_bytes: int | None = None  # None: the lock file does not tell
 
     @property
     def place(self) -> str:
@@ -63,7 +65,8 @@ class Start(ReplicaStep):
     @property
     def detail(self) -> str:
         part = f", part {self.rank + 1} of {self.parts}" if self.parts > 1 else ""
-        return self.profile + (f", {self.share_mib} MiB" if self.share_mib else "") + part
+        fetch = f", fetches {size(self.fetch_bytes) if self.fetch_bytes else 'weights'}" if self.fetches else ""
+        return self.profile + (f", {self.share_mib} MiB" if self.share_mib else "") + part + fetch
 
     @property
     def changed(self) -> Sequence[Change]:

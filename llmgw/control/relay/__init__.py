@@ -1,0 +1,1 @@
+"""The controller's end of the relays. protocol/downloads.py says what they are."""
