@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=../schemas/model.schema.json
-# A gated model on four large GPUs. It needs HF_TOKEN: {env: HF_TOKEN} under env in cluster.yaml.
+# A gated model on four large GPUs. It needs HF_TOKEN: {env: HF_TOKEN} under download_env in cluster.yaml.
 name: chat-large
 source: hf://meta-llama/Llama-3.3-70B-Instruct
 priority: 20

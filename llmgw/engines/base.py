@@ -197,7 +197,9 @@ def dependency(kind: str, **arguments: Any) -> Arg:
 def weights(source: str, parts: Sequence[str] = (WEIGHTS,)) -> Arg:
     hub = hub_source(source)
     if hub:
-        return dependency("hub", source=source, repo=hub.repo, file=hub.file, revision=hub.revision, parts=[*parts])
+        # An adapter may be fetched by the supervisor of an earlier release, which knows no parts.
+        own = {} if [*parts] == [WEIGHTS] else {"parts": [*parts]}
+        return dependency("hub", source=source, repo=hub.repo, file=hub.file, revision=hub.revision, **own)
     return dependency("path", path=source)
 
 

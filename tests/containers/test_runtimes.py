@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import subprocess
 from urllib.parse import urlencode
 
 import pytest
@@ -176,3 +177,21 @@ def test_slurms_guard_sees_a_container_that_has_lost_every_process_around_it(slu
     slurm.shell("head", "scontrol update NodeName=a State=RESUME")
     eventually(lambda: slurm.sinfo("a") == "drained llmgw: serving models" and slurm.job(job) == "PENDING", 60)
     assert not slurm.began("batch") and slurm.engines()["a"] == 1
+
+
+@BOTH
+def test_prefetch_pulls_an_image_through_the_controller_and_starts_nothing(containers, standin_layer, runtime):
+    lab, port = containers, ADDRESS.rpartition(":")[2]
+    lab.registry.push("site/engine:1", standin_layer)
+    lab.machine("a", runtime)
+    registry = f"198.19.0.1:{port}"  # which the node has no route to
+    lab.inside = lab.hosts["desk"][0].enter
+    lab.hosts["desk"][0].ip("address add 198.19.0.1/32 dev lo")
+    lab.cluster |= {"registries": {registry: {"insecure": True}}, "weights": {"fetch": "controller"}}
+    lab.cluster["engines"]["server"]["image"] = f"{registry}/site/engine:1"
+    with subprocess.Popen([*lab.inside, *lab.registry.command(address=registry)], stderr=subprocess.DEVNULL) as server:
+        try:
+            assert "pulling" in lab.model(engine="server").run("prefetch").stderr
+        finally:
+            server.kill()
+    assert lab.engines() == {"a": 0} and "pulling" not in lab.apply().stderr

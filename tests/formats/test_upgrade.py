@@ -77,3 +77,23 @@ def test_a_replica_from_before_the_upgrade_is_not_checked_and_its_replacement_sa
     live.profile("m")["context_length"] = 512
     assert "the old values are not known" in live.run("plan").stdout
     assert "check 1 failed" in live.apply(code=1).stderr and live.ready()["pid"] == old["pid"]
+
+
+def test_what_an_earlier_release_downloaded_is_kept_and_its_supervisor_loads_a_new_adapter(live, hub, old_code):
+    index = b'{"weight_map": {"a": "model-00001-of-00001.safetensors", "b": "mtp.safetensors"}}'
+    files = {"model-00001-of-00001.safetensors": bytes(99_000), "mtp.safetensors": bytes(50_000), "config.json": b"{}"}
+    hub.publish("org/m", files | {"model.safetensors.index.json": index})
+    for name in "one", "two":
+        hub.publish(f"org/{name}", {"adapter_config.json": b'{"r": 8}', "adapter_model.safetensors": b"x"})
+    live.node(env=hub.env).model(engine="vllm", source="hf://org/m")
+    live.models["m"]["adapters"] = [{"name": "one", "source": "hf://org/one"}]
+    with as_released(live, old_code):
+        live.apply()
+    old = live.ready()
+    live.models["m"]["adapters"].append({"name": "two", "source": "hf://org/two"})
+    live.apply()
+    assert live.ready()["pid"] == old["pid"] and len(live.ready()["adapters"]) == 2
+    assert not [*live.root.glob("node-a/weights/*/mtp.safetensors")]
+    live.profile("m")["context_length"], hub.sent = 512, 0
+    live.apply()
+    assert [*live.root.glob("node-a/weights/*/mtp.safetensors")] and hub.sent == len(index) + 50_000

@@ -1,8 +1,10 @@
 """The real hub and the real package indexes."""
 
 import base64
+import json
 import os
 import shlex
+import shutil
 import struct
 import zlib
 from functools import partial
@@ -69,12 +71,18 @@ def picture(color):
     return {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{base64.b64encode(png).decode()}"}}
 
 
-def test_llamacpp_serves_a_vision_model_that_sees(bare):
-    live = bare().model(source="hf://HuggingFaceTB/SmolVLM-256M-Instruct", context_length=2048)
-    live.apply()
+def test_llamacpp_serves_a_vision_model_that_sees(bare, tmp_path):
+    """The copy does not enlarge a picture to 17 tiles, each of which takes a CPU long."""
+    live = bare().model(source="hf://HuggingFaceTB/SmolVLM-256M-Instruct", context_length=1024)
+    live.run("prefetch")
+    [download] = live.workdir.glob("weights/HuggingFaceTB-SmolVLM-*")
+    copy = shutil.copytree(download, tmp_path / "SmolVLM", ignore=shutil.ignore_patterns(".*"))
+    settings = json.loads((copy / "preprocessor_config.json").read_text()) | {"size": {"longest_edge": 512}}
+    (copy / "preprocessor_config.json").write_text(json.dumps(settings))
+    live.model(source=str(copy), context_length=1024).apply()
     client = openai.OpenAI(base_url=live.gateway().url + "/v1", api_key="none")
-    for name, color in ("red", (255, 0, 0)), ("blue", (0, 0, 255)):
-        content = [picture(color), {"type": "text", "text": "What color is this image?"}]
-        messages = [{"role": "user", "content": content}]
-        answer = client.chat.completions.create(model="m", messages=messages, temperature=0, max_tokens=20)
-        assert name in answer.choices[0].message.content.lower()
+    content = [picture((255, 0, 0)), {"type": "text", "text": "What color is this image?"}]
+    answer = client.chat.completions.create(
+        model="m", messages=[{"role": "user", "content": content}], temperature=0, max_tokens=20
+    )
+    assert "red" in answer.choices[0].message.content.lower()

@@ -45,7 +45,7 @@ class Hub:
         elif self.headers:
             advice = "check the repo's name, and that the account of HF_TOKEN has accepted its terms"
         else:
-            advice = "check the repo's name; a gated or private one needs HF_TOKEN: {env: HF_TOKEN} under env"
+            advice = "check the repo's name; a gated or private one needs HF_TOKEN: {env: HF_TOKEN} under download_env"
         return Refusal(f"the hub answers {denied.status} for {repo}", ErrorKind.DOWNLOAD, advice)
 
     def commit(self, repo: str, revision: str | None) -> str:
