@@ -39,10 +39,9 @@ def one_node(shards, size=400 * MB, rate=10 * MB):
         env = os.environ | hub.env | {"HF_HOME": str(out), "HF_HUB_DISABLE_TELEMETRY": "1"}
         urls = [f"{hub.url}/org/model/resolve/{commit}/{name}" for name in names]
         curl = ["curl", "--silent", "--fail", "--remote-name-all", "--create-dirs", "--output-dir", out, *urls]
-        quiet = {"capture_output": True, "check": True}
         runs = {
             "llmgw prefetch": lambda: live.run("prefetch"),
-            "hf download": lambda: subprocess.run([hf, "download", "org/model"], env=env, **quiet),
+            "hf download": lambda: subprocess.check_output([hf, "download", "--quiet", "org/model"], env=env),
             "one connection": lambda: subprocess.run(curl, check=True),
         }
         times = {name: [] for name in runs}

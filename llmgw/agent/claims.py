@@ -9,6 +9,7 @@ route:...   a gateway still routes to a replica
 port:N      a replica has reserved this port
 card:UUID   an engine or a trainer is loading onto this GPU
 bell:...    an agent listens here for changes to the records
+waits:...   a command waits for this prefetch
 wants:...   a download needs a relay to the controller
 relay:...   a relay listens here for the node's preparers
 clock:...   a process times this cluster's records by this clock
@@ -63,6 +64,14 @@ def hold_route(home: Home, id: str) -> socket.socket | None:
 
 def is_routed(home: Home, id: str) -> bool:
     return bool(held(f"route:{short_hash(home.identity, id)}:"))
+
+
+def wait_for(home: Home, id: str) -> socket.socket | None:
+    return take(f"waits:{short_hash(home.identity, id)}:{unique()}")
+
+
+def is_waited_for(home: Home, id: str) -> bool:
+    return bool(held(f"waits:{short_hash(home.identity, id)}:"))
 
 
 def want_relay(home: Home, owner: str) -> socket.socket | None:

@@ -136,6 +136,7 @@ class WeightsManifest(TypedDict):
     commit: str
     path: str
     parts: NotRequired[Sequence[str]]  # which parts of the repo are complete. Absent: files were chosen by name alone
+    files: NotRequired[Sequence[str]]  # of those parts
 
 
 class DownloadJournal(TypedDict):

@@ -9,8 +9,9 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator
+from contextlib import nullcontext
 
-from llmgw.agent import replicas
+from llmgw.agent import claims, replicas
 from llmgw.agent.folder import Folder
 from llmgw.agent.home import TRIALS, Home
 from llmgw.agent.supervisor.trial import lines_of_stage
@@ -20,13 +21,33 @@ from llmgw.protocol.errors import ErrorKind, Refusal
 from llmgw.protocol.launch import TrialLaunch
 from llmgw.protocol.report import ENDED
 
+_KEPT_FOR = 24 * 3600
+
 
 def follow(cluster: Home, node: str, launch: TrialLaunch, secrets: Secrets) -> Iterator[TrialUpdate]:
     """Starts the trial, or joins it if it runs. Yields what it is doing, and at last its `stages`."""
     home = Home.open(str(cluster.workdir), cluster.cluster + TRIALS)
     folder = Folder(home, launch["replica"]["id"])
-    with home.lock():
-        replicas.start(home, node, launch, secrets)
+    with claims.wait_for(home, folder.id) or nullcontext():
+        with home.lock():
+            _remove_old_prefetches(home)
+            replicas.start(home, node, launch, secrets)
+        yield from _until_ended(home, node, folder)
+        if launch["trial"].get("prefetch") and folder.state() != "failed":
+            with home.lock():
+                folder.remove()
+
+
+def _remove_old_prefetches(home: Home) -> None:
+    """Each has an id of its own. One that has failed is kept for a while, for its log."""
+    for folder in Folder.all(home):
+        launch, status = folder.launch(), folder.status()
+        is_old = status and status["state"] in ENDED and home.clock.now() > status["since"] + _KEPT_FOR
+        if is_old and launch and "trial" in launch and launch["trial"].get("prefetch"):
+            folder.remove()
+
+
+def _until_ended(home: Home, node: str, folder: Folder) -> Iterator[TrialUpdate]:
     last = None
     while True:
         with home.lock():

@@ -19,6 +19,7 @@ from urllib import request as urllib
 from urllib.error import HTTPError
 from urllib.parse import unquote, urlsplit
 
+from llmgw.protocol.downloads import RELAYED_HUB
 from llmgw.protocol.errors import ErrorKind, Refusal
 
 CONNECTIONS = 16
@@ -99,6 +100,9 @@ class Web:
                 context.load_verify_locations(file)
         return urllib.build_opener(_Redirects, _Proxies(self._env), urllib.HTTPSHandler(context=context))
 
+    def proxy_for(self, url: str) -> str | None:
+        return proxy_for(self._env, *urlsplit(shown(url))[:2])
+
     def request(self, url: str, headers: Mapping[str, str]) -> HTTPResponse:
         """One attempt. Raises urllib's own errors."""
         parts = urlsplit(url)
@@ -156,7 +160,9 @@ class Retries:
             self._tries += 1
             if self._web.patient and self._tries < (TRIES_WHEN_BUSY if is_busy else TRIES):
                 return (0.5 if is_busy else 0.25) * 2.0**self._tries
-        raise Refusal(f"{shown(self._url)} cannot be fetched: {cause}", ErrorKind.DOWNLOAD) from None
+        proxy = None if self._url.startswith(RELAYED_HUB) else self._web.proxy_for(self._url)
+        through = f" through the proxy {proxy.rpartition('@')[2]}" if proxy else ""
+        raise Refusal(f"{shown(self._url)} cannot be fetched{through}: {cause}", ErrorKind.DOWNLOAD) from None
 
 
 def _seconds_asked(headers: Message, is_busy: bool) -> float | None:

@@ -83,7 +83,7 @@ class Apply:
             self._fleet.connect()
             require_a_node(self._fleet)
             self._observer = Observer(self._fleet)
-            with Lease(self._fleet, self.command) as self._lease, closing(Relays(self._fleet, "lease")) as self._relays:
+            with Lease(self._fleet, self.command) as self._lease, closing(Relays(self._fleet)) as self._relays:
                 ending = "interrupted"
                 try:
                     self._carry_out(self.reviewed) if self.reviewed else self._converge()

@@ -1,6 +1,7 @@
 """The variables that downloads get, on a node and on the controller."""
 
 import os
+import uuid
 from typing import cast
 
 from llmgw.control.secrets import reveal_all
@@ -8,8 +9,9 @@ from llmgw.model.codec import encode
 from llmgw.model.desired import Desired, Node
 from llmgw.model.secret import Env, Secret
 from llmgw.model.source import hub_source
-from llmgw.protocol.downloads import Downloads, RelayOwner, SecretSource, with_both_cases
+from llmgw.protocol.downloads import LEASE_HOLDER, Downloads, SecretSource, with_both_cases
 
+THIS_COMMAND = uuid.uuid4().hex[:12]  # as the owner of relays, so that its trials are fetched for by its own config
 _TOKENS = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
 _ROUTE = ("HF_TOKEN", "HF_ENDPOINT", "SSL_CERT_FILE", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
 
@@ -30,7 +32,7 @@ def for_node(node: Node, env: Env) -> Env:
     return {name: value for name, value in env.items() if not stays_on_controller(node, name)}
 
 
-def downloads(node: Node, env: Env, relay: RelayOwner = "lease") -> Downloads:
+def downloads(node: Node, env: Env, relay: str = LEASE_HOLDER) -> Downloads:
     """For the launch of a process that has `env`."""
     own = for_node(node, node.env_for_downloads(env))
     return {

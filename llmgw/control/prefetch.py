@@ -1,24 +1,27 @@
-"""Fetches what a start would need, and starts nothing. A prefetch is a trial, so it needs no lease."""
+"""Fetches what a start would need, and starts nothing.
 
+A prefetch is a trial, so it needs no lease. It ends with the connection that asked for it.
+"""
+
+import uuid
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from llmgw.control import launch as launches
 from llmgw.control.candidates import candidates
-from llmgw.control.downloads import downloads
+from llmgw.control.downloads import THIS_COMMAND, downloads
 from llmgw.control.fleet.session import NodeSession
 from llmgw.control.secrets import reveal_all
 from llmgw.engines import engine_named
 from llmgw.engines.base import Placed, weights
 from llmgw.model.desired import Desired, Model, Node
-from llmgw.model.digest import digest
 from llmgw.model.errors import LlmgwError
 from llmgw.model.secret import Env
 from llmgw.model.snapshot import SeenNode
 from llmgw.model.steps.replicas import Start
 from llmgw.protocol.agent import Agent
 from llmgw.protocol.doctor import TrialUpdate
-from llmgw.protocol.downloads import RelayOwner
+from llmgw.protocol.downloads import LEASE_HOLDER
 from llmgw.protocol.launch import Command, ReplicaLaunch, TrialLaunch
 from llmgw.transport.link import Call
 
@@ -31,7 +34,7 @@ def of_model(desired: Desired, model: Model, node: Node, seen: SeenNode) -> Iter
             about = {"model": model.name, "profile": profile.name, "source": profile.source}
             step = Start(id=1, node=node.name, reason="", replica="", gpus=(), **about)  # type: ignore[arg-type]
             launch = launches.launch(step, replace(placed, adapters=adapters))
-            yield placed, _as_trial(launch, launch["command"], node, placed.env, "trial")
+            yield placed, _as_trial(launch, launch["command"], node, placed.env, THIS_COMMAND)
 
 
 def of_sources(sources: Iterable[str], stored: ReplicaLaunch, node: Node, env: Env) -> TrialLaunch:
@@ -39,13 +42,11 @@ def of_sources(sources: Iterable[str], stored: ReplicaLaunch, node: Node, env: E
     command: Command = {"argv": [weights(source) for source in sources], "env": {}}
     launch: ReplicaLaunch = {**stored, **launches.common(node, env, [], command, [])}
     launch.pop("container", None)
-    return _as_trial(launch, command, node, env, "lease")
+    return _as_trial(launch, command, node, env, LEASE_HOLDER)
 
 
-def _as_trial(launch: ReplicaLaunch, command: Command, node: Node, env: Env, relay: RelayOwner) -> TrialLaunch:
-    """Its id follows from what it fetches, so that a second prefetch of the same joins the first."""
-    spec = launch["replica"]
-    id = f"prefetch-{digest([spec['model'], spec['profile'], relay, command['argv']])}"
+def _as_trial(launch: ReplicaLaunch, command: Command, node: Node, env: Env, relay: str) -> TrialLaunch:
+    spec, id = launch["replica"], f"prefetch-{uuid.uuid4().hex[:12]}"
     return {
         **launch,
         "replica": {**spec, "id": id, "gpus": (), "share_mib": None, "lora_rank": 0},

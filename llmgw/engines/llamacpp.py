@@ -72,6 +72,7 @@ class LlamaCpp(Engine):
         parts = self.parts(profile, placed.env)
         files = {"weights": weights(profile.source, parts), "python": python(settings), "script": script}
         model = dependency("gguf", **files)
+        projector = dependency("option", flag="--mmproj", value=dependency("projector", **files))
         argv: list[Arg] = [
             *([self._installed(placed)] if settings.is_installed else placed.command or [self.program]),
             *(
@@ -84,13 +85,12 @@ class LlamaCpp(Engine):
                 "--port",
                 dependency("own", name="http"),
             ),
+            *([projector] if PROJECTOR in parts else []),
             *([] if has_flag(profile, "--metrics") else ["--metrics"]),
             *_slot_flags(placed),
             *_batch_flags(placed, model),
             *_device_flags(placed),
         ]
-        if PROJECTOR in parts:
-            argv += [dependency("option", flag="--mmproj", value=dependency("projector", **files))]
         if context_length := _context_length(profile):  # llama.cpp divides this among its slots
             argv += ["--ctx-size", str(context_length * (profile.max_concurrent or 1))]
         if placed.gpus:  # on "auto" it would quietly leave layers on the CPU

@@ -15,9 +15,13 @@ _REVISION_FIRST = re.compile(
     rf"/(?P<file>{_PATH})"
 )
 _LOOSELY = re.compile(
-    r"(?i:hf:/*|huggingface://)?(?i:(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/)?"
-    rf"(?P<repo>{_PART}/{_PART})(?:/(?:tree|blob|resolve)/(?P<revision>[^/?#]+))?(?P<rest>[/:@][^?#]*?)?/?(?:[?#].*)?"
+    r"(?i:hf:/*|huggingface://)?(?i:(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/)?(?:(?<=/)models/)?"
+    rf"(?P<repo>{_PART}/{_PART}?)(?:\.git)?(?:/(?:discussions|commits?|settings)\b[^?#]*)?"
+    r"(?:/(?:tree|blob|resolve)/(?P<revision>[^/?#]+)|@(?P<before_tag>[^:]+)(?=:))?(?P<rest>[/:@][^?#]*?)?/?"
+    r"(?:\?show_file_info=(?P<shown>[^&#]+).*|[?#].*)?"
 )
+# Parts of an address on the hub's site, which would otherwise pass for the name of a repo or a folder.
+_OF_THE_SITE = re.compile(rf"hf://((huggingface|hf)\.co/|models/{_PART}/|{_PART}/{_PART}/(tree|blob|resolve)/main\b)")
 
 
 @dataclass(frozen=True)
@@ -38,7 +42,7 @@ class HubSource:
 def hub_source(source: str) -> HubSource | None:
     """The parts of a source on the hub, or None for anything else. No part can be `..` or a flag."""
     match = _REVISION_FIRST.fullmatch(source) or _HUB.fullmatch(source)
-    return HubSource(**match.groupdict()) if match else None
+    return HubSource(**match.groupdict()) if match and not _OF_THE_SITE.match(source) else None
 
 
 def names_gguf(source: str) -> bool:
@@ -55,6 +59,9 @@ def respelt(text: str) -> str | None:
     """The source that is meant by a repo's bare name, or by an address on the hub's site."""
     if len(text) > 1000 or not (match := _LOOSELY.fullmatch(text.strip())):
         return None
-    revision = f"@{unquote(match['revision'])}" if match["revision"] not in (None, "main") else ""
-    source = f"hf://{match['repo']}{unquote(match['rest'] or '').rstrip('/')}{revision}"
-    return source if hub_source(source) else None
+    named = match["revision"] or match["before_tag"]
+    revision = f"@{unquote(named)}" if named not in (None, "main") else ""
+    rest = f"/{match['shown']}" if match["shown"] else match["rest"] or ""
+    source = f"hf://{match['repo']}{unquote(rest).rstrip('/')}{revision}"
+    is_a_file = match["repo"].endswith((".gguf", ".safetensors", ".ckpt"))  # as in a relative path
+    return source if hub_source(source) and not is_a_file else None

@@ -18,8 +18,8 @@ NAMED_FILE = "file:"  # followed by one file's name
 
 SECRET_PREFIX = "LLMGW_DOWNLOAD_"  # before the name of a secret that only downloads get
 
-# Who runs the relay: whoever holds the lease, or the command that waits for a trial.
-RelayOwner = Literal["lease", "trial"]
+# A relay has an owner, which runs it: this one, or a command that waits for its trials, under a name of its own.
+LEASE_HOLDER = "lease"
 # The relay is an HTTP proxy. These two are the controller itself.
 RELAYED_HUB = "http://hub.llmgw.invalid"
 TRACKER = "http://tracker.llmgw.invalid"
@@ -37,7 +37,7 @@ class Downloads(TypedDict):
     secrets: Mapping[str, SecretSource]
     peers: bool
     by_controller: bool
-    relay: RelayOwner
+    relay: str  # its owner
 
 
 def with_both_cases(env: Mapping[str, T]) -> dict[str, T]:
@@ -49,7 +49,7 @@ def with_both_cases(env: Mapping[str, T]) -> dict[str, T]:
 class RelayOffer(TypedDict):
     """From the controller to a relay, which passes it on to the node's preparers. It is never stored."""
 
-    owner: RelayOwner
+    owner: str
     password: str  # of the proxy
     credentials: Optional[str]  # a certificate and its key, with which peers prove themselves. None: it serves no peer
     weights: Optional[str]  # the path of the weights cache; None: in the workdir

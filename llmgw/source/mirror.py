@@ -168,9 +168,7 @@ class Mirror:
         if _sha256(file) != pointer.sha256:
             file.unlink(missing_ok=True)
             # A repo on this machine has the file in its own store, unless that is on a server too.
-            repo = Path(self._url.removeprefix("file://"))
-            stores = (repo / ".git", repo) if repo.is_absolute() else ()
-            if original := next((store / place for store in stores if (store / place).is_file()), None):
+            if (store := self._local_store()) and (original := store / place).is_file():
                 file.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(original, file)
             else:
@@ -178,6 +176,13 @@ class Mirror:
             if _sha256(file) != pointer.sha256:
                 raise GitError("what was fetched does not have the digest that its pointer names")
         return file
+
+    def _local_store(self) -> Path | None:
+        """A linked worktree shares that of its main repo."""
+        if not (repo := Path(self._url.removeprefix("file://"))).is_absolute():
+            return None
+        own = repo / ".git" if (repo / ".git").exists() else repo
+        return Path(self._git("rev-parse", "--git-common-dir", GIT_DIR=str(own)).removesuffix("\n"))
 
     def _run_lfs(self, tree: Path, pointer: Pointer) -> None:
         if not shutil.which("git-lfs"):
@@ -194,7 +199,8 @@ class Mirror:
         try:
             self._run(["-C", str(tree), *options, "lfs", "smudge"], env, FETCH_TIMEOUT, text.encode())
         except GitError as error:
-            raise GitError(f"it cannot be fetched: {str(error).rpartition(f'({pointer.sha256}): ')[2]}") from None
+            cause = str(error).rpartition(f"({pointer.sha256}): ")[2].partition(" Errors logged")[0]
+            raise GitError(f"it cannot be fetched: {cause}") from None
 
     @contextmanager
     def _locked(self, timeout: float = FETCH_TIMEOUT) -> Iterator[None]:

@@ -97,11 +97,12 @@ def _known_hosts(ssh: Ssh, options: Mapping[str, str]) -> tuple[str, ...]:
     """The first is where a new key belongs. A config that throws host keys away gets the usual file instead."""
 
     def files(*names: str) -> list[str]:
-        return [_under_home(name) for name in names if name not in (os.devnull, "none")]
+        return [_under_home(name) for name in names if name not in (os.devnull, "none", "")]
 
     if ssh.known_hosts:
         return tuple(files(ssh.known_hosts) or files(_USUAL_KNOWN_HOSTS))
-    own, shared = (options.get(f"{whose}knownhostsfile", "").split() for whose in ("user", "global"))
+    # ssh prints the names unquoted, so a space counts as part of a name unless a path begins after it.
+    own, shared = (re.split(" (?=[/~])", options.get(f"{whose}knownhostsfile", "")) for whose in ("user", "global"))
     return *(files(*own) or files(_USUAL_KNOWN_HOSTS)), *files(*shared)
 
 

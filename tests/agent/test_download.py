@@ -140,3 +140,8 @@ def test_a_wait_of_hours_is_a_failure_that_says_so(hub, clock):
     hub.busy, hub.busy_until = {"Retry-After": "21600"}, clock[0] + 21600
     with pytest.raises(Refusal, match="asks to wait another 21600s"):
         Web({}).get(f"{hub.url}/api/models/org/tiny/revision/main", {})
+
+
+def test_a_proxy_that_is_down_is_named_without_its_login(clock):
+    with pytest.raises(Refusal, match=r"cannot be fetched through the proxy 127.0.0.1:1: .*refused"):
+        Web({"HTTP_PROXY": "http://me:pass@127.0.0.1:1"}).get("http://hub.example.org/", {})

@@ -32,6 +32,8 @@ def chosen(names, file=None, parts=("weights", "projector"), **contents):
         "model.safetensors* ~value_head.safetensors* ~training_args.bin ~scheduler.pt checkpoint-9/config.json",
         "pytorch_model.bin* source.spm* target.spm* bpe.codes* tokenizer.model.v3* tf_model.h5",
         "adapter_model.bin* adapter_config.json*",
+        "pytorch_model.bin* ~head.safetensors*",
+        "model.safetensors* speech-lora/adapter_config.json* speech-lora/adapter_model.safetensors*",
     ],
 )
 def test_one_copy_of_the_tensors_is_chosen_with_all_that_a_loader_reads_beside_it(names):
@@ -84,6 +86,8 @@ def test_a_source_may_name_a_folder_or_any_shard():
         ("q4_k_m", "m-Q4_K_M.gguf* m-IQ4_K_M.gguf m-UD-Q4_K_M.gguf"),
         ("Q4_K_XL", "m-UD-Q4_K_XL.gguf* m-Q4_K_M.gguf"),
         ("F16", "m.f16.gguf* m.bf16.gguf mmproj-F16.gguf*"),
+        ("Q4_K_M", "m-q4_k_m.gguf* m-q4_k_m-00001-of-00002.gguf m-q4_k_m-00002-of-00002.gguf"),
+        ("Q8_0", "m-Q8_0.gguf* mtp-m-Q8_0.gguf mmproj-F16.gguf*"),
         ("Q4_0", "m-Q4_0.gguf* m-Q4_0_4_4.gguf"),
         ("Q8_0", "Q8_0/m-Q8_0-00001-of-00002.gguf* Q8_0/m-Q8_0-00002-of-00002.gguf* mmproj-BF16.gguf*"),
     ],
@@ -99,6 +103,8 @@ def test_a_tag_picks_its_quantization(tag, names):
         "vl-Q8_0.gguf* vl.mmproj-Q8_0.gguf*",
         "a-Q8_0.gguf* b-Q8_0.gguf mmproj-a-f32.gguf* mmproj-b-f16.gguf",
         "text-Q8_0.gguf* vl-Q8_0.gguf mmproj-vl-f16.gguf",
+        "ggml-model-Q4_K_M.gguf* Model-7.6B-F16.gguf mmproj-model-f16.gguf*",
+        "m.gguf* m-00001-of-00002.gguf m-00002-of-00002.gguf",
         "a/m.gguf* a/mmproj.gguf* b/n.gguf b/mmproj-f16.gguf",
     ],
 )

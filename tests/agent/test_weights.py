@@ -90,7 +90,8 @@ def as_an_earlier_release_left_it(live, hub):
     live.node(env=hub.env).model(source="hf://org/vl/vl-Q8_0.gguf").apply()
     (served(live).parent / "mmproj-F16.gguf").unlink()
     manifest = served(live).parent / ".llmgw.json"
-    manifest.write_text(json.dumps({k: v for k, v in json.loads(manifest.read_text()).items() if k != "parts"}))
+    fields = json.loads(manifest.read_text())
+    manifest.write_text(json.dumps({name: fields[name] for name in fields.keys() - {"parts", "files"}}))
     hub.publish("org/vl", {"vl-Q8_0.gguf": b"GGUF of a later commit"})
     hub.sent = 0
 
@@ -107,6 +108,14 @@ def test_an_earlier_download_still_starts_without_the_hub(live, hub):
     hub.__exit__()
     live.model(source="hf://org/vl/vl-Q8_0.gguf", args=["--changed"]).apply()
     assert served(live).read_bytes() == WEIGHTS and "goes on with the files" in live.run("logs", "m").stdout
+
+
+def test_a_file_that_was_deleted_is_fetched_again(live, hub):
+    hub.publish("org/vl", VISION)
+    live.node(env=hub.env).model(source="hf://org/vl:Q8_0").run("prefetch")
+    next(live.root.glob("node-a/weights/*/vl-Q8_0.gguf")).unlink()
+    live.apply()
+    assert served(live).read_bytes() == WEIGHTS
 
 
 def test_the_plan_says_how_many_bytes_a_start_must_fetch(live, hub):

@@ -1,7 +1,7 @@
 import pytest
 
 from llmgw.config.problems import ConfigError
-from llmgw.model.source import HubSource, hub_source, pinned
+from llmgw.model.source import HubSource, hub_source, pinned, respelt
 
 SITE = "https://huggingface.co"
 
@@ -18,6 +18,13 @@ SITE = "https://huggingface.co"
         ("hf.co/unsloth/Qwen3-8B-GGUF:Q4_K_M", "hf://unsloth/Qwen3-8B-GGUF:Q4_K_M"),
         ("hf://Qwen/Qwen3-8B/", "hf://Qwen/Qwen3-8B"),
         ("hf:org/repo", "hf://org/repo"),
+        ("hf://huggingface.co/org/repo", "hf://org/repo"),
+        ("hf://models/org/repo", "hf://org/repo"),
+        ("hf://org/repo/blob/main/w.gguf", "hf://org/repo/w.gguf"),
+        ("hf://org/repo@v2:Q4_K_M", "hf://org/repo:Q4_K_M@v2"),
+        (f"{SITE}/org/repo.git", "hf://org/repo"),
+        (f"{SITE}/org/repo/discussions/4", "hf://org/repo"),
+        (f"{SITE}/org/repo?show_file_info=w.gguf", "hf://org/repo/w.gguf"),
     ],
 )
 def test_a_source_as_people_write_it_is_refused_with_its_exact_spelling(site, written, meant):
@@ -48,3 +55,7 @@ def test_a_quantization_and_a_revision_before_the_file_are_taken_and_can_be_pinn
 @pytest.mark.parametrize("written", ["hf://org/repo/", "hf://org/repo/../x", "hf://org/repo/:Q4", "hf://org/repo:"])
 def test_nothing_else_is_a_source_on_the_hub(written):
     assert not hub_source(written)
+
+
+def test_a_relative_path_is_not_taken_for_a_repo():
+    assert not respelt("models/w.gguf")

@@ -1,3 +1,6 @@
+import signal
+
+from tests.standins.hub import Hub
 from tests.support.offline import A100
 from tests.support.tools import eventually
 
@@ -43,3 +46,30 @@ def test_it_says_when_the_budget_cannot_hold_all(live, hub):
         live.model(name, source=f"hf://org/{name}")
     assert "raise weights.budget_gb" in live.run("prefetch", code=1).stdout
     assert live.seen()["weights"] == ["hf://org/two"]
+
+
+def test_ctrl_c_stops_it_and_the_next_resumes_by_its_own_settings(live, hub):
+    hub.publish("org/tiny", {"w.gguf": WEIGHTS})
+    hub.flowing.clear()
+    prefetch = live.node(download_env=hub.env).model(source="hf://org/tiny").spawn("prefetch")
+    eventually(hub.downloads)
+    prefetch.send_signal(signal.SIGINT)
+    assert prefetch.wait(30) == 1
+    with Hub() as mirror:
+        mirror.repos, live.declared("a")["download_env"] = hub.repos, mirror.env
+        live.run("prefetch")
+    assert mirror.sent == len(WEIGHTS) and len(live.records()) == 1  # the log of the first
+
+
+def test_two_at_once_are_each_fetched_for_by_their_own_config(live, hub):
+    hub.publish("org/slow", {"w.gguf": WEIGHTS})
+    hub.flowing.clear()
+    live.node(download_env=hub.env, weights={"fetch": "controller"})
+    first = live.model(source="hf://org/slow").spawn("prefetch")
+    eventually(hub.downloads)
+    with Hub() as mirror:
+        mirror.publish("org/fast", {"w.gguf": WEIGHTS})
+        live.declared("a")["download_env"] = mirror.env | {"NO_PROXY": "*"}
+        live.model(source="hf://org/fast").run("prefetch")
+    hub.flowing.set()
+    assert first.wait(60) == 0 and live.seen()["weights"] == ["hf://org/fast", "hf://org/slow"]

@@ -95,6 +95,8 @@ class Link:
         self._calls = [other for other in self._calls if not other.answered] + [call]
         if self.closed:
             call.put(None)
+        elif op == "uninstall":  # its nodes have no disks, and no chance is drawn, so that a seed keeps its history
+            call.put({"result": None})
         elif op in CHANGES:
             self._flight.append((call, lambda: self._answer(op, args), None))
         elif not self.cut:
@@ -164,9 +166,6 @@ class Link:
         pass
 
     def op_evict(self, weights):
-        pass
-
-    def op_uninstall(self, needed, budget_bytes):
         pass
 
     def op_ping(self, renew, reach):

@@ -60,6 +60,11 @@ def test_a_commit_of_a_folder_is_read_and_a_damaged_copy_is_fetched_again(repo):
     assert read(repo, source=str(repo), ref="main") == {"data.bin": DATA}
 
 
+def test_a_linked_worktree_has_the_files_of_its_repo(repo):
+    git(repo, "worktree", "add", "-b", "other", str(repo.parent / "linked"))
+    assert read(repo, source=f"file://{repo.parent}/linked") == {"data.bin": DATA}
+
+
 def test_a_file_that_was_never_uploaded_is_named_where_the_config_uses_it(repo):
     lose(repo, DATA)
     with pytest.raises(LlmgwError, match=r'training/j.yaml:\d+: "data.bin" cannot be used: it is in Git LFS.*missing'):

@@ -103,6 +103,11 @@ def test_a_config_that_throws_host_keys_away_still_needs_one_and_is_told_a_real_
         assert errors(live) == [""]
 
 
+def test_a_file_of_host_keys_may_have_a_space_in_its_name(live, sshd):
+    moved = sshd.known_hosts.rename(sshd.folder / "known hosts")
+    assert errors(live.configured(entry("a", sshd, f'UserKnownHostsFile /nowhere "{moved}"'))) == [""]
+
+
 def test_a_config_for_interactive_logins_does_not_disturb_the_agent(live, sshd):
     lines = ["RequestTTY force", "RemoteCommand sleep 100", f"LocalForward {sshd.port} 127.0.0.1:1", "LogLevel DEBUG"]
     assert errors(live.configured(entry("a", sshd, *lines, "ExitOnForwardFailure yes", "SessionType none"))) == [""]

@@ -13,14 +13,14 @@ from typing import Callable, TypeVar
 from llmgw.agent import claims
 from llmgw.agent.home import Home
 from llmgw.agent.relay.client import Relay
-from llmgw.protocol.downloads import SECRET_PREFIX, Downloads, with_both_cases
+from llmgw.protocol.downloads import LEASE_HOLDER, RELAYED_HUB, SECRET_PREFIX, Downloads, with_both_cases
 from llmgw.protocol.errors import ErrorKind, Refusal
 
 T = TypeVar("T")
 RELAY_TIMEOUT = 120.0  # long enough for a standby controller to take over
 PEERS_TIMEOUT = 45.0  # then the node asks the hub itself
 _MAX_RELAYS = 10
-_USUAL: Downloads = {"env": {}, "secrets": {}, "peers": False, "by_controller": False, "relay": "lease"}
+_USUAL: Downloads = {"env": {}, "secrets": {}, "peers": False, "by_controller": False, "relay": LEASE_HOLDER}
 
 
 class Fetcher:
@@ -34,15 +34,21 @@ class Fetcher:
         for tries_left in reversed(range(_MAX_RELAYS)):
             with ExitStack() as stack:
                 relay = self._relay(stack, with_peers and self._settings["peers"])
-                proxy = with_both_cases(relay.proxy_env) if relay and self._settings["by_controller"] else {}
+                proxy = self._through(relay) if relay and self._settings["by_controller"] else {}
                 stack.enter_context(_environment({**self._env, **proxy}))
                 try:
                     return work(relay)
                 except Refusal as refusal:
                     if not (relay and tries_left and relay.has_ended()):
-                        cause = refusal.cause.replace(relay.password, "***") if relay else refusal.cause
+                        cause = refusal.cause.replace(RELAYED_HUB, "the hub's ")
+                        cause = cause.replace(relay.password, "***") if relay else cause
                         raise Refusal(cause, refusal.kind, refusal.fix) from None
         raise AssertionError
+
+    def _through(self, relay: Relay) -> dict[str, str]:
+        """The node reaches the hosts under NO_PROXY by itself. That cannot be all of them."""
+        for_all = (name for name in ("NO_PROXY", "no_proxy") if self._env.get(name, os.environ.get(name)) == "*")
+        return with_both_cases(relay.proxy_env) | dict.fromkeys(for_all, "")
 
     def _relay(self, stack: ExitStack, for_peers: bool) -> Relay | None:
         owner, is_needed = self._settings["relay"], self._settings["by_controller"]

@@ -66,7 +66,7 @@ def _converted_projector(context: Context, source: Path, python: Any, script: An
     except Refusal as refusal:
         if refusal.kind is not ErrorKind.ENGINE:
             raise
-        print("llmgw: llama.cpp cannot convert this model's projector, so it takes only text", flush=True)
+        print("llmgw: this model's projector cannot be converted, so it takes only text", flush=True)
         return ""
 
 

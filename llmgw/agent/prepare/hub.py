@@ -28,6 +28,8 @@ class Hub:
         self.web = web or Web(env)
         self._read: dict[HubFile, bytes] = {}
         self.endpoint = (env.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
+        if not self.endpoint.startswith(("http://", "https://")):
+            raise Refusal("HF_ENDPOINT must begin with https:// or http://", ErrorKind.DOWNLOAD)
         token = env.get("HF_TOKEN", "").strip()
         self.headers = {"Authorization": f"Bearer {token}"} if token else {}
 

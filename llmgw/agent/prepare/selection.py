@@ -13,6 +13,7 @@ from llmgw.protocol.downloads import MISTRAL, NAMED_FILE, PROJECTOR, WEIGHTS
 from llmgw.protocol.errors import Refusal
 
 _SHARD = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)")
+_SHARD_NUMBER = re.compile(r"-\d{5}(?=-of-\d{5}\.gguf$)")
 _QUANTIZATION = re.compile(r"(?i)[-_.](ud-|i1-)?([it]?q\d\w*|b?fp?(16|32)|mxfp4\w*)(?=[-.])")
 _SMALL = re.compile(r"\.(json|txt|model|jinja|tiktoken|py|spm|codes|ya?ml|vocab|model\.v\d\w*)$")
 _UNREAD_FOLDERS = re.compile(r"(original|onnx|openvino|metal|runs|coreml|(last-)?checkpoint[^/]*)/")
@@ -54,7 +55,7 @@ def _weights(files: Sequence[HubFile], repo: str, file: str | None, top: _Folder
     if file and file.startswith(":"):
         return _quantization(files, repo, file[1:])
     if file and any(item.path == file for item in files):
-        return _shards([item for item in files if _SHARD.sub("", item.path) == _SHARD.sub("", file)])
+        return _with_shards(files, file)
     if is_dataset(repo) and top.files:
         return Choice(list(top.files.values()), top.path)
     if part.startswith(NAMED_FILE):
@@ -65,8 +66,8 @@ def _weights(files: Sequence[HubFile], repo: str, file: str | None, top: _Folder
     if tensors := (top.matching(r"consolidated.*\.(safetensors|pth?)") if part == MISTRAL else []) or top.tensors():
         return Choice([*tensors, *top.small()], top.path)
     models = _models(top.files.values())
-    if len({_SHARD.sub("", item.path) for item in models}) == 1:
-        return _shards(models)
+    if only := _only_model(models):
+        return only
     problem = f'has no weights at "{file}"' if file else "has no weights at its top"
     problem = "has several GGUF files" if models else problem
     raise Refusal(f"{repo} {problem}; name one as hf://{repo}/FILE: {_listed(models or files)}")
@@ -100,7 +101,9 @@ class _Folder:
 
     def _own_tensors(self) -> list[HubFile]:
         main = next(filter(None, map(self._indexed, _INDEXES)), None)
-        main = main or next(filter(None, map(self.matching, _TENSORS)), None) or []
+        groups = list(filter(None, map(self.matching, _TENSORS)))
+        least = max((item.size for item in self.matching(_TENSORS[-1])), default=0) / 10  # or it is only a head
+        main = main or next((group for group in groups if sum(item.size for item in group) >= least), [])
         # Small files beside them are heads or projectors that the model's own code loads. A large one is a copy.
         beside = self.matching(r".*\.(safetensors|pt)") if main else []
         limit = sum(item.size for item in main) / 4
@@ -116,6 +119,8 @@ class _Folder:
         """The folders with further parts of the model, as opposed to copies of it."""
         named = [module.get("path") for module in self._json("modules.json", list) if isinstance(module, dict)]
         named += self._json("model_index.json", dict)
+        adapters = (name for name in self.files if re.fullmatch(r"[^/]+/adapter_config\.json", name))
+        named += [dirname(name) for name in adapters if not _UNREAD_FOLDERS.match(name)]
         configured = [dirname(name) for name in self.files if re.fullmatch(r"[^/]+/config\.json", name)]
         others = [name for name in configured if name not in named and not _UNREAD_FOLDERS.match(f"{name}/")]
         if others and (kind := self._model_type("")):
@@ -140,11 +145,18 @@ def is_projector(name: str) -> bool:
 
 def _models(files: Iterable[HubFile]) -> list[HubFile]:
     ggufs = (item for item in files if item.path.endswith(".gguf") and not is_projector(item.path))
-    return [item for item in ggufs if not re.search(r"(^|[./_])imatrix(_\w+)?\.gguf$", item.path)]
+    return [item for item in ggufs if not re.search(r"(^|[./_])imatrix(_\w+)?\.gguf$|(^|/)mtp-[^/]*$", item.path)]
 
 
-def _shards(files: list[HubFile]) -> Choice:
-    return Choice(files, files[0].path)
+def _with_shards(files: Sequence[HubFile], path: str) -> Choice:
+    shards = [item for item in files if _SHARD_NUMBER.sub("", item.path) == _SHARD_NUMBER.sub("", path)]
+    return Choice(shards, shards[0].path)
+
+
+def _only_model(files: Sequence[HubFile]) -> Choice | None:
+    """A model may be there both whole and split."""
+    is_one = len({_SHARD.sub("", item.path) for item in files}) == 1
+    return _with_shards(files, min((item.path for item in files), key=len)) if is_one else None
 
 
 def _quantization(files: Sequence[HubFile], repo: str, tag: str) -> Choice:
@@ -152,8 +164,8 @@ def _quantization(files: Sequence[HubFile], repo: str, tag: str) -> Choice:
     models = _models(files)
     for before in r"(?<!ud)[-_./]", "[-_./]":
         found = [item for item in models if re.search(rf"(?i)(^|{before}){re.escape(tag)}[-./]", item.path)]
-        if len({_SHARD.sub("", item.path) for item in found}) == 1:
-            return _shards(found)
+        if only := _only_model(found):
+            return only
     problem = f"several GGUF files that are {tag}" if found else f"no GGUF file that is {tag}"
     raise Refusal(f"{repo} has {problem}; name one as hf://{repo}/FILE: {_listed(found or models)}")
 
@@ -163,24 +175,23 @@ def _projector(files: Sequence[HubFile], model: str) -> list[HubFile]:
     return [item for item in files if item.path == name]
 
 
-def projector_for(model: str, names: Iterable[str], models: Iterable[str] = ()) -> str | None:
-    """The file by which a GGUF model sees and hears. Among several models, it must bear this model's name."""
+def projector_for(model: str, names: Iterable[str], models: Sequence[str] = ()) -> str | None:
+    """The file by which a GGUF model sees and hears. One that bears the name of another of the `models` is not it."""
 
     def stem(name: str) -> str:
         bare = _QUANTIZATION.sub("", _SHARD.sub("", basename(name)))
         return re.sub(r"[-_.]?mmproj|\.gguf$", "", bare.lower()).strip("-_.")
 
+    def bears(name: str, of: str) -> bool:
+        return stem(name) not in ("", "model") and stem(of).startswith(stem(name))
+
     def rank(name: str) -> tuple[object, ...]:
         precision = next((at for at, kind in enumerate(("f16", "bf16", "f32")) if kind in _words(name)), 3)
-        return stem(name) != stem(model), -len(dirname(name)), precision, name
+        return -len(stem(name)) * bears(name, model), -len(dirname(name)), precision, name
 
-    def is_alone_in(folder: str) -> bool:
-        others = (stem(other) for other in models if _is_within(other, folder))
-        return all(other.startswith(stem(model)) or stem(model).startswith(other) for other in others)
-
-    models = list(models)
     near = [name for name in names if is_projector(name) and _is_within(model, dirname(name))]
-    return min((one for one in near if stem(one) == stem(model) or is_alone_in(dirname(one))), key=rank, default=None)
+    own = (name for name in near if bears(name, model) or not any(bears(name, other) for other in models))
+    return min(own, key=rank, default=None)
 
 
 def _words(name: str) -> list[str]:

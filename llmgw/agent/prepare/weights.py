@@ -44,7 +44,7 @@ def from_hub(
             eviction.note_use(entry, context.folder)
             if (entry / cache.MANIFEST).exists():  # else it was evicted just now
                 path, revision = entry / manifest["path"], manifest["commit"]
-                if set(parts) <= set(manifest.get("parts", ())) or entry in context.left_as_they_are:
+                if set(parts) <= _complete_parts(entry, manifest) or entry in context.left_as_they_are:
                     return path
                 usable = None if "parts" in manifest else path
                 break
@@ -60,6 +60,11 @@ def from_hub(
         if isinstance(error, Refusal) and error.kind is ErrorKind.DOWNLOAD:
             raise Refusal(error.cause, ErrorKind.WEIGHTS, error.fix) from None
         raise
+
+
+def _complete_parts(entry: Path, manifest: WeightsManifest) -> set[str]:
+    is_whole = all((entry / name).exists() for name in manifest.get("files", ()))
+    return set(manifest.get("parts", ()) if is_whole else ())
 
 
 def _fetch(
@@ -79,11 +84,12 @@ def _fetch(
     with cache.building(entry, context.announce):
         manifest: WeightsManifest | None = records.read(entry / cache.MANIFEST, WeightsManifest)
         manifest = manifest or {"sources": [], "commit": commit, "path": ""}
-        if not set(parts) <= set(had := manifest.get("parts", ())):
+        if not set(parts) <= (had := _complete_parts(entry, manifest)):
             files, path = choose(hub.files(repo, commit), repo, file, partial(hub.read, repo, commit), parts)
             hub.web.patient = True
             _Download(context, hub, relay, source, entry).run(repo, commit, files)
-            manifest = {**manifest, "path": path, "parts": sorted({*had, *parts})}
+            names = {*(manifest.get("files", ()) if had else ()), *(item.path for item in files)}
+            manifest = {**manifest, "path": path, "parts": sorted({*had, *parts}), "files": sorted(names)}
         sources = sorted({*manifest["sources"], source})
         records.write(entry / cache.MANIFEST, {**manifest, "repo": repo, "sources": sources})
     return entry / manifest["path"]

@@ -9,7 +9,7 @@ import time
 from contextlib import ExitStack
 from http.client import HTTPException
 
-from llmgw.agent import hardware, logs, probe
+from llmgw.agent import claims, hardware, logs, probe
 from llmgw.agent.folder import Folder
 from llmgw.agent.messages import PreparedCommand
 from llmgw.agent.supervisor.base import exit_message
@@ -59,6 +59,11 @@ class TrialSupervisor(ReplicaSupervisor):
         held = hardware.held_by({process.pid for process in self._processes()})
         self._record("answer", {"held": {gpu.uuid: mib for gpu, mib in held}})
         self._kill_all()
+
+    def _pause(self, seconds: float, *descriptors: int) -> bool:
+        if self.launch["trial"].get("prefetch") and not claims.is_waited_for(self.folder.home, self.folder.id):
+            raise Refusal("the command that asked for it has ended", ErrorKind.NODE)
+        return super()._pause(seconds, *descriptors)
 
     def _install(self) -> None:
         command = self._prepare("install")

@@ -13,7 +13,7 @@ from llmgw.control.fleet.connections import Fleet
 from llmgw.control.fleet.observe import Observer
 from llmgw.control.fleet.session import NodeSession
 from llmgw.control.relay.relays import relaying_trials
-from llmgw.model.desired import Desired, Model
+from llmgw.model.desired import Desired, Model, NodeState
 from llmgw.model.errors import LlmgwError
 from llmgw.model.snapshot import SeenNode
 from llmgw.model.source import hub_source
@@ -49,7 +49,7 @@ def run(args: Namespace) -> int:
     try:
         found = _on_all_nodes(desired, models, args.node)
     except KeyboardInterrupt:
-        raise LlmgwError("interrupted; the next prefetch or start resumes the downloads") from None
+        raise LlmgwError("interrupted; the downloads stop, and the next prefetch or start resumes them") from None
     placed = {row.model for row in found}
     nowhere = [model.name for model in models if model.name not in placed]
     if args.models:
@@ -72,7 +72,7 @@ def _row(row: Fetched) -> list[Span]:
 
 def _on_all_nodes(desired: Desired, models: Sequence[Model], only: Sequence[str]) -> list[Fetched]:
     """With peers, the other nodes are connected too, since they may have the weights."""
-    nodes = [node for node in desired.nodes if not only or node.name in only]
+    nodes = [node for node in desired.nodes if (node.name in only if only else node.state is not NodeState.DRAINED)]
     nodes = [node for node in nodes if any(node.matches(model.node_selector) for model in models)]
     wanted, has_peers = {node.name for node in nodes}, any(node.weights.peers for node in nodes)
     if not nodes:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from llmgw.control import launch as launches
 from llmgw.control.doctor.diagnosis import diagnose
 from llmgw.control.doctor.findings import Finding, Level
-from llmgw.control.downloads import downloads
+from llmgw.control.downloads import THIS_COMMAND, downloads
 from llmgw.control.fleet.session import NodeSession
 from llmgw.control.secrets import reveal_all
 from llmgw.engines import engine_named
@@ -140,7 +140,7 @@ def _launch(placed: Placed, starts: bool) -> TrialLaunch:
         launch["cards"], launch["command"]["env"]["CUDA_VISIBLE_DEVICES"] = [], ""
     exchanges = engine.trial_exchanges(MODEL) if starts else []
     trial: Trial = {"checks": checks, "exchanges": exchanges, "install": placed.settings.declared}
-    return {**launch, "address": None, "trial": trial, "downloads": downloads(placed.node, placed.env, "trial")}
+    return {**launch, "address": None, "trial": trial, "downloads": downloads(placed.node, placed.env, THIS_COMMAND)}
 
 
 def _finding(placed: Placed, stage: str, result: StageFailed | StagePassed, log: str) -> Finding:

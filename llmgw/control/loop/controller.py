@@ -69,7 +69,7 @@ class Controller:
         self._onlooker = Observer(fleet)  # what this one notes is never written to the nodes
         self.lease = Lease(fleet, "run")
         self.work = Work(self.observer, events.began, events.ended)
-        self._relays = Relays(fleet, "lease")
+        self._relays = Relays(fleet)
         self.due_at = 0.0  # when to plan again if nothing happens, by the monotonic clock
         self._events, self._allow_mass_stop = events, allow_mass_stop
         self._config = first  # the config that it last reconciled

@@ -35,7 +35,6 @@ class Work:
         self._forgetting: Iterator[None] | None = None
         self._entry: tuple[str, Entry] | None = None  # the open entry of the history, with its config's revision
         self._outcomes: list[Outcome] = []
-        self._has_worked = False
         self._told: dict[str, str] = {}  # by node, the revision whose catalog it knows
 
     def advance(self) -> bool:
@@ -56,9 +55,10 @@ class Work:
         busy = bool(self.executor.tasks)
         if self._entry and (self._entry[0] != own or not (busy or ready) or len(self._outcomes) > MAX_OUTCOMES):
             self._close("superseded" if busy else "done")
-            self._has_worked = not busy
-        if self._has_worked or not (busy or ready):
-            self._keep_house(desired, snapshot, own)
+            if not busy:
+                self._keep_house(desired, snapshot, own, has_worked=True)
+        elif not (busy or ready):
+            self._keep_house(desired, snapshot, own, has_worked=False)
 
         context = PlanContext(self._observer, desired, snapshot, plan.steps, lambda *_: None)
         if steps := self._may_begin(context, ready.values()):
@@ -67,16 +67,18 @@ class Work:
         if plan.forget and not self._forgetting:
             self._forgetting = forget_records(self._observer, plan)
 
-    def _keep_house(self, desired: Desired, snapshot: Snapshot, own: str) -> None:
-        """After steps, which may have left something unused, and once for each revision, which may lower a budget."""
+    def _keep_house(self, desired: Desired, snapshot: Snapshot, own: str, has_worked: bool) -> None:
+        """Steps may have left something unused. A new revision may need fewer engines, without any step."""
         sessions = self._observer.fleet.reachable()
-        untold = {session for session in sessions if self._told.get(session.name) != own}
-        due = [session for session in sessions if self._has_worked or session in untold]
-        housekeeping.evict_weights(due)
-        due = [session for session in due if session in untold or session.node.engines_budget_gb is not None]
+        if has_worked:
+            housekeeping.evict_weights(sessions)
+        due = [
+            session
+            for session in sessions
+            if self._told.get(session.name) != own or (has_worked and session.node.engines_budget_gb is not None)
+        ]
         housekeeping.uninstall_engines(due, desired, snapshot)
-        self._told |= {session.name: own for session in untold}
-        self._has_worked = False
+        self._told |= {session.name: own for session in due}
 
     def withdraw_pending(self) -> None:
         """Called when there is no valid config. Withdraws uncommitted tasks, so that no serving replica is stopped."""

@@ -18,6 +18,7 @@ from llmgw.agent.prepare.hub import Hub
 from llmgw.agent.web import NETWORK_ERRORS, TIMEOUT, basic, proxy_for
 from llmgw.model.errors import LlmgwError
 from llmgw.protocol.downloads import RELAYED_HUB, TRACKER, Inquiry, Referral
+from llmgw.protocol.errors import Refusal
 from llmgw.protocol.framing import frame, unframe
 
 _NAME = r"\w[\w.+=-]*"
@@ -73,7 +74,7 @@ class _Handler(BaseHTTPRequestHandler):
                 self._ask_hub(self.path.removeprefix(RELAYED_HUB))
             else:
                 self._pass_on(urlsplit(f"https://{self.path}" if self.command == "CONNECT" else self.path))
-        except (*NETWORK_ERRORS, ValueError, LlmgwError) as error:
+        except (*NETWORK_ERRORS, ValueError, LlmgwError, Refusal) as error:
             self._answer(502, f"on the controller: {getattr(error, 'reason', error)}")
         return None
 

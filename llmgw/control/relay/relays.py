@@ -6,10 +6,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from llmgw.control.downloads import THIS_COMMAND
 from llmgw.control.fleet.connections import Fleet
 from llmgw.control.fleet.session import NodeSession
 from llmgw.model.desired import Desired
-from llmgw.protocol.downloads import RelayOwner
+from llmgw.protocol.downloads import LEASE_HOLDER
 
 if TYPE_CHECKING:
     from llmgw.control.relay.round import Round
@@ -18,7 +19,7 @@ LINGER = 15.0  # a preparer asks anew for each thing that it fetches
 
 
 class Relays:
-    def __init__(self, fleet: Fleet, owner: RelayOwner) -> None:
+    def __init__(self, fleet: Fleet, owner: str = LEASE_HOLDER) -> None:
         self._fleet, self._owner = fleet, owner
         self._round: Round | None = None
         self._wanted_at = 0.0
@@ -37,7 +38,7 @@ class Relays:
 
     def _own_sessions(self) -> Iterable[NodeSession]:
         fleet = self._fleet
-        return (session for session in fleet.reachable() if self._owner != "lease" or session.link in fleet.leased)
+        return (session for session in fleet.reachable() if self._owner != LEASE_HOLDER or session.link in fleet.leased)
 
     def close(self) -> None:
         if self._round:
@@ -48,7 +49,7 @@ class Relays:
 @contextmanager
 def relaying_trials(fleet: Fleet, desired: Desired) -> Iterator[None]:
     """For a command that waits for trials. The fleet must `watch`."""
-    relays, ended = Relays(fleet, "trial"), threading.Event()
+    relays, ended = Relays(fleet, THIS_COMMAND), threading.Event()
 
     def follow() -> None:
         while not ended.wait(0.05):

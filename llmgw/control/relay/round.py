@@ -22,7 +22,7 @@ from llmgw.control.relay.credentials import new_credentials
 from llmgw.control.relay.tracker import Tracker
 from llmgw.model.desired import Desired
 from llmgw.model.snapshot import SeenNode
-from llmgw.protocol.downloads import Inquiry, Referral, RelayOffer, RelayOwner
+from llmgw.protocol.downloads import Inquiry, Referral, RelayOffer
 from llmgw.transport.link import Link
 from llmgw.transport.pipe import Unreachable
 
@@ -31,7 +31,7 @@ log = logging.getLogger("llmgw")
 
 
 class Round:
-    def __init__(self, fleet: Fleet, owner: RelayOwner, desired: Desired) -> None:
+    def __init__(self, fleet: Fleet, owner: str, desired: Desired) -> None:
         self.fleet, self.owner, self.desired, self.closed = fleet, owner, desired, False
         self.credentials = new_credentials()
         self._relays: dict[str, _Relay] = {}
