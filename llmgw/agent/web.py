@@ -90,6 +90,7 @@ class Web:
         """Unless it is `patient`, it tries only once, and briefly."""
         self.connections = threading.BoundedSemaphore(CONNECTIONS)
         self.notify, self.patient, self.paused_until = notify, patient, 0.0
+        self.received = 0  # bytes of files. While this rises, the server is there
         self._env = dict(env)
 
     @cached_property

@@ -1,5 +1,6 @@
 import json
 import os
+import threading
 from pathlib import Path
 
 from tests.support.live import ask, kill
@@ -108,6 +109,13 @@ def test_an_earlier_download_still_starts_without_the_hub(live, hub):
     hub.__exit__()
     live.model(source="hf://org/vl/vl-Q8_0.gguf", args=["--changed"]).apply()
     assert served(live).read_bytes() == WEIGHTS and "goes on with the files" in live.run("logs", "m").stdout
+
+
+def test_a_mirror_with_one_connection_serves_many_files_in_turn(live, hub):
+    hub.publish("org/tiny", {f"model-0000{at}-of-00002.safetensors": WEIGHTS for at in (1, 2)})
+    hub.connections, hub.rate = threading.Semaphore(1), 250_000
+    live.node(env=hub.env).model(source=SOURCE, engine="vllm").run("prefetch")
+    assert hub.sent == 2 * len(WEIGHTS)
 
 
 def test_a_file_that_was_deleted_is_fetched_again(live, hub):

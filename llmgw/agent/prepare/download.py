@@ -74,7 +74,7 @@ class _Transfer:
             threading.Thread(target=self._work, daemon=True).start()
 
     def _work(self) -> None:
-        retries, received = Retries(self._web, self._url), self._part.received
+        retries, received = Retries(self._web, self._url), self._web.received
         try:
             while not self._ended.is_set():
                 try:
@@ -82,8 +82,8 @@ class _Transfer:
                         if not self._fetch_next():
                             return
                 except _Interrupted as error:
-                    if self._part.received != received:  # the server is there, and may only limit its connections
-                        retries, received = Retries(self._web, self._url), self._part.received
+                    if self._web.received != received:  # the server may only be limiting its connections
+                        retries, received = Retries(self._web, self._url), self._web.received
                     assert isinstance(error.__cause__, Exception)
                     self._ended.wait(retries.pause_after(error.__cause__))
         except Exception as error:
@@ -138,6 +138,7 @@ class _Transfer:
             known = max(0, self._part.prefix - at)
             if known < len(data) and not self._ended.is_set():
                 self._part.write(at + known, data[known:])
+                self._web.received += len(data) - known
 
     def _open(self, start: int, end: int) -> HTTPResponse | None:
         url, is_piece = self._location, end != _TO_THE_END
