@@ -89,6 +89,14 @@ def test_a_turn_goes_only_to_the_model_that_waits_for_it(site):
     assert not ask(site, m=busy(peak=100), n=busy(peak=100), nowhere=busy(starved_since=NOON)).plan().steps
 
 
+def test_a_rollout_takes_no_turn_since_the_model_that_gave_way_would_get_the_room_first(site):
+    site.node("a", A100, A100).node("b", A100).model("m", ASLEEP).model("nowhere", ASLEEP, gpu_class="t4-15g")
+    ask(site.model("fixed"), m=busy(peak=16)).apply()
+    site.wait(60)
+    made = ask(site.model("fixed", gpus_per_node=2), m=busy(peak=16), nowhere=busy(starved_since=NOON)).plan()
+    assert not made.all("stop", model="m")
+
+
 def test_idle_stops_are_never_a_mass_stop(site):
     ask(site.node("a", A100, A100).model("m", ASLEEP).model("n", ASLEEP), m=busy(), n=busy()).apply()
     assert len(ask(site, m={}, n={}).plan().all("stop")) == 2 and not mass_stop(site.desired(), site.snapshot)

@@ -69,7 +69,9 @@ class Rules:
             word in step.reason for word in ("preempted", "drain_grace", "of its", "has begun", "its records")
         )
         replica["excused"] = allowed
-        if not model or allowed:
+        # A stop that was begun under an earlier commit goes on if the present one wants it too.
+        present = link.controller.desired or desired
+        if not model or allowed or present.aliased.get(model.name, model.name) not in present.model_named:
             return
         names = model.name, *model.aliases
         ready = [r for n in self.nodes.values() for r in n.live() if r["model"] in names and r["state"] == "ready"]

@@ -17,11 +17,13 @@ class PlacementRequest:
     reason: str
     replaces: Replica | None = None
     reserve_only: bool = False  # its model is backing off: nothing starts, but lower models cannot take the room
+    takes_turn: bool = True  # from a model of its own priority that has had its turn
 
     @property
     def preempts_below(self) -> priority.Priority:
         level = self.model.priority
-        return priority.normal(level) if self.replica_set.may_take_turn else priority.turn_over(level)
+        takes_turn = self.takes_turn and self.replica_set.may_take_turn
+        return priority.normal(level) if takes_turn else priority.turn_over(level)
 
 
 @dataclass(eq=False, slots=True)

@@ -100,6 +100,8 @@ class _Rollout:
 
     def _request(self, replica: Replica, no_downgrade: bool) -> PlacementRequest:
         request = self._scheduler.request(self._replica_set, f"replaces {replica.id}: {replica.why}", replica)
+        # Missing replicas are placed before rollouts, so the model that gave way would take the room back for ever.
+        request.takes_turn = False
         best = next((profile for profile, _ in request.options if meets(profile, replica.parts)), None)
         if no_downgrade and best:
             as_good = tuple(option for option in request.options if option.profile.priority >= best.priority)
