@@ -85,8 +85,9 @@ def downloads(folder: Path) -> Iterator[tuple[Path, WeightsManifest]]:
             yield entry, manifest
 
 
-def downloaded_sources(folder: Path) -> list[str]:
-    return sorted({source for _, manifest in downloads(folder) for source in manifest["sources"]})
+def downloaded_sources(folder: Path) -> dict[str, str]:
+    """Each with its commit."""
+    return {source: manifest["commit"] for _, manifest in downloads(folder) for source in manifest["sources"]}
 
 
 def require_disk(folder: Path, needed: int, doing: str) -> None:

@@ -116,6 +116,7 @@ class SeenNode:
     replicas: tuple[SeenReplica, ...] = always(())
     standby: tuple[SeenReplica, ...] = ()  # stopped to make room for a new version, and ready to be brought back
     weights: tuple[str, ...] = ()  # the sources that it has downloaded
+    pinned_weights: tuple[str, ...] = ()  # those that name no commit, as a lock file would pin them
     arch: str | None = None
     cuda: str | None = None  # the newest CUDA that its driver runs
     driver_error: str | None = None

@@ -1,7 +1,9 @@
 """Where a model's weights come from."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from urllib.parse import unquote
 
 FORM = "hf://org/repo[/file][@revision]"
@@ -50,9 +52,14 @@ def names_gguf(source: str) -> bool:
     return hub.is_gguf if hub else source.endswith(".gguf")
 
 
+@lru_cache(maxsize=2**14)  # every snapshot asks for every download on every node
 def pinned(source: str, revision: str) -> str:
     hub = hub_source(source)
     return str(HubSource(hub.repo, hub.file, revision)) if hub else source
+
+
+def pinned_sources(commits: Mapping[str, str]) -> set[str]:
+    return {pinned(source, commit) for source, commit in commits.items()}
 
 
 def respelt(text: str) -> str | None:

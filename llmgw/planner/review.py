@@ -28,7 +28,8 @@ def with_fetches(plan: Plan, desired: Desired, snapshot: Snapshot) -> Plan:
             return step
         profile = desired.model_named[step.model].profile(step.profile)
         named = [*(profile.sources if profile else ()), *(adapter.source or "" for adapter in step.adapters.values())]
-        lacking = set(filter(hub_source, named)).difference(snapshot.node_named[step.node].weights, counted[step.node])
+        seen = snapshot.node_named[step.node]
+        lacking = set(filter(hub_source, named)).difference(seen.weights, seen.pinned_weights, counted[step.node])
         if not lacking:
             return step
         counted[step.node] |= lacking

@@ -126,7 +126,7 @@ class LeaseView(TypedDict):
 class Survey(Machine, GpuSurvey):
     """The part of a report that is costly to gather, and so may be some seconds old."""
 
-    weights: Sequence[str]  # the sources that are in its cache
+    weights: Mapping[str, str]  # the sources that are in its cache, each with its commit
     container_runtimes: Sequence[str]
     neighbours: Mapping[str, str]  # by node key, the users who run this cluster here from another workdir
 
@@ -154,7 +154,7 @@ NO_REPORT: Report = {  # stands for a node that has never answered
     "cuda": None,
     "driver_error": None,
     "driver_seconds": None,
-    "weights": (),
+    "weights": {},
     "container_runtimes": (),
     "neighbours": {},
     "sequence": 0,

@@ -136,6 +136,15 @@ def test_the_plan_says_how_many_bytes_a_start_must_fetch(live, hub):
     assert "fetch" not in live.model(source=SOURCE, replicas=3, engine="vllm").run("plan").stdout
 
 
+def test_pinning_what_a_node_has_fetches_nothing(live, hub):
+    hub.publish("org/tiny", {"model.safetensors": WEIGHTS, "config.json": b"{}"})
+    live.node(env=hub.env).model(source=SOURCE, engine="vllm").apply()
+    live.run("lock")
+    hub.requests.clear()
+    shown = live.apply().stdout
+    assert "1 started" in shown and "fetch" not in shown and not hub.requests
+
+
 def cycle_through(live, hub, *names):
     for name in names:
         hub.publish(f"org/{name}", {"w.gguf": WEIGHTS + name.encode()})

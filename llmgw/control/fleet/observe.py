@@ -66,6 +66,7 @@ class Observer:
             replicas=tuple(replace(r, message="") if r.live else r for r in node.replicas),
             trainers=tuple(replace(t, message="", training=None) if t.live else t for t in node.trainers),
             weights=(),
+            pinned_weights=(),
             slurm=_slurm_while_unreachable(node.slurm),
         )
         last_seen, before = encode(brief), self.cluster_state.get(key) or {}

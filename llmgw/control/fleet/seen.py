@@ -4,6 +4,7 @@ from llmgw.control.fleet.session import NodeSession
 from llmgw.model.codec import decode
 from llmgw.model.slurm import Attempt, Queue, SeenSlurm, Setup
 from llmgw.model.snapshot import Baseline, Cause, SeenGpu, SeenNode, SeenReplica, State
+from llmgw.model.source import pinned_sources
 from llmgw.model.training import Progress, SeenTrainer, Stage
 from llmgw.protocol.readiness import Proof
 from llmgw.protocol.report import GpuView, ReplicaView, TrainerView, TrainingProgress
@@ -26,7 +27,8 @@ def seen_node(session: NodeSession, now: float, known: set[str]) -> SeenNode:
         gpus=tuple(map(seen_gpu, report["gpus"])),
         replicas=tuple(replica for replica in replicas if replica.state is not State.STOPPED),
         standby=tuple(replica for replica in replicas if replica.state is State.STOPPED),
-        weights=tuple(report["weights"]),
+        weights=tuple(sorted(report["weights"])),
+        pinned_weights=tuple(sorted(pinned_sources(report["weights"]).difference(report["weights"]))),
         strays=tuple(sorted({user for key, user in report["neighbours"].items() if key not in known})),
         damaged=tuple(report["damaged"]),
         arch=report["arch"],

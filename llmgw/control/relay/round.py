@@ -63,7 +63,7 @@ class Round:
     def refer(self, node: str, inquiry: Inquiry) -> Referral:
         """A peer that has finished its own downloads may have no relay any more, and gets one now."""
         sessions = {session.name: session for session in self.fleet.reachable() if session.node.weights.peers}
-        seeders = [name for name, session in sessions.items() if inquiry["source"] in session.report["weights"]]
+        seeders = [name for name, session in sessions.items() if _has(session.report["weights"], inquiry["source"])]
         outcome = inquiry["outcome"]
         while True:
             with self._lock:
@@ -74,6 +74,12 @@ class Round:
                 address = SeenNode(peer, address=link.address).address_of(sessions[peer].node)
                 return {"node": peer, "address": address, "port": link.peer_port}
             outcome = "lost"
+
+
+def _has(weights: Mapping[str, str], source: str) -> bool:
+    """A node may have fetched the weights before a lock file pinned them."""
+    unpinned, _, commit = source.rpartition("@")
+    return source in weights or weights.get(unpinned) == commit
 
 
 class _Relay:
