@@ -5,6 +5,7 @@ Releases that run side by side read each other's claims, so the names must not c
 
 node:...    this user and workdir run the cluster on this node
 busy:...    a replica or a job has a process, so no Slurm job may start
+lent:...    but such a Slurm job may, on a node that lends some of its GPUs (slurm/guard.py)
 route:...   a gateway still routes to a replica
 port:N      a replica has reserved this port
 card:UUID   an engine or a trainer is loading onto this GPU

@@ -18,7 +18,7 @@ from llmgw.agent import logs, procs
 from llmgw.agent.account import Account
 from llmgw.agent.prepare.hub import Hub
 from llmgw.agent.runtimes.named import RUNTIMES
-from llmgw.agent.slurm import machine
+from llmgw.agent.slurm import machine, site
 from llmgw.protocol.doctor import Examination, Findings, HubRepo, RuntimeFindings
 from llmgw.protocol.errors import Failure, Refusal
 from llmgw.protocol.framing import frame, unframe
@@ -109,6 +109,8 @@ def main(workdir: str) -> None:
         "cgroups": os.path.isdir(_CGROUPS)
         and not os.statvfs(_CGROUPS).f_flag & os.ST_RDONLY
         and bool(os.listdir(_CGROUPS)),
+        "slurm_version": machine.version() if request["slurm"] else None,
+        "site": site.examine(request["site"]),
         "missing": [name for name in request["programs"] if not shutil.which(os.path.expanduser(name))],
         "runtimes": {name: _try_runtime(name, gpus) for name, gpus in request["runtimes"].items()},
         "shared": not request["shared_path"] or os.access(request["shared_path"], os.W_OK),

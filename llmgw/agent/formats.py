@@ -112,6 +112,7 @@ class ClockRecord(TypedDict):
 class SlurmRecord(SlurmMarks, total=False):
     name: str
     bin: Optional[str]
+    placeholders: Optional[Sequence[str]]  # the placeholder jobs that were submitted
 
 
 class SetupRun(TypedDict):

@@ -18,7 +18,7 @@ from llmgw.agent.formats import Since
 from llmgw.agent.home import Home
 from llmgw.agent.lease import Lease
 from llmgw.agent.reporter import Reporter
-from llmgw.agent.slurm import lending
+from llmgw.agent.slurm import holding, lending
 from llmgw.agent.usage import UsageFolder
 from llmgw.protocol.agent import Agent, Manifest, Secrets
 from llmgw.protocol.cluster_state import Ages, Entries, Stamps, StateCopy
@@ -37,7 +37,7 @@ from llmgw.protocol.launch import (
 )
 from llmgw.protocol.readiness import CheckResult, EngineCheck, Readiness
 from llmgw.protocol.report import ENDED, Holder, Report
-from llmgw.protocol.slurm import SlurmInterest, SlurmSetupRequest
+from llmgw.protocol.slurm import HoldRequest, SlurmInterest, SlurmSetupRequest
 from llmgw.protocol.telemetry import Telemetry
 from llmgw.protocol.usage import Sheet
 
@@ -59,7 +59,7 @@ class Operations(Agent):
         claims.refuse_rivals(self._home, self._node)
         nvml.DRIVER.timeout = timeout * _DRIVER_TIMEOUT_FRACTION
         self._reporter.weights, self._reporter.env, self._slurm.interest = weights, env, slurm
-        self._slurm.refresh()
+        self._slurm.refresh(settings=True)
         with self._home.lock():
             if self._presence:
                 self._slurm.remember()
@@ -220,7 +220,7 @@ class Operations(Agent):
 
     def _start(self, launch: AnyLaunch, secrets: Secrets) -> Report:
         with self._fenced():
-            lending.require_free(self._slurm)
+            holding.require_free(self._slurm, launch["cards"])
             replicas.start(self._home, self._node, launch, secrets)
             return self._reporter.report(fresh=False)
 
@@ -278,11 +278,17 @@ class Operations(Agent):
     def slurm_lend(self, *, reserve_from: float | None, forget: bool, now: float) -> Report:
         return self._change_slurm(lambda: lending.lend(self._slurm, reserve_from, forget, now))
 
-    def slurm_reclaim(self, *, withdraw: bool, now: float) -> Report:
-        return self._change_slurm(lambda: lending.reclaim(self._slurm, withdraw, now))
+    def slurm_reclaim(self, *, withdraw: bool, fence: bool, now: float) -> Report:
+        return self._change_slurm(lambda: lending.reclaim(self._slurm, withdraw, fence, now))
 
-    def slurm_requeue(self) -> Report:
-        return self._change_slurm(lambda: lending.requeue(self._slurm))
+    def slurm_requeue(self, *, gpus: Sequence[str]) -> Report:
+        return self._change_slurm(lambda: lending.requeue(self._slurm, gpus))
+
+    def slurm_acquire(self, *, request: HoldRequest, now: float) -> Report:
+        return self._change_slurm(lambda: holding.acquire(self._slurm, request, now))
+
+    def slurm_settle(self, *, request: HoldRequest) -> Report:
+        return self._change_slurm(lambda: holding.settle(self._slurm, request))
 
     def _change_slurm(self, change: Callable[[], None]) -> Report:
         with self._fenced():

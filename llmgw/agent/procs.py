@@ -75,6 +75,9 @@ def named(*names: str) -> dict[str, list[Process]]:
     found: dict[str, list[Process]] = {name: [] for name in names}
     for pid in _pids():
         name = os.fsdecode(_read(pid, "comm")).strip()
+        # A daemon that executes itself again may take its file's real name, such as slurmd-wlm. Its arguments stay.
+        if name not in found and name.startswith(names):
+            name = os.path.basename(command_line(pid).partition("\0")[0])
         if name in found and (process := find(pid)):
             found[name].append(process)
     return found

@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 
-from llmgw.agent import claims, discovery, hardware, nvml, procs, records
+from llmgw.agent import claims, discovery, hardware, nvml, procs, records, sockets
 from llmgw.agent.folder import Folder
 from llmgw.agent.formats import Fault, LoadRequest, Since, Status, StopRequest
 from llmgw.agent.home import Home
@@ -178,6 +178,15 @@ def gpu_report(home: Home) -> GpuSurvey:
     roots = [procs.recorded(status, role) for _, status in live for role in ("supervisor", "engine")]
     own = {process.pid for process in procs.family(roots, [launch["mark"] for launch, _ in live])} if live else set()
     return hardware.read_gpus(own, _booked(launch for launch, status in live if status.get("engine")))
+
+
+def gpus_in_use(home: Home) -> set[str] | None:
+    """None if that cannot be told, since a record is damaged or something of another home's runs."""
+    folders = Folder.all(home)
+    running = sum(folder.state() not in ENDED for folder in folders)
+    if not all(map(_is_intact, folders)) or len(sockets.held("busy:")) > running:
+        return None
+    return {uuid for launch, _ in _live(home) for uuid in launch["cards"]}
 
 
 def _live(home: Home) -> Iterable[tuple[StoredLaunch, Status]]:

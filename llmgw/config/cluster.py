@@ -30,7 +30,7 @@ def read_cluster(cluster: Entry, files: Files, lock: Lock) -> Desired:
         cluster["name"],
         tuple(nodes),
         policy=_policy(cluster.child("policy")),
-        slurm=read_slurm(cluster.child("slurm"), named) if "slurm" in cluster else None,
+        slurm=read_slurm(cluster.child("slurm"), named, lock) if "slurm" in cluster else None,
         gateway=read_gateway(gateway, files),
         shared_path=cluster.get("shared_path"),
     )

@@ -13,6 +13,7 @@ from llmgw.control import geometry
 from llmgw.control.downloads import on_controller
 from llmgw.control.registry import digest_of
 from llmgw.control.secrets import reveal
+from llmgw.control.slurm_pins import Pins, pin_tools
 from llmgw.engines import ENGINES, engine_named
 from llmgw.model.desired import Desired
 from llmgw.model.errors import LlmgwError
@@ -68,6 +69,13 @@ def relock(desired: Desired, old: Lock, update: Collection[str] | None, report: 
                 report(f"{image} is at {digests[image][:19]}")
             except (Refusal, LlmgwError) as error:
                 errors.append(f"{image}: {error}")
+    tools: Pins = {}
+    try:
+        if desired.slurm and desired.slurm.containers:
+            web = Web(_env(desired, {}), report)
+            tools = pin_tools(desired.slurm.containers, {} if moves() else old.slurm, web, report)
+    except LlmgwError as error:
+        errors.append(str(error))
     if errors:
         raise LlmgwError("\nerror: ".join(errors) + "\nllmgw.lock was left as it was")
     kept = old.engines if update is None or update else {}
@@ -76,6 +84,7 @@ def relock(desired: Desired, old: Lock, update: Collection[str] | None, report: 
         engines={name: kept.get(name, ENGINES[name].default_version) for name in engines},
         sources={source: pins[source] for source in sorted(sources)},
         images={image: digests[image] for image in images},
+        slurm=tools,
     )
 
 
@@ -89,14 +98,15 @@ def _digest(desired: Desired, written: str) -> str:
     return digest_of(image, login, registry.insecure)
 
 
-def _hub(desired: Desired, own: Env, report: Callable[[str], None]) -> Hub:
-    """A hub client with the token and endpoint that the nodes would use, or else those of this shell.
+def _env(desired: Desired, own: Env) -> dict[str, str]:
+    """The nodes' proxy is used only where this machine is the one that fetches for them."""
+    node = next((node for node in desired.nodes if node.weights.by_controller), None)
+    return on_controller(desired, node, own) if node else dict(os.environ)
 
-    The nodes' proxy is used only where this machine is the one that fetches for them.
-    """
-    env = dict(os.environ)
-    if node := next((node for node in desired.nodes if node.weights.by_controller), None):
-        env = on_controller(desired, node, own)
+
+def _hub(desired: Desired, own: Env, report: Callable[[str], None]) -> Hub:
+    """A hub client with the token and endpoint that the nodes would use, or else those of this shell."""
+    env = _env(desired, own)
     for name in "HF_TOKEN", "HF_ENDPOINT":
         found = (node.download_env.get(name) or node.env.get(name) for node in desired.nodes)
         if value := own.get(name) or next(filter(None, found), None):

@@ -123,6 +123,8 @@ def _differences(then: SeenNode | None, now: SeenNode, plan: Plan) -> Iterator[s
         has.setup and has.setup.digest,
     ):
         yield f"its state, reason or setup in Slurm has changed, and it is {has.state or 'without slurmd'}"
+    elif had.gpus and had.gpus.held != (has.gpus and has.gpus.held):
+        yield "llmgw holds other GPUs in Slurm"
     gpus = {gpu.index: gpu for gpu in now.gpus}
     wanted = {index for step in plan.steps if isinstance(step, Start) and step.node == now.name for index in step.gpus}
     for gpu in (gpu for gpu in then.gpus if gpu.index in wanted):

@@ -64,6 +64,7 @@ class Lock:
     engines: Mapping[str, str] = field(default_factory=dict)  # engine versions, used where the config names none
     sources: Mapping[str, Pin] = field(default_factory=dict)
     images: Mapping[str, str] = field(default_factory=dict)  # the digest of each tag
+    slurm: Mapping[str, Mapping[str, str]] = field(default_factory=dict)  # for "enroot 4.2.1": each file's SHA-256
 
     def pin(self, source: str) -> str:
         return pinned(source, self.sources[source].revision) if source in self.sources else source

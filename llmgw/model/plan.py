@@ -30,6 +30,8 @@ class Why(StrEnum):
     SLURM_JOBS = "slurm_jobs"
     SLURM_UNKNOWN = "slurm_unknown"
     SLURM_DRAINED = "slurm_drained"
+    SLURM_GPUS = "slurm_gpus"
+    SLURM_VERSION = "slurm_version"
     SLURM_KEY = "slurm_key"
     SLURM_QUEUE = "slurm_queue"
     NODE_BUSY = "node_busy"

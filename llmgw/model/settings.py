@@ -6,7 +6,7 @@ so is any value whose name says that it is a credential.
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from llmgw.model.changes import Settings, hidden
@@ -17,7 +17,7 @@ from llmgw.model.gateway import ApiKey, Gateway
 from llmgw.model.secret import Env
 from llmgw.model.slurm import Slurm, Window
 from llmgw.model.snapshot import RecordedSettings
-from llmgw.model.text import DAYS, duration, iso
+from llmgw.model.text import DAYS, count, duration, iso
 from llmgw.model.training import Job
 from llmgw.model.upstream import Upstream
 
@@ -137,17 +137,23 @@ def _slurm(slurm: Slurm) -> dict[str, Any]:
         **durations,
         "nodes": nodes or None,
         "windows": list(map(_window, slurm.windows)) or None,
-        "pool": None,
-        "on_demand": data.get("pool"),
+        "lent": _lent(slurm.lent, slurm.lent_gpus) or None,
+        "on_demand": _lent(slurm.pool, slurm.pool_gpus) or None,
+        **dict.fromkeys(("pool", "lent_gpus", "pool_gpus")),
         "containers": slurm.containers and (data["containers"] or True),
     }
+
+
+def _lent(names: Iterable[str], gpus: Mapping[str, int]) -> list[str]:
+    return [f"{count(gpus[name], 'GPU')} of {name}" if name in gpus else name for name in names]
 
 
 def _window(window: Window) -> str:
     opens, closes = (f"{minutes // 60:02}:{minutes % 60:02}" for minutes in (window.opens, window.closes))
     closes = closes if window.closing_day is None else f"{DAYS[window.closing_day]} {closes}"
     days = ",".join(DAYS[day] for day in window.days)
-    return f"{','.join(window.nodes)}: {days} {opens} to {closes} {window.timezone}" + ", reserved" * window.reserve
+    nodes = ",".join(_lent(window.nodes, window.gpus))
+    return f"{nodes}: {days} {opens} to {closes} {window.timezone}" + ", reserved" * window.reserve
 
 
 def _node(node: Node) -> dict[str, Any]:

@@ -3,8 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
+from functools import cached_property
 
 from llmgw.model.codec import Time, always
+from llmgw.protocol.slurm import SlurmNodeState
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,7 @@ class Window:
     timezone: str
     closing_day: int | None = None
     reserve: bool = False
+    gpus: Mapping[str, int] = field(default_factory=dict)  # how many, for each node that is not lent whole
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,15 @@ class Slurm:
     partition: Mapping[str, str] = field(default_factory=dict)
     bin: str | None = None
     abandon_queue_of: str | None = None
+    # How many GPUs, for each node of `lent` and of `pool` that is not lent whole.
+    lent_gpus: Mapping[str, int] = field(default_factory=dict)
+    pool_gpus: Mapping[str, int] = field(default_factory=dict)
+    placeholder_args: tuple[str, ...] = ()
+
+    @cached_property
+    def lends_gpus(self) -> frozenset[str]:
+        """The nodes that at some time lend only some of their GPUs."""
+        return frozenset({*self.lent_gpus, *self.pool_gpus, *(name for each in self.windows for name in each.gpus)})
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,14 +83,28 @@ class Setup:
 @dataclass(frozen=True, slots=True)
 class Queue:
     jobs: int = always(0)  # pending and running
-    starved: int = 0  # pending for lack of nodes
+    starved: int = 0  # pending for lack of nodes, and able to run on a node of the pool
     widest: int = 0  # the most nodes that one of those asks for
     busy: tuple[str, ...] = ()  # nodes with jobs
+    wanted: tuple[str, ...] | None = None  # by their names in Slurm, the nodes that those could run on. Absent: any
+
+
+@dataclass(frozen=True, slots=True)
+class SlurmGpus:
+    """Who has each of a node's GPUs, by Slurm's own word. GPUs are named by UUID."""
+
+    known: tuple[str, ...] = ()  # those that Slurm can allocate, in its order
+    held: tuple[str, ...] = ()  # by llmgw's placeholder jobs
+    taken: tuple[str, ...] = ()  # by other jobs
+    pending: int = 0  # placeholder jobs that wait
+    why_pending: str = ""
+    untidy: bool = False  # a placeholder job has a time limit, is suspended, or was never let start
+    refusal: str | None = None  # why the node cannot lend single GPUs
 
 
 @dataclass(frozen=True, slots=True)
 class Attempt:
-    """A failed attempt to configure Slurm, or to load an adapter."""
+    """A failed attempt to configure Slurm, to hold GPUs in it, or to load an adapter."""
 
     digest: str
     at: Time
@@ -103,6 +129,20 @@ class SeenSlurm:
     reclaimed_at: Time | None = None
     requeued_at: Time | None = None
     reserved_from: Time | None = None
+    fenced: bool = False  # llmgw's reservation keeps jobs off, since the drain is somebody else's to lift
+    version: str | None = None  # in a Slurm that llmgw manages
+    warnings: tuple[str, ...] = ()  # of Slurm's settings
+    queue_error: str | None = None
+    sharing: bool = False  # it may have placeholder jobs, and Slurm's jobs beside llmgw's work
+    gpus: SlurmGpus | None = None
+    acquiring_at: Time | None = None  # when placeholder jobs were submitted that have yet to be sorted out
+    short_since: Time | None = None  # since when placeholder jobs have been waiting for other jobs to end
+    preempted: bool = False  # Slurm has preempted a placeholder job
+    hold_failed: Attempt | None = None
+
+    @property
+    def node_state(self) -> SlurmNodeState:
+        return SlurmNodeState(self.state, self.reason, self.jobs, self.sharing)
 
 
 class Phase(StrEnum):
@@ -119,6 +159,9 @@ class Loan:
     reason: str = ""
     back_at: Time | None = None  # when the node is expected to serve models again
     changes_at: Time | None = None  # when the node's wanted phase may change through time alone
+    # Only while the node is split between both sides: the indexes of the GPUs that each has, or is to have.
+    lent_gpus: tuple[int, ...] = ()
+    kept_gpus: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)

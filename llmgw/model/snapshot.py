@@ -1,7 +1,7 @@
 """What was observed of the fleet. It holds no secret, and every optional field has a harmless default."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
@@ -134,6 +134,9 @@ class SeenNode:
     @property
     def occupants(self) -> int:
         return sum(replica.live for replica in self.replicas) + sum(trainer.live for trainer in self.trainers)
+
+    def uuids_of(self, indexes: Collection[int]) -> tuple[str, ...]:
+        return tuple(gpu.uuid for gpu in self.gpus if gpu.index in indexes)
 
     def runtime_for(self, node: Node, image: str) -> str | None:
         """The container runtime that would run the image here, if there is one."""

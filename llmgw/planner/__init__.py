@@ -15,6 +15,7 @@ appends steps, waits and warnings.
     follow_runs          runs, EndedRuns
     lend_nodes           Lending, the reclaimed nodes                 a Loan for each of Slurm's nodes
     set_up_slurm         the Slurm settings, hosts
+    hold_gpus            Lending, the steps so far
     sleeping_warnings    replica sets                          undone the warnings of models that could not be woken
     report_nodes         hosts, the snapshot
 

@@ -24,7 +24,7 @@ def plan_drains(
         since = host.seen.draining_since
         if not host.seen.reachable:
             continue
-        if not host.leaving and since is not None and not host.undecided:
+        if since is not None and not (host.why_leave(host.gpus.values()) or host.undecided):
             builder.add(Undrain, node=host.name, reason="its replicas no longer have to leave")
         if host not in stranded:
             continue
@@ -35,7 +35,8 @@ def plan_drains(
         if now >= ends:
             for replica in replicas:
                 evicted.add(host)
-                builder.stop(replica, f"{host.leaving}, and it has nowhere to go: drain_grace ended at {clock(ends)}")
+                why = host.why_leave(dict(replica.allocation.spots)[host])
+                builder.stop(replica, f"{why}, and it has nowhere to go: drain_grace ended at {clock(ends)}")
         elif replicas:
             left = f"{count(len(replicas), 'replica')} left with nowhere to go ({some([each.id for each in replicas])})"
             builder.waiting.append(Wait("node", host.name, Why.DRAIN_GRACE, f"{left}; stopped at {clock(ends)}", ends))
@@ -46,7 +47,7 @@ def _stranded(replica_sets: Iterable[ReplicaSet], stopped: set[Replica]) -> dict
     found = defaultdict(list)
     for replica_set in replica_sets:
         for replica in replica_set.unreplaced:
-            for host in replica.hosts:
-                if host.leaving and replica not in stopped:
+            for host, gpus in replica.allocation.spots:
+                if host.why_leave(gpus) and replica not in stopped:
                     found[host].append(replica)
     return found

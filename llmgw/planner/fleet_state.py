@@ -24,8 +24,8 @@ class FleetState(NamedTuple):
 
 def read_fleet(desired: Desired, snapshot: Snapshot, pool_change: PoolChange = NO_CHANGE) -> FleetState:
     hosts = read_hosts(desired.nodes, desired.models, snapshot, desired.policy.lost_after)
-    # This closes the hosts that are Slurm's, which classification and the capacity's index depend on.
-    lending = read_lending(desired.slurm or Slurm(), hosts, snapshot, pool_change)
+    # This closes the hosts and GPUs that are Slurm's, which classification and the capacity's index depend on.
+    lending = read_lending(desired.slurm or Slurm(), desired.models, hosts, snapshot, pool_change)
     runs = run_states(desired.jobs, snapshot)
     trainers = trainer_allocations(runs.values(), hosts)
     adapters = adapter_sets(desired.models, desired.jobs, runs, snapshot.cluster_state.served)

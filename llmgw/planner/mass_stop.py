@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
+from math import inf
 
 from llmgw.model.desired import Desired, Model, NodeState
 from llmgw.model.digest import revision
@@ -36,8 +37,13 @@ def mass_stop(desired: Desired, snapshot: Snapshot, plan: Plan | None = None) ->
         plan = make_plan(fixed, replace(snapshot, cluster_state=replace(cluster_state, drains={})))
     # It does answer for the nodes that it removes, drains or lends, though stops there come late or never.
     staying = {node.name for node in desired.nodes if node.state is not NodeState.DRAINED}
-    staying.difference_update(slurm.lent if slurm else ())
+    loans = {name: plan.slurm.nodes[name] for name in slurm.lent} if slurm else {}
+    staying.difference_update(
+        name for name in loans if slurm and slurm.lent_gpus.get(name, inf) >= _gpus(name, snapshot)
+    )
+    lent_gpus = {(name, index) for name, loan in loans.items() for index in loan.lent_gpus}
     stopped = {step.replica for step in plan.steps if isinstance(step, Stop)}
+    stopped |= {r.id for node, r in running if any((node, index) in lent_gpus for index in r.gpus)}
     parts_left = Counter((r.model, r.id, r.parts) for node, r in running if node in staying and r.id not in stopped)
     spared = {model for (model, _, parts), left in parts_left.items() if left >= parts}
     spared |= {step.model for step in plan.steps if isinstance(step, Start)}
@@ -48,6 +54,10 @@ def mass_stop(desired: Desired, snapshot: Snapshot, plan: Plan | None = None) ->
     if len(down) > 1 and 2 * len(down) > len(served) and revision(desired) not in passed:
         return f"it would leave {len(down)} of the {len(served)} served models with no replica ({some(down, 8)})"
     return None
+
+
+def _gpus(name: str, snapshot: Snapshot) -> int:
+    return len(seen.gpus) if (seen := snapshot.node_named.get(name)) else 0
 
 
 def _awake(model: Model) -> Model:

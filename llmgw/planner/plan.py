@@ -12,7 +12,7 @@ from llmgw.model.snapshot import Snapshot
 from llmgw.model.training import Job
 from llmgw.planner.node_reports import report_nodes
 from llmgw.planner.plan_state import PlanState, plan_serving
-from llmgw.planner.pool_demand import adjust_pool
+from llmgw.planner.pool_demand import adjust_pool, queue_warnings
 from llmgw.planner.rollout.adapters import load_adapters
 from llmgw.planner.sleeping import sleeping_warnings
 from llmgw.planner.start_warnings import untried_warnings
@@ -64,9 +64,12 @@ def _plan_slurm(
     plan_state: PlanState, cluster: str, shared_path: str | None, has_images: bool, max_backoff: float
 ) -> SlurmOutlook:
     from llmgw.planner.lending.handover import lend_nodes
+    from llmgw.planner.lending.holds import hold_gpus
     from llmgw.planner.lending.slurm_setup import containers_state, set_up_slurm
 
     lending, host_named, builder = plan_state.fleet.lending, plan_state.fleet.capacity.host_named, plan_state.builder
     loans = lend_nodes(lending, plan_state.reclaimed, builder)
     set_up_slurm(lending.slurm, cluster, shared_path, has_images, max_backoff, host_named, lending.now, builder)
+    hold_gpus(lending, builder)
+    builder.warnings += queue_warnings(lending.slurm, host_named)
     return SlurmOutlook(loans, containers_state(lending.slurm, host_named))

@@ -21,7 +21,7 @@ def sleeping_warnings(replica_sets: Sequence[ReplicaSet], stopped: set[Replica],
     if not sleeping:
         return
     search, mark = Search(capacity, Options(capacity)), capacity.mark()
-    closed = [host for host in capacity.hosts if host.closed]
+    closed = [host for host in capacity.hosts if host.closed or any(gpu.withheld for gpu in host.gpus.values())]
     lasting = _free_what_passes(replica_sets, stopped, capacity)
     for replica_set in sorted(sleeping, key=lambda each: each.priority):
         model = replica_set.model

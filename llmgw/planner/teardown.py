@@ -29,7 +29,8 @@ def plan_destroy(desired: Desired, snapshot: Snapshot) -> Plan:
     ]
     for name, seen in sorted(in_site_slurm.items()):
         assert seen.slurm
-        marked = seen.slurm.drained or seen.slurm.reserved_from or (seen.slurm.reason or "").startswith(OWN_REASON)
+        marked = seen.slurm.drained or seen.slurm.reserved_from or seen.slurm.sharing
+        marked = marked or (seen.slurm.reason or "").startswith(OWN_REASON)
         if seen.reachable and marked:
             after = tuple(step.id for step in empty.steps if step.node == name)
             steps.append(Lend(id=len(steps) + 1, node=name, after=after, reason=reason, forget=True))

@@ -22,7 +22,7 @@ from llmgw.protocol.launch import (
 )
 from llmgw.protocol.readiness import CheckResult, EngineCheck, Readiness
 from llmgw.protocol.report import Holder, Report
-from llmgw.protocol.slurm import SlurmInterest, SlurmSetupRequest
+from llmgw.protocol.slurm import HoldRequest, SlurmInterest, SlurmSetupRequest
 from llmgw.protocol.telemetry import Telemetry
 from llmgw.protocol.usage import Sheet
 
@@ -173,11 +173,17 @@ class Agent(Protocol):
     def slurm_lend(self, *, reserve_from: Optional[float], forget: bool, now: float) -> Report:
         """Lifts llmgw's drain. With `forget`, the node no longer counts as being in Slurm."""
 
-    def slurm_reclaim(self, *, withdraw: bool, now: float) -> Report:
-        """Drains the node in Slurm. With `withdraw`, it is no longer offered either."""
+    def slurm_reclaim(self, *, withdraw: bool, fence: bool, now: float) -> Report:
+        """Drains the node in Slurm. With `withdraw`, it is no longer offered either. With `fence`, it is reserved."""
 
-    def slurm_requeue(self) -> Report:
-        """Requeues the Slurm jobs on this node, which must be drained."""
+    def slurm_requeue(self, *, gpus: Sequence[str]) -> Report:
+        """Requeues the Slurm jobs on these GPUs. With none, those on the node, which must be drained."""
+
+    def slurm_acquire(self, *, request: HoldRequest, now: float) -> Report:
+        """Submits placeholder jobs for the GPUs, and lifts llmgw's drain."""
+
+    def slurm_settle(self, *, request: HoldRequest) -> Report:
+        """Ends the placeholder jobs that are not needed. If those that are needed do not run, it drains and fails."""
 
     def slurm_configure(self, *, request: SlurmSetupRequest) -> Report:
         """Begins the setup, which goes on in the background."""

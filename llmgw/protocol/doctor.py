@@ -5,6 +5,7 @@ from typing import Optional, TypedDict, Union, final
 
 from llmgw.protocol.errors import ErrorKind, Failure
 from llmgw.protocol.launch import WeightsSettings
+from llmgw.protocol.slurm import SiteNote, SlurmInterest
 
 
 class HubRepo(TypedDict):
@@ -23,6 +24,7 @@ class Examination(TypedDict):
     run_as: Optional[str]
     slurm: bool  # whether llmgw is to set up Slurm here
     cgroups: bool  # whether that Slurm needs cgroups
+    site: SlurmInterest  # for a node of a Slurm whose settings are to be read
 
 
 class RuntimeFindings(TypedDict):
@@ -38,6 +40,8 @@ class Findings(TypedDict):
     kills_at_logout: bool
     root: bool  # whether the user is root or has sudo; only looked at if Slurm is to be set up
     cgroups: bool
+    slurm_version: Optional[str]
+    site: Sequence[SiteNote]
     missing: Sequence[str]  # the programs that were not found
     runtimes: Mapping[str, RuntimeFindings]
     shared: bool  # whether the shared path can be written

@@ -7,9 +7,10 @@ from typing import Any
 from llmgw.model.changes import Change, grouped
 from llmgw.model.codec import decode, encode
 from llmgw.model.desired import Desired, Node
+from llmgw.model.gpu_owners import is_slurms
 from llmgw.model.gpus import gpu_class_of
 from llmgw.model.plan import Plan, Wait
-from llmgw.model.slurm import Loan, Phase
+from llmgw.model.slurm import Loan
 from llmgw.model.snapshot import SeenGpu, SeenNode, SeenReplica, Snapshot, ready_counts
 from llmgw.model.text import gpu_list, iso, some
 from llmgw.planner.health import health
@@ -121,7 +122,6 @@ def _node(seen: SeenNode, node: Node | None, snapshot: Snapshot, loan: Loan | No
     workloads += [
         _workload("job", t.job, t.state, t.gpus, t.share_mib) for t in seen.trainers if t.live and t.role == "trainer"
     ]
-    used_by_slurm = bool(loan and (loan.phase is Phase.LENT or (seen.slurm and seen.slurm.jobs)))
     state = "drained" if seen.name in snapshot.cluster_state.drains else node.state if node else "removed"
     return {
         "name": seen.name,
@@ -129,7 +129,7 @@ def _node(seen: SeenNode, node: Node | None, snapshot: Snapshot, loan: Loan | No
         "labels": dict(node.labels) if node else {},
         "cpus": seen.cpus,
         "memory_mib": seen.memory_mib,
-        "cards": [_gpu(gpu, node, workloads, used_by_slurm) for gpu in seen.gpus],
+        "cards": [_gpu(gpu, node, workloads, is_slurms(seen, gpu, loan)) for gpu in seen.gpus],
         "on_cpu": [workload for workload in workloads if not workload["gpus"]],
         "slurm": loan and {**encode(loan), "jobs": seen.slurm and seen.slurm.jobs},
         "waits": list(map(encode, waits)),
@@ -160,5 +160,6 @@ def _gpu(gpu: SeenGpu, node: Node | None, workloads: list[Data], used_by_slurm: 
         "class": gpu_class_of(gpu.name, gpu.memory_mib) if gpu.name else "",
         "memory_mib": gpu.memory_mib,
         "unusable": gpu.error or ("excluded" if excluded else None),
+        "owner": "slurm" if used_by_slurm and not excluded else "llmgw",
         "parts": parts,
     }

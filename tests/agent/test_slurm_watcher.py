@@ -9,7 +9,7 @@ def test_a_slurmd_that_is_about_to_start_is_not_reported_as_dead(tmp_path, monke
     monkeypatch.setattr(watcher.time, "monotonic", lambda: now[0])
     monkeypatch.setattr(machine, "JOINING", joining)
     monkeypatch.setattr(machine, "just_booted", lambda: False)
-    monkeypatch.setattr(machine, "slurmd_and_jobs", lambda: (False, 0))
+    monkeypatch.setattr(machine, "slurmd_and_jobs", lambda: (False, set()))
     monkeypatch.setattr(machine, "state", lambda _: {"slurmd": True, "name": "a", "at": 0})
     monkeypatch.setattr(machine, "setup", lambda _: {})
     home = SimpleNamespace(records=tmp_path, cluster="test", clock=SimpleNamespace(now=lambda: 1))

@@ -5,7 +5,7 @@ from itertools import count
 from unittest.mock import patch
 
 from llmgw.agent.lease import Lease
-from llmgw.agent.slurm import lending
+from llmgw.agent.slurm import holding, lending
 from llmgw.agent.views import orphan_view
 from llmgw.control.fleet.state import is_sound
 from llmgw.protocol.admission import admit
@@ -18,7 +18,7 @@ from llmgw.transport.pipe import Unreachable
 from tests.simulation.nodes import LIVE
 
 CHANGES = ("start", "start_job", "stop", "forget", "drain", "release", "load")
-CHANGES += ("slurm_offer", "slurm_lend", "slurm_reclaim", "slurm_requeue")
+CHANGES += ("slurm_offer", "slurm_lend", "slurm_reclaim", "slurm_requeue", "slurm_acquire", "slurm_settle")
 NEW_VIEW = {
     **dict.fromkeys(
         ["model", "share_mib", "cause", "progress", "pid", "port", "key", "engine", "api", "refused", "training"]
@@ -210,7 +210,7 @@ class Link:
     def op_start(self, launch, secrets):
         node, replica, preparing = self.node, launch["replica"], launch.get("prepare_only")
         if node.slurm:
-            lending.require_free(node.slurm)
+            holding.require_free(node.slurm, launch["cards"])
         existing = node.replicas.get(replica["id"], {"state": "absent"})
         if existing["state"] == "draining":
             raise Refusal("it is still stopping")
@@ -274,13 +274,21 @@ class Link:
     def op_slurm_reclaim(self, **terms):
         self._change_slurm(lending.reclaim, **terms)
 
-    def op_slurm_requeue(self):
-        self._change_slurm(lending.requeue)
+    def op_slurm_requeue(self, gpus):
+        self._change_slurm(lending.requeue, uuids=gpus)
+
+    def op_slurm_acquire(self, **terms):
+        self._change_slurm(holding.acquire, **terms)
+
+    def op_slurm_settle(self, **terms):
+        self._change_slurm(holding.settle, **terms)
 
     def _change_slurm(self, change, **terms):
         with patch.object(lending.claims, "anything_runs", self.node.live):
-            change(self.node.slurm, **terms)
-        self.node.slurm.refresh()
+            try:
+                change(self.node.slurm, **terms)
+            finally:
+                self.node.slurm.refresh()
 
     def op_drain(self, on):
         self.node.draining_since = (self.node.draining_since or self.node.clock()) if on else None

@@ -95,7 +95,7 @@ class Rules:
         for node in self.nodes.values():
             live = node.live()
             assert not node.overbooked(), f"{node.name} is overbooked"
-            assert not (node.slurm and node.slurm.running and live), f"{node.name} holds work of both sides"
+            assert not (node.slurm and node.slurm.shares_a_gpu()), f"{node.name} holds work of both sides"
             for replica in (replica for replica in live if replica["state"] == "ready"):
                 self.last_ready[replica["model"]] = self.now
                 if self.has_soaks and node.clock() >= replica["ready_at"] + SOAK:
@@ -137,6 +137,9 @@ class Rules:
                 None,
                 "bad fan",
             ):
+                return False
+            held = {self.nodes[name].seen.gpus[i].index for job in self.nodes[name].slurm.own for i in job.gpus}
+            if not self.nodes[name].slurm.reason and held != set(plan.slurm.nodes[name].kept_gpus):
                 return False
         if controller.loop.work.executor.tasks:
             return False

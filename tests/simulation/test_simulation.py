@@ -4,6 +4,7 @@ from dataclasses import replace
 import pytest
 
 from llmgw.agent.lease import Lease
+from llmgw.agent.slurm.watcher import SlurmWatcher
 from llmgw.control.fleet import seen
 from llmgw.control.fleet.clocks import NodeClock
 from llmgw.control.fleet.connections import Fleet
@@ -16,6 +17,7 @@ from llmgw.planner.plan import plan
 from llmgw.planner.state import classification, soak
 from llmgw.planner.state.autoscaling import ScaleTarget
 from llmgw.protocol.slurm import SlurmNodeState
+from tests.simulation.slurm import Slurmd
 from tests.simulation.world import World
 
 pytestmark = pytest.mark.slow
@@ -28,6 +30,7 @@ def test_no_history_breaks_a_rule_and_all_converge(first):
     assert min(tally["lend", "done"], tally["reclaim", "done"], tally["Slurm job", "ended"]) > 10
     assert min(tally["train", "done"], tally["conclude", "done"], tally["collect", "done"]) > 5
     assert min(tally["verdict", level] for level in Level) > 10 and tally["plan", "slow"] > 10
+    assert tally["hold", "done"] > 5
     assert tally["soak", "passed"] > 10
 
 
@@ -65,8 +68,15 @@ def trusts_the_drain(monkeypatch):
     monkeypatch.setattr(
         SlurmNodeState,
         "__init__",
-        lambda self, state, reason, jobs: read(self, state and state.replace("MIXED", "IDLE"), reason, jobs and 0),
+        lambda self, state, reason, jobs, *_: read(self, state and state.replace("MIXED", "IDLE"), reason, jobs and 0),
     )
+
+
+def trusts_the_placeholder(monkeypatch):
+    """The Prolog is not told of a start."""
+    guard = SlurmWatcher.guard
+    monkeypatch.setattr(Slurmd, "gpus_in_use", lambda _: set())
+    monkeypatch.setattr(SlurmWatcher, "guard", lambda self, also=(): guard(self))
 
 
 def keeps_its_last_verdict(monkeypatch):
@@ -132,7 +142,11 @@ def takes_starting_for_ready(monkeypatch):
 
 # Only some histories have slow plans, Slurm, soaks or trouble with git. Where few show a bug, its search begins at one.
 SEEDS = {beats_only_between_plans: range(3, 3000, 7), trusts_an_old_fetch: range(984, 4000, 5)}
-SEEDS |= {trusts_the_drain: range(1, 1800, 3), keeps_its_last_verdict: range(90, 700)}
+SEEDS |= {
+    trusts_the_drain: range(4, 3600, 6),
+    trusts_the_placeholder: range(1, 3600, 6),
+    keeps_its_last_verdict: range(90, 700),
+}
 SEEDS |= dict.fromkeys([cuts_soaks_short, stops_old_replicas_during_a_soak], range(2, 1800, 3))
 
 
@@ -145,6 +159,7 @@ SEEDS |= dict.fromkeys([cuts_soaks_short, stops_old_replicas_during_a_soak], ran
         (impatient, "rule 7"),
         (trusts_an_old_fetch, "went back"),
         (trusts_the_drain, "both sides"),
+        (trusts_the_placeholder, "both sides"),
         (keeps_its_last_verdict, "green while"),
         (overlooks_models, "green while"),
         (needs_every_copy, "no convergence"),

@@ -27,8 +27,9 @@ class World(Rules):
         desired, snapshot = random_site(self.rng)
         self.commits, self.apart, self.loss, self.fallen, self.epochs = [], set(), 0.0, {}, {}
         self.has_slurm, self.pending, self.slurm_down = seed % 3 == 1, 0, False
+        self.lends_gpus = seed % 6 == 1
         self.nodes = {seen.name: Node(self, seen, self.rng.choice([0, 0, 0, -300, 3600])) for seen in snapshot.nodes}
-        desired = replace(desired, slurm=random_slurm(self.rng, desired) if self.has_slurm else None)
+        desired = replace(desired, slurm=self._random_slurm(desired) if self.has_slurm else None)
         self.has_jobs, self.has_gateway, self.has_slow_plans = seed % 4 == 1, seed % 4 == 2, seed % 7 == 3
         self.cuts, self.load, self.last_ready, self.acting = set(), Counter(), {}, None
         self.sound = {}  # by key, the entry of the cluster state that was checked last
@@ -219,7 +220,7 @@ class World(Rules):
         self.slurm_down = self.slurm_down and self.chance(0.5)
         match self.rng.randrange(12):
             case 0 | 1:
-                self.commit(replace(self.newest, slurm=random_slurm(self.rng, self.newest)))
+                self.commit(replace(self.newest, slurm=self._random_slurm(self.newest)))
             case 2 | 3 | 4:
                 self.pending += self.rng.randint(1, 3)
             case 5:
@@ -228,8 +229,33 @@ class World(Rules):
                 slurmd.reason = "bad fan"
             case 7 | 8 | 9 if slurmd.name in slurm.nodes:  # lends the node, or takes it back
                 self.commit(
-                    replace(self.newest, slurm=replace(slurm, lent=tuple(sorted({slurmd.name} ^ {*slurm.lent}))))
+                    replace(self.newest, slurm=self._with_lent(slurm, tuple(sorted({slurmd.name} ^ {*slurm.lent}))))
                 )
+        if self.lends_gpus:
+            self._disturb_placeholders()
+
+    def _random_slurm(self, desired):
+        slurm = random_slurm(self.rng, desired)
+        windows = tuple(replace(window, gpus=self._amounts(window.nodes)) for window in slurm.windows)
+        return self._with_lent(replace(slurm, windows=windows, pool_gpus=self._amounts(slurm.pool)), slurm.lent)
+
+    def _with_lent(self, slurm, lent):
+        return replace(slurm, lent=lent, lent_gpus=self._amounts(lent))
+
+    def _amounts(self, names):
+        splittable = (name for name in names if self.lends_gpus and len(self.nodes[name].seen.gpus) > 1)
+        return {
+            name: self.rng.randint(1, len(self.nodes[name].seen.gpus) - 1) for name in splittable if self.chance(0.9)
+        }
+
+    def _disturb_placeholders(self):
+        held = [(node.slurm, job) for node in self.nodes.values() for job in node.slurm.own if job.gpus]
+        if held and self.chance(0.3):
+            slurmd, job = self.rng.choice(held)
+            slurmd.end(job, self.rng.choice(["CANCELLED", "PREEMPTED", "TIMEOUT"]))
+            self.pending += 1
+            if self.chance(0.1):
+                slurmd.allowed = ()  # the process that holds the claims is killed
 
     def _with_args(self, word, only=None):
         models = [

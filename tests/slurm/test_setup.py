@@ -9,13 +9,8 @@ from tests.support.offline import A100, RTX3090
 from tests.support.tools import PYTHON, STANDINS, eventually, program
 
 
-def with_gpus(slurm, driver, name, *gpus):
-    slurm.machine(name, **driver.gpus(*gpus))
-    slurm.shell(name, "for minor in 0 1 7; do mknod /dev/nvidia$minor c 1 3; done")
-
-
 def test_gpus_are_declared_as_observed_and_a_job_gets_one(slurm, driver):
-    with_gpus(slurm.head(), driver, "a", (*RTX3090, "reordered"), A100)
+    slurm.head().with_gpus(driver, "a", (*RTX3090, "reordered"), A100)
     slurm.slurm["lent"] = ["a"]
     slurm.apply()
     gres = slurm.shell("head", "cat /etc/slurm/gres.conf")
@@ -138,7 +133,7 @@ def mirror(slurm, tmp_path):
 
 
 def test_the_plugin_is_required_only_once_every_machine_has_it(slurm, driver, tmp_path):
-    with_gpus(slurm.head(), driver, "a", A100)
+    slurm.head().with_gpus(driver, "a", A100)
     for name in "head", "a":
         slurm.shell(name, "rm -rf /etc/apt/sources.list /etc/apt/sources.list.d/* /etc/apt/apt.conf.d/*prox*")
         slurm.shell(name, "rm -f /usr/bin/nvidia-container-cli")
@@ -149,7 +144,11 @@ def test_the_plugin_is_required_only_once_every_machine_has_it(slurm, driver, tm
     assert slurm.shell("head", "ls /usr/local/lib/slurm /usr/bin/enroot; grep pyxis /etc/slurm/plugstack.conf") == ""
     assert slurm.plan()["slurm"]["containers"] == "installing"
 
-    slurm.slurm |= right
+    slurm.slurm |= {**right, "enroot": {"url": right["enroot"]["url"]}, "pyxis": {"url": right["pyxis"]["url"]}}
+    assert "enroot will not be installed until `llmgw lock` has pinned it" in slurm.run("plan").stdout
+    pins = slurm.json("lock")["slurm"]
+    assert sorted(pins["enroot 4.2.1"].values()) == sorted(right["enroot"]["sha256"])
+    assert pins["pyxis 0.24.0"] == {"v0.24.0.tar.gz": right["pyxis"]["sha256"][0]}
     slurm.apply()
     in_an_image = "srun -D /tmp --container-image=ubuntu printenv STANDIN_IMAGE 2>&1"
     assert slurm.plan()["slurm"]["containers"] == "on"

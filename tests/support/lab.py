@@ -77,15 +77,19 @@ class Lab(Live):
         """A network namespace for a controller. Returns the prefix that runs a command there."""
         return self._plug(name, Namespace("echo up; read")).enter
 
-    def host(self, name, disk=None, own=(), **settings):
-        """`disk` is the size of a file system for the workdir. Writes to the `own` folders stay private to the host."""
+    def host(self, name, disk=None, own=(), system="", **settings):
+        """`disk` is the size of a file system for the workdir. Writes to the `own` folders stay private to the host.
+
+        Those folders come from the root file system at `system`, if one is given.
+        """
         workdir = self.root / f"node-{name}"
         workdir.mkdir()
         mounts = [f"mount -t tmpfs -o size={disk} none {shlex.quote(str(workdir))}"] if disk else []
         for folder in own:
             upper, work = (self.root / f"disk-{name}" / part / folder[1:] for part in ("upper", "work"))
             upper.mkdir(parents=True), work.mkdir(parents=True)
-            mounts.append(f"mount -t overlay -o lowerdir={folder},upperdir={upper},workdir={work} none {folder}")
+            lower = folder if folder == "/dev" else system + folder
+            mounts.append(f"mount -t overlay -o lowerdir={lower},upperdir={upper},workdir={work} none {folder}")
         self._mounts[name] = "\n".join(mounts)
         self._boot(name)
         self.cluster["nodes"].append({"name": name, "host": self.address(name), "workdir": str(workdir), **settings})

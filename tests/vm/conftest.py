@@ -1,4 +1,4 @@
-"""`./check vm`: a Debian machine under QEMU, with systemd, cgroups, Docker and Podman. It needs no KVM."""
+"""`./check vm`: a Debian machine under QEMU, with systemd, cgroups, Docker, Podman and Slurm. It needs no KVM."""
 
 import json
 import os
@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from llmgw.model.digest import digest
 from tests.support.containers import ENGINE, InContainers
 from tests.support.images import Registry
 from tests.support.lab import NETWORK, Lab
@@ -21,6 +22,7 @@ PACKAGES = [
     *("systemd-sysv", "dbus", "dbus-user-session", "udev", "libpam-systemd", "linux-image-cloud-amd64"),
     *("openssh-server", "python3", "iproute2", "procps", "kmod"),
     *("docker.io", "podman", "crun", "rootlesskit", "slirp4netns", "uidmap", "fuse-overlayfs"),
+    *("munge", "slurmd", "slurmctld", "slurm-client"),
 ]
 DAEMON = {"insecure-registries": [REGISTRY], "live-restore": True}
 # Docker offers `--gpus` only if NVIDIA's hook is installed. The real one gives the container the GPUs that the variable
@@ -45,7 +47,7 @@ for home in /root /home/*; do install -D -m 644 /id.pub $home/.ssh/authorized_ke
 @pytest.fixture(scope="session")
 def disk(tmp_path_factory):
     """A folder with the machine's disk, kernel and key. With LLMGW_TEST_WORKDIR it stays for the next run."""
-    folder = Path(os.environ.get("LLMGW_TEST_WORKDIR") or tmp_path_factory.mktemp("disk"), "vm")
+    folder = Path(os.environ.get("LLMGW_TEST_WORKDIR") or tmp_path_factory.mktemp("disk"), f"vm-{digest(PACKAGES)}")
     if not (folder / "disk.img").exists():
         shutil.rmtree(folder, ignore_errors=True)
         (root := folder / "root").mkdir(parents=True)
@@ -67,7 +69,16 @@ class Machine(Lab, InContainers):
     def boot(self, disk):
         self.registry, self._key = Registry(self.root / "registry"), disk / "id"
         qemu = [program("qemu-system-x86_64"), "-accel", "tcg", "-cpu", "max", "-m", "2048", "-display", "none"]
-        qemu += ["-kernel", disk / "vmlinuz", "-initrd", disk / "initrd.img", "-serial", f"file:{self.root}/console"]
+        qemu += [
+            "-smp",
+            "4",
+            "-kernel",
+            disk / "vmlinuz",
+            "-initrd",
+            disk / "initrd.img",
+            "-serial",
+            f"file:{self.root}/console",
+        ]
         qemu += ["-append", "root=/dev/vda rw console=ttyS0 apparmor=0 mitigations=off"]
         qemu += ["-drive", f"file={disk}/disk.img,if=virtio,format=raw,snapshot=on"]
         qemu += ["-nic", "user,model=virtio-net-pci,hostfwd=tcp:127.0.0.1:2222-:22"]

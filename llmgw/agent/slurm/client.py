@@ -1,32 +1,45 @@
-"""Slurm's commands, and what their output means."""
+"""Runs Slurm's commands, with as much privilege as the site's settings call for."""
 
 from __future__ import annotations
 
 import os
 import re
+import shutil
 import subprocess
+from collections.abc import Collection, Mapping
+from functools import cached_property
 
+from llmgw.agent import procs
+from llmgw.agent.slurm import fields
+from llmgw.agent.slurm.fields import Fields
 from llmgw.protocol.errors import ErrorKind, Refusal
-from llmgw.protocol.slurm import DRAIN_REASON, QueueView, SlurmReport
+from llmgw.protocol.slurm import DRAIN_REASON
 
 TIMEOUT = 4.0  # with slurmctld down, Slurm's commands would retry for longer than llmgw waits for a report
-_STATES_THAT_HOLD_A_NODE = "RUNNING,COMPLETING,CONFIGURING,SUSPENDED,STOPPED"
-_STARVED = re.compile(r"Resources|ReqNodeNotAvail|NodeDown|Nodes required for job are")
+NEEDS_PRIVILEGE = "the SSH user must be root, one of Slurm's administrators, or have passwordless sudo for scontrol"
 _DENIED = re.compile(r"Invalid user id|Access/permission denied")
-# A user's defaults for these commands would change what they print.
-_USER_DEFAULTS = ("SQUEUE_", "SINFO_", "SCONTROL_")
+# Only these reach a command. Others, such as SQUEUE_FORMAT or SBATCH_TIMELIMIT, would change what it does.
+_VARIABLES = ("PATH", "HOME", "TZ", "LD_LIBRARY_PATH", "SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_SACK_SOCKET")
+_EVERYTHING = ("--all", "--local")  # hidden partitions too, and no other cluster of a federation
 
 
 class Client:
+    """It reads Slurm's settings once, so make a new one to see a change to them."""
+
     def __init__(self, folder: str | None = None, conf_server: str | None = None) -> None:
         self._folder = os.path.expanduser(folder or "")
         self._own = {"SLURM_CONF_SERVER": conf_server} if conf_server else {}
 
+    def path(self, program: str) -> str:
+        """sudo has a PATH of its own, and its rules name whole paths."""
+        path = os.path.join(self._folder, program)
+        return shutil.which(path) or path
+
     def ask(self, program: str, *args: str, sudo: bool = False) -> str:
-        env = {name: value for name, value in os.environ.items() if not name.startswith(_USER_DEFAULTS)}
+        env = {name: os.environ[name] for name in _VARIABLES if name in os.environ}
         env.update(self._own, SLURM_TIME_FORMAT="%s", LC_ALL="C")
         variables = ["env", *(f"{name}={value}" for name, value in self._own.items())] if self._own else []
-        argv = [*(["sudo", "-n", *variables] if sudo else []), os.path.join(self._folder, program), *args]
+        argv = [*(["sudo", "-n", *variables] if sudo else []), self.path(program), *args]
         try:
             done = subprocess.run(
                 argv, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=TIMEOUT, check=False
@@ -36,52 +49,82 @@ class Client:
         except subprocess.TimeoutExpired:
             raise Refusal(f"Slurm's controller does not answer {program}") from None
         if done.returncode:
-            output = (done.stderr.strip() or done.stdout).decode(errors="replace")
-            kind = ErrorKind.DENIED if _DENIED.search(output) else ErrorKind.REFUSED
-            raise Refusal(f"{program} says: {' '.join(output.split())[:300]}", kind)
+            output = " ".join((done.stderr.strip() or done.stdout).decode(errors="replace").split())
+            by_sudo = sudo and re.search(r"sudo(ers)?\b|is not allowed to", output)
+            kind = ErrorKind.DENIED if by_sudo or _DENIED.search(output) else ErrorKind.REFUSED
+            raise Refusal(output[-300:] if by_sudo else f"{program} says: {output[:300]}", kind)
         return done.stdout.decode(errors="replace")
 
-    def control(self, *args: str) -> None:
+    def control(self, *args: str) -> str:
         """The SSH user may be one of Slurm's administrators, and then needs no sudo."""
         try:
-            self.ask("scontrol", *args)
+            return self.ask("scontrol", *args)
         except Refusal as refusal:
             if refusal.kind is not ErrorKind.DENIED or not os.geteuid():
                 raise
-            try:
-                self.ask("scontrol", *args, sudo=True)
-            except Refusal as second:
-                needs = (
-                    "the SSH user must be root, one of Slurm's administrators, or have passwordless sudo for scontrol"
-                )
-                raise Refusal(f"{needs} ({second})") from None
+        return self._as_root(*args)
 
-    def node(self, name: str) -> SlurmReport:
-        """The jobs are read last, so that a job that started just before a drain is not missed."""
-        shown = self.ask("scontrol", "show", "node", name)
-        state = re.search(r"^\s+State=(\S+)", shown, re.MULTILINE)
-        reason = re.search(r"^\s+Reason=(.*?)(?: \[[^][]*@[^][]*\])?$", shown, re.MULTILINE)
-        if not state:
+    def _as_root(self, *args: str) -> str:
+        try:
+            return self.ask("scontrol", *args, sudo=True)
+        except Refusal as refusal:
+            if refusal.kind is ErrorKind.DENIED or not shutil.which("sudo"):
+                raise Refusal(f"{NEEDS_PRIVILEGE} ({refusal})", ErrorKind.DENIED) from None
+            raise
+
+    @cached_property
+    def config(self) -> Fields:
+        return fields.settings(self.ask("scontrol", "show", "config"))
+
+    @cached_property
+    def is_administrator(self) -> bool:
+        if not (uid := os.geteuid()) or self.config.get("SlurmUser", "").endswith(f"({uid})"):
+            return True
+        try:
+            shown = self.ask("scontrol", "show", "assoc_mgr", "flags=users", f"users={procs.user_name(uid)}")
+        except Refusal:
+            return False
+        return bool(re.search(rf"\({uid}\) .* AdminLevel=(Operator|Administrator)", shown))
+
+    @cached_property
+    def is_blind(self) -> bool:
+        """Whether Slurm would leave other users' jobs out of its answers to this user, and not say so."""
+        private = fields.words(self.config.get("PrivateData", ""))
+        return bool({"jobs", "nodes", "partitions", "reservations"}.intersection(private)) and not self.is_administrator
+
+    def show(self, *args: str) -> str:
+        words = (*_EVERYTHING, "--details", "show", *args)
+        return self._as_root(*words) if self.is_blind else self.ask("scontrol", *words)
+
+    def squeue(self, *options: str, columns: Mapping[str, str]) -> list[Fields]:
+        """`columns` has squeue's name for each of the fields, by the name that scontrol gives it."""
+        layout = ",".join(f"{column}:0\t" for column in columns.values())
+        listed = self.ask("squeue", *_EVERYTHING, "--noheader", "--Format", layout, *options)
+        return [dict(zip(columns, map(fields.value, line.split("\t")))) for line in listed.splitlines()]
+
+    def nodes(self, names: Collection[str] = ()) -> dict[str, Fields]:
+        """With no names, every node."""
+        found = {}
+        for record in fields.records(self.show("node", *([",".join(names)] if names else [])), "NodeName"):
+            node = fields.fields(record)
+            reason = re.search(r"^ +Reason=(.*?)(?: \[[^][]*@[^][]*\])?$", record, re.MULTILINE)
+            found[node["NodeName"]] = {**node, "Reason": reason[1] if reason else ""}
+        return found
+
+    def node(self, name: str) -> Fields:
+        node = self.nodes([name]).get(name)
+        if not node or not node.get("State"):
             raise Refusal(f"scontrol shows no state for {name}")
-        ends = list(self.jobs(name).values())
-        limited = ends and all(end.isdigit() for end in ends)
-        jobs_end = max(map(int, ends)) if limited else None
-        return {"state": state[1], "reason": reason[1] if reason else None, "jobs": len(ends), "jobs_end": jobs_end}
+        return node
 
-    def jobs(self, nodes: str) -> dict[str, str]:
-        """Each job that holds one of the nodes, with the end of its time limit."""
-        listed = self.ask(
-            "squeue", "--all", "--noheader", "--nodelist", nodes, "--states", _STATES_THAT_HOLD_A_NODE, "-o", "%A %l %e"
-        )
-        rows = (line.split() for line in listed.splitlines())
-        return {row[0]: "" if row[1] == "UNLIMITED" else row[2] for row in rows if len(row) == 3}
+    @cached_property
+    def partitions(self) -> dict[str, Fields]:
+        found = map(fields.fields, fields.records(self.show("partition"), "PartitionName"))
+        return {partition["PartitionName"]: partition for partition in found}
 
-    def queue(self) -> QueueView:
-        rows = [line.split(" ", 2) for line in self.ask("squeue", "--all", "--noheader", "-o", "%t %D %r").splitlines()]
-        widths = [int(row[1]) for row in rows if row[0] == "PD" and _STARVED.match(row[-1]) and row[1].isdigit()]
-        states = self.ask("sinfo", "--all", "--noheader", "--Node", "-o", "%N %T") if rows else ""
-        busy = set(re.findall(r"^(\S+) (?:allocated|mixed|completing|draining)", states, re.MULTILINE))
-        return {"jobs": len(rows), "starved": len(widths), "widest": max(widths, default=0), "busy": sorted(busy)}
+    @cached_property
+    def reservations(self) -> str:
+        return self.show("reservation")
 
     def drain(self, nodes: str) -> None:
         self.control(*draining(nodes))

@@ -12,7 +12,7 @@ from llmgw.agent.records import Json
 from llmgw.agent.slurm import machine, system
 from llmgw.agent.web import get, shown
 from llmgw.protocol.errors import Refusal
-from llmgw.protocol.slurm import ContainerTools, Release, SlurmSetupRequest
+from llmgw.protocol.slurm import ContainerTools, Release, SlurmSetupRequest, enroot_urls, pyxis_url
 
 _FOLDERS = {"/run/enroot": 0o1777, "/var/lib/enroot": 0o1777, "/run/pyxis": 0o755}
 # Not under XDG_RUNTIME_DIR, which a job has only while its user is logged in.
@@ -49,9 +49,9 @@ def _install(state: Json, wanted: ContainerTools) -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         folder.chmod(0o755)  # apt reads packages as a user of its own
-        urls = [f"{enroot['url']}/v{enroot['version']}/{file}" for file in _packages(enroot["version"])]
+        urls = enroot_urls(enroot["url"], enroot["version"], os.uname().machine, rpm=system.family() == "dnf")
         packages = [str(_fetch("enroot", url, enroot, folder)) for url in urls]
-        source = _fetch("pyxis", f"{pyxis['url']}/v{pyxis['version']}.tar.gz", pyxis, folder)
+        source = _fetch("pyxis", pyxis_url(pyxis["url"], pyxis["version"]), pyxis, folder)
         system.install(f"enroot {enroot['version']}", ["--allow-downgrades", *packages], packages)
         if not (shutil.which("cc") and shutil.which("make") and os.path.exists("/usr/include/slurm/spank.h")):
             tools = ["gcc", "make"]
@@ -64,21 +64,13 @@ def _install(state: Json, wanted: ContainerTools) -> None:
     state["built"] = {"title": title, "slurm": machine.build_of("scontrol")}
 
 
-def _packages(version: str) -> list[str]:
-    """The file names of enroot's packages. enroot+caps lets users other than root import images."""
-    names, arch = ("enroot", "enroot+caps"), os.uname().machine
-    if system.family() == "dnf":
-        return [f"{name}-{version}-1.el8.{arch}.rpm" for name in names]
-    return [f"{name}_{version}-1_{system.run('dpkg', '--print-architecture').strip()}.deb" for name in names]
-
-
 def _fetch(name: str, url: str, release: Release, folder: Path) -> Path:
     if not release["sha256"]:
-        raise Refusal(f"slurm.{name}.sha256 must list the SHA-256 of {shown(url)}")
+        raise Refusal(f"{shown(url)} is not pinned", fix="run `llmgw lock`, and commit llmgw.lock")
     system.report(doing=f"downloading {name} {release['version']}")
     data = get(url, {})[0]
     if (found := hashlib.sha256(data).hexdigest()) not in release["sha256"]:
-        raise Refusal(f"{shown(url)} has the SHA-256 {found}, which slurm.{name}.sha256 does not list")
+        raise Refusal(f"{shown(url)} has the SHA-256 {found}, which slurm.{name}.sha256 does not list, nor llmgw.lock")
     path = folder / url.rpartition("/")[2]
     path.write_bytes(data)
     return path

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import subprocess
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 
 from llmgw.agent import hardware, procs, records
@@ -17,6 +19,7 @@ ROOT = Path("/var/lib/llmgw-slurm")
 STATE = ROOT / "setup.json"
 JOINING = ROOT / "joining"  # while it exists, slurmd may start only once its node is drained
 CONFIG = Path("/etc/slurm")
+CACHED_CONFIG = Path("/run/slurm/conf")  # of a slurmd that fetches its files from slurmctld
 LOGS = Path("/var/log/llmgw-slurm")
 KEY = Path("/etc/munge/munge.key")
 PLUGIN = Path("/usr/local/lib/slurm/spank_pyxis.so")
@@ -37,13 +40,13 @@ def state(cluster: str) -> Json:
     return found if found.get("cluster") == cluster else {}
 
 
-def slurmd_and_jobs() -> tuple[bool, int]:
-    """Whether a slurmd runs, and how many jobs have processes here."""
+def slurmd_and_jobs() -> tuple[bool, set[str]]:
+    """Whether a slurmd runs, and the jobs that have processes here."""
     found = procs.named("slurmd", "slurmstepd")
     titles = (procs.command_line(process.pid) for process in found["slurmstepd"])
     # With cgroup v2 one slurmstepd stays for good, and names no job. With hidepid no process of root's shows at all.
     jobs = {title.partition("[")[2].partition(".")[0] for title in titles if "[" in title}
-    return bool(found["slurmd"]) or not procs.find(1), len(jobs)
+    return bool(found["slurmd"]) or not procs.find(1), jobs
 
 
 def fingerprint(path: Path) -> str | None:
@@ -59,6 +62,21 @@ def build_of(program: str) -> str | None:
         with suppress(OSError):
             status = os.stat(f"{folder}/{program}")
             return f"{status.st_size}-{status.st_mtime:.0f}"
+    return None
+
+
+def version() -> str | None:
+    """Of the Slurm that is installed."""
+    return _version(build_of("scontrol"))
+
+
+@lru_cache(maxsize=1)
+def _version(build: str | None) -> str | None:
+    """A daemon is asked, since some releases of the other commands want their config even for this."""
+    for name in "slurmd", "slurmctld":
+        with suppress(OSError, IndexError):
+            done = subprocess.run([name, "-V"], env={"PATH": PATH}, capture_output=True, text=True, check=False)
+            return done.stdout.split()[-1]
     return None
 
 
@@ -118,10 +136,14 @@ def just_booted() -> bool:
 def stderr_tail(daemon: str) -> str:
     from llmgw.agent.logs import tail
 
+    where = f"in {LOGS}/{daemon}.log"
     if has_systemd():
-        return f"see `journalctl -u {'munge' if daemon == 'munged' else daemon}`"
-    lines = tail(LOGS / f"{daemon}.log", 20)
+        journal = ["journalctl", "-u", "munge" if daemon == "munged" else daemon]
+        done = subprocess.run([*journal, "-q", "-n20", "-ocat"], capture_output=True, check=False)
+        lines, where = done.stdout.decode(errors="replace").splitlines(), f"see `{' '.join(journal)}`"
+    else:
+        lines = tail(LOGS / f"{daemon}.log", 20)
     # Its fatal line often says only that it gave up, and the errors before it why.
     end = max((at for at, line in enumerate(lines, 1) if "fatal" in line), default=len(lines))
     output = "; ".join(line.removeprefix(f"{daemon}: ")[:200] for line in lines[max(0, end - 3) : end])
-    return f"{output or 'it printed nothing'} (in {LOGS}/{daemon}.log)"
+    return f"{output} ({where})" if output else where

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 import pwd
+import re
 import shlex
 import shutil
 import sys
@@ -18,7 +19,7 @@ from typing import Callable
 
 from llmgw.agent import logs, procs, records
 from llmgw.agent.clock import since_boot
-from llmgw.agent.slurm import containers, daemons, machine, system
+from llmgw.agent.slurm import containers, daemons, guard, jobs, machine, system
 from llmgw.agent.slurm.client import Client, draining
 from llmgw.protocol.errors import Refusal
 from llmgw.protocol.framing import unframe
@@ -27,14 +28,13 @@ from llmgw.protocol.slurm import SlurmSetupRequest
 KEY_BYTES = 1024
 START_TIMEOUT = 20.0
 _SLURM_UID = "64030"  # Debian's. It must be the same on every machine
-_CACHED_CONFIG = Path("/run/slurm/conf")
+_SAVED = machine.ROOT / "state"
+_OLD_STATE = re.compile(r"recover.*incompatible")
 # Slurm runs this before a job's first process. It holds even if a drain is lost, or lifted by hand.
 _GUARD = """#!/bin/sh
-# Written by llmgw. No job starts while a replica or a training job runs here.
+# Written by llmgw. No job starts on a GPU that llmgw uses, nor on a node that llmgw has not lent.
 PATH={path}
-grep -q ' @llmgw:busy:' /proc/net/unix || timeout 5 grep -qsz '^LLMGW_CONTAINER=' /proc/[0-9]*/environ || exit 0
-{drain}
-exit 1
+{line}
 """
 _GATE = """#!/bin/sh
 # Written by llmgw. A node that joins is drained before its slurmd starts.
@@ -88,7 +88,11 @@ class Setup:
             if self.state["daemons"]:
                 raise Refusal(f'the cluster "{self.state["cluster"]}" runs its Slurm on this machine')
             self.state["cluster"] = self.request["cluster"]
-        for path in machine.CONFIG / "slurm.conf", Path("/etc/slurm-llnl/slurm.conf"), _CACHED_CONFIG / "slurm.conf":
+        for path in (
+            machine.CONFIG / "slurm.conf",
+            Path("/etc/slurm-llnl/slurm.conf"),
+            machine.CACHED_CONFIG / "slurm.conf",
+        ):
             with suppress(FileNotFoundError):
                 ours = path.read_bytes().startswith(b"# Written by llmgw") or str(path) in self.state.get("files", ())
                 if not ours and not self.state.get("installing"):
@@ -102,8 +106,8 @@ class Setup:
             raise Refusal("Slurm jobs still run here")
         dropped = _nodes(self._present_files()) - _nodes(self.request["files"])
         matters = dropped and procs.named("slurmctld")["slurmctld"] and not self.request["abandon"]
-        if matters and (jobs := self.client.jobs(",".join(sorted(dropped)))):
-            raise Refusal(f"job {min(jobs)} still runs on a node that would leave slurm.conf")
+        if matters and (running := jobs.on_nodes(self.client, sorted(dropped))):
+            raise Refusal(f"job {min(running)} still runs on a node that would leave slurm.conf")
 
     def _present_files(self) -> dict[str, str]:
         paths = [Path(name) for name in self.state.get("files", ())]
@@ -125,7 +129,7 @@ class Setup:
             pwd.getpwnam("slurm")
         except KeyError:
             system.run("useradd", "--system", "--user-group", "--uid", _SLURM_UID, "--shell", "/sbin/nologin", "slurm")
-        system.folder(machine.ROOT / "state", 0o700, "slurm")
+        system.folder(_SAVED, 0o700, "slurm")
         system.folder(machine.ROOT / "spool")
         if self.request["slurmd"]:
             found = [line for line in system.run("slurmd", "-C").splitlines() if line.startswith("NodeName=")]
@@ -152,7 +156,7 @@ class Setup:
             if name not in self.commands or (name == "slurmd" and moved):
                 daemons.stop(state, name)
         if moved:
-            shutil.rmtree(_CACHED_CONFIG, ignore_errors=True)
+            shutil.rmtree(machine.CACHED_CONFIG, ignore_errors=True)
             machine.JOINING.touch() if request["slurmd"] else machine.JOINING.unlink(missing_ok=True)
         system.sync(state, self._scripts(), (f"{machine.ROOT}/",))
         if system.sync(state, daemons.drop_ins(self.commands), (daemons.UNITS,)):
@@ -172,7 +176,7 @@ class Setup:
         drain = shlex.join(["scontrol", *draining(name)])
         values = {"joining": machine.JOINING, "server": shlex.quote(self.request["conf_server"] or ""), "name": name}
         return {
-            str(machine.ROOT / "guard"): _GUARD.format(path=machine.PATH, drain=drain),
+            str(guard.SCRIPT): _GUARD.format(path=machine.PATH, line=guard.prolog_line()),
             str(daemons.GATE): _GATE.format(drain=drain, **values),
         }
 
@@ -180,13 +184,13 @@ class Setup:
         """A change is a restart, since `scontrol reconfigure` after adding a node kills slurmctld."""
         before, wanted = self._present_files(), self.request["files"]
         try:
-            self._start_controller(wanted)
+            known = set() if self._start_with_its_queue(wanted) else _nodes(before)
         except Refusal:
             if before and before != wanted:  # go back to the old files, so that a bad setting does not halt the queue
                 with suppress(Refusal):
                     self._start_controller(before)
             raise
-        if added := _nodes(wanted) - _nodes(before):
+        if added := _nodes(wanted) - known:
             # Slurm's saved state may know an added node from earlier, with an administrator's drain that must stay.
             explained = self.client.ask("sinfo", "--noheader", "--Node", "--list-reasons", "-o", "%N").split()
             if new := added.difference(explained):
@@ -194,6 +198,26 @@ class Setup:
         if wanted and wanted != before:
             with suppress(Refusal):  # it returns only when every node has answered
                 self.client.control("reconfigure")  # or the nodes would keep their old files
+
+    def _start_with_its_queue(self, files: Mapping[str, str]) -> bool:
+        """Says whether slurmctld's saved state had to be given up. It reads that of only two or three releases back."""
+        try:
+            self._start_controller(files)
+            return False
+        except Refusal as refusal:
+            if not _OLD_STATE.search(str(refusal)):
+                raise
+        if not self.request["abandon"]:
+            raise Refusal(
+                f"slurmctld {machine.version()} cannot read the queue that another release saved in {_SAVED}",
+                fix="go back to that release and upgrade by at most two releases at a time, or set "
+                f"slurm.abandon_queue_of: {self.request['name']} to start with an empty queue",
+            )
+        daemons.stop(self.state, "slurmctld")
+        system.set_aside(_SAVED)
+        system.folder(_SAVED, 0o700, "slurm")
+        self._start_controller(files)
+        return True
 
     def _start_controller(self, files: Mapping[str, str]) -> None:
         texts = {str(machine.CONFIG / Path(name).name): text for name, text in files.items()}

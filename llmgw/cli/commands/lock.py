@@ -46,7 +46,8 @@ def run(args: Namespace) -> None:
         sys.stdout.write(text)
     else:
         images = f", {count(len(lock.images), 'image')}" if lock.images else ""
-        pins = f"{count(len(lock.sources), 'source')}{images} and {count(len(lock.engines), 'engine')}"
+        tools = "".join(f", {title}" for title in lock.slurm)
+        pins = f"{count(len(lock.sources), 'source')}{images}{tools} and {count(len(lock.engines), 'engine')}"
         show([[f"{LOCK_FILE} pins {pins}; ", "it is unchanged." if lock == old else "commit it."]])
     locked = load(root, repo)  # raises if some "auto" still cannot be worked out
     warn(locked.warnings)

@@ -66,7 +66,7 @@ def _wait_until_empty(fleet: Fleet, cluster_state: ReplicatedState, args: Namesp
             if view["state"] not in ENDED
         ]
         slurm = session.report["slurm"]
-        if slurm and not SlurmNodeState(slurm.get("state"), slurm.get("reason"), slurm.get("jobs")).free:
+        if slurm and not SlurmNodeState.of(slurm).free:
             remaining.append(count(jobs, "Slurm job") if (jobs := slurm.get("jobs")) else "whatever Slurm may run")
         if not remaining:
             return

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from llmgw.cli import options
 from llmgw.control.fleet.connections import Fleet
+from llmgw.control.fleet.usage import UsageStore
 from llmgw.control.loop.controller import Controller
 from llmgw.control.loop.endpoint import Endpoint
 from llmgw.control.loop.gateway_process import GatewayProcess
@@ -98,12 +99,14 @@ class _Service:
             fleet.is_making_progress = lambda: time.monotonic() < self._last_pass_at + GIVE_UP_LEASE_AFTER
             sys.setswitchinterval(0.001)  # the heartbeat's thread gives way to a long plan once for every node
             fleet.__enter__()
+            gpu_hours, usage = self._monitor.gpu_hours, UsageStore(fleet, patience=1)
             while not self._stopping:
                 fleet.changed.clear()
                 try:
                     if self._gateway:
                         self._gateway.ensure_running()
                     controller.turn()
+                    gpu_hours.write(usage)
                     self._last_pass_at = time.monotonic()
                 except Exception:
                     log.exception("a pass of the controller failed; it releases the fleet and tries again")
@@ -111,6 +114,8 @@ class _Service:
                     time.sleep(5)
                     controller.due_at = 0
                 fleet.changed.wait(min(_TICK, max(0.01, controller.due_at - time.monotonic())))
+            gpu_hours.pause()
+            gpu_hours.write(usage, now=True)
             controller.close()
             fleet.__exit__()
             if self._gateway:

@@ -8,9 +8,10 @@ from llmgw.cli.render.output import Line, Span, columns, sanitize
 from llmgw.model.changes import Change, grouped
 from llmgw.model.desired import Desired
 from llmgw.model.plan import Plan, Wait
+from llmgw.model.slurm import Loan
 from llmgw.model.steps.base import Step
 from llmgw.model.steps.replicas import Start
-from llmgw.model.text import clock, count, size, some
+from llmgw.model.text import clock, count, gpu_list, size, some
 
 _COLORS = {"+": "green", "-": "red", ">": "cyan"}
 MARKDOWN_LIMIT = 60_000  # characters; GitHub refuses a comment longer than 65,536
@@ -82,6 +83,16 @@ def change_lines(changes: Sequence[Change]) -> list[Line]:
     return columns([[(f"~ {subject}", "yellow"), text] for subject, text in grouped(changes)])
 
 
+def owners(loan: Loan) -> str:
+    """Empty unless the node is split between both sides."""
+    sides = ("llmgw", loan.kept_gpus), ("Slurm", loan.lent_gpus)
+    return ", ".join(f"{gpu_list(gpus)} for {side}" for side, gpus in sides if gpus)
+
+
+def _split_nodes(plan: Plan) -> list[tuple[str, str, str]]:
+    return [(name, loan.phase.value, text) for name, loan in plan.slurm.nodes.items() if (text := owners(loan))]
+
+
 def waiting_lines(plan: Plan) -> list[Line]:
     rows: list[list[Span]] = [[("waiting", "yellow"), (wait.name, "bold"), _wait(wait)] for wait in plan.waiting]
     return columns(rows + [[("warning", "bold yellow"), warning] for warning in plan.warnings])
@@ -89,7 +100,8 @@ def waiting_lines(plan: Plan) -> list[Line]:
 
 def plan_lines(desired: Desired, plan: Plan, remark: str = "") -> list[Line]:
     lines: list[Line] = [[(f"Plan for {title(desired)}", "bold"), (remark and f", {remark}", "dim")]]
-    for part in step_lines(plan.steps), change_lines(plan.changes), waiting_lines(plan):
+    splits = columns([[(phase, "cyan"), (name, "bold"), text] for name, phase, text in _split_nodes(plan)])
+    for part in step_lines(plan.steps), change_lines(plan.changes), splits, waiting_lines(plan):
         lines += [[], *part] if part else []
     return [*lines, [], *([line] for line in _fetch_lines(plan)), [(summary(plan), "bold")]]
 
@@ -105,7 +117,8 @@ def markdown(desired: Desired, plan: Plan, remark: str = "") -> str:
     sections = [
         ([], warnings, "warning", 0.15),
         (["| changes | how |", "|---|---|"], changes, "change", 0.15),
-        (["| # | step | what | where | profile | why |", "|--:|---|---|---|---|---|"], steps, "step", 0.5),
+        (["| # | step | what | where | profile | why |", "|--:|---|---|---|---|---|"], steps, "step", 0.45),
+        (["| node | in Slurm | GPUs |", "|---|---|---|"], [_row(*each) for each in _split_nodes(plan)], "node", 0.05),
         (["| waiting | code | why |", "|---|---|---|"], waiting, "wait", 0.15),
     ]
     for head, rows, noun, fraction in sections:

@@ -8,12 +8,13 @@ from typing import Any
 from llmgw.cli.render.gpumap import LEVEL_STYLES
 from llmgw.cli.render.jobs import job_rows
 from llmgw.cli.render.output import Line, Span, columns
-from llmgw.cli.render.plan import summary, title, waiting_lines
+from llmgw.cli.render.plan import owners, summary, title, waiting_lines
 from llmgw.model.codec import encode
 from llmgw.model.desired import Desired, Model, Node, NodeState
+from llmgw.model.gpu_owners import is_slurms
 from llmgw.model.gpus import gpu_class_of
 from llmgw.model.plan import Plan, Why
-from llmgw.model.slurm import Phase, SeenSlurm
+from llmgw.model.slurm import Loan, Phase, SeenSlurm
 from llmgw.model.snapshot import SeenGpu, SeenNode, SeenReplica, Snapshot, State, ready_counts
 from llmgw.model.text import clock, count, gpu_list, iso, short, some, span
 from llmgw.planner.health import Health
@@ -52,12 +53,17 @@ def status_data(desired: Desired, snapshot: Snapshot, plan: Plan, health: Health
         "models": models,
         "upstreams": [{"name": each.name, "url": each.url, "model": each.model} for each in desired.upstreams],
         "fallbacks": desired.fallbacks,
-        "nodes": [encode(node) for node in snapshot.nodes],
+        "nodes": [_node_data(node, plan.slurm.nodes.get(node.name)) for node in snapshot.nodes],
         "waiting": [encode(wait) for wait in plan.waiting],
         "warnings": list(plan.warnings),
         "jobs": [job_data(run, snapshot, plan) for run in current(desired, snapshot)],
         "slurm": encode(plan.slurm),
     }
+
+
+def _node_data(seen: SeenNode, loan: Loan | None) -> dict[str, Any]:
+    gpus = [{**encode(gpu), "owner": "slurm" if is_slurms(seen, gpu, loan) else "llmgw"} for gpu in seen.gpus]
+    return {**encode(seen), "gpus": gpus}
 
 
 def status_lines(desired: Desired, snapshot: Snapshot, plan: Plan, health: Health, holder: str | None) -> list[Line]:
@@ -72,7 +78,9 @@ def status_lines(desired: Desired, snapshot: Snapshot, plan: Plan, health: Healt
     nodes = [
         row
         for node in snapshot.nodes
-        for row in _node_rows(desired.node_named, node, node.name in snapshot.cluster_state.drains)
+        for row in _node_rows(
+            desired.node_named, node, node.name in snapshot.cluster_state.drains, plan.slurm.nodes.get(node.name)
+        )
     ]
     models = [
         row
@@ -129,7 +137,7 @@ def _revisions(snapshot: Snapshot) -> list[Line]:
     return [*columns(rows), *problem_lines]
 
 
-def _node_rows(declared: Mapping[str, Node], seen: SeenNode, drained: bool) -> list[list[Span]]:
+def _node_rows(declared: Mapping[str, Node], seen: SeenNode, drained: bool, loan: Loan | None) -> list[list[Span]]:
     node = declared.get(seen.name)
     node = replace(node, state=NodeState.DRAINED) if node and drained else node
     state: Span = (
@@ -141,7 +149,7 @@ def _node_rows(declared: Mapping[str, Node], seen: SeenNode, drained: bool) -> l
         [(seen.name, "bold"), state, f"{count(seen.cpus, 'CPU')}, {seen.memory_mib / 1024:.0f} GiB"]
     ]
     for gpu in seen.gpus:
-        use = "excluded" if node and node.excludes(gpu.index, gpu.uuid) else _use(seen, gpu)
+        use = "excluded" if node and node.excludes(gpu.index, gpu.uuid) else _use(seen, gpu, loan)
         rows.append(["", f"GPU {gpu.index}", gpu_class_of(gpu.name, gpu.memory_mib) if gpu.name else "", use])
     return rows
 
@@ -153,16 +161,18 @@ def _slurm_rows(snapshot: Snapshot, plan: Plan) -> list[list[Span]]:
         jobs = count(slurm.jobs, "job") if slurm.jobs else ""
         why = loan.reason + (f"; expected back at {clock(loan.back_at)}" if loan.back_at else "")
         phase = loan.phase.value, "green" if loan.phase in (Phase.LLMGW, Phase.LENT) else "yellow"
-        rows.append([f"  {name}", phase, slurm.state or "", jobs, why])
+        rows.append([f"  {name}", phase, slurm.state or "", jobs, "; ".join(filter(None, (owners(loan), why)))])
     title: list[Span] = [(f"Slurm, containers {plan.slurm.containers}", "bold")]
     return rows and [title, *rows]
 
 
-def _use(seen: SeenNode, gpu: SeenGpu) -> str:
+def _use(seen: SeenNode, gpu: SeenGpu, loan: Loan | None) -> str:
     replicas = [replica for replica in seen.replicas if replica.live and gpu.index in replica.gpus]
     parts = [replica.model + (f" ({replica.share_mib} MiB)" if replica.share_mib else "") for replica in replicas]
     jobs = [trainer for trainer in seen.trainers if trainer.live and gpu.index in trainer.gpus]
     parts += [f"job {trainer.job}" + (f" ({trainer.share_mib} MiB)" if trainer.share_mib else "") for trainer in jobs]
+    if is_slurms(seen, gpu, loan):
+        parts.append("lent to Slurm")
     if gpu.foreign_mib:
         parts.append(f"{gpu.foreign_mib} MiB used by {some(gpu.foreign_processes) or 'other processes'}")
     return gpu.error or ", ".join(parts) or "free"

@@ -16,3 +16,7 @@ class Finding:
     level: Level
     message: str
     fix: str | None = None
+
+
+def finding(check: str, failed: object, good: str, bad: str, fix: str, level: Level = Level.PROBLEM) -> Finding:
+    return Finding(check, level, bad, fix) if failed else Finding(check, Level.OK, good)

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator, Mapping
 from llmgw.agent.prepare.hub import Hub
 from llmgw.agent.web import Web
 from llmgw.control.doctor.containers import container_findings, runtimes_to_try
-from llmgw.control.doctor.findings import Finding, Level
+from llmgw.control.doctor.findings import Finding, Level, finding
+from llmgw.control.doctor.slurm import slurm_findings, uses_cgroups
 from llmgw.control.doctor.trials import try_engines
 from llmgw.control.downloads import env_of_repo, for_node, on_controller, plain
 from llmgw.control.fleet.session import NodeSession
@@ -14,7 +15,6 @@ from llmgw.control.launch import weights_settings
 from llmgw.control.secrets import MissingSecret, reveal_all
 from llmgw.model.desired import Desired, Node, Profile
 from llmgw.model.errors import LlmgwError
-from llmgw.model.slurm import Slurm
 from llmgw.model.snapshot import SeenNode
 from llmgw.model.source import hub_source
 from llmgw.model.text import count, some
@@ -46,10 +46,6 @@ _BY_KIND = {
     ErrorKind.WORKDIR: ("workdir", _OWN_WORKDIR),
     ErrorKind.RIVAL: ("workdir", _OWN_WORKDIR),
 }
-
-
-def _finding(check: str, failed: object, good: str, bad: str, fix: str, level: Level = Level.PROBLEM) -> Finding:
-    return Finding(check, level, bad, fix) if failed else Finding(check, Level.OK, good)
 
 
 def examine(
@@ -105,7 +101,7 @@ def _check_reachable_node(desired: Desired, session: NodeSession, seen: SeenNode
     skew = report["now"] - report["clock_ahead"] - (sent + time.time()) / 2
     beyond = abs(skew) - (time.time() - sent) / 2
     ahead = f"its clock is {abs(skew):.0f}s {'ahead of' if skew > 0 else 'behind'} this controller's"
-    yield _finding(
+    yield finding(
         "clock",
         beyond > SKEW,
         "it agrees with this controller's",
@@ -182,8 +178,9 @@ def _examination(desired: Desired, profiles: list[Profile], session: NodeSession
         "weights": weights_settings(session.node),
         "run_as": node.run_as,
         "shared_path": desired.shared_path,
-        "cgroups": bool(slurm and slurm.managed and node.name in slurm.nodes and _uses_cgroups(slurm)),
+        "cgroups": bool(slurm and slurm.managed and node.name in slurm.nodes and uses_cgroups(slurm)),
         "slurm": bool(slurm and slurm.managed and (node.name in slurm.nodes or node.name == slurm.controller)),
+        "site": session.slurm if slurm and (not slurm.managed or (seen.slurm and seen.slurm.state)) else {},
     }
 
 
@@ -201,38 +198,20 @@ def _hub_repo(source: str) -> HubRepo | None:
     return {"repo": hub.repo, "revision": hub.revision} if hub else None
 
 
-def _uses_cgroups(slurm: Slurm) -> bool:
-    own = {key.lower(): value for key, value in slurm.settings.items()}
-    return any("cgroup" in own.get(key, "cgroup") for key in ("proctracktype", "taskplugin"))
-
-
 def _machine(shared_path: str | None, request: Examination, facts: Findings) -> Iterator[Finding]:
     user, (folder, free) = facts["user"], min(facts["free_bytes"].items(), key=lambda item: item[1])
     message = f"{folder} has {free / 1e9:.1f} GB free"
     fix = "free some, or point workdir or weights.path at a larger disk"
-    yield _finding("disk", free < LOW_DISK, message, message, fix, Level.PROBLEM if free < NO_DISK else Level.WARNING)
+    yield finding("disk", free < LOW_DISK, message, message, fix, Level.PROBLEM if free < NO_DISK else Level.WARNING)
     fix = f"add KillExcludeUsers={user} under [Login] in /etc/systemd/logind.conf, and restart systemd-logind"
-    yield _finding(
+    yield finding(
         "logind",
         facts["kills_at_logout"],
         "engines outlive the SSH session",
         "it would kill the engines when the SSH session ends",
         fix,
     )
-    if request["slurm"]:
-        fix = f"put `{user} ALL=(ALL) NOPASSWD: ALL` in /etc/sudoers.d/llmgw, or log in as root"
-        yield _finding(
-            "sudo",
-            not facts["root"],
-            f"{user} can set Slurm up",
-            f"{user} cannot set Slurm up: it has no passwordless sudo",
-            fix,
-        )
-    if request["cgroups"]:
-        fix = "set slurm.settings to {ProctrackType: proctrack/linuxproc, TaskPlugin: task/none}, and slurm.cgroup to "
-        fix += "{CgroupPlugin: cgroup/v1, CgroupAutomount: no}"
-        bad = "it has none that Slurm can write, so no job could start"
-        yield _finding("cgroups", not facts["cgroups"], "Slurm can hold jobs in them", bad, fix)
+    yield from slurm_findings(request, facts)
     if why := facts["run_as"]:
         fix = why["fix"] or "make that user and log in as root, or take run_as out"
         yield Finding("run_as", Level.PROBLEM, why["cause"], fix)
@@ -240,11 +219,11 @@ def _machine(shared_path: str | None, request: Examination, facts: Findings) -> 
         yield Finding("run_as", Level.OK, f"{request['run_as']} can run engines")
     if request["programs"]:
         fix = "install it there; for a built-in engine you can also take its command out, and llmgw installs one"
-        yield _finding(
+        yield finding(
             "engines", facts["missing"], "their commands are there", f"{some(facts['missing'])} cannot be run", fix
         )
     if path := shared_path:
-        yield _finding(
+        yield finding(
             "shared_path",
             not facts["shared"],
             f"{path} can be written",

@@ -23,7 +23,6 @@ from llmgw.protocol.agent import Agent
 from llmgw.protocol.doctor import StageFailed, StagePassed
 from llmgw.protocol.errors import ErrorKind
 from llmgw.protocol.launch import Trial, TrialLaunch
-from llmgw.protocol.slurm import SlurmNodeState
 from llmgw.transport.link import Refused
 
 MODEL = "trial"
@@ -95,7 +94,7 @@ def _title(placed: Placed) -> str:
 def _free_mib(node: Node, seen: SeenNode, gpu: SeenGpu) -> int:
     """The GPU's free VRAM. It counts as 0 on a node where Slurm runs jobs, or may start a job."""
     slurm = seen.slurm
-    if slurm and slurm.state and not SlurmNodeState(slurm.state, slurm.reason, slurm.jobs).free:
+    if slurm and slurm.state and (slurm.sharing or not slurm.node_state.usable):
         return 0
     holders = [(holder.gpus, holder.share_mib) for holder in seen.replicas if holder.live]
     holders += [(holder.gpus, holder.share_mib) for holder in seen.trainers if holder.live]

@@ -205,8 +205,12 @@ def _slurm_watch(slurm: Slurm | None, node: str) -> SlurmInterest:
     if not slurm or (node not in slurm.nodes and node != slurm.controller):
         return {}
     queue_watchers = (slurm.controller,) if slurm.controller else slurm.pool[:2]
-    queue = bool(slurm.pool and not slurm.managed and node in queue_watchers)
-    return {"name": slurm.nodes.get(node), "managed": slurm.managed, "bin": slurm.bin, "queue": queue}
+    interest: SlurmInterest = {"name": slurm.nodes.get(node), "managed": slurm.managed, "bin": slurm.bin}
+    if node in slurm.lends_gpus:
+        interest["gpus"] = True
+    if node in queue_watchers:
+        interest["pool"] = {slurm.nodes[name]: slurm.pool_gpus.get(name) for name in slurm.pool}
+    return interest
 
 
 def connection_settings(node: Node) -> object:

@@ -2,13 +2,13 @@
 
 from llmgw.control.fleet.session import NodeSession
 from llmgw.model.codec import decode
-from llmgw.model.slurm import Attempt, Queue, SeenSlurm, Setup
+from llmgw.model.slurm import Attempt, Queue, SeenSlurm, Setup, SlurmGpus
 from llmgw.model.snapshot import Baseline, Cause, SeenGpu, SeenNode, SeenReplica, State
 from llmgw.model.source import pinned_sources
 from llmgw.model.training import Progress, SeenTrainer, Stage
 from llmgw.protocol.readiness import Proof
 from llmgw.protocol.report import GpuView, ReplicaView, TrainerView, TrainingProgress
-from llmgw.protocol.slurm import FailedAttempt, QueueView, SetupView, SlurmReport
+from llmgw.protocol.slurm import FailedAttempt, SetupView, SlurmReport
 
 _NO_PROOF: Proof = {"kind": None, "sensible": False, "warning": ""}
 
@@ -147,13 +147,23 @@ def _slurm(view: SlurmReport, skew: float, clock_ahead: float) -> SeenSlurm:
         error=view.get("error"),
         setup=_setup(view["setup"], skew) if "setup" in view else None,
         failed=_attempt(view.get("failed"), skew),
-        queue=_queue(view["queue"]) if "queue" in view else None,
+        queue=decode(Queue, view["queue"]) if "queue" in view else None,
         drained=bool(view.get("drained")),
         jobs_end=_time(view.get("jobs_end"), skew + clock_ahead),  # Slurm goes by the wall clock
         offered_at=_time(view.get("offered_at"), skew),
         reclaimed_at=_time(view.get("reclaimed_at"), skew),
         requeued_at=_time(view.get("requeued_at"), skew),
         reserved_from=_time(view.get("reserved_from"), skew=0),  # it is the controller's own time
+        fenced=bool(view.get("fenced")),
+        version=view.get("version"),
+        warnings=tuple(view.get("warnings", ())),
+        queue_error=view.get("queue_error"),
+        sharing=bool(view.get("sharing")),
+        gpus=decode(SlurmGpus, view["gpus"]) if "gpus" in view else None,
+        acquiring_at=_time(view.get("acquiring_at"), skew),
+        short_since=_time(view.get("short_since"), skew),
+        preempted=bool(view.get("preempted")),
+        hold_failed=_attempt(view.get("hold_failed"), skew),
     )
 
 
@@ -168,7 +178,3 @@ def _setup(view: SetupView, skew: float) -> Setup:
         listed=tuple(view["listed"]),
         at=_time(view["at"], skew),
     )
-
-
-def _queue(view: QueueView) -> Queue:
-    return Queue(view["jobs"], view["starved"], view["widest"], tuple(view["busy"]))

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from llmgw.control.loop.controller import Role
+from llmgw.control.loop.gpu_hours import GpuHours
 from llmgw.control.loop.metrics import Metrics
 from llmgw.control.loop.notifier import Notifier
 from llmgw.control.loop.poller import Tip
@@ -56,7 +57,7 @@ def log_as_json() -> None:
 
 class Monitor:
     def __init__(self, notifier: Notifier | None) -> None:
-        self.metrics = Metrics()
+        self.metrics, self.gpu_hours = Metrics(), GpuHours()
         self.snapshot: Snapshot | None = None  # the latest, while this controller is the active one
         self.cluster, self.state = "", "starting"
         self._notifier = notifier
@@ -89,6 +90,8 @@ class Monitor:
         self.state = role
         self.metrics.active.set(role is Role.ACTIVE)
         self.snapshot = self.snapshot if role is Role.ACTIVE else None
+        if role is not Role.ACTIVE:
+            self.gpu_hours.pause()
         self._log_once("role", {("role", role): f"{role}: {why}"})
 
     def chose(self, tip: Tip, target: Target) -> None:
@@ -106,6 +109,7 @@ class Monitor:
 
     def planned(self, desired: Desired, snapshot: Snapshot, plan: Plan) -> None:
         self.snapshot = snapshot
+        self.gpu_hours.observe(desired, snapshot, plan)
         self.metrics.planned(snapshot.taken_at)
         self._judge(desired, snapshot, plan)
         facts = {("warning", text): text for text in plan.warnings}

@@ -2,16 +2,27 @@
 
 import time
 
+from llmgw.control.downloads import plain
 from llmgw.control.secrets import reveal_all
 from llmgw.control.steps.context import StepContext, Waiting, handles
 from llmgw.model.desired import Desired
 from llmgw.model.errors import LlmgwError
 from llmgw.model.slurm import Containers
 from llmgw.model.snapshot import Snapshot
-from llmgw.model.steps.slurm import Lend, Offer, Reclaim, Requeue, SlurmConfigure
+from llmgw.model.steps.slurm import Hold, Lend, Offer, Reclaim, Requeue, SlurmConfigure
 from llmgw.protocol.agent import Agent
 from llmgw.protocol.downloads import with_both_cases
-from llmgw.protocol.slurm import ContainerTools, Release, SetupView, SlurmSetupRequest
+from llmgw.protocol.slurm import (
+    ContainerTools,
+    HoldRequest,
+    Release,
+    SetupView,
+    SlurmNodeState,
+    SlurmReport,
+    SlurmSetupRequest,
+)
+
+SLURM_ACTS_IN = 30.0
 
 
 @handles(Offer)
@@ -28,12 +39,40 @@ def lend(context: StepContext, step: Lend) -> Waiting:
 
 @handles(Reclaim)
 def reclaim(context: StepContext, step: Reclaim) -> Waiting:
-    yield from context.change(step.node, Agent.slurm_reclaim, withdraw=step.withdraw, now=time.time())
+    yield from context.change(step.node, Agent.slurm_reclaim, withdraw=step.withdraw, fence=step.fence, now=time.time())
 
 
 @handles(Requeue)
 def requeue(context: StepContext, step: Requeue) -> Waiting:
-    yield from context.change(step.node, Agent.slurm_requeue)
+    uuids = context.snapshot.node_named[step.node].uuids_of(step.gpus)
+    yield from context.change(step.node, Agent.slurm_requeue, gpus=uuids)
+
+
+@handles(Hold)
+def hold(context: StepContext, step: Hold) -> Waiting:
+    session, slurm = context.sessions[step.node], context.desired.slurm
+    request: HoldRequest = {
+        "gpus": context.snapshot.node_named[step.node].uuids_of(step.gpus),
+        "args": slurm.placeholder_args if slurm else (),
+        "reserve_from": step.reserve_from,
+        "digest": step.digest,
+    }
+    yield from context.change(step.node, Agent.slurm_acquire, request=request, now=time.time())
+    context.committed, deadline = True, time.monotonic() + SLURM_ACTS_IN
+    while session.require_link() and _slurm_is_at_it(session.report["slurm"] or {}, request):
+        if time.monotonic() > deadline:
+            break
+        context.plan_context.progress(step, "waiting for Slurm", None)
+        yield
+    yield from context.change(step.node, Agent.slurm_settle, request=request)
+
+
+def _slurm_is_at_it(report: SlurmReport, request: HoldRequest) -> bool:
+    """Whether Slurm has yet to start placeholder jobs on GPUs that are free, or to clean up after those that ended."""
+    if not request["gpus"]:
+        return SlurmNodeState(report.get("state"), None, report.get("jobs")).busy
+    gpus = report.get("gpus")
+    return bool(gpus and gpus["pending"] and set(request["gpus"]).difference(gpus["held"], gpus["taken"]))
 
 
 def _setup_request(desired: Desired, snapshot: Snapshot, step: SlurmConfigure, key: str | None) -> SlurmSetupRequest:
@@ -53,7 +92,7 @@ def _setup_request(desired: Desired, snapshot: Snapshot, step: SlurmConfigure, k
         "containers": _tools(slurm.containers) if step.containers and slurm and slurm.containers else None,
         "shared_path": desired.shared_path,
         "has_gpus": bool(step.slurmd and snapshot.node_named[step.node].gpus),
-        "env": {name: value for name, value in env.items() if isinstance(value, str)},
+        "env": plain(env),
         "secrets": reveal_all({k: v for k, v in env.items() if k.upper().endswith("_PROXY")}, desired.root),
     }
 

@@ -3,14 +3,15 @@
 A node's hardware line and the moment at which it joins Slurm cannot be foreseen, so no prediction has them.
 """
 
-from collections.abc import Mapping
+import re
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
 
 from llmgw.model.codec import Time, always
-from llmgw.model.slurm import SeenSlurm, Setup
+from llmgw.model.slurm import SeenSlurm, Setup, SlurmGpus
 from llmgw.model.steps.base import Prediction, Step, predicts
-from llmgw.model.text import clock
-from llmgw.protocol.slurm import DRAIN_REASON, SlurmNodeState
+from llmgw.model.text import clock, gpu_list
+from llmgw.protocol.slurm import DRAIN_REASON
 
 
 def _slurm_of(prediction: Prediction, step: Step) -> SeenSlurm:
@@ -76,11 +77,55 @@ class Lend(Step):
 
 @predicts(Lend)
 def _lend(prediction: Prediction, step: Lend) -> None:
-    seen = _slurm_of(prediction, step)
-    state = SlurmNodeState(seen.state, seen.reason, seen.jobs)
+    seen = _opened(_holding(_slurm_of(prediction, step), ()), step.reserve_from)
+    prediction.change(step.node, slurm=replace(seen, reclaimed_at=None, requeued_at=None))
+
+
+def _opened(seen: SeenSlurm, reserve_from: float | None) -> SeenSlurm:
+    state = seen.node_state
     if state.ours or state.absent:
-        seen = replace(seen, state="MIXED" if state.busy else "IDLE", reason=None)
-    seen = replace(seen, drained=False, reclaimed_at=None, requeued_at=None, reserved_from=step.reserve_from)
+        seen = replace(seen, state="MIXED" if state.busy or seen.sharing else "IDLE", reason=None)
+    return replace(seen, drained=False, reserved_from=reserve_from, fenced=False)
+
+
+def _holding(seen: SeenSlurm, uuids: tuple[str, ...]) -> SeenSlurm:
+    """A GPU that a job has is not held until that job ends."""
+    if not (uuids or seen.sharing):
+        return seen
+    gpus = seen.gpus or SlurmGpus()
+    held = tuple(uuid for uuid in uuids if uuid not in gpus.taken)
+    gpus = replace(gpus, held=held, pending=len(uuids) - len(held), untidy=False)
+    state = seen.state if uuids or seen.jobs else seen.state and re.sub("MIXED|ALLOCATED", "IDLE", seen.state)
+    return replace(seen, state=state, gpus=gpus, sharing=bool(uuids), acquiring_at=None, preempted=False)
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Hold(Step):
+    """Has placeholder jobs hold these GPUs for llmgw, and lends the others. With no GPUs, it ends those jobs."""
+
+    past = "held"
+
+    action: str = always("hold")
+    gpus: tuple[int, ...] = always(())
+    reserve_from: Time | None = None
+    digest: str = ""
+
+    @property
+    def detail(self) -> str:
+        reserved = f", reserved from {clock(self.reserve_from)}" if self.reserve_from else ""
+        return f"{gpu_list(self.gpus)} for llmgw, the rest to Slurm{reserved}" if self.gpus else "no placeholder jobs"
+
+    @property
+    def purpose(self) -> Hashable:
+        return self.gpus
+
+
+@predicts(Hold)
+def _hold(prediction: Prediction, step: Hold) -> None:
+    seen = _holding(_slurm_of(prediction, step), prediction.nodes[step.node].uuids_of(step.gpus))
+    if step.gpus:
+        short_since = (seen.short_since or prediction.now) if seen.gpus and seen.gpus.pending else None
+        seen = replace(_opened(seen, step.reserve_from), hold_failed=None, short_since=short_since)
     prediction.change(step.node, slurm=seen)
 
 
@@ -92,16 +137,18 @@ class Reclaim(Step):
 
     action: str = always("reclaim")
     withdraw: bool = True  # also withdraw any offer to lend the node
+    fence: bool = False  # reserve the node, since its drain is not llmgw's
 
 
 @predicts(Reclaim)
 def _reclaim(prediction: Prediction, step: Reclaim) -> None:
     seen = _slurm_of(prediction, step)
-    if SlurmNodeState(seen.state, seen.reason, seen.jobs).takes_jobs:
+    if seen.node_state.takes_jobs:
         seen = replace(seen, state=f"{seen.state}+DRAIN", reason=DRAIN_REASON, drained=True)
     if step.withdraw:
         seen = replace(seen, offered_at=None, reclaimed_at=prediction.now)
-    prediction.change(step.node, slurm=replace(seen, reserved_from=None))
+    reserved_from = prediction.now if step.fence else None
+    prediction.change(step.node, slurm=replace(seen, reserved_from=reserved_from, fenced=step.fence, acquiring_at=None))
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -120,14 +167,26 @@ def _offer(prediction: Prediction, step: Offer) -> None:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Requeue(Step):
-    """Puts the Slurm jobs that still run on the node back in the queue."""
+    """Puts the Slurm jobs that still run on these GPUs, or else on the node, back in the queue."""
 
     past = "requeued"
 
     action: str = always("requeue")
+    gpus: tuple[int, ...] = ()
+
+    @property
+    def detail(self) -> str:
+        return gpu_list(self.gpus) if self.gpus else ""
 
 
 @predicts(Requeue)
 def _requeue(prediction: Prediction, step: Requeue) -> None:
-    seen = replace(_slurm_of(prediction, step), state="IDLE+DRAIN", jobs=0, jobs_end=None, requeued_at=prediction.now)
+    seen = replace(_slurm_of(prediction, step), requeued_at=prediction.now)
+    freed = prediction.nodes[step.node].uuids_of(step.gpus)
+    if freed and (gpus := seen.gpus):
+        taken = tuple(uuid for uuid in gpus.taken if uuid not in freed)
+        pending = max(gpus.pending - len(freed), 0)
+        seen = replace(seen, gpus=replace(gpus, held=gpus.held + freed, taken=taken, pending=pending))
+    else:
+        seen = replace(seen, state="IDLE+DRAIN", jobs=0, jobs_end=None, gpus=seen.gpus and replace(seen.gpus, taken=()))
     prediction.change(step.node, slurm=seen)

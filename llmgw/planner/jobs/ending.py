@@ -65,9 +65,10 @@ def _next_status(
         return Status(JobState.CANCELLED, why)
     hosts = [host_named[name] for name in entry.nodes]
     present = {node.name for node, trainer in run.trainers if trainer.state not in (Stage.STOPPING, Stage.STOPPED)}
+    gpus = {(node.name, index) for node, trainer in run.current if trainer.live for index in trainer.gpus}
     reasons = [
         "it is suspended" if run.job.suspend else None,
-        *(host.leaving for host in hosts),
+        *(host.why_leave(gpu for index, gpu in host.gpus.items() if (host.name, index) in gpus) for host in hosts),
         preempted,
         *(
             f"its start on {host.name} was cut off"

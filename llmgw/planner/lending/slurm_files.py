@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 
 from llmgw.model.desired import Node
 from llmgw.model.gpus import gres_type
@@ -68,6 +68,8 @@ def controller_files(cluster: str, slurm: Slurm, host: str, nodes: Mapping[str, 
     own = {key.lower(): value for key, value in slurm.settings.items()}
     needed = {key: ",".join(filter(None, (word, own.get(key.lower())))) for key, word in _NEEDED.items()}
     settings = {"ClusterName": cluster.lower(), "SlurmctldHost": host, **_SETTINGS}
+    if slurm.lends_gpus:
+        settings |= _memory_settings(lines, own)
     partition = _merged({"PartitionName": "llmgw", "Nodes": "ALL", **_PARTITION}, slurm.partition)
     return {
         "slurm.conf": _text(
@@ -78,6 +80,14 @@ def controller_files(cluster: str, slurm: Slurm, host: str, nodes: Mapping[str, 
         "gres.conf": _text(*(line for line in lines if " Name=gpu " in line)),
         "cgroup.conf": _text(*_merged(_CGROUP, slurm.cgroup)),
     }
+
+
+def _memory_settings(lines: Iterable[str], own: Container[str]) -> dict[str, str]:
+    """Placeholder jobs keep memory only if Slurm allocates it. A job that names none would then take a whole node's."""
+    sizes = filter(None, (re.search(r" CPUs=(\d+) .*RealMemory=(\d+)", line) for line in lines))
+    per_cpu = min((int(size[2]) // int(size[1]) for size in sizes), default=0)
+    default = {"DefMemPerCPU": str(per_cpu)} if per_cpu and "defmempernode" not in own else {}
+    return {"SelectTypeParameters": "CR_Core_Memory", **default}
 
 
 def _merged(*layers: Mapping[str, str]) -> list[str]:

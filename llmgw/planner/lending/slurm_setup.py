@@ -9,11 +9,10 @@ from llmgw.model.steps.slurm import SlurmConfigure
 from llmgw.model.text import clock, count, some
 from llmgw.planner.builder import Ids, PlanBuilder
 from llmgw.planner.lending import slurm_files
-from llmgw.planner.lending.lend_state import JOINING_TAKES, NOT_REPORTED
+from llmgw.planner.lending.lend_state import JOINING_TAKES, NOT_REPORTED, RETRY_AFTER
 from llmgw.planner.state.hosts import Host
-from llmgw.protocol.slurm import SlurmNodeState
+from llmgw.protocol.slurm import release
 
-RETRY_AFTER = 60
 _NO_SETUP = Setup()
 
 
@@ -63,8 +62,8 @@ class _SlurmSetup:
     ) -> None:
         self._slurm, self._cluster, self._shared_path, self._retry_after = slurm, cluster, shared_path, retry_after
         self._host_named, self._now, self._builder = host_named, now, builder
-        # The guard that earlier releases installed does not look for containers, so the first image renews it.
-        self._guard = ["containers"] if has_images else []
+        # The guards that earlier releases installed know no containers or single GPUs, so the first use renews them.
+        self._guard = ["containers"] * has_images + ["gpus"] * bool(slurm.lends_gpus)
         self._head = host_named.get(slurm.controller or "")  # the machine that is to run slurmctld
         hosts = host_named.values()
         self._machines = [host for host in hosts if host is self._head or host.name in slurm.nodes]
@@ -108,6 +107,18 @@ class _SlurmSetup:
             if host.seen.reachable and host.name in self._slurm.nodes and not _seen(host).hardware:
                 reason = "it enters slurm.conf once it has reported its hardware"
                 self._wait(host, Why.NO_HARDWARE, reason + ("" if up else f", and {head.name} runs slurmctld"))
+            self._check_version(host, head)
+
+    def _check_version(self, host: Host, head: Host) -> None:
+        """slurmctld talks to no later release, and to only two earlier ones, or three from 24.11 on."""
+        own, heads = _seen(host).version, _seen(head).version
+        if not (own and heads and host.seen.reachable) or _seen(host).state or release(own) == release(heads):
+            return
+        if release(own) > release(heads):
+            why = f"its Slurm {own} is newer than the {heads} on {head.name}, so it cannot join; upgrade {head.name}"
+        else:
+            why = f"it has not joined, and its Slurm {own} may be too old for the {heads} on {head.name}; upgrade it"
+        self._wait(host, Why.SLURM_VERSION, why)
 
     def _files(self, head: Host, leaving: set[str]) -> dict[str, str]:
         """A node keeps its lines while it has jobs, or may have: Slurm kills the jobs of a node that leaves."""
@@ -137,9 +148,8 @@ class _SlurmSetup:
 
     def _is_empty(self, host: Host) -> bool:
         """Whether no Slurm job runs there. This plan has drained it, if that is needed to keep it so."""
-        seen = _seen(host)
-        in_slurm = SlurmNodeState(seen.state, seen.reason, seen.jobs)
-        return host.seen.reachable and in_slurm.known and not in_slurm.busy
+        in_slurm = _seen(host).node_state
+        return host.seen.reachable and in_slurm.known and not (in_slurm.busy or in_slurm.sharing)
 
     def _retire(self, host: Host) -> Ids:
         reason = "it is no longer in slurm.nodes" if self._head else "Slurm is turned off"
@@ -213,7 +223,7 @@ class _SlurmSetup:
             return
         for name in "enroot", "pyxis":
             if not getattr(containers, name).sha256 and not all(_seen(host).containers for host in self._machines):
-                self._builder.warnings.append(f"{name} will not be installed until slurm.{name}.sha256 has its digest")
+                self._builder.warnings.append(f"{name} will not be installed until `llmgw lock` has pinned it")
 
     def _wait(self, host: Host, code: Why, reason: str) -> None:
         began = _setup(host).at

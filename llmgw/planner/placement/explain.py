@@ -44,7 +44,7 @@ class Explainer:
         """Hosts that get the same verdict for any replica are judged once, which keeps a large fleet cheap."""
         groups = defaultdict(list)
         for host in self._hosts:
-            gpus = tuple((gpu.kind, gpu.usable) for gpu in host.gpus.values())
+            gpus = tuple((gpu.kind, gpu.usable, gpu.withheld) for gpu in host.gpus.values())
             groups[host.group, host.closed, gpus, host.node.reserve_mib].append(host)
         return list(groups.values())
 
@@ -142,7 +142,7 @@ def _nearest(host: Host, verdict: Verdict, requirements: Requirements) -> str | 
     """None if there is nothing to add to the counts."""
     nearness, _, kind = verdict
     if nearness is Nearness.CLOSED:
-        return f"{host.name}, which is {host.closed}"
+        return f"{host.name}, which is {verdict.cause.text}"
     if nearness is Nearness.TRAINING:
         return f"{host.name}, which is training {host.job}"
     if nearness is Nearness.TOO_SMALL:
@@ -152,7 +152,7 @@ def _nearest(host: Host, verdict: Verdict, requirements: Requirements) -> str | 
         return f"{host.name}: {dict(host.lacking)[requirements.build].fix}"
     if not kind:
         return f"{host.name}: {host.seen.driver_error}" if host.seen.driver_error else None
-    gpus = host.by_kind.get(kind)
+    gpus = [gpu for gpu in host.gpus.values() if gpu.kind is kind and (gpu.usable or gpu.withheld)]
     if not gpus:
         seen = next(gpu.seen for gpu in host.gpus.values() if gpu.kind is kind)
         return f"{host.name}, whose GPU {seen.index} cannot be used: {seen.error or 'it is excluded'}"
@@ -162,6 +162,7 @@ def _nearest(host: Host, verdict: Verdict, requirements: Requirements) -> str | 
     if nearness is not Nearness.FEASIBLE:
         some_gpus = count(len(gpus), f"{kind.gpu_class} GPU")
         return f"{host.name}, with {some_gpus} of compute capability {kind.capability or 'unknown'}"
+    gpus = host.by_kind[kind]
     full = [gpu for gpu in gpus if not gpu.fits(requirements.limit_mib)]
     if len(gpus) - len(full) >= requirements.width:
         return None

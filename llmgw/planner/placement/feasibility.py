@@ -129,15 +129,16 @@ def judge(requirements: Requirements, host: Host) -> Verdict:
 
 
 def _judge_gpus(requirements: Requirements, host: Host, kind: GpuKind) -> Verdict:
-    gpus = host.by_kind.get(kind)
+    usable = host.by_kind.get(kind, [])
+    gpus = usable + [gpu for gpu in host.gpus.values() if gpu.withheld and gpu.kind is kind]
     if not gpus:
         return Verdict(Nearness.WRONG_GPUS, Cause(Verb.HAVE, "GPUs that are excluded or faulty"), kind)
     # Other processes may end, so the VRAM that they use does not count against the node.
     largest_mib = max(gpu.usable_mib + gpu.seen.foreign_mib for gpu in gpus)
     if refusal := _refuse_gpus(requirements, kind, len(gpus), largest_mib):
         return refusal
-    if host.closed:
-        return Verdict(Nearness.CLOSED, Cause(Verb.BE, host.closed), kind)
+    if host.closed or len(usable) < requirements.width:
+        return Verdict(Nearness.CLOSED, Cause(Verb.BE, host.closed or "partly lent to Slurm"), kind)
     if _trains(requirements, host):
         return Verdict(Nearness.TRAINING, _TRAINING, kind)
     return Verdict(Nearness.FEASIBLE, _FULL, kind)

@@ -251,11 +251,11 @@ def _why_replace(replica_set: ReplicaSet, replica: Replica) -> str | None:
     assert replica_set.model
     selector = replica_set.model.node_selector
     for host, gpus in replica.allocation.spots:
-        if host.leaving:
-            return host.leaving
+        if why := host.why_leave(gpus):
+            return why
         if selector and not host.node.matches(selector):
             return f"{host.name} no longer matches its node_selector"
         for gpu in gpus:
-            if not gpu.usable and not gpu.seen.error:
+            if not (gpu.usable or gpu.seen.error or gpu.withheld):
                 return f"GPU {gpu.seen.index} of {host.name} is excluded"
     return replica.outdated or None

@@ -27,6 +27,7 @@ class Closed(StrEnum):
     LENDING = "being lent to Slurm"
     LENT = "lent to Slurm"
     SLURM_JOBS = "still running Slurm jobs"
+    SLURM_DRAINED = "drained in Slurm by somebody else"
 
 
 _CLOSED_BY_STATE = {NodeState.CORDONED: Closed.CORDONED, NodeState.DRAINED: Closed.DRAINED}
@@ -67,6 +68,18 @@ class Host:
     def group(self) -> HostGroup:
         return self.labels, self.lacking
 
+    def why_leave(self, gpus: Iterable["Gpu"]) -> str | None:
+        """Why the work on these of its GPUs must move off."""
+        return self.leaving or next((gpu.leaving for gpu in gpus if gpu.leaving), None)
+
+    def withhold(self, gpu: "Gpu") -> None:
+        """Keeps new work off a GPU that is Slurm's."""
+        if gpu.usable:
+            gpu.usable, gpu.withheld = False, True
+            self.by_kind[gpu.kind].remove(gpu)
+            if not self.by_kind[gpu.kind]:
+                del self.by_kind[gpu.kind]
+
     @property
     def cpu_rank(self) -> CpuRank:
         return CpuRank(self.cpu_allocations / max(self.seen.cpus, 1), bool(self.gpus), self.order)
@@ -75,13 +88,15 @@ class Host:
 class Gpu(Vram):
     """A GPU of the fleet. Whether something fits on it is decided by the admission rule, which it inherits."""
 
-    __slots__ = ("allocations", "host", "kind", "order", "seen", "usable")
+    __slots__ = ("allocations", "host", "kind", "leaving", "order", "seen", "usable", "withheld")
 
     def __init__(self, order: int, host: Host, seen: SeenGpu, kind: "GpuKind") -> None:
         node = host.node
         Vram.__init__(self, seen.memory_mib, seen.foreign_mib, node.reserve_mib)
         self.order, self.host, self.seen, self.kind = order, host, seen, kind
         self.usable = not seen.error and not (node.excluded and node.excludes(seen.index, seen.uuid))
+        self.withheld = False  # it is unusable only because Slurm has it
+        self.leaving: str | None = None  # why its work must move off, though the host's other work may stay
         self.allocations: list[Allocation] = []
 
 

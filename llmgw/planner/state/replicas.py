@@ -37,7 +37,7 @@ class Replica:
 
     @property
     def leaving(self) -> bool:
-        return any(host.leaving for host, _ in self.parts)
+        return any(host.why_leave(gpus) for host, gpus in self.allocation.spots)
 
 
 @dataclass(eq=False, slots=True)
