@@ -8,8 +8,9 @@ from llmgw.protocol.check import NotRequired
 
 OWN_REASON = "llmgw:"
 DRAIN_REASON = f"{OWN_REASON} serving models"
+NOT_RESPONDING = "Not responding"
 # The reasons that Slurm itself sets for an unreachable node. Any other was set by a person, or names a fault.
-_UNREACHABLE_REASONS = ("Not responding", "Node unexpectedly rebooted")
+_UNREACHABLE_REASONS = (NOT_RESPONDING, "Node unexpectedly rebooted")
 _REBOOT_REASONS = ("reboot issued", "reboot complete")
 
 

@@ -105,7 +105,6 @@ def test_a_replica_moves_off_the_gpu_for_which_its_placeholder_job_was_preempted
 
 def test_the_split_outlasts_a_restart_of_slurmctld_and_is_made_again_after_a_reboot(slurm, driver):
     slurm.head().with_gpus(driver, "a").model(replicas=2, gpu={}).slurm["lent"] = [{"node": "a", "gpus": 2}]
-    slurm.slurm["settings"]["BatchStartTimeout"] = "1"
     sha = slurm.push()
     controller = slurm.controller()
     controller.until("applied", sha)
@@ -117,7 +116,8 @@ def test_the_split_outlasts_a_restart_of_slurmctld_and_is_made_again_after_a_reb
     assert slurm.shell("head", "srun -D /tmp --gres=gpu:2 printenv SLURM_STEP_GPUS") == "2,3\n"
     assert (engines(slurm), slurm.placeholders()) == (before, held)
 
-    slurm.reboot("a")
+    slurm.reboot("a")  # Slurm marks a machine so when its boot time has changed, which a test host's does not
+    slurm.shell("head", "scontrol update NodeName=a State=DOWN Reason='Node unexpectedly rebooted'")
     eventually(lambda: len(now := slurm.placeholders()) == 2 and not set(now.values()) & set(held.values()), 120)
     eventually(lambda: engines(slurm).keys() == slurm.placeholders().keys() and slurm.phases() == {"a": "lent"}, 90)
     slurm.submit("batch", "--gres=gpu:2")

@@ -6,6 +6,7 @@ import tarfile
 from tests.slurm.test_lending import actions
 from tests.support import debs
 from tests.support.offline import A100, RTX3090
+from tests.support.slurm import SYSTEM
 from tests.support.tools import PYTHON, STANDINS, eventually, program
 
 
@@ -81,7 +82,8 @@ def test_a_user_with_sudo_has_slurm_installed_from_the_distribution_and_one_with
     program("sudo")
     repository = tmp_path / "repository"
     repository.mkdir()
-    subprocess.run(["apt-get", "download", "slurmd"], cwd=repository, check=True, capture_output=True)
+    fetch = f"cp {SYSTEM}/srv/slurmd_*.deb ." if SYSTEM else "apt-get download slurmd"
+    subprocess.run(fetch, shell=True, cwd=repository, check=True, capture_output=True)
     debs.index(repository)
     slurm.head().machine("a", ssh={"user": "ops"}, workdir="/var/tmp/llmgw", python="/usr/bin/python3")
     slurm.shell(

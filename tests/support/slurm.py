@@ -77,8 +77,9 @@ class SlurmLab(Lab):
         return {name: loan["phase"] for name, loan in self.plan()["slurm"]["nodes"].items()}
 
     def sinfo(self, node):
-        """The node's state and reason, without the `*` that Slurm shows for a moment after any change."""
-        return self.shell("head", f"sinfo -a -h -N -n {node} -o '%T %E' | head -1").strip().replace("*", "")
+        """The node's state and reason, without the `*` of a recent change, or the reason that 24.11 never clears."""
+        shown = self.shell("head", f"sinfo -a -h -N -n {node} -o '%T %E' | head -1").strip().replace("*", "")
+        return shown.replace("idle Not responding", "idle none")
 
     def submit(self, name, *options):
         """A job that notes where it began, and ends when the test lets it."""

@@ -9,7 +9,7 @@ from llmgw.agent import claims
 from llmgw.agent.slurm import jobs
 from llmgw.agent.slurm.watcher import SlurmWatcher
 from llmgw.protocol.errors import ErrorKind, Refusal
-from llmgw.protocol.slurm import SlurmNodeState
+from llmgw.protocol.slurm import NOT_RESPONDING, SlurmNodeState
 
 
 def _query(watcher: SlurmWatcher) -> tuple[str, SlurmNodeState]:
@@ -72,7 +72,10 @@ def open_to_jobs(watcher: SlurmWatcher, reserve_from: float | None, now: float) 
     name, node_state = _query(watcher)
     _reserve(watcher, reserve_from, now)
     if node_state.ours or node_state.absent:
-        watcher.client.control("update", f"NodeName={name}", f"State={'RESUME' if node_state.down else 'UNDRAIN'}")
+        # From 23.11 on, a Slurm without accounting keeps a node's reason when it is resumed, and even when Slurm then
+        # drains it for a fault. That drain would look like llmgw's. This is the one reason that Slurm replaces.
+        state = f"State={'RESUME' if node_state.down else 'UNDRAIN'}"
+        watcher.client.control("update", f"NodeName={name}", state, f"Reason={NOT_RESPONDING}")
     watcher.mark(drained=None)
 
 

@@ -238,10 +238,10 @@ class Controller:
         # The target revision is stored before any step, so that a successor cannot return to an older commit.
         if plan.steps and not cluster_state.write():
             self.due_at = time.monotonic() + 1
-            return
-        self.work.follow(desired, snapshot, plan)
-        if self.work.advance():
-            self.due_at = 0
+        else:
+            self.work.follow(desired, snapshot, plan)
+            if self.work.advance():
+                self.due_at = 0
         timers = [self._observed_at + due - snapshot.taken_at + 0.01 for due in plan.timers]
         self.due_at = min([self.due_at, *timers, *self.work.retry_at.values()])
         self._events.planned(desired, replace(snapshot, cluster_state=cluster_state.view()), plan)
