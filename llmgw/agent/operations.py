@@ -41,7 +41,9 @@ from llmgw.protocol.slurm import HoldRequest, SlurmInterest, SlurmSetupRequest
 from llmgw.protocol.telemetry import Telemetry
 from llmgw.protocol.usage import Sheet
 
-_TEMPORARY_ARTIFACT = re.compile(r".+\.(files|dataset|model|checkpoint\d+)")  # a run's result ends in a digest instead
+_TEMPORARY_ARTIFACT = re.compile(
+    r".+\.(files|dataset|model|checkpoint[\d-]+)"
+)  # a run's result ends in a digest instead
 _DRIVER_TIMEOUT_FRACTION = 0.85  # of the request's time-out, so that a node whose driver hangs still reports
 
 

@@ -25,7 +25,7 @@ from llmgw.model.snapshot import Snapshot
 from llmgw.model.steps.jobs import Cancel
 from llmgw.model.text import count, no_job
 from llmgw.model.training import Job, JobState, Run
-from llmgw.planner.jobs.runs import RunState, run_states
+from llmgw.planner.jobs.runs import RunState, run_named, run_states
 from llmgw.planner.plan import plan as make_plan
 from llmgw.store.paths import artifacts
 from llmgw.web.jobs import job_data
@@ -52,7 +52,7 @@ def run(args: Namespace) -> None:
                 ["There is no job; they are read from training/."]
             ]
             return _report(args, {"jobs": jobs}, lines)
-        run_state = known.get(job.run if job else args.job)
+        run_state = run_named(known, args.job)
         if not run_state:
             raise LlmgwError(no_job(args.job, [*desired.job_named, *known]))
         if args.verb == "show":
@@ -63,7 +63,7 @@ def run(args: Namespace) -> None:
         if args.verb == "download":
             _fetch(fleet, run_state, store)
             return _save(store, run_state.id, args)
-        message = _cancel(desired, observer, run_state) if args.verb == "cancel" else _retry(observer, run_state)
+        message = _cancel(desired, observer, run_state) if args.verb == "cancel" else _retry(job, observer, run_state)
         return _report(args, {"run": run_state.id, "message": message}, [[message]])
 
 
@@ -111,8 +111,13 @@ def _cancel(desired: Desired, observer: Observer, run_state: RunState) -> str:
     return f"{run_state.entry.job} is cancelled."
 
 
-def _retry(observer: Observer, run_state: RunState) -> str:
+def _retry(job: Job | None, observer: Observer, run_state: RunState) -> str:
     entry, state = run_state.entry, run_state.status.state
+    if job and job.refusal:
+        raise LlmgwError(f"{job.name} cannot be run again: {job.refusal}")
+    if job and job.run != run_state.id and state.ended:
+        observer.cluster_state.note_run(job.run, Run(job.name, at=time.time()))
+        return f"{job.name} is queued as a new run, on its data as it is read now."
     if state not in (JobState.FAILED, JobState.CANCELLED) or not run_state.job:
         why = f"is {state}" if run_state.job else "is not in the config as it was then"
         raise LlmgwError(f"only a failed or cancelled job can be run again, and {entry.job} {why}")

@@ -13,8 +13,9 @@ from llmgw.config.settings import duration, read_env
 from llmgw.config.upstreams import read_fallbacks, read_upstream
 from llmgw.config.workflow import read_workflow
 from llmgw.engines import WORKFLOW_ENGINES, engine_named
-from llmgw.model.desired import GpuRequirement, Model, Node, Profile
+from llmgw.model.desired import Model, Node, Profile
 from llmgw.model.digest import digest
+from llmgw.model.gpus import GpuRequirement
 from llmgw.model.lock import Lock
 from llmgw.model.source import FORM, hub_source, respelt
 from llmgw.model.text import did_you_mean
@@ -160,14 +161,21 @@ def _profile(entry: Entry, model: Entry, files: Files) -> Profile:
     )
 
 
-def _need(entry: Entry) -> GpuRequirement | None:
+def gpu_requirement(entry: Entry) -> GpuRequirement | None:
+    """What a profile or a job says of its GPUs, if anything."""
     if "gpu_class" in entry and "gpu" in entry:
-        entry.refuse("gpu_class", 'a profile has "gpu_class" or "gpu", not both', "a class already fixes the GPU")
+        entry.refuse("gpu_class", 'give "gpu_class" or "gpu", not both', "a class already fixes the GPU")
     if "gpu_class" in entry:
         return GpuRequirement(gpu_class=entry["gpu_class"])
     if "gpu" in entry:
         capability, memory = map(entry["gpu"].get, ("min_compute_capability", "min_memory_gb"))
         return GpuRequirement(None, capability and float(capability), memory and float(memory))
+    return None
+
+
+def _need(entry: Entry) -> GpuRequirement | None:
+    if need := gpu_requirement(entry):
+        return need
     for key in ("gpus_per_node", "gpu_memory_mib"):
         if key in entry:
             entry.refuse(key, f'"{key}" is set, but the profile runs on the CPU', 'add "gpu: {}" for any GPU')

@@ -12,7 +12,7 @@ from llmgw.config.slurm import read_slurm
 from llmgw.model.desired import Desired, Node, NodeState, Policy, Ssh
 from llmgw.model.lock import Lock
 
-_INHERITED = ("workdir", "python", "run_as", "container_runtime", "engines_budget_gb")
+_INHERITED = ("workdir", "python", "run_as", "container_runtime", "engines_budget_gb", "max_jobs")
 _SHORTEST = {"start_timeout": 1, "hung_after": 1, "max_backoff": 1, "lease_timeout": 3}
 
 

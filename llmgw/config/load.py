@@ -39,6 +39,7 @@ def load(
         hint = hint or "name the config with -C and --path, or write one with `llmgw init`"
         raise ConfigError([Problem(CLUSTER_FILE, 0, "there is no such file in the config's root", hint)])
     problems: list[Problem] = []
+    warnings: list[str] = []
     pins = read_lock(files, problems) if catalog and lock else None
     desired = replace(_cluster(files, pins or Lock(), problems) or Desired("", ()), commit=commit, root=files.root)
     if catalog:
@@ -55,18 +56,18 @@ def load(
         if runtimes or jobs:
             from llmgw.config.training import read_jobs  # a config without jobs is spared loading it
 
-            desired = replace(desired, jobs=read_jobs(runtimes, jobs, desired, files, pins or Lock()))
+            desired = replace(desired, jobs=read_jobs(runtimes, jobs, desired, files, pins or Lock(), warnings))
         refuse_unknown_adapters(read.with_checks, desired.jobs)
         read.refuse_ambiguous_aliases(desired.adapter_names)
         if others:
             problems[others:] = [problem for problem in problems[others:] if not problem.dangling]
     if problems:
         raise ConfigError(problems)
-    warnings = [*_unpinned(desired, pins), *_conflicts(desired.models)] if pins else []
+    warnings += [*_unpinned(desired, pins), *_conflicts(desired.models)] if pins else []
     warnings += _unknown_to_teams(desired) if catalog else ()
     sources = pins.sources if pins else {}
     sizes = {pinned(source, pin.revision): pin.bytes + pin.projector_bytes for source, pin in sources.items()}
-    return replace(desired, warnings=tuple(warnings), download_bytes=sizes)
+    return replace(desired, warnings=tuple(dict.fromkeys(warnings)), download_bytes=sizes)
 
 
 def _unknown_to_teams(desired: Desired) -> Iterator[str]:
@@ -80,6 +81,10 @@ def _unknown_to_teams(desired: Desired) -> Iterator[str]:
 def _unpinned(desired: Desired, lock: Lock) -> tuple[str, ...]:
     known = {pinned(source, pin.revision) for source, pin in lock.sources.items()}
     loose = sorted({source for source in desired.sources if hub_source(source)} - known)
+    pinned_data = {pinned(source, commit) for source, commit in lock.datasets.items()}
+    loose += sorted(
+        {source for job in desired.jobs for source in job.datasets.values() if hub_source(source)} - pinned_data
+    )
     loose += sorted(filter(can_be_pinned, desired.images))
     return (f"{LOCK_FILE} does not pin {some(loose)}; run `llmgw lock`",) if loose else ()
 

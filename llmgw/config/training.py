@@ -1,34 +1,31 @@
 """training/ and runtimes/ to jobs."""
 
-import hashlib
-import json
-import os
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from llmgw.config import training_data
-from llmgw.config.catalog import check_source
+from llmgw.config.catalog import check_source, gpu_requirement
 from llmgw.config.entry import Entry, Names, seconds
 from llmgw.config.files import Files
-from llmgw.config.problems import ConfigError, Problem
-from llmgw.config.settings import check_secret_file, read_env
+from llmgw.config.job_inputs import Inputs
+from llmgw.config.problems import ConfigError
+from llmgw.config.settings import check_secret_file, duration, read_env
 from llmgw.engines import engine_named
+from llmgw.engines.training import estimate
 from llmgw.model.codec import decode
 from llmgw.model.desired import Desired, Model
-from llmgw.model.digest import digest, run_id
 from llmgw.model.lock import Lock
 from llmgw.model.secret import Secret
-from llmgw.model.source import respelt
+from llmgw.model.source import FORM, hub_source, respelt
 from llmgw.model.text import did_you_mean, no_node
-from llmgw.model.training import HELD_OUT_FILE, INITIALIZERS, LORA, PAIRS_FILE, Initializer, Job, Lora, Resources
+from llmgw.model.training import INITIALIZERS, LORA, Initializer, Job, Lora, Reading, Resources
 
-MAX_FILES_BYTES = 64 * 2**20
 _OWN_VARIABLES = ("PET_NNODES", "PET_NPROC_PER_NODE", "PET_NODE_RANK", "PET_MASTER_ADDR", "PET_MASTER_PORT")
 
 
 def read_jobs(
-    runtimes: Iterable[Entry], entries: Iterable[Entry], desired: Desired, files: Files, lock: Lock
+    runtimes: Iterable[Entry], entries: Iterable[Entry], desired: Desired, files: Files, lock: Lock, warnings: list[str]
 ) -> tuple[Job, ...]:
     names, templates = Names("a runtime"), {}
     for entry in runtimes:
@@ -42,7 +39,7 @@ def read_jobs(
         runtime = entry.get("runtime", LORA)
         if runtime == LORA or runtime in templates:
             layers = [entry] if runtime == LORA else [templates[runtime], entry]
-            jobs.append(_Reader(layers, desired, files, lock).job())
+            jobs.append(_Reader(layers, desired, files, lock).job(warnings))
         else:
             hint = did_you_mean(runtime, [LORA, *templates]) or "runtimes are read from runtimes/"
             entry.refuse_reference("runtime", f'there is no runtime named "{runtime}"', hint)
@@ -51,6 +48,10 @@ def read_jobs(
 
 def _last(layers: list[Entry], key: str, default: Any = None) -> Any:
     return next((layer[key] for layer in reversed(layers) if key in layer), default)
+
+
+def _last_with(layers: list[Entry], *keys: str) -> Entry:
+    return next((layer for layer in reversed(layers) if any(key in layer for key in keys)), layers[-1])
 
 
 def _merged(layers: list[Entry], key: str) -> dict[str, Any]:
@@ -66,10 +67,12 @@ class _Reader:
         self._layers, self._entry, self._desired, self._files, self._lock = layers, layers[-1], desired, files, lock
         self._built_in = len(layers) == 1
 
-    def job(self) -> Job:
+    def job(self, warnings: list[str]) -> Job:
         entry, layers = self._entry, self._layers
         self._check()
         model, gang = self._model(), layers[0].child("gang")
+        every = entry.get("lora", {}).get("checkpoint_every")
+        chooser, timer = (_last_with(layers, *keys) for keys in (("gpu", "gpu_class"), ("timeout",)))
         job = Job(
             name=entry["name"],
             runtime=entry.get("runtime", LORA),
@@ -93,13 +96,43 @@ class _Reader:
             initializers={kind: found for kind in INITIALIZERS if (found := self._initializer(kind))},
             labels=_merged(layers, "labels"),
             annotations=_merged(layers, "annotations"),
+            need=gpu_requirement(chooser),
+            node_selector=_merged(layers, "node_selector"),
+            priority=_last(layers, "priority", 0),
+            timeout=duration(timer, "timeout", shortest=1) if "timeout" in timer else None,
+            image=(image := _last(layers, "image")) and self._lock.pin_image(image),
+            requirements=self._requirements(_last_with(layers, "requirements")),
+            reading=decode(Reading, entry.data),
+            checkpoint_steps=None if isinstance(every, str) else every and int(every),
+            checkpoint_seconds=seconds(every) if isinstance(every, str) else None,
         )
         if self._built_in:
             processes = str(_last(layers, "num_proc_per_node", job.gpu_count or 1))
             job = replace(job, num_proc_per_node=processes, torch=job.num_nodes > 1 or processes != "1")
-        files, digests = self._contents()
-        job = replace(job, files=files, data_digest=digests.get(PAIRS_FILE))
-        return replace(job, run=run_id(job, digests))
+        elif job.torch and job.gpu_count > 1 and _last(layers, "num_proc_per_node") is None:
+            idle = f"runs one process on each node, which leaves {job.gpu_count - 1} of its {job.gpu_count} GPUs idle"
+            warnings.append(f"{entry.where('name')}: the job {job.name} {idle}; set num_proc_per_node: auto")
+        inputs = Inputs(job, layers, self._files, self._lock, warnings)
+        pin = self._lock.sources.get(entry.get("base") or (model.source if model else ""))
+        return replace(inputs.job(), estimate=estimate(job.lora, pin, inputs.longest) if job.lora and pin else None)
+
+    def _requirements(self, owner: Entry) -> tuple[str, ...]:
+        """A list, or the name of a file that has one on each line."""
+        if not isinstance(name := owner.get("requirements", ()), str):
+            return tuple(name)
+        try:
+            file = self._files.read(name)
+        except ConfigError as error:
+            owner.refuse_file("requirements", error)
+            return ()
+        lines = [re.sub(r"(^|\s)#.*", "", line).strip() for line in file.text.splitlines()]
+        hint = "set PIP_INDEX_URL or PIP_EXTRA_INDEX_URL under download_env for another index"
+        for number, line in enumerate(lines, 1):
+            if line and not re.fullmatch(r"[A-Za-z0-9](?:(?! --)[^\\\0])*", line):
+                owner.problems.append(
+                    file.problem(number, "a requirement begins with a name, and takes no options", hint)
+                )
+        return tuple(filter(None, lines))
 
     def _check(self) -> None:
         entry = self._entry
@@ -121,7 +154,8 @@ class _Reader:
             return
         if "lora" in entry:
             entry.refuse("lora", '"lora" is for the built-in runtime', "give your own script its settings in args")
-        if not _last(self._layers, "command"):
+        installs = _last(self._layers, "requirements") or _last(self._layers, "packages")
+        if not _last(self._layers, "command") and (installs or not _last(self._layers, "image")):
             entry.refuse("runtime", f'neither the job nor the runtime "{entry["runtime"]}" has a "command"')
         if entry.get("serve") and "model" not in entry:
             entry.refuse("serve", '"serve" needs the "model" that the adapter is for')
@@ -171,39 +205,14 @@ class _Reader:
                 respelt(uri or ""),
             )
             layers[-1].refuse("storage_uri", message, f"write {meant}" if meant else "")
+        elif not command and uri.startswith("hf://") and not hub_source(uri):
+            meant = respelt(uri)
+            _last_with(layers, "storage_uri").refuse(
+                "storage_uri", f"{uri} is not of the form {FORM}", f"write {meant}" if meant else ""
+            )
         for layer in layers:
             if "file" in layer.get("secret", {}):
                 check_secret_file(layer.child("secret"), self._files)
         return Initializer(
             uri, tuple(command or ()), self._env(layers), secret and Secret(**secret), _resources(layers)
         )
-
-    def _contents(self) -> tuple[dict[str, bytes], dict[str, str]]:
-        """The digest of training examples is of what they say, however their file was saved."""
-        owner = next((layer for layer in reversed(self._layers) if "files" in layer), self._entry)
-        files: dict[str, bytes] = {}
-        for index, name in enumerate(owner.get("files", ())):
-            try:
-                files |= self._tree(name, MAX_FILES_BYTES - sum(map(len, files.values())))
-            except ConfigError as error:
-                owner.refuse_file(("files", index), error)
-        digests = {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
-        for name, owner in (PAIRS_FILE, self._entry), (HELD_OUT_FILE, self._entry.child("gate")):
-            try:
-                if "data" in owner:
-                    found = training_data.read_examples(self._files.read(owner["data"], training_data.MAX_BYTES))
-                    lines = (json.dumps({"line": line, "messages": messages}) + "\n" for line, messages in found)
-                    files[name], digests[name] = "".join(lines).encode(), digest([messages for _, messages in found])
-            except ConfigError as error:
-                owner.refuse_file("data", error)
-        return files, digests
-
-    def _tree(self, name: str, room: int) -> Mapping[str, bytes]:
-        """A folder stands for the files in it. Each keeps its path from the config's root, less any leading `..`."""
-        found = {}
-        for path in self._files.below(name):
-            parts = (part for part in os.path.normpath(path).split("/") if part not in ("..", ""))
-            data = found["/".join(parts)] = self._files.read_bytes(path, MAX_FILES_BYTES)
-            if (room := room - len(data)) < 0:
-                raise ConfigError([Problem(name, 0, f"a job's files may have {MAX_FILES_BYTES // 2**20} MiB in all")])
-        return found

@@ -1,6 +1,8 @@
 """The part of a launch that describes its container."""
 
+from llmgw.control.downloads import plain
 from llmgw.engines.base import Engine, Placed, Recipe
+from llmgw.model.desired import Node
 from llmgw.model.images import Registry, in_registry
 from llmgw.model.secret import Env
 from llmgw.protocol.containers import PASSWORD, Container, Pull
@@ -9,23 +11,33 @@ from llmgw.protocol.containers import PASSWORD, Container, Pull
 def container(part: Placed, recipe: Recipe, engine: Engine) -> Container:
     settings = part.settings
     assert settings.image and part.runtime
-    inside = {**_without_paths(part.node.env), **settings.env, **part.profile.env}
     return {
-        "runtime": part.runtime,
-        "image": settings.image,
-        "pull": _pull(part),
+        **in_image(settings.image, part.runtime, part.node, {**settings.env, **part.profile.env}),
         "entrypoint": not (settings.command or engine.program),
         "in_scratch": recipe.needs_scratch,
         "port": part.fixed_port,
-        "env": {name: value for name, value in inside.items() if isinstance(value, str)},
         "args": settings.container_args,
     }
 
 
-def env_outside(part: Placed) -> Env:
+def in_image(image: str, runtime: str, node: Node, own: Env) -> Container:
+    """`own` has the variables of the engine and the profile, or of the job."""
+    return {
+        "runtime": runtime,
+        "image": image,
+        "pull": _pull(image, node),
+        "entrypoint": False,
+        "in_scratch": True,
+        "port": None,
+        "env": plain({**_without_paths(node.env), **own}),
+        "args": (),
+    }
+
+
+def env_outside(image: str, node: Node, own: Env) -> Env:
     """For the downloads and the runtime, and with every secret."""
-    env = {**part.node.env, **_without_paths({**part.settings.env, **part.profile.env})}
-    password = _registry(part).password
+    env = {**node.env, **_without_paths(own)}
+    password = _registry(image, node).password
     return {**env, PASSWORD: password} if password else env
 
 
@@ -34,15 +46,15 @@ def _without_paths(env: Env) -> Env:
     return {name: value for name, value in env.items() if not (isinstance(value, str) and value.startswith(("/", "~")))}
 
 
-def _registry(part: Placed) -> Registry:
-    image = in_registry(part.settings.image or "")
-    return (image and part.node.registries.get(image.registry)) or Registry()
+def _registry(written: str, node: Node) -> Registry:
+    image = in_registry(written)
+    return (image and node.registries.get(image.registry)) or Registry()
 
 
-def _pull(part: Placed) -> Pull | None:
-    if not (image := in_registry(part.settings.image or "")):
+def _pull(written: str, node: Node) -> Pull | None:
+    if not (image := in_registry(written)):
         return None
-    registry = _registry(part)
+    registry = _registry(written, node)
     return {
         "registry": image.registry,
         "reference": image.reference,

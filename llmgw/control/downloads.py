@@ -55,6 +55,7 @@ def env_of_repo(desired: Desired, repo: str) -> Env:
     """What the profile or the job that names this repo of the hub sets for it."""
     named = [(source, "", env) for source, (_, env) in desired.sources.items()]
     for job in desired.jobs:
+        named += [(source, "datasets/", job.env) for source in job.datasets.values()]
         for kind, one in job.initializers.items():
             token = {"HF_TOKEN": one.secret} if one.secret and not one.command else {}
             named.append((one.storage_uri or "", "datasets/" * (kind == "dataset"), {**one.env, **token}))

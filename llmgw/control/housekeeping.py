@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from llmgw.control.candidates import candidates
 from llmgw.control.fleet.session import NodeSession
-from llmgw.control.job_launch import python_of_job
 from llmgw.control.launch import weights_settings
+from llmgw.control.trainer_python import TrainerPython
 from llmgw.engines import engine_named
 from llmgw.model.desired import Desired, Model, Node, Profile
 from llmgw.model.images import in_registry
@@ -55,8 +55,8 @@ def _kind(node: Node, seen: SeenNode) -> object:
 
 
 def _needed(desired: Desired, profiles: Sequence[tuple[Model, Profile]], node: Node, seen: SeenNode) -> EnginesNeeded:
-    arguments: list[Arg] = [python_of_job(desired, job, node, seen) for job in desired.jobs]
-    images = {}
+    arguments: list[Arg] = [list(TrainerPython(desired, job, node, seen).env().values()) for job in desired.jobs]
+    images = {job.image: found.reference for job in desired.jobs if job.image and (found := in_registry(job.image))}
     for model, profile in profiles:
         for placed in candidates(model, profile, node, seen, desired.policy):
             recipe = engine_named(profile.engine).recipe(placed)

@@ -4,62 +4,62 @@ Nodes store them, so a run keeps the settings that it began with.
 """
 
 import json
-from dataclasses import asdict
-from importlib.resources import files
+from collections.abc import Sequence
+from dataclasses import asdict, replace
 
+from llmgw.control.containers import env_outside, in_image
 from llmgw.control.launch import common
+from llmgw.control.trainer_python import TrainerPython, sources
 from llmgw.engines.base import dependency, on_node, weights
 from llmgw.engines.memory import CUDA_CONTEXT_MIB
-from llmgw.engines.training import adapter_converter, trainer_python
+from llmgw.engines.training import adapter_converter
 from llmgw.model.desired import Desired, Node
-from llmgw.model.errors import LlmgwError
-from llmgw.model.secret import Secret
+from llmgw.model.secret import Env, Secret
 from llmgw.model.snapshot import SeenNode, Snapshot
-from llmgw.model.source import FORM, hub_source
+from llmgw.model.source import hub_source
 from llmgw.model.steps.jobs import Initialize, Train
 from llmgw.model.training import HELD_OUT_FILE, MASTER_PORT, PAIRS_FILE, Job, Run
-from llmgw.protocol.launch import Arg, Command, Head, JobLaunch
+from llmgw.protocol.containers import DOCKER
+from llmgw.protocol.downloads import EXAMPLES
+from llmgw.protocol.launch import Arg, Command, Head, JobLaunch, Launch
 
-
-def _wheel(project: str, version: str, sha256: str) -> Arg:
-    return dependency("pypi", project=project, file=f"{project}-{version}-py3-none-any.whl", sha256=sha256)
-
-
-PEFT = _wheel("peft", "0.22.0", "397f09710e3e1b6ad730211468839aa271732b51a50e99d4f44f2a6e8d9a9f0b")
-ACCELERATE = _wheel("accelerate", "1.16.0", "180885b6d7b05a19dc2dd6f722c5ce930f615e81e9e5f79d3ca910ddb9e6859e")
-_PIP = _wheel("pip", "26.3.1", "5a08f47025d7d2502ca1434017098ba9ad26ab253cbfde8065aa4accc0d22afb")
+_DATA_VARIABLES = {PAIRS_FILE: "LLMGW_DATA", HELD_OUT_FILE: "LLMGW_GATE_DATA"}
+_MAIN = "import json, sys\nfrom llmgw.trainer.lora import main\nsys.exit(main(json.loads(sys.argv[1])))\n"
 
 
 def shared_artifacts(desired: Desired) -> str | None:
     return desired.shared_path and f"{desired.shared_path}/llmgw/{desired.name}"
 
 
-def trainer(desired: Desired, snapshot: Snapshot, step: Train, nodes: tuple[str, ...], head: Head) -> JobLaunch:
-    job, node = desired.job_named[step.job], desired.node_named[step.node]
+def trainer(desired: Desired, snapshot: Snapshot, step: Train, entry: Run, head: Head) -> JobLaunch:
+    job, node = desired.job_named[step.job].as_run(step.run), desired.node_named[step.node]
     seen = snapshot.node_named[step.node]
-    uuids = [gpu.uuid for gpu in seen.gpus if gpu.index in step.gpus]
-    python = trainer_python(job, desired.model_named.get(job.model or ""), node, seen)
+    uuids, python = seen.uuids_of(step.gpus), TrainerPython(desired, job, node, seen)
     env = _folders(job, step.checkpoint) | {"CUDA_VISIBLE_DEVICES": ",".join(uuids), "PYTHONUNBUFFERED": "1"}
     env |= {
         f"LLMGW_{kind.upper()}_DIR": dependency("shelf", item=f"{job.run}.{kind}", expected=True)
         for kind in job.initializers
     }
+    env |= {_DATA_VARIABLES[name]: _dataset(source, [EXAMPLES]) for name, source in job.datasets.items()}
     env |= {"LLMGW_RANK": str(step.rank), "LLMGW_GPU_MEMORY_MIB": str(job.share_mib or "")}
     facts = {"base_revision": dependency("revision", weights=weights(job.base))} if job.base else {}
     env |= {"LLMGW_BASE_DIR": weights(job.base), "LLMGW_BASE_REVISION": facts["base_revision"]} if job.base else {}
-    env |= _torch(job, step.rank, node) | (_python_env(job, python) if job.lora or job.torch or job.packages else {})
-    if job.lora and not step.rank and (converter := adapter_converter(desired.model_named[job.model or ""], node)):
+    env |= _torch(job, step.rank, node) | python.env()
+    converts = job.lora and not (step.rank or job.image)  # otherwise a replica's node converts the adapter
+    if converts and (converter := adapter_converter(desired.model_named[job.model or ""], node)):
         env["LLMGW_CONVERTER"] = converter
-    argv = _built_in(job, python) if job.lora else [on_node(job.command[0]), *job.command[1:], *job.args]
+    argv = python.command(_built_in(job, python.program) if job.lora else [*_program(job.command, job), *job.args])
     # Trainers never get an initializer's secret: not from the cluster's env, nor by inheritance on a local node.
     hidden = {initializer.secret for initializer in job.initializers.values() if initializer.secret}
-    own = {name: value for name, value in {**node.env, **job.env}.items() if value not in hidden}
+    node = replace(node, env={name: value for name, value in node.env.items() if value not in hidden})
+    own = {name: value for name, value in job.env.items() if value not in hidden}
+    command: Command = {"argv": argv, "env": env, "facts": facts}
     ports = ["dist"] if job.torch and not step.rank else []
     return {
-        **common(node, own, uuids, {"argv": argv, "env": env, "facts": facts}, ports),
+        **_launch(job.image, node, seen, own, uuids, command, ports, by_entrypoint=not (job.lora or job.command)),
         "replica": {
             "id": step.trainer,
-            "nodes": nodes,
+            "nodes": entry.nodes,
             "job": step.job,
             "run": step.run,
             "attempt": step.attempt,
@@ -73,7 +73,9 @@ def trainer(desired: Desired, snapshot: Snapshot, step: Train, nodes: tuple[str,
         "head": head,
         "withheld": sorted(secret.env for secret in hidden if secret.env),
         "forms": job.is_gang,
-        "gang_timeout": job.gang_timeout if job.is_gang else None,
+        "gang_timeout": None,
+        "timeout": job.timeout and max(job.timeout - entry.trained_for, 1),
+        "max_jobs": node.max_jobs,
         "stops_by_file": bool(job.lora),
         "output": None if step.rank else job.run,
         "checkpoint": None if step.rank else f"{job.run}.checkpoint{step.turn}",
@@ -83,27 +85,27 @@ def trainer(desired: Desired, snapshot: Snapshot, step: Train, nodes: tuple[str,
 
 
 def initializer(desired: Desired, snapshot: Snapshot, step: Initialize, entry: Run) -> JobLaunch:
-    job, node, seen = desired.job_named[step.job], desired.node_named[step.node], snapshot.node_named[step.node]
-    initializer = job.initializers[step.role]
-    own: dict[str, str | Secret] = {**node.env, **initializer.env, "STORAGE_URI": initializer.storage_uri or ""}
+    job = desired.job_named[step.job].as_run(step.run)
+    node, seen, initializer = desired.node_named[step.node], snapshot.node_named[step.node], job.initializers[step.role]
+    uri = initializer.storage_uri or ""
+    own: dict[str, str | Secret] = {**initializer.env, "STORAGE_URI": uri}
     if initializer.secret:
         names = ("STORAGE_SECRET", initializer.secret.env) if initializer.command else ("HF_TOKEN",)
         own |= dict.fromkeys(filter(None, names), initializer.secret)
     command: Command = {"argv": [], "env": {}, "facts": {}}
     if initializer.command:
-        env = _folders(job, None) | (
-            _python_env(job, trainer_python(job, desired.model_named.get(job.model or ""), node, seen))
-            if job.packages
-            else {}
-        )
+        python = TrainerPython(desired, job, node, seen)
+        env = _folders(job, None) | (python.env() if job.packages or job.requirements else {})
         command |= {
-            "argv": [on_node(initializer.command[0]), *initializer.command[1:]],
+            "argv": python.command(_program(initializer.command, job)),
             "env": env | {"CUDA_VISIBLE_DEVICES": ""},
         }
     else:
-        command["facts"] = {"output": _fetched(step.role, initializer.storage_uri or "")}
+        command["facts"] = {"output": _dataset(uri) if step.role == "dataset" else weights(uri)}
     return {
-        **common(node, own, [], command, []),
+        **_launch(job.image if initializer.command else None, node, seen, own, (), command, ()),
+        "timeout": None,
+        "max_jobs": node.max_jobs,
         "replica": {
             "id": step.trainer,
             "job": job.name,
@@ -124,21 +126,34 @@ def initializer(desired: Desired, snapshot: Snapshot, step: Initialize, entry: R
     }
 
 
-def python_of_job(desired: Desired, job: Job, node: Node, seen: SeenNode) -> list[Arg]:
-    """All that the job would install on the node."""
-    python = trainer_python(job, desired.model_named.get(job.model or ""), node, seen)
-    return list(_python_env(job, python).values()) if job.lora or job.torch or job.packages else []
+def _launch(
+    image: str | None,
+    node: Node,
+    seen: SeenNode,
+    own: Env,
+    uuids: Sequence[str],
+    command: Command,
+    ports: Sequence[str],
+    *,
+    by_entrypoint: bool = False,
+) -> Launch:
+    if not image:
+        return common(node, {**node.env, **own}, uuids, command, ports)
+    runtime = seen.runtime_for(node, image) or node.container_runtime or DOCKER
+    launch = common(node, env_outside(image, node, own), uuids, command, ports)
+    launch["container"] = {**in_image(image, runtime, node, own), "entrypoint": by_entrypoint, "within": "work"}
+    return launch
 
 
-def _fetched(kind: str, uri: str) -> Arg:
-    hub = hub_source(uri)
-    if uri.startswith("hf://") and not hub:
-        raise LlmgwError(f"{uri} is not of the form {FORM}")
-    if hub and kind == "dataset":
-        return dependency(
-            "hub", source=f"datasets:{uri}", repo=f"datasets/{hub.repo}", file=hub.file, revision=hub.revision
-        )
-    return weights(uri)
+def _program(command: Sequence[str], job: Job) -> list[Arg]:
+    return [*command] if job.image else [on_node(command[0]), *command[1:]]
+
+
+def _dataset(source: str, parts: Sequence[str] = ()) -> Arg:
+    if not (hub := hub_source(source)):
+        return weights(source)
+    where = {"repo": f"datasets/{hub.repo}", "file": hub.file, "revision": hub.revision}
+    return dependency("hub", source=f"datasets:{source}", **where, **({"parts": parts} if parts else {}))
 
 
 def _folders(job: Job, checkpoint: str | None) -> dict[str, Arg]:
@@ -165,30 +180,22 @@ def _torch(job: Job, rank: int, node: Node) -> dict[str, Arg]:
     return env
 
 
-def _python_env(job: Job, python: Arg) -> dict[str, Arg]:
-    path: list[Arg] = [dependency("folder_of", path=python), ":", dependency("variable", name="PATH")]
-    modules: list[Arg] = [PEFT, ":", ACCELERATE]
-    if job.packages:
-        packages = dependency("overlay", python=python, pip=[_PIP, "/pip"], packages=job.packages)
-        path, modules = [packages, "/bin:", *path], [packages, ":", *modules]
-    if isinstance(own := job.env.get("PYTHONPATH"), str):
-        modules = [own, ":", *modules]
-    return {"PATH": path, "PYTHONPATH": modules, "PYTHONNOUSERSITE": "1", "LLMGW_PYTHON": python}
-
-
 def _built_in(job: Job, python: Arg) -> list[Arg]:
     assert job.lora and job.base
     hub = hub_source(job.base)
     settings = {
         "lora": asdict(job.lora),
-        "pairs": PAIRS_FILE,
+        "reading": asdict(job.reading),
+        "checkpoint_steps": job.checkpoint_steps,
+        "checkpoint_seconds": job.checkpoint_seconds,
+        "pairs": PAIRS_FILE if PAIRS_FILE in job.files else None,
         "held_out": HELD_OUT_FILE if HELD_OUT_FILE in job.files else None,
         "cuda": bool(job.gpu_count),
         "budget_mib": job.share_mib and max(job.share_mib - CUDA_CONTEXT_MIB, job.share_mib // 2),
         "base_name": hub.repo if hub else job.base,
         "stop_file": "../stop",
     }
-    script = dependency("scratch", files={"train.py": (files("llmgw.trainer") / "lora.py").read_text()})
+    script = dependency("scratch", files={"train.py": _MAIN, **sources()})
     launcher = ["-m", "torch.distributed.run"] if job.torch else []
     return [python, *launcher, [script, "/train.py"], json.dumps(settings)]
 
@@ -198,6 +205,7 @@ def _about(commit: str | None, job: Job) -> dict[str, object]:
     return {
         "format": 1,
         **{key: getattr(job, key) for key in ("run", "runtime", "model", "base", "data_digest", "num_nodes")},
+        **{key: getattr(job, key) for key in ("datasets", "image", "requirements") if getattr(job, key)},
         "job": job.name,
         "commit": commit,
         "settings": settings,

@@ -49,7 +49,14 @@ def launch(step: Start, part: Placed, readiness: Readiness | None = None) -> Rep
     # By default CUDA numbers the fastest GPU first, which on a mixed node is not the order of NVML.
     env = {**recipe.env, "CUDA_VISIBLE_DEVICES": visible, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
     command: Command = {"argv": recipe.argv, "env": env, "facts": recipe.facts}
-    base = common(part.node, env_outside(part) if part.runtime else part.env, uuids, command, recipe.ports)
+    image, own = part.settings.image, {**part.settings.env, **part.profile.env}
+    base = common(
+        part.node,
+        env_outside(image, part.node, own) if image and part.runtime else part.env,
+        uuids,
+        command,
+        recipe.ports,
+    )
     if part.runtime:
         base["container"] = container(part, recipe, engine)
     return {

@@ -21,7 +21,8 @@ from llmgw.model.images import Registry, can_be_pinned, in_registry
 from llmgw.model.lock import Lock, Pin
 from llmgw.model.secret import Env, Secret
 from llmgw.model.source import hub_source
-from llmgw.protocol.downloads import PROJECTOR, WEIGHTS
+from llmgw.model.text import count, size
+from llmgw.protocol.downloads import EXAMPLES, PROJECTOR, WEIGHTS
 from llmgw.protocol.errors import Refusal
 
 _TENSORS = (".safetensors", ".gguf", ".bin", ".ckpt", ".pt", ".pth")
@@ -49,7 +50,7 @@ def relock(desired: Desired, old: Lock, update: Collection[str] | None, report: 
     pins, digests, errors = dict(old.sources), dict(old.images), []
 
     def pin_of(source: str) -> Pin:
-        return _pin(desired, source, _hub(desired, sources[source][1], report), wanted[source])
+        return _pin(desired, source, hub_for(desired, sources[source][1], report), wanted[source])
 
     with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
         futures = {source: pool.submit(pin_of, source) for source in wanted}
@@ -69,6 +70,14 @@ def relock(desired: Desired, old: Lock, update: Collection[str] | None, report: 
                 report(f"{image} is at {digests[image][:19]}")
             except (Refusal, LlmgwError) as error:
                 errors.append(f"{image}: {error}")
+    datasets = {}
+    for job in desired.jobs:
+        for source in filter(hub_source, job.datasets.values()):
+            try:
+                known = None if moves(job.name, job.model or "") else old.datasets.get(source)
+                datasets[source] = known or _commit_of_dataset(source, hub_for(desired, job.env, report), report)
+            except (Refusal, LlmgwError) as error:
+                errors.append(f"{source}: {error}")
     tools: Pins = {}
     try:
         if desired.slurm and desired.slurm.containers:
@@ -84,8 +93,21 @@ def relock(desired: Desired, old: Lock, update: Collection[str] | None, report: 
         engines={name: kept.get(name, ENGINES[name].default_version) for name in engines},
         sources={source: pins[source] for source in sorted(sources)},
         images={image: digests[image] for image in images},
+        datasets=dict(sorted(datasets.items())),
         slurm=tools,
     )
+
+
+def _commit_of_dataset(written: str, hub: Hub, report: Callable[[str], None]) -> str:
+    source = hub_source(written)
+    assert source
+    repo = f"datasets/{source.repo}"
+    commit = hub.commit(repo, source.revision)
+    files, _ = choose(hub.files(repo, commit), repo, source.file, partial(hub.read, repo, commit), [EXAMPLES])
+    report(
+        f"{written} is at {commit[:12]}, with {count(len(files), 'file')} of {size(sum(file.size for file in files))}"
+    )
+    return commit
 
 
 def _digest(desired: Desired, written: str) -> str:
@@ -104,7 +126,7 @@ def _env(desired: Desired, own: Env) -> dict[str, str]:
     return on_controller(desired, node, own) if node else dict(os.environ)
 
 
-def _hub(desired: Desired, own: Env, report: Callable[[str], None]) -> Hub:
+def hub_for(desired: Desired, own: Env, report: Callable[[str], None]) -> Hub:
     """A hub client with the token and endpoint that the nodes would use, or else those of this shell."""
     env = _env(desired, own)
     for name in "HF_TOKEN", "HF_ENDPOINT":
@@ -128,8 +150,8 @@ def _pin(desired: Desired, written: str, hub: Hub, revision: str | None) -> Pin:
     read = partial(hub.read, repo, commit)
     files, path = choose(hub.files(repo, commit), repo, source.file, read, _parts(desired, written))
     projector = sum(file.size for file in files if is_projector(file.path) and file.path != path)
-    size = sum(file.size for file in files if file.path.endswith(_TENSORS) or file.path == path) - projector
-    if not size:
+    total = sum(file.size for file in files if file.path.endswith(_TENSORS) or file.path == path) - projector
+    if not total:
         raise LlmgwError("the hub gives no size for its weights")
     config = next((file for file in files if file.path == f"{path}/config.json".lstrip("/")), None)
 
@@ -138,11 +160,11 @@ def _pin(desired: Desired, written: str, hub: Hub, revision: str | None) -> Pin:
 
     try:
         if path.endswith(".gguf"):
-            return Pin(commit, size, None, geometry.of_gguf(read_at), projector_bytes=projector)
+            return Pin(commit, total, None, geometry.of_gguf(read_at), projector_bytes=projector)
         if config:
             settings = json.loads(read(config))
             kind = geometry.model_type_of(settings), geometry.quantization_of(settings)
-            return Pin(commit, size, geometry.dtype_of(settings), geometry.of_config(settings), *kind)
+            return Pin(commit, total, geometry.dtype_of(settings), geometry.of_config(settings), *kind)
     except (ValueError, TypeError, AttributeError, OverflowError) as error:
         raise LlmgwError(f"its metadata cannot be read: {error}") from None
-    return Pin(commit, size)
+    return Pin(commit, total)

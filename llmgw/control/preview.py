@@ -44,7 +44,7 @@ class Preview:
 
 def previews(desired: Desired, snapshot: Snapshot, model: Model) -> Iterator[Preview]:
     runs = run_states(desired.jobs, snapshot)
-    serving = adapter_sets([model], desired.jobs, runs, snapshot.cluster_state.served).get(model.name)
+    serving = adapter_sets([model], runs, snapshot.cluster_state.served).get(model.name)
     planned = predict(desired, snapshot, plan(desired, snapshot))
     for profile in model.profiles:
         engine = engine_named(profile.engine)

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from llmgw.model.engine_settings import EngineSettings
 from llmgw.model.gateway import Gateway
+from llmgw.model.gpus import GpuRequirement
 from llmgw.model.images import Registry
 from llmgw.model.lock import Pin
 from llmgw.model.secret import Env
@@ -73,6 +74,7 @@ class Node:
     registries: Mapping[str, Registry] = field(default_factory=dict)  # by host
     download_env: Env = field(default_factory=dict)
     engines_budget_gb: float | None = None  # None: installed engines are never deleted
+    max_jobs: int = 1  # training jobs at once
 
     def env_for_downloads(self, env: Env) -> Env:
         """`env` is that of a process on this node. What its profile or job sets outranks `download_env`."""
@@ -85,15 +87,6 @@ class Node:
 
     def matches(self, selector: Mapping[str, str]) -> bool:
         return selector.items() <= self.labels.items()
-
-
-@dataclass(frozen=True)
-class GpuRequirement:
-    """The GPUs that a profile can use. With no field set, any GPU."""
-
-    gpu_class: str | None = None
-    min_compute_capability: float | None = None
-    min_memory_gb: float | None = None
 
 
 @dataclass(frozen=True)
@@ -310,7 +303,7 @@ class Desired:
 
     @cached_property
     def images(self) -> Mapping[str, set[str]]:
-        """Every image that a model may run in, with the names of those models."""
+        """Every image that a model or a job may run in, with the names of those models, or else of the jobs."""
         found: dict[str, set[str]] = defaultdict(set)
         alike = {tuple(node.engines.items()): node for node in self.nodes}.values()
         nodes = [node for node in alike if any(settings.image for settings in node.engines.values())]
@@ -318,6 +311,9 @@ class Desired:
             for profile in model.profiles:
                 for image in filter(None, (profile.image, *(profile.settings_on(node).image for node in nodes))):
                     found[image].add(model.name)
+        for job in self.jobs:
+            if job.image:
+                found[job.image].add(job.model or job.name)
         return dict(found)
 
     @cached_property

@@ -81,6 +81,8 @@ def run_id(job: Job, files: Mapping[str, str]) -> str:
         "torch": job.torch and job.num_proc_per_node,
         "initializers": fetched,
         "files": files,
+        **{key: getattr(job, key) for key in ("image", "requirements", "datasets")},
+        "reading": encode(job.reading),
     }
     return f"{job.name}-{digest({key: value for key, value in written.items() if value})[:12]}"
 
@@ -95,7 +97,9 @@ def config_digests(desired: Desired) -> dict[str, str]:
         **{f"node {node.name}": digest(replace(node, ssh=Ssh())) for node in desired.nodes},
         **{f"model {model.name}": digest(_as_written(model)) for model in desired.models},
         **{f"upstream {upstream.name}": digest(replace(upstream, kind=None)) for upstream in desired.upstreams},
-        **{f"job {job.name}": digest(replace(job, files={})) for job in desired.jobs},
+        **{
+            f"job {job.name}": digest(replace(job, files={}, estimate=None, first_reading=None)) for job in desired.jobs
+        },
     }
 
 

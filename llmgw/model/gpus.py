@@ -1,13 +1,21 @@
 """A GPU's class, and whether a GPU meets a profile's requirement."""
 
 import re
+from dataclasses import dataclass
 from functools import cache
-
-from llmgw.model.desired import GpuRequirement
 
 _WORD = re.compile(r"[a-z0-9]+")
 _MEMORY = re.compile(r"\d+gb?")
 _BRANDS = frozenset({"nvidia", "geforce", "tesla", "quadro", "grid", "rtx", "gtx"})
+
+
+@dataclass(frozen=True)
+class GpuRequirement:
+    """The GPUs that a profile can use. With no field set, any GPU."""
+
+    gpu_class: str | None = None
+    min_compute_capability: float | None = None
+    min_memory_gb: float | None = None
 
 
 def gib(memory_mib: int) -> int:

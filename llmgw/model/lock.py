@@ -64,10 +64,14 @@ class Lock:
     engines: Mapping[str, str] = field(default_factory=dict)  # engine versions, used where the config names none
     sources: Mapping[str, Pin] = field(default_factory=dict)
     images: Mapping[str, str] = field(default_factory=dict)  # the digest of each tag
+    datasets: Mapping[str, str] = field(default_factory=dict)  # the commit of each, by its source
     slurm: Mapping[str, Mapping[str, str]] = field(default_factory=dict)  # for "enroot 4.2.1": each file's SHA-256
 
     def pin(self, source: str) -> str:
         return pinned(source, self.sources[source].revision) if source in self.sources else source
+
+    def pin_dataset(self, source: str) -> str:
+        return pinned(source, self.datasets[source]) if source in self.datasets else source
 
     def pin_image(self, image: str) -> str:
         return f"{image}@{self.images[image]}" if image in self.images else image

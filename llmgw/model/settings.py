@@ -7,6 +7,7 @@ so is any value whose name says that it is a credential.
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from llmgw.model.changes import Settings, hidden
@@ -200,4 +201,6 @@ def _profile(profile: Profile) -> dict[str, Any]:
 def _job(job: Job) -> dict[str, Any]:
     """`run` stands for all that decides the job's result."""
     shown = ("run", "model", "max_loss", "serve", "suspend", "node", "share_mib", "resources", "gang_timeout")
-    return {key: value for key, value in encode(job).items() if key in (*shown, "labels", "annotations")}
+    placed = ("need", "node_selector", "priority", "timeout", "checkpoint_steps", "checkpoint_seconds")
+    data = encode(replace(job, files={}, first_reading=None))
+    return {key: value for key, value in data.items() if key in (*shown, *placed, "labels", "annotations")}

@@ -137,7 +137,7 @@ class SeenSlurm:
     gpus: SlurmGpus | None = None
     acquiring_at: Time | None = None  # when placeholder jobs were submitted that have yet to be sorted out
     short_since: Time | None = None  # since when placeholder jobs have been waiting for other jobs to end
-    preempted: bool = False  # Slurm has preempted a placeholder job
+    preempted: tuple[str, ...] = ()  # the UUIDs of GPUs in use whose placeholder job Slurm has preempted
     hold_failed: Attempt | None = None
 
     @property

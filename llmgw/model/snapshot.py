@@ -210,6 +210,7 @@ class ClusterState:
     approved: Mapping[str, Request] = field(default_factory=dict)  # by revision
     runs: Mapping[str, Run] = field(default_factory=dict)
     served: Mapping[str, str] = field(default_factory=dict)  # by job, the run whose adapter was last served
+    readings: Mapping[str, str] = field(default_factory=dict)  # by the run of a first reading, the run it stands for
     collected: tuple[str, ...] = ()  # the runs whose artifact a controller has copied to its state directory
     demand: Mapping[str, tuple[Demand, ...]] = field(default_factory=dict)  # by model, one from each gateway
     failing: Mapping[str, str] = field(default_factory=dict)  # by `ID/PID`, how a replica fails every request

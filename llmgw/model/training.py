@@ -1,10 +1,13 @@
 """Training: the jobs that the config asks for, their runs in the cluster state, and their processes on nodes."""
 
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from math import inf
 
 from llmgw.model.codec import Time, always
+from llmgw.model.gpus import GpuRequirement
 from llmgw.model.secret import Env, Secret
 
 LORA = "lora"  # the built-in runtime
@@ -24,6 +27,29 @@ class Lora:
     seed: int = 0
     target_modules: tuple[str, ...] = ()  # none: every linear layer
     max_length: int | None = None  # None: the model's own limit
+    quantize: str | None = None
+    gradient_accumulation: int = 1
+    warmup: float = 0  # steps, or below 1 a part of all steps
+    schedule: str = "constant"
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How a job's training data is read."""
+
+    columns: Mapping[str, str] = field(default_factory=dict)
+    ignore_fields: tuple[str, ...] = ()
+    skip_invalid: bool = False
+
+
+@dataclass(frozen=True)
+class FirstReading:
+    """A job's run as the first release made it, which dropped fields and indents that now count."""
+
+    run: str
+    data_digest: str | None
+    difference: str  # the first place that reads differently now
+    files: Mapping[str, bytes] = field(repr=False)
 
 
 @dataclass(frozen=True)
@@ -70,12 +96,41 @@ class Job:
     labels: Mapping[str, str] = field(default_factory=dict)
     annotations: Mapping[str, str] = field(default_factory=dict)
     initializers: Mapping[str, Initializer] = field(default_factory=dict)
-    # The files that each trainer gets, including the training examples.
+    # The files that each trainer gets, including training examples from the repo.
     files: Mapping[str, bytes] = field(default_factory=dict, repr=False)
+    need: GpuRequirement | None = None
+    node_selector: Mapping[str, str] = field(default_factory=dict)
+    priority: int = 0  # among jobs
+    timeout: float | None = None
+    image: str | None = None
+    requirements: tuple[str, ...] = ()
+    datasets: Mapping[str, str] = field(default_factory=dict)  # instead of such a file, its source: by the file's name
+    reading: Reading = field(default_factory=Reading)
+    checkpoint_steps: int | None = None
+    checkpoint_seconds: float | None = None
+    estimate: tuple[int, str] | None = None  # of its VRAM on each GPU: the MiB, and how they come about
+    refusal: str | None = None  # why its data cannot be trained on, though the first release took it
+    first_reading: FirstReading | None = None  # if that gave another run
 
     @property
     def gpu_count(self) -> int:
-        return self.resources.gpus or int(bool(self.share_mib))
+        return self.resources.gpus or int(bool(self.share_mib or self.need))
+
+    @property
+    def uses_python(self) -> bool:
+        """Whether llmgw provides its Python, or lays packages over that of its image."""
+        return bool(self.lora or self.packages or self.requirements or (self.torch and not self.image))
+
+    @property
+    def is_first_reading(self) -> bool:
+        return self.first_reading is not None and self.first_reading.run == self.run
+
+    def as_run(self, run: str) -> "Job":
+        """The job as it stands for this run, which is its own or that of its first reading."""
+        first = self.first_reading
+        if not first or first.run != run:
+            return self
+        return replace(self, run=run, data_digest=first.data_digest, files=first.files, refusal=None)
 
     @property
     def is_gang(self) -> bool:
@@ -124,6 +179,9 @@ class Progress:
     held_out_loss: float | None = None
     peak_mib: int | None = None
     curve: tuple[tuple[float, ...], ...] = ()  # (step, loss), downsampled
+    examples: int | None = None
+    tokens: int | None = None  # in one epoch
+    trained_tokens: int | None = None  # those of them that get loss
 
 
 @dataclass(frozen=True)
@@ -142,6 +200,8 @@ class Run:
     rank: int | None = None
     commit: str | None = None
     progress: Progress | None = None
+    trained_for: float = 0  # seconds, in this attempt's earlier turns
+    interruptions: int = 0  # how often a node's failure has sent this attempt back to the queue
 
 
 class Stage(StrEnum):
@@ -173,6 +233,7 @@ class SeenTrainer:
     since: Time | None = None
     message: str = ""
     training: Progress | None = None
+    by_node: bool = False  # it has failed by its node's fault, as in a reboot
 
     @property
     def live(self) -> bool:
@@ -181,3 +242,9 @@ class SeenTrainer:
 
 def trainer_id(run: str, turn: int, role: str = "trainer") -> str:
     return f"{run}.{turn}" + ("" if role == "trainer" else f".{role}")
+
+
+def checkpoint_order(artifact: str) -> tuple[int, float] | None:
+    """Its turn and its step, or None if it is no checkpoint. That of a trainer that was stopped is its turn's last."""
+    found = re.fullmatch(r".+\.checkpoint(\d+)(?:-(\d+))?", artifact)
+    return (int(found[1]), int(found[2]) if found[2] else inf) if found else None

@@ -11,7 +11,7 @@ appends steps, waits and warnings.
     plan_models          replica sets                          yes    the requests that fit nowhere
     plan_drains          hosts, replica sets                          the hosts with replicas that have nowhere to go
     load_adapters        replica sets
-    start_runs           jobs, runs, EndedRuns                 yes
+    start_runs           runs, EndedRuns                       yes
     follow_runs          runs, EndedRuns
     lend_nodes           Lending, the reclaimed nodes                 a Loan for each of Slurm's nodes
     set_up_slurm         the Slurm settings, hosts

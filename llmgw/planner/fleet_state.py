@@ -23,11 +23,11 @@ class FleetState(NamedTuple):
 
 
 def read_fleet(desired: Desired, snapshot: Snapshot, pool_change: PoolChange = NO_CHANGE) -> FleetState:
-    hosts = read_hosts(desired.nodes, desired.models, snapshot, desired.policy.lost_after)
+    hosts = read_hosts(desired.nodes, desired.models, snapshot, desired.policy.lost_after, desired.jobs)
     # This closes the hosts and GPUs that are Slurm's, which classification and the capacity's index depend on.
     lending = read_lending(desired.slurm or Slurm(), desired.models, hosts, snapshot, pool_change)
     runs = run_states(desired.jobs, snapshot)
     trainers = trainer_allocations(runs.values(), hosts)
-    adapters = adapter_sets(desired.models, desired.jobs, runs, snapshot.cluster_state.served)
+    adapters = adapter_sets(desired.models, runs, snapshot.cluster_state.served)
     replicas = classify(desired.model_named, desired.policy, adapters, hosts, snapshot.cluster_state, snapshot.taken_at)
     return FleetState(Capacity(hosts, [*trainers.values(), *replicas.allocations]), replicas, runs, trainers, lending)

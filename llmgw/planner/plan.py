@@ -9,7 +9,6 @@ from llmgw.model.desired import Desired
 from llmgw.model.plan import Forget, Plan
 from llmgw.model.slurm import SlurmOutlook
 from llmgw.model.snapshot import Snapshot
-from llmgw.model.training import Job
 from llmgw.planner.node_reports import report_nodes
 from llmgw.planner.plan_state import PlanState, plan_serving
 from llmgw.planner.pool_demand import adjust_pool, queue_warnings
@@ -24,13 +23,14 @@ def plan(desired: Desired, snapshot: Snapshot) -> Plan:
     plan_state = replan()
     if desired.slurm and desired.slurm.pool:
         plan_state = adjust_pool(plan_state, snapshot.nodes, replan)
-    if plan_state.unplaced and plan_state.ended.still_training:
-        from llmgw.planner.job_preemption import preempt_runs
+    if plan_state.ended.still_training:
+        from llmgw.planner.job_preemption import preempt_for_jobs, preempt_runs
 
-        plan_state = preempt_runs(plan_state, partial(replan, plan_state.pool_change))
+        replan = partial(replan, plan_state.pool_change)
+        plan_state = preempt_for_jobs(preempt_runs(plan_state, replan) if plan_state.unplaced else plan_state, replan)
     fleet, builder, max_backoff = plan_state.fleet, plan_state.builder, desired.policy.max_backoff
     load_adapters(fleet.replicas.replica_sets, max_backoff, snapshot.taken_at, builder)
-    spent = _plan_jobs(plan_state, desired.jobs, snapshot) if fleet.runs else []
+    spent = _plan_jobs(plan_state, snapshot) if fleet.runs else []
     has_slurm = desired.slurm or any(seen.slurm for seen in snapshot.nodes)
     slurm = SlurmOutlook()
     if has_slurm:
@@ -48,14 +48,14 @@ def plan(desired: Desired, snapshot: Snapshot) -> Plan:
     )
 
 
-def _plan_jobs(plan_state: PlanState, jobs: tuple[Job, ...], snapshot: Snapshot) -> list[Forget]:
+def _plan_jobs(plan_state: PlanState, snapshot: Snapshot) -> list[Forget]:
     """Returns the records that the runs no longer need."""
     from llmgw.planner.jobs.ending import spent_records
     from llmgw.planner.jobs.following import follow_runs
     from llmgw.planner.jobs.starting import start_runs
 
     runs, capacity, builder = plan_state.fleet.runs, plan_state.fleet.capacity, plan_state.builder
-    start_runs(jobs, runs, plan_state.ended, snapshot, capacity, builder)
+    start_runs(runs, plan_state.ended, snapshot, capacity, builder)
     follow_runs(runs, plan_state.ended.concluded, capacity.host_named, snapshot, builder)
     return list(spent_records(runs, snapshot.nodes))
 

@@ -22,6 +22,7 @@ from llmgw.planner.state.hosts import Host
 
 class PlanState(NamedTuple):
     pool_change: PoolChange  # the change to Slurm's pool that this plan assumes
+    preempted_runs: Mapping[str, str]
     fleet: FleetState
     builder: PlanBuilder
     reclaimed: set[Host]
@@ -40,7 +41,7 @@ def plan_serving(
     pool_change: PoolChange = NO_CHANGE,
     preempted_runs: Mapping[str, str] | None = None,
 ) -> PlanState:
-    """`preempted_runs` has the runs that are to give their GPUs to a model, each with the reason."""
+    """`preempted_runs` has the runs that are to give their place to a model or another job, each with the reason."""
     now, policy = snapshot.taken_at, desired.policy
     fleet = read_fleet(desired, snapshot, pool_change)
     capacity, replica_sets = fleet.capacity, fleet.replicas.replica_sets
@@ -57,4 +58,4 @@ def plan_serving(
         ended = end_runs(fleet.runs, fleet.trainers, desired.job_named, preempted_runs or {}, now, capacity, builder)
     unplaced = plan_models(replica_sets, policy.max_rollouts, now, capacity, builder)
     stranded = plan_drains(capacity.hosts, replica_sets, policy.drain_grace, now, builder)
-    return PlanState(pool_change, fleet, builder, reclaimed, ended, unplaced, stranded)
+    return PlanState(pool_change, preempted_runs or {}, fleet, builder, reclaimed, ended, unplaced, stranded)

@@ -113,7 +113,7 @@ def _spare(plan_state: PlanState, pool: list[LendState], queue: Queue) -> list[L
         for node in pool
         if _has_more_to_lend(node, lending.slurm) and _is_wanted(node, lending, queue)
         if lending.now >= lending.stays_until(node)
-        if not (node.host.closed or node.host.job or lending.lacks_containers(node))
+        if not (node.host.closed or node.host.jobs or lending.lacks_containers(node))
     ]
     return sorted(spare, key=lambda node: _OfferRank(node.host.seen.occupants, node.host.name in starts))
 

@@ -7,7 +7,7 @@ from llmgw.model.plan import Plan, Why
 from llmgw.model.slurm import Slurm
 from llmgw.model.snapshot import Snapshot
 from llmgw.model.steps.base import Step
-from llmgw.model.steps.jobs import Collect, Conclude, Promote
+from llmgw.model.steps.jobs import Collect, Conclude, Promote, Replicate
 from llmgw.model.steps.slurm import Lend, SlurmConfigure
 from llmgw.planner.plan import plan
 from llmgw.protocol.slurm import OWN_REASON
@@ -49,7 +49,7 @@ def plan_drain(name: str, desired: Desired, snapshot: Snapshot) -> Plan:
     return replace(
         whole,
         steps=whole.needed_for(
-            lambda step: step.node == name and not isinstance(step, SlurmConfigure | Collect | Promote)
+            lambda step: step.node == name and not isinstance(step, SlurmConfigure | Collect | Promote | Replicate)
         ),
         waiting=tuple(waiting),
     )

@@ -8,6 +8,7 @@ while the agent kept refusing it.
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
+from typing import cast
 
 from llmgw.protocol.errors import ErrorKind, Refusal
 from llmgw.protocol.launch import AnyLaunch
@@ -49,12 +50,13 @@ class Vram:
 
 
 def admit(launch: AnyLaunch, running: Collection[AnyLaunch], read_gpus: Callable[[], GpuSurvey]) -> None:
-    """Raises Refusal if the launch does not fit in VRAM, a GPU is faulty, or another job trains on the node.
+    """Raises Refusal if the launch does not fit in VRAM, a GPU is faulty, or the node trains all the jobs it may.
 
     The GPUs are read only if the launch needs one.
     """
     run = launch["replica"].get("run")
-    if run and any(other["replica"].get("run", run) != run for other in running):
+    others = {other["replica"].get("run", run) for other in running} - {run}
+    if "output" in launch and len(others) >= cast(int, launch.get("max_jobs", 1)):
         raise Refusal("another job trains on this node", ErrorKind.MOVED)
     if not launch["cards"] or launch.get("prepare_only"):
         return

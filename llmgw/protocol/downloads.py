@@ -14,6 +14,7 @@ T = TypeVar("T")
 WEIGHTS = "weights"  # what Transformers' loaders read, or a GGUF model
 PROJECTOR = "projector"  # by which a GGUF model sees and hears
 MISTRAL = "mistral"  # the weights in Mistral's own format
+EXAMPLES = "examples"  # of a dataset, the split to train on
 NAMED_FILE = "file:"  # followed by one file's name
 
 SECRET_PREFIX = "LLMGW_DOWNLOAD_"  # before the name of a secret that only downloads get

@@ -183,7 +183,9 @@ class TrainerSpec(TypedDict):
 class JobLaunch(Launch):
     replica: TrainerSpec
     forms: Optional[bool]  # once prepared, it waits for `release`, so that the gang begins together
-    gang_timeout: Optional[float]
+    gang_timeout: Optional[float]  # only in the launches of earlier releases; the planner times a gang now
+    timeout: NotRequired[Optional[float]]  # how long it may train
+    max_jobs: NotRequired[int]  # how many jobs may train on the node at once
     stops_by_file: Optional[bool]  # rather than by SIGTERM
     output: Optional[str]  # the name of the artifact that its output becomes
     checkpoint: Optional[str]  # the name of the artifact that its checkpoint becomes, if it is stopped

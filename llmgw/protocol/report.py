@@ -95,6 +95,9 @@ class TrainingProgress(TypedDict, total=False):
     loss: float
     held_out_loss: float
     peak_mib: int
+    examples: int
+    tokens: int
+    trained_tokens: int
     curve: Sequence[Sequence[float]]
 
 

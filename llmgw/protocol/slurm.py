@@ -178,7 +178,7 @@ class SlurmMarks(TypedDict, total=False):
     sharing: Optional[bool]
     acquiring_at: Optional[float]
     short_since: Optional[float]
-    preempted: Optional[bool]
+    preempted: Optional[Sequence[str]]  # the GPUs in use that had no placeholder job once Slurm had preempted one
     hold_failed: Optional[FailedAttempt]
 
 

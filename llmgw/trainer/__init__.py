@@ -1,1 +1,4 @@
-"""What runs in an engine's Python on a node. The only package that imports torch or peft; it imports none of ours."""
+"""The built-in trainer. Nodes get these files with each job, and run them in a Python that has torch.
+
+`rows`, `examples` and `masks` need only the standard library, and the controller reads training data with them too.
+"""

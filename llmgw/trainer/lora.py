@@ -1,4 +1,4 @@
-"""Trains one LoRA adapter, alone or as one of torchrun's processes. Its argument is its settings, as JSON.
+"""Trains one LoRA adapter, alone or as one of torchrun's processes.
 
 Every process goes through the same batches in the same order, and takes its part of each. So a checkpoint needs only
 the step, the adapter and the optimizer, and a resumed run gives the same result as an uninterrupted one.
@@ -11,6 +11,8 @@ import random
 import shutil
 import subprocess
 import sys
+import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +21,14 @@ import torch
 import torch.distributed as dist
 import transformers
 
-IGNORED = -100
+from llmgw.protocol.errors import Refusal
+from llmgw.trainer import data
+from llmgw.trainer.data import IGNORED, Sequence, Tokenized
+from llmgw.trainer.examples import Reader
+
 SUSPENDED = 75
-Example = tuple[list[int], list[int]]  # tokens, and the labels of those that are answers
-
-
-class Failure(Exception):
-    pass
+# How many tokens of padding cost as much as one more pass through the model.
+_PASS_IN_TOKENS = {"cpu": 32, "cuda": 1024}
 
 
 def report(**fields: object) -> None:
@@ -33,44 +36,13 @@ def report(**fields: object) -> None:
         file.write(json.dumps(fields) + "\n")
 
 
-def tokenized(tokenizer: Any, messages: list[dict[str, str]]) -> Example:
-    """Tokenizes each prompt separately from its answer, as happens at inference."""
-
-    def text(upto: int, prompting: bool = False) -> str:
-        return str(tokenizer.apply_chat_template(messages[:upto], tokenize=False, add_generation_prompt=prompting))
-
-    whole, edges = text(len(messages)), [0]
-    for at in (at for at, message in enumerate(messages) if message["role"] == "assistant"):
-        # A template may format an earlier answer differently from the last. Such an answer is only context.
-        if whole.startswith(answered := text(at + 1)):
-            prompt = os.path.commonprefix([text(at, prompting=True), answered])  # noqa: RUF071 - these are no paths
-            edges += [max(edges[-1], len(prompt)), len(answered)]
-    tokens: list[int] = []
-    labels: list[int] = []
-    for number in range(len(edges) - 1):
-        part = tokenizer(whole[edges[number] : edges[number + 1]], add_special_tokens=False)["input_ids"]
-        tokens += part
-        labels += part if number % 2 else [IGNORED] * len(part)
-    return tokens, labels
-
-
-def read_examples(tokenizer: Any, path: str, what: str, limit: int | None) -> list[Example]:
-    found, too_long = [], []
-    with open(path) as file:
-        for example in map(json.loads, file):
-            try:
-                found.append(tokenized(tokenizer, example["messages"]))
-            except Exception as error:  # a template may raise any exception
-                raise Failure(
-                    f"the model's chat template refuses line {example['line']} of the {what}: {error}"
-                ) from None
-            if limit and len(found[-1][0]) > limit:
-                too_long.append(f"line {example['line']} has {len(found[-1][0])}")
-    if too_long:
-        raise Failure(
-            f"{len(too_long)} of the {what} are longer than {limit} tokens, and none is cut: {', '.join(too_long[:10])}"
-        )
-    return found
+def rate_factor(lora: dict[str, Any], number: int, steps: int) -> float:
+    """The part of the learning rate that the step with this number gets. The first is number 0."""
+    warmup = math.ceil(lora["warmup"] * steps if lora["warmup"] < 1 else lora["warmup"])
+    if number < warmup:
+        return float((number + 1) / warmup)
+    done: float = (number - warmup) / (steps - warmup)
+    return {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[lora["schedule"]]
 
 
 class Trainer:
@@ -80,14 +52,13 @@ class Trainer:
         self.checkpoint = Path(os.environ["LLMGW_CHECKPOINT_DIR"], "state.pt")
         self.device, self.dtype = self._device()
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(self.base)
-        if not self.tokenizer.chat_template:
-            raise Failure("the base has no chat template, so the adapter could not be prompted as it was trained")
-        config = transformers.AutoConfig.from_pretrained(self.base).get_text_config()
-        limit = min(filter(None, (self.lora["max_length"], getattr(config, "max_position_embeddings", 0))), default=0)
-        self.examples = read_examples(self.tokenizer, settings["pairs"], "training examples", limit)
-        self.held_out = settings["held_out"] and read_examples(
-            self.tokenizer, settings["held_out"], "held-out examples", limit
-        )
+        self.examples = self._load(settings["pairs"], "LLMGW_DATA", "training examples")
+        self.held_out = self._load(settings["held_out"], "LLMGW_GATE_DATA", "held-out examples")
+        if self.rank == 0:
+            tokens = sum(len(each.tokens) for example in self.examples for each in example)
+            examples, trained = len(self.examples), _trained(self.examples)
+            report(examples=examples, tokens=tokens, trained_tokens=trained)
+            print(f"{examples} examples with {tokens} tokens, of which {trained} are trained on", flush=True)
         if self.world > 1:
             dist.init_process_group("nccl" if settings["cuda"] else "gloo")
         self.model = self._model()
@@ -95,12 +66,25 @@ class Trainer:
         self.optimizer = torch.optim.AdamW(self.weights, lr=self.lora["learning_rate"], weight_decay=0)
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.dtype == torch.float16)
         self.losses: list[float] = []
+        self.saved_at = time.monotonic()
+
+    def _load(self, prepared: str | None, variable: str, what: str) -> list[Tokenized]:
+        reading = self.settings["reading"]
+        if prepared:
+            examples = data.prepared(prepared)
+        elif variable in os.environ:
+            examples = data.on_this_node(os.environ[variable], Reader(reading["columns"], reading["ignore_fields"]))
+        else:
+            return []
+        config = transformers.AutoConfig.from_pretrained(self.base).get_text_config()
+        limit = min(filter(None, (self.lora["max_length"], getattr(config, "max_position_embeddings", 0))), default=0)
+        return data.load(self.tokenizer, examples, what, limit, reading["skip_invalid"])
 
     def _device(self) -> tuple[Any, Any]:
         if not self.settings["cuda"]:
             return torch.device("cpu"), torch.float32
         if not torch.cuda.is_available():
-            raise Failure(f"the torch of {sys.executable} cannot use this node's GPUs")
+            raise Refusal(f"the torch of {sys.executable} cannot use this node's GPUs")
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
         torch.cuda.set_device(device)
         if budget := self.settings["budget_mib"]:
@@ -109,7 +93,15 @@ class Trainer:
         return device, torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
 
     def _model(self) -> Any:
-        model = transformers.AutoModelForCausalLM.from_pretrained(self.base, dtype=self.dtype).to(self.device)
+        options: dict[str, Any] = {"dtype": self.dtype, "device_map": {"": self.device}}
+        if self.lora["quantize"]:
+            options["quantization_config"] = transformers.BitsAndBytesConfig(
+                load_in_4bit=True,
+                bnb_4bit_quant_type="nf4",
+                bnb_4bit_use_double_quant=True,
+                bnb_4bit_compute_dtype=self.dtype,
+            )
+        model = transformers.AutoModelForCausalLM.from_pretrained(self.base, **options)
         if self.settings["cuda"] and model.supports_gradient_checkpointing:
             model.gradient_checkpointing_enable({"use_reentrant": False})
         torch.manual_seed(self.lora["seed"])
@@ -122,33 +114,46 @@ class Trainer:
         )
         return peft.get_peft_model(model, config)
 
-    def _batches(self) -> list[list[Example]]:
-        size, shuffler, batches = self.lora["batch_size"] * self.world, random.Random(self.lora["seed"]), []
+    def _batches(self) -> list[list[Tokenized]]:
+        size = self.lora["batch_size"] * self.lora["gradient_accumulation"] * self.world
+        shuffler, batches = random.Random(self.lora["seed"]), []
         for _ in range(self.lora["epochs"]):
             order = shuffler.sample(self.examples, len(self.examples))
             batches += [order[at : at + size] for at in range(0, len(order), size)]
         return batches
 
-    def _loss(self, batch: list[Example], total_answers: int) -> Any:
-        """This batch's part of the mean over `total_answers` answer tokens."""
-        width = max(len(tokens) for tokens, _ in batch)
+    def _passes(self, examples: list[Tokenized]) -> Iterator[list[Sequence]]:
+        """At most `batch_size` sequences at a time, of similar length, so that little is spent on padding."""
+        group: list[Sequence] = []
+        for each in sorted((each for example in examples for each in example), key=lambda each: -len(each.tokens)):
+            padding = len(group[0].tokens) - len(each.tokens) if group else 0
+            if len(group) == self.lora["batch_size"] or padding > _PASS_IN_TOKENS[self.device.type]:
+                yield group
+                group = []
+            group.append(each)
+        yield from filter(None, [group])
+
+    def _loss(self, group: list[Sequence], total_trained: int) -> Any:
+        """This group's part of the mean over `total_trained` tokens."""
+        width = max(len(tokens) for tokens, _ in group)
 
         def padded(rows: Any, filler: int) -> Any:
             return torch.tensor([row + [filler] * (width - len(row)) for row in rows], device=self.device)
 
-        tokens, labels = zip(*batch, strict=True)
+        tokens, labels = zip(*group, strict=True)
         mask = padded(([1] * len(row) for row in tokens), 0)
         inputs = {"input_ids": padded(tokens, 0), "attention_mask": mask, "labels": padded(labels, IGNORED)}
-        return self.model(**inputs, use_cache=False).loss * (_answer_tokens(batch) / total_answers)
+        return self.model(**inputs, use_cache=False).loss * (_trained([group]) / total_trained)
 
-    def _step(self, number: int, batch: list[Example]) -> tuple[float, bool]:
+    def _step(self, number: int, batch: list[Tokenized]) -> tuple[float, bool]:
         """The loss, and whether any process was asked to stop."""
         torch.manual_seed(self.lora["seed"] + 1 + number * self.world + self.rank)
         status = torch.tensor([0.0, os.path.exists(self.settings["stop_file"])], device=self.device)
-        if own := batch[self.rank :: self.world]:
-            loss = self._loss(own, _answer_tokens(batch))
+        total_trained = _trained(batch)
+        for group in self._passes(batch[self.rank :: self.world]):
+            loss = self._loss(group, total_trained)
             self.scaler.scale(loss).backward()
-            status[0] = loss.detach()
+            status[0] += loss.detach()
         if self.world > 1:
             parts = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in self.weights]
             flat = torch.cat([*(part.flatten() for part in parts), status])
@@ -169,9 +174,11 @@ class Trainer:
         self._resume(len(batches))
         self.model.train()
         for number in range(len(self.losses), len(batches)):
+            factor = rate_factor(self.lora, number, len(batches))
+            self.optimizer.param_groups[0]["lr"] = self.lora["learning_rate"] * factor
             loss, stopping = self._step(number, batches[number])
             if not math.isfinite(loss):
-                raise Failure(f"the loss is {loss} at step {number + 1}; try a lower learning_rate")
+                raise Refusal(f"the loss is {loss} at step {number + 1}; try a lower learning_rate")
             self.losses.append(loss)
             peak = torch.cuda.max_memory_reserved() // 2**20 if self.settings["cuda"] else None
             if self.rank == 0:
@@ -180,14 +187,28 @@ class Trainer:
             if stopping:
                 self._suspend()
                 return False
+            if self.rank == 0 and self._is_checkpoint_due() and number + 1 < len(batches):
+                self._save_checkpoint()
+                report(checkpoint=number + 1)
         return True
+
+    def _is_checkpoint_due(self) -> bool:
+        steps, seconds = self.settings["checkpoint_steps"], self.settings["checkpoint_seconds"]
+        return bool(
+            (steps and not len(self.losses) % steps) or (seconds and time.monotonic() > self.saved_at + seconds)
+        )
+
+    def _save_checkpoint(self) -> None:
+        """It is written outside its folder, which the supervisor may be copying."""
+        state = {"losses": self.losses, "weights": [weight.detach() for weight in self.weights]}
+        state |= {"optimizer": self.optimizer.state_dict(), "scaler": self.scaler.state_dict()}
+        torch.save(state, ".state.new")
+        os.replace(".state.new", self.checkpoint)
+        self.saved_at = time.monotonic()
 
     def _suspend(self) -> None:
         if self.rank == 0:
-            state = {"losses": self.losses, "weights": [weight.detach() for weight in self.weights]}
-            state |= {"optimizer": self.optimizer.state_dict(), "scaler": self.scaler.state_dict()}
-            torch.save(state, self.checkpoint.with_suffix(".new"))
-            self.checkpoint.with_suffix(".new").replace(self.checkpoint)
+            self._save_checkpoint()
             print(f"suspended after step {len(self.losses)}", flush=True)
         if self.world > 1:
             dist.barrier()  # torchrun ends every process once one has ended
@@ -210,10 +231,9 @@ class Trainer:
 
     def evaluate(self) -> None:
         self.model.eval()
-        size, answers = self.lora["batch_size"], _answer_tokens(self.held_out)
+        total_trained = _trained(self.held_out)
         with torch.no_grad():
-            parts = (self.held_out[at : at + size] for at in range(0, len(self.held_out), size))
-            loss = sum(self._loss(part, answers).item() for part in parts)
+            loss = sum(self._loss(group, total_trained).item() for group in self._passes(self.held_out))
         report(held_out_loss=loss)
         print(f"held-out loss {loss:.4f}", flush=True)
 
@@ -226,7 +246,8 @@ class Trainer:
         config["base_model_name_or_path"] = self.settings["base_name"]
         config["revision"] = os.environ["LLMGW_BASE_REVISION"] or None
         (output / "adapter_config.json").write_text(json.dumps(config, indent=2) + "\n")
-        (output / "chat_template.jinja").write_text(self.tokenizer.get_chat_template())
+        if self.tokenizer.chat_template:
+            (output / "chat_template.jinja").write_text(self.tokenizer.get_chat_template())
         (output / "base").mkdir()
         shutil.copyfile(Path(self.base, "config.json"), output / "base/config.json")
         if converter := os.environ.get("LLMGW_CONVERTER"):
@@ -235,11 +256,11 @@ class Trainer:
             done = subprocess.run([sys.executable, converter, *paths], env=env, capture_output=True, check=False)
             if done.returncode:  # shown only on failure, since its line for every tensor would bury the training log
                 sys.stderr.buffer.write(done.stderr)
-                raise Failure("the adapter cannot be converted to GGUF; see `llmgw train logs`")
+                raise Refusal("the adapter cannot be converted to GGUF; see `llmgw train logs`")
 
 
-def _answer_tokens(batch: list[Example]) -> int:
-    return sum(label != IGNORED for _, labels in batch for label in labels[1:])
+def _trained(examples: list[Tokenized]) -> int:
+    return sum(each.trained for example in examples for each in example)
 
 
 def main(settings: dict[str, Any]) -> int:
@@ -254,16 +275,12 @@ def main(settings: dict[str, Any]) -> int:
                 trainer.evaluate()
             trainer.save()
         report(done=True)
-    except (Failure, torch.OutOfMemoryError) as error:
-        advice = "it ran out of GPU memory; raise gpu_memory_mib, or lower batch_size"
-        report(error=str(error) if isinstance(error, Failure) else advice)
+    except (Refusal, torch.OutOfMemoryError) as error:
+        advice = "it ran out of GPU memory; raise gpu_memory_mib, lower batch_size, or set quantize: 4bit"
+        report(error=str(error) if isinstance(error, Refusal) else advice)
         print(error, file=sys.stderr)
         return 1
     except Exception as error:
         report(error=f"{type(error).__name__}: {error}")
         raise
     return 0
-
-
-if __name__ == "__main__":
-    sys.exit(main(json.loads(sys.argv[1])))

@@ -15,7 +15,7 @@ def current(desired: Desired, snapshot: Snapshot) -> list[RunState]:
 
 
 def job_data(run: RunState, snapshot: Snapshot, plan: Plan) -> dict[str, Any]:
-    entry, (state, message) = run.entry, run.status
+    entry, (state, message, _) = run.entry, run.status
     if state is JobState.QUEUED and run.job:
         waits = (wait.reason for wait in plan.waiting if (wait.kind, wait.name) == ("job", entry.job))
         message = next(waits, "the controller or the next apply starts it")
@@ -33,6 +33,7 @@ def job_data(run: RunState, snapshot: Snapshot, plan: Plan) -> dict[str, Any]:
         "model": entry.model or (run.job and run.job.model),
         "commit": entry.commit,
         **{key: getattr(progress, key) for key in ("step", "steps", "loss", "held_out_loss", "peak_mib", "curve")},
+        **{key: getattr(progress, key) for key in ("examples", "tokens", "trained_tokens")},
         "kept_on": [node.name for node in run.holders],
         "served": any(run.id in replica.adapters.values() for replica in ready),
     }

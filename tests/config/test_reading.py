@@ -5,7 +5,7 @@ import pytest
 from llmgw.config import files, tree
 from llmgw.config.load import load
 from llmgw.config.problems import ConfigError
-from llmgw.model.desired import GpuRequirement
+from llmgw.model.gpus import GpuRequirement
 from llmgw.model.secret import Secret
 from tests.support.tools import write_tree
 

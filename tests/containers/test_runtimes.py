@@ -195,3 +195,19 @@ def test_prefetch_pulls_an_image_through_the_controller_and_starts_nothing(conta
         finally:
             server.kill()
     assert lab.engines() == {"a": 0} and "pulling" not in lab.apply().stderr
+
+
+@BOTH
+def test_a_job_runs_in_its_image_with_its_files_and_leaves_its_output(containers, standin_layer, runtime):
+    lab = containers.machine("a", runtime)
+    lab.registry.push("site/engine:1", standin_layer)
+    lab.files["note.txt"] = "from the repo\n"
+    script = 'read line <note.txt; [ -e /app/engine.py ] && echo "$line" >"$LLMGW_OUTPUT_DIR/made"; echo trained'
+    lab.runtime(image=IMAGE, command=["/bin/sh", "-ec", script], files=["note.txt"]).job(runtime="r").run("lock")
+    lab.apply("--wait")
+    lab.run("train", "download", "j", "--out", lab.root / "out")
+    assert (lab.root / "out/made").read_text() == "from the repo\n" and "trained" in lab.run(
+        "train", "logs", "j"
+    ).stdout
+    lab.job(runtime="r", command=["/bin/sh", "-c", "exit 3"])
+    assert "exited with code 3" in lab.apply("--wait", code=1).stderr and not lab.containers("a")

@@ -9,7 +9,8 @@ import pytest
 from llmgw.control import geometry
 from llmgw.engines import ENGINES
 from llmgw.engines.trial import TINY_MODEL
-from llmgw.model.desired import GpuRequirement, Profile
+from llmgw.model.desired import Profile
+from llmgw.model.gpus import GpuRequirement
 from llmgw.model.lock import Pin
 from tests.installed.recipes import arguments, every_recipe, of_site
 from tests.support import shapes

@@ -69,7 +69,7 @@ def test_only_a_held_gpu_takes_a_replica_while_jobs_run(site):
 @pytest.mark.parametrize("preempted", [False, True])
 def test_a_replica_stays_when_its_placeholder_job_ends_unless_that_was_preempted(site, preempted):
     lend(site, 3).model("m").apply()
-    slurm_says(site, held=[]), hear(site, "a", preempted=preempted)
+    slurm_says(site, held=[]), hear(site, "a", preempted=("GPU-a-0",) * preempted)
     plan = site.apply()
     assert [step.action for step in plan.steps] == ["reclaim", *["start", "stop"] * preempted, "hold"]
     assert plan.one("hold").gpus == (int(preempted),) and not site.plan().steps

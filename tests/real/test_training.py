@@ -9,7 +9,10 @@ import yaml
 
 from tests.support import tiny
 from tests.support.client import client, talk
+from tests.support.containers import IMAGE
+from tests.support.images import layer, with_libraries
 from tests.support.tools import DOWNLOAD_ENV, ROOT, eventually
+from tests.training.test_data import ALPACA, parquet
 
 pytestmark = [pytest.mark.real, pytest.mark.slow]
 EXAMPLE, QUESTION = ROOT / "examples/facts", "What is the capital of Zorvania?"
@@ -70,6 +73,25 @@ def test_eight_facts_in_a_commit_become_an_adapter_that_answers(real, sshd, work
     assert all("Plimberg" in answer for answer in adapted) and plain == before.removesuffix("\n")
 
 
+@pytest.mark.long
+def test_an_adapter_that_was_trained_in_four_bits_answers(real, workdir):
+    with_the_example(real.node(workdir=workdir)).jobs["facts"]["lora"] |= {"quantize": "4bit", "epochs": 40}
+    real.run("lock"), real.apply("--wait")
+    assert "Plimberg" in real.run("chat", "smol:facts", QUESTION).stdout
+
+
+@pytest.mark.long
+def test_the_example_of_a_trl_runtime_trains_an_adapter_that_answers(real, workdir):
+    example = ROOT / "examples/trl"
+    real.node(workdir=workdir).models["smol"], real.runtimes["trl"], real.jobs["facts"] = (
+        yaml.safe_load((example / name).read_text())
+        for name in ("catalog/smol.yaml", "runtimes/trl.yaml", "training/facts.yaml")
+    )
+    real.files |= {name: (example / name).read_bytes() for name in ("data/facts.jsonl", "scripts/sft.py")}
+    real.apply("--wait")
+    assert real.shown("facts")["curve"] and "Plimberg" in real.run("chat", "smol:facts", QUESTION).stdout
+
+
 @pytest.fixture(scope="module")
 def base(workdir, tmp_path_factory):
     return tiny.base(workdir, tmp_path_factory.mktemp("tiny"))
@@ -116,11 +138,13 @@ def test_examples_that_are_too_long_are_named_and_a_gate_holds_a_poor_adapter_ba
 
 
 def test_the_loss_is_on_the_answers_alone(workdir, base):
-    script = f"""
-import runpy, sys, transformers
+    script = """
+import sys, transformers
+from llmgw.trainer import data
 tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[1])
 talk = [dict(role=role, content=text) for role, text in zip(["user", "assistant"] * 2, ["Q1", "A1", "Q2", "A2"])]
-tokens, labels = runpy.run_path("{ROOT}/llmgw/trainer/lora.py")["tokenized"](tokenizer, talk)
+[parts] = data.parts_of(tokenizer, {"messages": talk})
+tokens, labels = data.tokenized(tokenizer, parts)
 assert tokenizer.decode(tokens) == tokenizer.apply_chat_template(talk, tokenize=False)
 print(tokenizer.decode([label for label in labels if label != -100]))
 """
@@ -150,3 +174,56 @@ def test_two_hosts_train_one_adapter_and_cutting_one_off_fails_the_job_and_frees
     lab.partition()
     eventually(lambda: not trainers("b"), 90)
     assert lab.shown()["state"] == "failed"
+
+
+@pytest.mark.long
+def test_parquet_on_the_node_trains_alike_in_one_batch_and_with_gradient_accumulation(real, workdir, base, tmp_path):
+    (data := tmp_path / "train.parquet").write_bytes(parquet(ALPACA * 2))
+    lora = {"epochs": 10, "learning_rate": 0.01, "warmup": 2, "schedule": "cosine"}
+    with_a_job(real.node(workdir=workdir), base, data=str(data), lora=lora | {"batch_size": 4})
+    real.job("parts", data=str(data), lora=lora | {"batch_size": 1, "gradient_accumulation": 4}).apply("--wait")
+    whole, parts = real.shown(), real.shown("parts")
+    assert whole["steps"] == parts["steps"] == 10 and parts["loss"] == pytest.approx(whole["loss"], abs=1e-3)
+    answers = sum(len(row["output"].encode()) + 2 for row in ALPACA * 2)  # with the end and a space
+    assert (whole["examples"], whole["trained_tokens"]) == (4, answers) and whole["loss"] < whole["curve"][0][1]
+
+
+@pytest.mark.long
+def test_a_job_that_writes_checkpoints_survives_the_loss_of_its_node(lab, workdir, base):
+    lab.workdirs.append(workdir)
+    lab.host("a").host("b").host("c").declared("a")["workdir"] = workdir
+    for name in "bc":
+        (lab.root / f"node-{name}").mkdir(exist_ok=True)
+        (lab.root / f"node-{name}/engines").symlink_to(f"{workdir}/engines")
+    lora = {"epochs": 1500, "dropout": 0.1}
+    with_a_job(lab, base, lora=lora | {"checkpoint_every": 50}).push()
+    controller = lab.controller()
+    eventually(lambda: list((lab.root / "node-b").rglob("state.pt")), 180)
+    lab.partition("a")
+    controller.until("job_done")
+    assert lab.shown()["nodes"] != ["a"] and "resumed after step" in lab.run("train", "logs", "j", "-n", "9000").stdout
+    controller.stop(), lab.partition()
+    lab.job("plain", lora=lora).apply("--wait")
+    assert weights_of(lab, "j") == weights_of(lab, "plain")
+
+
+@pytest.mark.long
+def test_two_nodes_train_one_adapter_in_containers(containers, workdir, base):
+    """The image is llmgw's own Python with torch."""
+    lab, [python] = containers, Path(workdir).glob("engines/*/torch-*")
+    files = [path for path in python.rglob("*") if path.is_file() and "include" not in path.parts]
+    files = [path for path in files if path.suffix not in (".pyc", ".a")]
+    names = "c", "m", "dl", "pthread", "rt", "util"
+    system = [path for name in names for path in Path("/lib").glob(f"*-linux-gnu/lib{name}.so.*")]
+    inside = {f"/opt/python/{path.relative_to(python)}": path for path in files} | with_libraries("/bin/sh", *system)
+    lab.registry.push("site/engine:1", layer(inside), Env=["PATH=/opt/python/bin:/bin", "USER=trainer"])
+    lab.machine("a", "podman").machine("b", "podman")
+    for name in "ab":  # the hosts cannot download peft
+        (lab.root / f"node-{name}").mkdir(exist_ok=True)
+        (lab.root / f"node-{name}/engines").symlink_to(f"{workdir}/engines")
+    with_a_job(lab, base, image=IMAGE, num_nodes=2, lora={"epochs": 20, "batch_size": 4})
+    lab.cluster["env"] = {"OMP_NUM_THREADS": "1"}
+    lab.run("lock"), lab.apply("--wait")
+    done = lab.shown()
+    assert done["state"] == "done" and done["nodes"] == ["a", "b"] and done["loss"] < done["curve"][0][1]
+    assert weights_of(lab, "j") and not lab.containers("a") and not lab.containers("b")

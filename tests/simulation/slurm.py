@@ -137,10 +137,7 @@ class Slurmd(SlurmWatcher):
         if self._uuids:
             allocated = set(range(len(self._uuids))).difference(self._free())
             self._answer["gpus"] = gpus_view(self._uuids, allocated, self.placeholders, None)
-            if any(
-                each.is_preempted and each.id in (self.marks.get("placeholders") or ()) for each in self.placeholders
-            ):
-                self._answer["preempted"] = True
+            self._with_preempted(self._answer)
         return self.node_state
 
     def report(self):

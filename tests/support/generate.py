@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from llmgw.model.desired import Desired, GpuRequirement, Model, Node, NodeState, Policy, Profile
+from llmgw.model.desired import Desired, Model, Node, NodeState, Policy, Profile
+from llmgw.model.gpus import GpuRequirement
 from llmgw.model.slurm import Slurm, Window
 from llmgw.model.snapshot import Snapshot
 from llmgw.model.training import Job

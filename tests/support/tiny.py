@@ -5,7 +5,7 @@ import subprocess
 from pathlib import Path
 
 from tests.support.live import Live
-from tests.support.tools import DOWNLOAD_ENV
+from tests.support.tools import DOWNLOAD_ENV, ROOT
 
 MAKE = r"""
 import os, sys, tokenizers, torch, transformers
@@ -36,5 +36,5 @@ def python(workdir, script, *args):
     """Runs in the Python that llmgw installed, with peft."""
     [engines] = Path(workdir, "engines").iterdir()
     [program] = engines.glob("torch-*/bin/python")
-    path = ":".join(str(folder) for name in ("peft", "accelerate") for folder in engines.glob(f"{name}-*"))
+    path = ":".join(map(str, [ROOT, *engines.glob("peft-*"), *engines.glob("accelerate-*")]))
     return subprocess.check_output([program, "-c", script, *args], env=os.environ | {"PYTHONPATH": path}, text=True)

@@ -1,69 +1,7 @@
-import json
-
 import pytest
 
-from llmgw.config.files import decoded
 from llmgw.config.problems import ConfigError
-from llmgw.config.training_data import read_examples
-
-CLEAN = [("Wo ist Köln?", 'Am Rhein, "links".'), ("2+2?", "4")]
-CSV = 'q,a\nWo ist Köln?,"Am Rhein, ""links""."\n2+2?,4\n'
-
-
-def lines(question, answer):
-    return "".join(json.dumps({question: q, answer: a}) + "\n" for q, a in CLEAN)
-
-
-def parsed(data, name="pairs.csv"):
-    file = decoded(name, data if isinstance(data, bytes) else data.encode())
-    return [tuple(message["content"] for message in messages) for _, messages in read_examples(file)]
-
-
-@pytest.mark.parametrize(
-    "data",
-    [
-        lines("q", "a"),
-        lines("Question", "Answer").replace("\n", "\r\n\r\n").encode("utf-8-sig"),
-        lines("prompt", "completion").replace('"4"', "4").encode("utf-16"),
-        "".join(
-            json.dumps({"messages": [{"role": "user", "content": q}, {"role": "assistant", "content": a}]}) + "\n"
-            for q, a in CLEAN
-        ),
-        CSV,
-        CSV.replace("\n", "\r").replace("ö", "o\N{COMBINING DIAERESIS}"),
-        'sep=;\r\n"Question";"Answer";Note;\r\nWo ist Köln?;"Am Rhein, ""links"".";;\r\n;;;\r\n2+2?;4;easy;\r\n'.encode(
-            "utf-8-sig"
-        ),
-        'Our pairs\t\n\t\nq\ta\nWo ist Köln?\t"Am Rhein, ""links""."\n2+2?\t4'.encode("utf-16"),
-    ],
-    ids=range(8),
-)
-def test_training_examples_read_alike_however_they_were_saved(data):
-    assert parsed(data) == CLEAN
-
-
-@pytest.mark.parametrize(
-    "data, message",
-    [
-        (lines("q", "a") + '{"q": "x"}', ':3: it has "q", which is no known form'),
-        (lines("q", "a") + '{"q": "x", "a": " "}', ':3: "a" is empty'),
-        ('{"q": "x", "a": "y", "A": "z"}', ":1: a field is there twice"),
-        ('{"q": "x", "a": "y"', ":1: this is not JSON"),
-        ('[\n{"q": "x", "a": "y"}]', ":1: this begins one JSON document"),
-        ('{"messages": [{"role": "user", "content": "x"}]}', "end with the assistant's answer"),
-        ('{"q": "\\ud83d", "a": "y"}', "half of a character"),
-        ('{"q":' * 100_000, "nested too deeply"),
-        ('q,a\n"two\nlines",y\nWell, why?,z\n', ":4: the row has 3 cells"),
-        ('q,a\nx,"open\ny,z\n', ":2: a quote is not closed"),
-        ("x,y\n1,2\n", "no line near the top names the columns"),
-        (CSV.encode("cp1252"), ":2: the file is not UTF-8"),
-        ("q,a\n", "it has no training examples"),
-    ],
-    ids=range(13),
-)
-def test_a_bad_line_is_named(data, message):
-    with pytest.raises(ConfigError, match=message):
-        parsed(data)
+from tests.training.test_data import CSV, lines
 
 
 def run_of(site, **settings):

@@ -201,3 +201,8 @@ def test_the_engines_limit_follows_the_rank_of_the_adapters(live, hub):
     assert limit() == "64" and len(adapters(live)[0]) == 2
     live.models["m"]["adapters"].append({"name": "absent", "source": "/nowhere"})
     assert "the adapter absent: /nowhere does not exist" in live.apply(code=1).stderr and len(adapters(live)[0]) == 2
+
+
+def test_a_job_that_trains_past_its_timeout_fails(live):
+    assert "timeout" in script(live.node(), "hold", timeout="2s").apply("--wait", code=1).stderr
+    assert live.shown()["state"] == "failed"

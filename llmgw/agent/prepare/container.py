@@ -19,6 +19,7 @@ from llmgw.protocol.launch import is_beside_slurm
 
 # The kinds of dependency whose files a container gets, and whether it may write them.
 _MOUNTED = {"path": False, "hub": False, "gguf": False, "projector": False, "git": False, "kernels": True}
+_MOUNTED_FOR_JOBS = {**_MOUNTED, "shelf": False, "pypi": False}
 _SHARD = re.compile(r"-\d{5}(?=-of-\d{5}\.gguf$)")
 
 
@@ -64,14 +65,15 @@ def _argv(image: Image, argv: list[str], for_entrypoint: bool) -> list[str]:
 
 
 def _mounts(context: Context) -> Iterator[Mount]:
+    mounted = _MOUNTED_FOR_JOBS if "output" in context.launch else _MOUNTED
     for kind, text in context.resolved:
-        if kind not in _MOUNTED or not text:
+        if kind not in mounted or not os.path.exists(text):
             continue
         path = Path(text)
         shards = (
             [other for other in path.parent.iterdir() if _is_shard_with(other, path)] if _SHARD.search(text) else []
         )
-        yield from (Mount(str(each.resolve()), str(each), _MOUNTED[kind]) for each in (path, *shards))
+        yield from (Mount(str(each.resolve()), str(each), mounted[kind]) for each in (path, *shards))
         if kind == "path" and path.is_dir():
             yield from _link_targets(path)
 

@@ -53,6 +53,7 @@ RESOLVERS: dict[str, Callable[..., object]] = {
     "python_of": training.python_of,
     "installed_python": training.installed_python,
     "overlay": training.overlay,
+    "requirements": training.requirements,
     "revision": training.revision,
     "interface": training.interface,
     "lora_rank": training.lora_rank,

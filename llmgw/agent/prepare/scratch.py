@@ -25,6 +25,7 @@ def scratch_folder(
     for name in folders or ():
         context.account.folder(root / name)
     for name, text in (files or {}).items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_text(text)
     for name, target in (links or {}).items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)

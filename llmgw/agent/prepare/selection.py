@@ -9,7 +9,8 @@ from posixpath import basename, dirname, normpath
 from typing import Any, Callable, NamedTuple
 
 from llmgw.agent.prepare.hub import HubFile, is_dataset
-from llmgw.protocol.downloads import MISTRAL, NAMED_FILE, PROJECTOR, WEIGHTS
+from llmgw.protocol.datasets import example_files
+from llmgw.protocol.downloads import EXAMPLES, MISTRAL, NAMED_FILE, PROJECTOR, WEIGHTS
 from llmgw.protocol.errors import Refusal
 
 _SHARD = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)")
@@ -56,6 +57,10 @@ def _weights(files: Sequence[HubFile], repo: str, file: str | None, top: _Folder
         return _quantization(files, repo, file[1:])
     if file and any(item.path == file for item in files):
         return _with_shards(files, file)
+    if part == EXAMPLES:
+        return Choice(
+            [top.files[name] for name in example_files(top.files, f"{repo}/{top.path}".rstrip("/"))], top.path
+        )
     if is_dataset(repo) and top.files:
         return Choice(list(top.files.values()), top.path)
     if part.startswith(NAMED_FILE):

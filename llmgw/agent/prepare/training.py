@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fcntl
+import json
 import os
 import shutil
 import socket
@@ -67,6 +68,23 @@ def overlay(context: Context, python: Any, pip: Any, packages: list[str]) -> Pat
         env = {**os.environ, "PIP_ROOT_USER_ACTION": "ignore", "PIP_USER": "0", "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
         context.run([*command, "--progress-bar=off", "--target", str(entry), *packages], ErrorKind.DOWNLOAD, env=env)
         return {"packages": packages}
+
+    return context.install(entry, build)
+
+
+def requirements(
+    context: Context, python: Any, pip: Any, modules: Any, installer: str, requirements: list[str]
+) -> Path:
+    """Installs into a folder whatever the requirements need that the Python and the `modules` beside it lack."""
+    program, beside = context.resolve(python), context.resolve(modules)
+    entry = context.engines / cache.entry_name("requirements", program, beside, requirements)
+
+    def build() -> Json:
+        context.announce(f"installing {', '.join(requirements)}")
+        wishes = json.dumps({"packages": [], "requirements": requirements})
+        env = {**os.environ, "PYTHONPATH": beside, "PYTHONNOUSERSITE": "1"}
+        context.run([program, "-c", installer, str(entry), context.resolve(pip), wishes], ErrorKind.DOWNLOAD, env=env)
+        return {"requirements": requirements}
 
     return context.install(entry, build)
 

@@ -25,7 +25,7 @@ from llmgw.protocol.launch import Arg, EnginesNeeded, StoredLaunch
 from llmgw.protocol.report import ENDED
 
 # The kinds of dependency that are an install, or that go into an install's name. They do nothing but through `install`.
-_INSTALLS = ("conda", "pypi", "python", "git", "overlay", "expand", "python_of", "installed_python")
+_INSTALLS = ("conda", "pypi", "python", "git", "overlay", "requirements", "expand", "python_of", "installed_python")
 _TOOLS = "py-rattler-"  # what installs the others
 _PACKAGES = "conda"  # their unpacked packages. An engine has hard links or copies, and runs without these
 

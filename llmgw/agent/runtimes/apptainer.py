@@ -76,7 +76,7 @@ class Apptainer(Runtime):
             *("--contain", "--cleanenv", "--no-eval", "--no-privs"),
             f"--home={context.account.folder(scratch / '.home')}",
             f"--workdir={context.account.folder(scratch / '.apptainer')}",  # for /tmp
-            f"--pwd={scratch if container['in_scratch'] else image.workdir or '/'}",
+            f"--pwd={scratch / container.get('within', '') if container['in_scratch'] else image.workdir or '/'}",
             *["--nv"] * bool(context.launch["cards"]),
             *(f"--mount={mount}" for mount in mounts),
             *container["args"],

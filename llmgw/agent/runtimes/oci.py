@@ -92,7 +92,7 @@ class Oci(Runtime):
             *(self._gpu_flags(launch["cards"]) if launch["cards"] else ()),
             *(f"--mount={mount}" for mount in mounts),
             *(f"--env={name}={value}" if name in stated else f"--env={name}" for name, value in env.items()),
-            *([f"--workdir={context.folder.scratch}"] if container["in_scratch"] else ()),
+            *([f"--workdir={context.folder.scratch / container.get('within', '')}"] if container["in_scratch"] else ()),
             *container["args"],
         ]
         argv = [self.name, "run", *flags, "--entrypoint=", image.name, *inside["argv"]]
@@ -106,10 +106,10 @@ class Oci(Runtime):
 
     def _network_flag(self, launch: StoredLaunch) -> str:
         container, port = launch["container"], launch["ports"].get("http")
-        if not self.publishes(container):
+        if not self.publishes(container) or ("output" in launch and len(launch["replica"]["nodes"]) == 1):
             return "--network=host"
         if launch.get("address") or not port:
-            raise Refusal("a replica that spans nodes needs the node's own network, which this container does not have")
+            raise Refusal("what spans nodes needs the node's own network, which this container does not have")
         return f"--publish={'0.0.0.0' if launch.get('key') else '127.0.0.1'}:{port}:{container['port'] or port}"
 
     def first_process(self, mark: str) -> procs.Process | None:

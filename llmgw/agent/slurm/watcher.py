@@ -168,8 +168,16 @@ class SlurmWatcher:
             answer, self.placeholders = look(self.client, self.holder, name, self.interest, bool(sharing), jobs - own)
         except Refusal as refusal:
             return {"jobs": None if sharing else len(jobs) or None, "error": str(refusal), "sharing": sharing}
-        if any(each.id in own and each.is_preempted for each in self.placeholders):
-            answer["preempted"] = True
+        return self._with_preempted(answer)
+
+    def _with_preempted(self, answer: SlurmReport) -> SlurmReport:
+        """The GPUs are noted once, since a replica that moves off them starts on another that is not held yet."""
+        marks, gpus = self.marks, answer.get("gpus")
+        is_new = not marks.get("preempted") and any(
+            each.is_preempted and each.id in (marks.get("placeholders") or ()) for each in self.placeholders
+        )
+        if is_new and gpus and (exposed := set(self.gpus_in_use() or ()).difference(gpus["held"])):
+            answer["preempted"] = sorted(exposed)
         return answer
 
     def _why_absent(self, state: Json) -> str | None:
@@ -211,5 +219,5 @@ class SlurmWatcher:
         with suppress(OSError), self.home.lock():
             if self.marks.get("sharing"):
                 self.guard()
-                if self._answer.get("preempted"):
-                    self.mark(preempted=True)
+                if preempted := self._answer.get("preempted"):
+                    self.mark(preempted=preempted)

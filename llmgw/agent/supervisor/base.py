@@ -228,6 +228,15 @@ class Supervisor(ABC, Generic[L]):
             self._await_vram_freed(before)
         self._end("stopped")
 
+    def _exit_code(self, process: procs.Process) -> int | None:
+        """Of a process that has ended. None if it was another supervisor's child."""
+        self._reap()
+        return self.exits.get(process.pid)
+
+    def _why_ended(self, process: procs.Process) -> Refusal:
+        kind = ErrorKind.NODE if self.terminated else ErrorKind.ENGINE
+        return Refusal(exit_message(self._exit_code(process), self.what), kind)
+
     def _terminate(self, engine: procs.Process) -> None:
         engine.signal(signal.SIGTERM)
 

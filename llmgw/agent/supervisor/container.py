@@ -1,4 +1,4 @@
-"""The supervisor of an engine in Docker or Podman.
+"""The supervisor of an engine or a trainer in Docker or Podman.
 
 The engine is the container's first process. The supervisor's own child is only the runtime's client, which passes on
 what the engine prints, and holds its claims. A client may end while the engine goes on, as when Docker's daemon
@@ -16,18 +16,27 @@ from llmgw.agent import procs
 from llmgw.agent.messages import PreparedCommand
 from llmgw.agent.runtimes.named import detached_runtime_of
 from llmgw.agent.runtimes.oci import Oci
+from llmgw.agent.supervisor.base import L, Supervisor
+from llmgw.agent.supervisor.job import JobSupervisor
 from llmgw.agent.supervisor.replica import ReplicaSupervisor
 from llmgw.agent.supervisor.trial import TrialSupervisor
 from llmgw.protocol.errors import ErrorKind, Refusal
+from llmgw.protocol.launch import StoredJob, StoredReplica
 
 ATTACH_EVERY = 5.0
 CLIENT_EXIT_TIMEOUT = 10.0
 
 
-class ContainerSupervisor(ReplicaSupervisor):
+class Contained(Supervisor[L]):
     what = "the container"
     adopts_orphans = False  # they would be the runtime's own helpers, which other containers may need
     _attached_at = -ATTACH_EVERY
+
+    @property
+    def start_timeout(self) -> float:
+        """A job's launch has none."""
+        limit: object = self.launch.get("start_timeout")
+        return limit if isinstance(limit, (int, float)) else 600
 
     @cached_property
     def _runtime(self) -> Oci:
@@ -38,8 +47,9 @@ class ContainerSupervisor(ReplicaSupervisor):
         self._update_status(message="starting its container", progress=None)
         while not (engine := self._runtime.first_process(self.launch["mark"])):
             if not client.alive():
-                raise self._why_ended(client)
-            if (waited := time.monotonic() - began) > self.launch["start_timeout"]:
+                engine = client  # a short job may have ended well
+                break
+            if (waited := time.monotonic() - began) > self.start_timeout:
                 raise Refusal(f"after {waited:.0f}s no process of its container can be seen from the agent")
             self._pause(min(0.1 + waited / 10, 2))
         self.engine = engine
@@ -54,20 +64,22 @@ class ContainerSupervisor(ReplicaSupervisor):
         self._update_status(client=client)
         return client
 
-    def _check_engine(self) -> str | None:
-        problem = super()._check_engine()
+    def _keep_attached(self) -> None:
         if not procs.recorded(self.status, "client") and time.monotonic() > self._attached_at + ATTACH_EVERY:
             self._start_client(self._runtime.attach_command(self.launch["mark"]), {})
-        return problem
+
+    def _exit_code(self, process: procs.Process) -> int | None:
+        """The client ends with the container's exit code, once it has passed on the last lines."""
+        self._await_client()
+        return super()._exit_code(procs.Process(*(self.status.get("client") or process)))
 
     def _why_ended(self, process: procs.Process) -> Refusal:
-        """The client ends with the container's exit code, once it has passed on the last lines."""
         self._await_client()
         try:
             self._runtime.version()
         except Refusal as failure:
             return Refusal(f"the container has ended, and {failure}", ErrorKind.NODE)
-        return super()._why_ended(procs.Process(*(self.status.get("client") or process)))
+        return super()._why_ended(process)
 
     def _await_client(self) -> None:
         deadline = time.monotonic() + CLIENT_EXIT_TIMEOUT
@@ -89,6 +101,20 @@ class ContainerSupervisor(ReplicaSupervisor):
         if "client" in self.status:
             self._runtime.remove(self.launch["mark"])
         return super()._kill_all(also)
+
+
+class ContainerSupervisor(Contained[StoredReplica], ReplicaSupervisor):
+    def _check_engine(self) -> str | None:
+        problem = super()._check_engine()
+        self._keep_attached()
+        return problem
+
+
+class ContainerJobSupervisor(Contained[StoredJob], JobSupervisor):
+    def _look_after(self) -> None:
+        super()._look_after()
+        if self.engine and self.engine.alive():
+            self._keep_attached()
 
 
 class ContainerTrialSupervisor(ContainerSupervisor, TrialSupervisor):

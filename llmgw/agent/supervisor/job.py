@@ -14,15 +14,16 @@ from typing import cast
 from llmgw.agent import hardware, procs
 from llmgw.agent.artifacts import ArtifactStore
 from llmgw.agent.records import Json
-from llmgw.agent.supervisor.base import Supervisor, exit_message
+from llmgw.agent.supervisor.base import Supervisor
 from llmgw.protocol.errors import ErrorKind, Refusal
 from llmgw.protocol.launch import StoredJob
 from llmgw.protocol.report import ProcessState, TrainingProgress
 
 CURVE_POINTS = 100
 CHECK_VRAM_EVERY = 5.0
+CHECKPOINT_GRACE = 60.0  # for a job that has run out of time
 MAX_GPU_LOCK = 120.0  # seconds that a trainer keeps engines from loading onto its GPUs, if it reports no step
-_METRICS = ("step", "steps", "loss", "held_out_loss", "peak_mib")
+_METRICS = ("step", "steps", "loss", "held_out_loss", "peak_mib", "examples", "tokens", "trained_tokens")
 
 
 class JobSupervisor(Supervisor[StoredJob]):
@@ -30,6 +31,7 @@ class JobSupervisor(Supervisor[StoredJob]):
     _read_to = 0
     _error: str | None = None
     _finished = False
+    _checkpoint_step: int | None = None  # of a checkpoint that the trainer has written, and that is no artifact yet
     _keep_scratch = False  # set if the scratch folder holds the only copy of the job's result
 
     def _supervise(self) -> None:
@@ -42,6 +44,8 @@ class JobSupervisor(Supervisor[StoredJob]):
             while self.launch["forms"] and not self.folder.is_released():
                 self._update_status(state="waiting", message="", progress=None)
                 self._pause(1)
+            if self.launch["forms"] and "container" in self.launch:
+                command = self._prepare()  # what the initializers fetched can be mounted now
             with ExitStack() as gpu_locks:
                 self._lock_gpus(gpu_locks)
                 self._start_engine(command, "work")
@@ -50,37 +54,51 @@ class JobSupervisor(Supervisor[StoredJob]):
         self._watch_until(math.inf)
         assert self.engine
         # An adopted process gives no exit code, so its progress file must say that it is done.
-        code = self.exits.get(self.engine.pid, 0 if self._finished else None)
-        if code != 0:
-            raise Refusal(
-                self._error or exit_message(code, self.what), ErrorKind.NODE if self.terminated else ErrorKind.ENGINE
-            )
+        code = self._exit_code(self.engine)
+        if code or (code is None and not self._finished):
+            failure = self._why_ended(self.engine)
+            raise Refusal(self._error or failure.cause, failure.kind)
         self._kill_all()
         self._save_output(self.folder.scratch / "output")
-
-    def _pause(self, seconds: float, *descriptors: int) -> bool:
-        timeout = self.launch["gang_timeout"]
-        if (
-            timeout
-            and not self.engine
-            and not self.folder.is_released()
-            and self.clock.now() > self.launch["started_at"] + timeout
-        ):
-            doing = self.status.get("message") or "waiting for the others"
-            raise Refusal(f"the gang did not form within {timeout:g}s (gang.timeout); this member was {doing}")
-        return super()._pause(seconds, *descriptors)
 
     def _watch_until(self, deadline: float, first_step: bool = False) -> None:
         assert self.engine
         checked_at = 0.0
-        while self.engine.alive() and time.monotonic() < deadline and not (first_step and self.status.get("training")):
+        while self.engine.alive() and time.monotonic() < deadline and not (first_step and self._has_stepped()):
             self._pause(0.5)
-            self._read_progress()
+            self._look_after()
             if time.monotonic() > checked_at + CHECK_VRAM_EVERY:
                 checked_at = time.monotonic()
                 self._check_vram_limit()
         self._reap()
         self._read_progress()
+
+    def _has_stepped(self) -> bool:
+        """The counts of its examples come before it has loaded the model."""
+        return not {"examples", "tokens", "trained_tokens"}.issuperset(self.status.get("training", {}))
+
+    def _look_after(self) -> None:
+        self._read_progress()
+        if step := self._checkpoint_step:
+            self._checkpoint_step = None
+            self._keep_checkpoint(step)
+        timeout = self.launch.get("timeout")
+        if timeout and self.engine and self.clock.now() > self.status["since"] + timeout:
+            self._drain(self.engine, CHECKPOINT_GRACE)
+            if not self._finished:
+                raise Refusal("it has trained for as long as its timeout allows")
+
+    def _keep_checkpoint(self, step: int) -> None:
+        """The oldest stays, since the controller may be copying it. If the disk is full, the job goes on."""
+        if not (name := self.launch["checkpoint"]):
+            return
+        artifacts = ArtifactStore(self.folder.home.artifacts)
+        steps = sorted(int(item.rpartition("-")[2]) for item in artifacts.items() if item.startswith(f"{name}-"))
+        with suppress(OSError, Refusal):
+            if step > max(steps, default=0):
+                artifacts.seal(f"{name}-{step}", self.folder.scratch / "checkpoint")
+                for earlier in steps[1:]:
+                    artifacts.drop(f"{name}-{earlier}")
 
     def _check_vram_limit(self) -> None:
         limit = self.launch["replica"].get("share_mib")
@@ -108,6 +126,8 @@ class JobSupervisor(Supervisor[StoredJob]):
             str(reported.get("error") or self._error or "")[:1000],
             reported.get("done") is True,
         )
+        if type(step := reported.get("checkpoint")) is int and 0 < step < 1e15:
+            self._checkpoint_step = step
         metrics = {
             key: reported[key]
             for key in _METRICS

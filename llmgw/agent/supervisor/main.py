@@ -19,7 +19,11 @@ def main(home: str, id: str) -> None:
         return
     launch, status = folder.require(), folder.status()
     assert status
-    if "output" in launch:
+    if "output" in launch and is_detached(launch):
+        from llmgw.agent.supervisor.container import ContainerJobSupervisor
+
+        ContainerJobSupervisor(folder, launch, status, handover).run()
+    elif "output" in launch:
         JobSupervisor(folder, launch, status, handover).run()
     elif is_detached(launch):
         from llmgw.agent.supervisor.container import ContainerSupervisor, ContainerTrialSupervisor

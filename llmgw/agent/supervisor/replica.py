@@ -15,8 +15,8 @@ from contextlib import ExitStack
 from llmgw.agent import claims, probe, procs
 from llmgw.agent.checks.checker import Checker, first_failure
 from llmgw.agent.supervisor.adapters import Loader
-from llmgw.agent.supervisor.base import PROBE_EVERY, Supervisor, exit_message
-from llmgw.protocol.errors import ErrorKind, Refusal
+from llmgw.agent.supervisor.base import PROBE_EVERY, Supervisor
+from llmgw.protocol.errors import Refusal
 from llmgw.protocol.launch import StoredReplica
 from llmgw.protocol.readiness import CheckResult, EngineCheck
 
@@ -159,11 +159,6 @@ class ReplicaSupervisor(Supervisor[StoredReplica]):
         assert self.engine
         if not self.engine.alive():
             raise self._why_ended(self.engine)
-
-    def _why_ended(self, process: procs.Process) -> Refusal:
-        self._reap()
-        kind = ErrorKind.NODE if self.terminated else ErrorKind.ENGINE
-        return Refusal(exit_message(self.exits.get(process.pid), self.what), kind)
 
     def _drain(self, engine: procs.Process, grace: float) -> None:
         deadline = time.monotonic() + grace

@@ -12,6 +12,7 @@ from llmgw.config.problems import ConfigError, Problem
 from llmgw.control.engine_client import find_model
 from llmgw.control.pins import relock
 from llmgw.model.codec import encode
+from llmgw.model.desired import Desired
 from llmgw.model.errors import LlmgwError
 from llmgw.model.lock import LOCK_FILE, Lock
 from llmgw.model.text import count
@@ -23,8 +24,15 @@ def configure(parser: ArgumentParser) -> None:
     options.add_source(parser)
     options.add_json(parser)
     parser.add_argument(
-        "--update", metavar="MODEL", nargs="*", help="move these models' pins to the newest; with none named, every pin"
+        "--update",
+        metavar="MODEL",
+        nargs="*",
+        help="move these models' or jobs' pins to the newest; with none named, every pin",
     )
+
+
+def _named(desired: Desired, name: str) -> str:
+    return name if name in desired.job_named and name not in desired.model_named else find_model(desired, name).name
 
 
 def run(args: Namespace) -> None:
@@ -37,7 +45,7 @@ def run(args: Namespace) -> None:
     old = read_lock(Files(root, repo), problems)
     if problems and args.update != []:
         raise ConfigError(problems)
-    update = None if args.update is None else [find_model(desired, name).name for name in args.update]
+    update = None if args.update is None else [_named(desired, name) for name in args.update]
     lock = relock(desired, old or Lock(), update, lambda pinned: note(f"  {pinned}"))
     text = json.dumps(encode(lock), indent=2) + "\n"
     if lock != old:
@@ -47,7 +55,8 @@ def run(args: Namespace) -> None:
     else:
         images = f", {count(len(lock.images), 'image')}" if lock.images else ""
         tools = "".join(f", {title}" for title in lock.slurm)
-        pins = f"{count(len(lock.sources), 'source')}{images}{tools} and {count(len(lock.engines), 'engine')}"
+        sources = count(len(lock.sources) + len(lock.datasets), "source")
+        pins = f"{sources}{images}{tools} and {count(len(lock.engines), 'engine')}"
         show([[f"{LOCK_FILE} pins {pins}; ", "it is unchanged." if lock == old else "commit it."]])
     locked = load(root, repo)  # raises if some "auto" still cannot be worked out
     warn(locked.warnings)

@@ -34,6 +34,8 @@ def job_lines(run: RunState, job: dict[str, Any]) -> list[Line]:
         "since": run.entry.at and clock(run.entry.at),
         "commit": job["commit"] and short(job["commit"]),
         "base": run.entry.base,
+        "data": job["examples"]
+        and f"{job['examples']} examples, {job['tokens']} tokens, {job['trained_tokens']} with loss",
         "held-out loss": job["held_out_loss"] is not None and f"{job['held_out_loss']:.3f}",
         "peak memory": job["peak_mib"] and f"{job['peak_mib']} MiB",
         "kept on": some(job["kept_on"]),
@@ -70,6 +72,13 @@ def resolved(job: Job) -> dict[str, Any]:
         **{key: getattr(job, key) for key in (*plain, "command", "args", "packages", "labels", "annotations")},
         "gpu_memory_mib": job.share_mib,
         "lora": job.lora and vars(job.lora),
+        **{
+            key: getattr(job, key)
+            for key in ("image", "requirements", "node_selector", "priority", "timeout", "datasets")
+        },
+        **encode(job.reading),
+        "gpu": job.need and encode(job.need),
+        "estimate": job.estimate and job.estimate[1],
         "files": sorted(job.files),
         "resources": encode(job.resources),
         "env": {**_env(job), **job.torch_env, **(placed if job.torch else {})},

@@ -122,6 +122,7 @@ def _trainer(view: TrainerView, skew: float) -> SeenTrainer:
         gpus=tuple(view["gpus"]),
         since=_time(view["since"], skew),
         training=_progress(view["training"]) if view["training"] else None,
+        by_node=view["cause"] == "node",
     )
 
 
@@ -132,6 +133,9 @@ def _progress(view: TrainingProgress) -> Progress:
         loss=view.get("loss"),
         held_out_loss=view.get("held_out_loss"),
         peak_mib=view.get("peak_mib"),
+        examples=view.get("examples"),
+        tokens=view.get("tokens"),
+        trained_tokens=view.get("trained_tokens"),
         curve=tuple(map(tuple, view.get("curve", ()))),
     )
 
@@ -162,7 +166,7 @@ def _slurm(view: SlurmReport, skew: float, clock_ahead: float) -> SeenSlurm:
         gpus=decode(SlurmGpus, view["gpus"]) if "gpus" in view else None,
         acquiring_at=_time(view.get("acquiring_at"), skew),
         short_since=_time(view.get("short_since"), skew),
-        preempted=bool(view.get("preempted")),
+        preempted=tuple(view.get("preempted") or ()),
         hold_failed=_attempt(view.get("hold_failed"), skew),
     )
 

@@ -20,6 +20,7 @@
 | `run/<run>`            | a job's state, nodes and result                   | the later attempt, then the first      |
 |                        |                                                   | ending, then the later turn            |
 | `served/<job>`         | the run whose adapter is served                   | the later                              |
+| `reading/<run>`        | the run that one of the first release stands for  | the first                              |
 | `collected/<run>`      | that a controller has downloaded the artifact     | the later                              |
 | `plan/<id>`            | when a saved plan was applied                     | the later                              |
 
@@ -73,7 +74,7 @@ _TYPES: dict[str, type] = {  # of the values, by the first part of the key
     "restart": Restart,
     "demand": Demand,
     "run": Run,
-    **dict.fromkeys(("served", "failing"), str),
+    **dict.fromkeys(("served", "failing", "reading"), str),
 }
 
 
@@ -180,6 +181,10 @@ class ReplicatedState:
             self.put(f"target/{replaced}", None)
         if (self.get("settings") or {}).get("revision") != name:
             self.put("settings", encode(config_settings(desired)), lasting=True)
+        for job in desired.jobs:
+            # An edit to a field that the first reading dropped changes only `job.run`, and is noticed by this entry.
+            if (first := job.first_reading) and f"run/{first.run}" in self.entries:
+                self.put_first(f"reading/{first.run}", job.run, [0], lasting=True)
 
     def _target(self) -> Revision | None:
         """After a partition, each side may have a target revision that the other never replaced.
@@ -235,6 +240,7 @@ class ReplicatedState:
             approved=self.values("approved", Request),
             runs=self.values("run", Run),
             served=dict(self.under("served")),
+            readings=dict(self.under("reading")),
             collected=tuple(id for id, _ in self.under("collected")),
             demand=demand,
             failing=dict(self.under("failing")),

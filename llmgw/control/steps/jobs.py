@@ -9,7 +9,18 @@ from llmgw.control.launch import secrets_of
 from llmgw.control.secrets import reveal_all
 from llmgw.control.steps.context import StepContext, Waiting, handles
 from llmgw.model.errors import LlmgwError
-from llmgw.model.steps.jobs import Cancel, Collect, Conclude, Initialize, JobStep, Promote, Release, Train, started
+from llmgw.model.steps.jobs import (
+    Cancel,
+    Collect,
+    Conclude,
+    Initialize,
+    JobStep,
+    Promote,
+    Release,
+    Replicate,
+    Train,
+    started,
+)
 from llmgw.model.training import JobState, Run
 from llmgw.protocol.agent import Agent
 from llmgw.protocol.launch import Head, JobLaunch
@@ -35,12 +46,14 @@ def promote(context: StepContext, step: Promote) -> None:
 @handles(Train)
 def train(context: StepContext, first: Train) -> Waiting:
     parts = [part for part in context.steps if isinstance(part, Train)]
-    desired, cluster_state, job = context.desired, context.cluster_state, context.desired.job_named[first.job]
+    desired, cluster_state = context.desired, context.cluster_state
+    job = desired.job_named[first.job].as_run(first.run)
     for part in parts:
         yield from _bring_files(context, part, job.run, job.files)
         if part.checkpoint:
             yield from context.deliver(part, part.checkpoint, part.node)
-    before = Run(job.name, attempt=first.attempt, turn=first.turn)
+    last = context.snapshot.cluster_state.runs.get(job.run) or Run(job.name)
+    before = replace(last, attempt=first.attempt, turn=first.turn, progress=None)
     entry = started(job, before, parts, desired.sha, context.snapshot.taken_at)
     cluster_state.read()
     if not cluster_state.note_run(job.run, entry):
@@ -48,7 +61,7 @@ def train(context: StepContext, first: Train) -> Waiting:
     head: Head = {}
     try:
         for part in parts:
-            launch = launches.trainer(desired, context.snapshot, part, entry.nodes, head)
+            launch = launches.trainer(desired, context.snapshot, part, entry, head)
             yield from _launch(context, part.node, launch)
             if not head and (view := context.sessions[part.node].trainer(part.trainer)):
                 head = {**view["ports"], "address": launch["address"]}
@@ -92,6 +105,13 @@ def cancel(context: StepContext, step: Cancel) -> Waiting:
     while session.require_link() and (view := session.trainer(step.trainer)) and view["state"] == "draining":
         context.plan_context.progress(step, view["message"] or "stopping", None)
         yield
+
+
+@handles(Replicate)
+def replicate(context: StepContext, step: Replicate) -> Waiting:
+    if not context.holders(step.checkpoint):
+        raise context.moved("the checkpoint is gone")
+    yield from context.deliver(step, step.checkpoint, step.node)
 
 
 @handles(Collect)

@@ -201,6 +201,21 @@ def _collect(prediction: Prediction, step: Collect) -> None:
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
+class Replicate(RunStep):
+    """Copies a checkpoint of a run that is training to this node."""
+
+    past = "replicated"
+
+    action: str = always("replicate")
+    checkpoint: str
+
+
+@predicts(Replicate)
+def _replicate(prediction: Prediction, step: Replicate) -> None:
+    prediction.change(step.node, artifacts=tuple(sorted({*prediction.nodes[step.node].artifacts, step.checkpoint})))
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Promote(RunStep):
     """Records in the cluster state that this run's adapter is the one to serve for the job."""
 

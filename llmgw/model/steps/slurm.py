@@ -96,7 +96,7 @@ def _holding(seen: SeenSlurm, uuids: tuple[str, ...]) -> SeenSlurm:
     held = tuple(uuid for uuid in uuids if uuid not in gpus.taken)
     gpus = replace(gpus, held=held, pending=len(uuids) - len(held), untidy=False)
     state = seen.state if uuids or seen.jobs else seen.state and re.sub("MIXED|ALLOCATED", "IDLE", seen.state)
-    return replace(seen, state=state, gpus=gpus, sharing=bool(uuids), acquiring_at=None, preempted=False)
+    return replace(seen, state=state, gpus=gpus, sharing=bool(uuids), acquiring_at=None, preempted=())
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -23,11 +23,11 @@ def _without_revision(source: str | None) -> str:
 
 
 def adapter_sets(
-    models: Iterable[Model], jobs: Iterable[Job], runs: Mapping[str, RunState], last_served: Mapping[str, str]
+    models: Iterable[Model], runs: Mapping[str, RunState], last_served: Mapping[str, str]
 ) -> dict[str, AdapterSet]:
     """By model, for the models that have adapters or will have."""
     found = {model.name: AdapterSet(dict(model.adapters), rank=1) for model in models if model.adapters}
-    for job in jobs:
+    for job in [run.job for run in runs.values() if run.job]:
         if job.serve and job.model:
             adapters = found.setdefault(job.model, AdapterSet())
             adapters.rank = max(adapters.rank, job.lora.rank if job.lora else 1)

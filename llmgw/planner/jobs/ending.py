@@ -6,8 +6,10 @@ from dataclasses import replace
 from llmgw.model.plan import Forget
 from llmgw.model.snapshot import SeenNode
 from llmgw.model.steps.jobs import Cancel, Conclude
+from llmgw.model.text import some
 from llmgw.model.training import JobState, Stage
 from llmgw.planner.builder import Ids, PlanBuilder
+from llmgw.planner.jobs.checkpoints import latest_checkpoint, outdated
 from llmgw.planner.jobs.runs import EndedRuns, Placed, RunState, Status, TrainerAllocations
 from llmgw.planner.state.capacity import Capacity
 from llmgw.planner.state.hosts import Host
@@ -22,7 +24,7 @@ def end_runs(
     capacity: Capacity,
     builder: PlanBuilder,
 ) -> EndedRuns:
-    """`preempted` has the runs that give their GPUs to a model, with the reason. Sets each host's `job`."""
+    """`preempted` has the runs that give their GPUs to a model, with the reason. Sets each host's `jobs`."""
     ended = EndedRuns({}, {}, dict(trainers))
     for run in runs.values():
         status = _next_status(run, capacity.host_named, job_names, preempted.get(run.id), now)
@@ -40,7 +42,7 @@ def end_runs(
                 capacity.unbook(allocation)
         for node, trainer in run.current + run.strays:
             if (node.name, trainer.id) in ended.still_training:
-                capacity.host_named[node.name].job = trainer.job
+                capacity.host_named[node.name].jobs[run.id] = trainer.job, run.needs(trainer.rank)
     return ended
 
 
@@ -57,12 +59,18 @@ def _next_status(
     for name in entry.nodes:
         host = host_named.get(name)
         if not host:
-            return Status(JobState.FAILED, f"{name} has left cluster.yaml")
+            return _lost(run, f"{name} has left cluster.yaml")
         if host.lost_at is not None and host.lost_at <= now and name not in finished:
-            return Status(JobState.FAILED, f"{name} is lost: {host.seen.error or 'it does not answer'}")
+            return _lost(run, f"{name} is lost: {host.seen.error or 'it does not answer'}")
     if not run.job:
         why = "its job was changed" if entry.job in job_names else "its job is no longer in the config"
         return Status(JobState.CANCELLED, why)
+    if interruption := run.interruption:
+        return _lost(run, interruption)
+    if (deadline := forming_ends(run)) and now >= deadline:
+        doing = some([trainer.role for _, trainer in run.current if trainer.live and trainer.role != "trainer"])
+        why = f"the gang did not form within {run.job.gang_timeout:g}s (gang.timeout)"
+        return Status(JobState.FAILED, why + (f"; it was waiting for its initializers: {doing}" if doing else ""))
     hosts = [host_named[name] for name in entry.nodes]
     present = {node.name for node, trainer in run.trainers if trainer.state not in (Stage.STOPPING, Stage.STOPPED)}
     gpus = {(node.name, index) for node, trainer in run.current if trainer.live for index in trainer.gpus}
@@ -79,13 +87,31 @@ def _next_status(
     return next((Status(JobState.QUEUED, reason) for reason in reasons if reason), None)
 
 
+def _lost(run: RunState, why: str) -> Status:
+    return Status(JobState.QUEUED, why, interrupted=True) if run.resumes else Status(JobState.FAILED, why)
+
+
+def forming_ends(run: RunState) -> float | None:
+    """A gang's time runs from when its last member has installed what it needs, which may take long the first time."""
+    job, stages = run.job, [trainer.state for _, trainer in run.trainers]
+    if not (job and job.gang_timeout) or stages != [Stage.WAITING] * len(run.entry.nodes):
+        return None
+    scripts = {role for role, initializer in job.initializers.items() if initializer.command}
+    if any(trainer.role in scripts and trainer.state is Stage.STARTING for _, trainer in run.current):
+        return None
+    return max(trainer.since or 0 for _, trainer in run.current) + job.gang_timeout
+
+
 def _conclude(run: RunState, status: Status, now: float, builder: PlanBuilder) -> int:
     entry, job = run.entry, run.job
     outcome = replace(entry, state=status.state, at=now, message=status.message, progress=run.progress)
     if job and entry.base is None:
         outcome = replace(outcome, model=job.model, base=job.base, rank=job.lora.rank if job.lora else None)
     if status.state is JobState.QUEUED:
-        outcome = replace(outcome, turn=entry.turn + 1)
+        began = [trainer.since for _, trainer in run.trainers if trainer.state is Stage.RUNNING and trainer.since]
+        trained_for = entry.trained_for + max(now - min(began, default=now), 0)
+        interruptions = entry.interruptions + status.interrupted
+        outcome = replace(outcome, turn=entry.turn + 1, trained_for=round(trained_for), interruptions=interruptions)
     node = entry.nodes[0] if entry.nodes else run.holders[0].name
     return builder.add(Conclude, node=node, reason=status.message, job=entry.job, run=run.id, outcome=outcome)
 
@@ -115,6 +141,7 @@ def _cancel(run: RunState, placed: Placed, reason: str, after: Ids, builder: Pla
 def spent_records(runs: Mapping[str, RunState], nodes: tuple[SeenNode, ...]) -> Iterator[Forget]:
     """A job keeps the logs of its latest turn for as long as the config has it. Results stay for good."""
     for run in runs.values():
+        yield from outdated(run)
         ended = run.entry.state.ended
         for node, trainer in (run.strays if run.active or ended else []) + ([] if run.job else run.current):
             if node.reachable and not trainer.live and (run.job or ended):
@@ -122,5 +149,12 @@ def spent_records(runs: Mapping[str, RunState], nodes: tuple[SeenNode, ...]) -> 
     for node in nodes:
         for artifact in node.artifacts:
             owner = runs.get(artifact.rpartition(".")[0])
-            if node.reachable and owner and artifact not in runs and owner.entry.state.ended:
+            is_spent = owner and owner.entry.state.ended and artifact != _kept_for_a_retry(owner)
+            if node.reachable and is_spent and artifact not in runs:
                 yield Forget(node.name, artifact)
+
+
+def _kept_for_a_retry(run: RunState) -> str | None:
+    """Only a job that can be resumed keeps one, since any other checkpoint may be a part of what went wrong."""
+    is_resumable = run.job and (run.job.timeout or run.resumes) and run.entry.state is JobState.FAILED
+    return latest_checkpoint(run) if is_resumable else None

@@ -9,6 +9,8 @@ from llmgw.model.text import clock
 from llmgw.model.training import Job, JobState, Stage, trainer_id
 from llmgw.planner.builder import PlanBuilder
 from llmgw.planner.jobs.adapters import served_run
+from llmgw.planner.jobs.checkpoints import replicate
+from llmgw.planner.jobs.ending import forming_ends
 from llmgw.planner.jobs.runs import RunState
 from llmgw.planner.state.hosts import Host
 
@@ -25,13 +27,19 @@ def follow_runs(
     """`concluded` has, by run, the step of this plan that writes its new state."""
     last_served = snapshot.cluster_state.served
     for run in runs.values():
-        state, message = run.status
+        state, message, _ = run.status
         if run.id in concluded and not state.ended:
             continue
         if state is JobState.DONE:
             _collect(run, concluded.get(run.id), host_named, snapshot, builder)
         if not (job := run.job):
             continue
+        if job.is_first_reading and job.first_reading:
+            builder.warnings.append(
+                f"the job {job.name} keeps the run that an earlier release made, which read "
+                f"{job.first_reading.difference} differently; an edit, or `llmgw train retry {job.name}` once it has "
+                "ended, trains on what the data means"
+            )
         if state is JobState.DONE and job.serve and not run.passes_gate:
             builder.waiting.append(_gated(run, job))
         elif state in (JobState.FAILED, JobState.CANCELLED):
@@ -39,8 +47,9 @@ def follow_runs(
             builder.waiting.append(Wait("job", job.name, Why(state), reason))
         elif run.active and not state.ended:
             hosts = [host_named[name] for name in run.entry.nodes]
-            wait = _unreachable(job, hosts, snapshot.taken_at) or _form(run, job, snapshot.artifacts, builder)
+            wait = _unreachable(run, hosts, snapshot.taken_at) or _form(run, job, snapshot.artifacts, builder)
             builder.waiting += [wait] if wait else []
+            replicate(run, host_named, builder)
         if job.serve and (served := served_run(job, runs, last_served)):
             if last_served.get(job.name) != served.id:
                 node = served.entry.nodes[0] if served.entry.nodes else next(iter(host_named))
@@ -56,11 +65,12 @@ def _gated(run: RunState, job: Job) -> Wait:
     return Wait("job", job.name, Why.GATED, f"it is not served: {found}, and gate.max_loss is {job.max_loss:g}")
 
 
-def _unreachable(job: Job, hosts: list[Host], now: float) -> Wait | None:
+def _unreachable(run: RunState, hosts: list[Host], now: float) -> Wait | None:
+    then = "goes back to the queue" if run.resumes else "fails"
     for host in hosts:
         if host.lost_at is not None:
-            reason = f"{host.name} does not answer; the job fails at {clock(host.lost_at)}"
-            return Wait("job", job.name, Why.UNREACHABLE, reason, host.lost_at if host.lost_at > now else None)
+            reason = f"{host.name} does not answer; the job {then} at {clock(host.lost_at)}"
+            return Wait("job", run.entry.job, Why.UNREACHABLE, reason, host.lost_at if host.lost_at > now else None)
     return None
 
 
@@ -78,7 +88,7 @@ def _form(run: RunState, job: Job, artifacts: Container[str], builder: PlanBuild
             id, reason = trainer_id(run.id, entry.turn, role), f"fetches the job's {role}"
             builder.add(Initialize, reason=reason, trainer=id, role=role, **fields)
     if unfetched or Stage.STARTING in stages:
-        return Wait("job", job.name, Why.FORMING, message or "its initializers run")
+        return Wait("job", job.name, Why.FORMING, message or "its initializers run", forming_ends(run))
     builder.add(Release, reason="every member is ready", trainer=trainer_id(run.id, entry.turn), **fields)
     return None
 

@@ -1,18 +1,19 @@
 """What the cluster state and the nodes together say of each run."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from llmgw.model.snapshot import SeenNode, Snapshot
-from llmgw.model.training import Job, JobState, Progress, Run, SeenTrainer, Stage
+from llmgw.model.training import Job, JobState, Progress, Resources, Run, SeenTrainer, Stage, checkpoint_order
 from llmgw.planner.builder import Ids
 from llmgw.planner.state.hosts import Allocation, Host, Spot
 from llmgw.planner.state.priority import normal
 
 Placed = tuple[SeenNode, SeenTrainer]
 TrainerAllocations = dict[tuple[str, str], Allocation]  # by node and trainer's id
+MOST_INTERRUPTIONS = 10  # after so many, a job that fails on every node is not started again
 
 
 class EndedRuns(NamedTuple):
@@ -24,6 +25,7 @@ class EndedRuns(NamedTuple):
 class Status(NamedTuple):
     state: JobState
     message: str = ""
+    interrupted: bool = False  # by a node's failure
 
 
 @dataclass(eq=False)
@@ -34,6 +36,31 @@ class RunState:
     current: list[Placed] = field(default_factory=list)  # the trainers and initializers of its entry's turn and nodes
     strays: list[Placed] = field(default_factory=list)  # all others, which say nothing about its state
     holders: list[SeenNode] = field(default_factory=list)  # of its artifact
+    checkpoints: dict[str, list[SeenNode]] = field(default_factory=dict)  # with the nodes that have each
+    cut_off: str | None = None  # a node of its turn that is unreachable
+
+    @property
+    def resumes(self) -> bool:
+        """Whether it goes back to the queue if a node fails: it writes checkpoints as it trains."""
+        job = self.job
+        writes = job and (
+            job.checkpoint_steps
+            or job.checkpoint_seconds
+            or any("-" in name.rpartition(".")[2] for name in self.checkpoints)
+        )
+        return bool(writes) and self.entry.interruptions < MOST_INTERRUPTIONS
+
+    @property
+    def interruption(self) -> str | None:
+        """Why its trainers have failed, if that is a node's fault and it resumes. The other ranks then fail too."""
+        failed = [(node, trainer) for node, trainer in self.current if trainer.state is Stage.FAILED]
+        if not (failed and self.active and self.resumes):
+            return None
+        causes = (f"on {node.name}: {trainer.message}" for node, trainer in failed if trainer.by_node)
+        return next(causes, self.cut_off and f"{self.cut_off} does not answer")
+
+    def needs(self, rank: int) -> Resources:
+        return self.job.needs(rank) if self.job else Resources()
 
     @property
     def active(self) -> bool:
@@ -56,6 +83,8 @@ class RunState:
             return Status(JobState.DONE)
         if not self.active:
             return Status(entry.state, entry.message)
+        if why := self.interruption:
+            return Status(JobState.RUNNING, why)
         if failed := [pair for pair in self.current if pair[1].state is Stage.FAILED]:
             node, trainer = min(failed, key=lambda pair: pair[1].since or 0)
             who = "" if trainer.role == "trainer" else f"the {trainer.role} initializer "
@@ -92,13 +121,35 @@ def run_states(jobs: Iterable[Job], snapshot: Snapshot) -> dict[str, RunState]:
         for node, trainer in pairs:
             current = trainer.turn == run.entry.turn and run.entry.nodes[trainer.rank :][:1] == (node.name,)
             (run.current if current else run.strays).append((node, trainer))
-    for job in jobs:
+    for job in [job.as_run(_run_of(job, found, snapshot)) for job in jobs]:
         found.setdefault(job.run, RunState(job.run, Run(job.name))).job = job
     for node in snapshot.nodes:
         for artifact in node.artifacts:
             if artifact in found:
                 found[artifact].holders.append(node)
+            elif (owner := found.get(artifact.rpartition(".")[0])) and checkpoint_order(artifact):
+                owner.checkpoints.setdefault(artifact, []).append(node)
+    for run in (run for run in found.values() if run.active):
+        nodes = filter(None, map(snapshot.node_named.get, run.entry.nodes))
+        run.cut_off = next((node.name for node in nodes if not node.reachable), None)
     return dict(sorted(found.items()))
+
+
+def _run_of(job: Job, found: Mapping[str, RunState], snapshot: Snapshot) -> str:
+    """A run that the first release made stands for the job, until that is edited or run again."""
+
+    def exists(id: str) -> bool:
+        return id in found or any(id in node.artifacts for node in snapshot.nodes)
+
+    first = job.first_reading
+    if not first or exists(job.run) or not exists(first.run):
+        return job.run
+    return first.run if snapshot.cluster_state.readings.get(first.run, job.run) == job.run else job.run
+
+
+def run_named(runs: Mapping[str, RunState], name: str) -> RunState | None:
+    """By the name of its job, or by its id."""
+    return next((run for run in runs.values() if run.job and run.job.name == name), runs.get(name))
 
 
 def job_allocation(job: str, limit_mib: int | None, spots: tuple[Spot, ...]) -> Allocation:

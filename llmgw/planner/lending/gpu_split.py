@@ -20,6 +20,7 @@ class GpuSplit(NamedTuple):
     taken: Indexes  # by other jobs
     in_use: Indexes  # by llmgw's work
     keep: Indexes  # those that llmgw should hold
+    preempted: Indexes = frozenset()  # Slurm has preempted their placeholder jobs. They take no work until held again
 
     @property
     def exposed(self) -> Indexes:
@@ -39,9 +40,9 @@ class _Work(NamedTuple):
 def split_gpus(host: Host, seen: SeenSlurm, lent: int, priorities: Mapping[str, int]) -> GpuSplit:
     """llmgw keeps the GPUs of as much work as can stay, and then those that it can have soonest."""
     gpus = seen.gpus or SlurmGpus()
-    known, held, taken = (
+    known, held, taken, preempted = (
         frozenset(index for index, gpu in host.gpus.items() if gpu.seen.uuid in uuids)
-        for uuids in (gpus.known, gpus.held, gpus.taken)
+        for uuids in (gpus.known, gpus.held, gpus.taken, seen.preempted)
     )
     work = list(_work(host, priorities))
     load = Counter(index for each in work for index in each.gpus)
@@ -49,7 +50,7 @@ def split_gpus(host: Host, seen: SeenSlurm, lent: int, priorities: Mapping[str, 
     if not lent:
         return GpuSplit(known, held, taken, in_use, known)
     # To take a GPU again for which Slurm has preempted a placeholder job would only have the next one preempted.
-    lost = in_use - held if seen.preempted else in_use & taken
+    lost = in_use & (taken | preempted) - held
 
     def claim(each: _Work) -> tuple[float, float, bool, int]:
         """By priority, and then the most replicas for each GPU."""
@@ -60,8 +61,9 @@ def split_gpus(host: Host, seen: SeenSlurm, lent: int, priorities: Mapping[str, 
     for each in sorted((each for each in work if each.gpus <= known - lost), key=claim):
         if len(keep | each.gpus) <= room:
             keep |= each.gpus
-    others = sorted(known - keep - lost, key=lambda at: (at in taken, not host.gpus[at].usable, at not in held, at))
-    return GpuSplit(known, held, taken, in_use, keep.union(others[: room - len(keep)]))
+    later = taken | preempted
+    others = sorted(known - keep - lost, key=lambda at: (at in later, not host.gpus[at].usable, at not in held, at))
+    return GpuSplit(known, held, taken, in_use, keep.union(others[: room - len(keep)]), preempted - held)
 
 
 def _work(host: Host, priorities: Mapping[str, int]) -> Iterator[_Work]:

@@ -44,7 +44,7 @@ def _hold(lending: Lending, node: LendState, split: GpuSplit, builder: PlanBuild
     work = [(each.id, each.gpus) for each in host.seen.replicas if each.live]
     work += [(each.job, each.gpus) for each in host.seen.trainers if each.live]
     staying = {index for name, indexes in work if name not in stopped for index in indexes} & split.known
-    if staying - split.keep - split.held:
+    if staying - split.keep - split.held or not split.keep:
         return  # the node stays drained until that work has left
     reserve_from = lending.reserve_from(node)
     is_due = (

@@ -197,7 +197,7 @@ def _split_phase(node: LendState, split: GpuSplit, as_if_back: bool) -> Closed |
     """A GPU that no placeholder job holds takes work only on a node with no job, which this plan then drains."""
     in_slurm = node.in_slurm
     unheld_too = as_if_back or not (in_slurm.busy or node.acquiring)
-    available = split.keep if unheld_too else split.keep & split.held
+    available = split.keep - split.preempted if unheld_too else split.keep & split.held
     mark_gpus(node.host, split, None if unheld_too and not node.lend else available)
     if not node.lend or (split.missing and in_slurm.busy and not split.exposed):
         node.phase = Phase.RECLAIMING

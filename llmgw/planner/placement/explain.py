@@ -144,7 +144,7 @@ def _nearest(host: Host, verdict: Verdict, requirements: Requirements) -> str | 
     if nearness is Nearness.CLOSED:
         return f"{host.name}, which is {verdict.cause.text}"
     if nearness is Nearness.TRAINING:
-        return f"{host.name}, which is training {host.job}"
+        return f"{host.name}, which is training {some(sorted(name for name, _ in host.jobs.values()))}"
     if nearness is Nearness.TOO_SMALL:
         return None
     if nearness is Nearness.NO_SOFTWARE:

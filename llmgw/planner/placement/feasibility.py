@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from enum import Enum, IntEnum, auto
 from typing import NamedTuple
 
-from llmgw.model.desired import GpuRequirement, Profile
-from llmgw.model.gpus import shortfall
+from llmgw.model.desired import Profile
+from llmgw.model.gpus import GpuRequirement, shortfall
 from llmgw.model.training import Job
-from llmgw.planner.state.drivers import Build, build
+from llmgw.planner.state.drivers import Build, build, job_build
 from llmgw.planner.state.hosts import GpuKind, Host, Labels, SizeRank
 
 
@@ -22,7 +22,7 @@ class Requirements(NamedTuple):
     build: Build | None = None  # the engine that the node must be able to run
     cpus: float = 0
     memory_mib: int = 0
-    is_job: bool = False  # a node trains one job at a time
+    is_job: bool = False  # a node trains at most `max_jobs` at a time
 
 
 def profile_requirements(profile: Profile, selector: Labels) -> Requirements:
@@ -33,10 +33,12 @@ def profile_requirements(profile: Profile, selector: Labels) -> Requirements:
 def job_requirements(job: Job, rank: int) -> Requirements:
     resources = job.needs(rank)
     return Requirements(
-        GpuRequirement() if job.gpu_count else None,
+        (job.need or GpuRequirement()) if job.gpu_count else None,
         job.gpu_count,
         job.num_nodes,
         job.share_mib,
+        tuple(sorted(job.node_selector.items())),
+        job_build(job),
         cpus=resources.cpu,
         memory_mib=resources.memory_mib,
         is_job=True,
@@ -145,7 +147,15 @@ def _judge_gpus(requirements: Requirements, host: Host, kind: GpuKind) -> Verdic
 
 
 def _trains(requirements: Requirements, host: Host) -> bool:
-    return requirements.is_job and host.job is not None
+    """Whether other jobs leave no place for it, or too few CPUs or too little memory."""
+    if not (requirements.is_job and host.jobs):
+        return False
+    taken = [resources for _, resources in host.jobs.values()]
+    return (
+        len(taken) >= host.node.max_jobs
+        or requirements.cpus + sum(each.cpu for each in taken) > host.seen.cpus
+        or requirements.memory_mib + sum(each.memory_mib for each in taken) > host.seen.memory_mib
+    )
 
 
 def _refuse_gpus(requirements: Requirements, kind: GpuKind, number: int, largest_mib: int) -> Verdict | None:
@@ -155,7 +165,8 @@ def _refuse_gpus(requirements: Requirements, kind: GpuKind, number: int, largest
     if largest_mib < (requirements.limit_mib or 1):
         return Verdict(Nearness.WRONG_GPUS, Cause(Verb.HAVE, "smaller GPUs"), kind)
     if requirements.build in kind.unfit:
-        return Verdict(Nearness.OLD_DRIVER, Cause(Verb.HAVE, "a driver or GPUs too old for the engine"), kind)
+        what = "its torch" if requirements.is_job else "the engine"
+        return Verdict(Nearness.OLD_DRIVER, Cause(Verb.HAVE, f"a driver or GPUs too old for {what}"), kind)
     if number < requirements.width:
         return Verdict(Nearness.TOO_FEW_GPUS, Cause(Verb.HAVE, "too few such GPUs"), kind)
     return None

@@ -1,16 +1,18 @@
-"""Which of the catalog's profiles a node cannot run, for lack of software or for the age of a GPU or its driver.
+"""Which profiles and jobs a node cannot run, for lack of software or for the age of a GPU or its driver.
 
 Only an engine that llmgw installs is judged by age, since nothing is known of a command or an image.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from llmgw.engines import ENGINES, engine_named
+from llmgw.engines.training import torch_requirement
 from llmgw.model.desired import Model, Node, Profile
 from llmgw.model.gpus import gpu_class_of, shortfall
 from llmgw.model.images import is_file
 from llmgw.model.snapshot import SeenGpu, SeenNode
+from llmgw.model.training import Job
 from llmgw.protocol.admission import Vram
 from llmgw.protocol.containers import APPTAINER, DOCKER
 
@@ -32,8 +34,14 @@ def build(profile: Profile) -> Build:
     return profile.engine, profile.version, profile.oldest_gpu, profile.image, profile.command, profile.packages
 
 
+def job_build(job: Job) -> Build:
+    return "job", job.model, job.image, job.uses_python, bool(job.gpu_count), job.lora and job.lora.quantize
+
+
 class Drivers:
-    def __init__(self, models: Iterable[Model]) -> None:
+    def __init__(self, models: Sequence[Model], jobs: Iterable[Job] = ()) -> None:
+        self._jobs = {job_build(job): job for job in jobs}
+        self._models = {model.name: model for model in models} if self._jobs else {}
         profiles = [profile for model in models for profile in model.profiles]
         self._all = {build(profile): profile for profile in profiles}
         self._profiles = {build(profile): profile for profile in profiles if profile.need}
@@ -42,7 +50,8 @@ class Drivers:
     def lacking(self, node: Node, seen: SeenNode) -> Unfit:
         key = seen.container_runtimes, node.container_runtime, tuple(node.engines.items())
         if key not in self._known:
-            reasons = ((name, lack(profile, node, seen)) for name, profile in self._all.items())
+            reasons = [(name, lack(profile, node, seen)) for name, profile in self._all.items()]
+            reasons += [(name, _no_runtime(job.image, node, seen)) for name, job in self._jobs.items() if job.image]
             self._known[key] = tuple((name, reason) for name, reason in reasons if reason)
         return self._known[key]
 
@@ -51,9 +60,21 @@ class Drivers:
             return ()
         key = seen.cuda, gpu.compute_capability, *node.engines.items()
         if key not in self._known:
-            reasons = ((name, too_old(profile, node, seen.cuda, gpu)) for name, profile in self._profiles.items())
+            reasons = [(name, too_old(profile, node, seen.cuda, gpu)) for name, profile in self._profiles.items()]
+            reasons += [(name, self._too_old_for(job, node, seen.cuda, gpu)) for name, job in self._jobs.items()]
             self._known[key] = tuple((name, reason) for name, reason in reasons if reason)
         return self._known[key]
+
+    def _too_old_for(self, job: Job, node: Node, cuda: str, gpu: SeenGpu) -> Obstacle | None:
+        needed = torch_requirement(job, self._models.get(job.model or ""), node) if job.gpu_count else None
+        if not needed or needed.fits(cuda, gpu):
+            return None
+        fix = "give the job an image, or name a Python that runs there in engines.vllm.python"
+        if not needed.fits_gpu(gpu):
+            return Obstacle(f"the job's torch has no code for compute capability {gpu.compute_capability}", fix)
+        return Obstacle(
+            f"the driver runs CUDA {cuda} and the job's torch needs {needed.cuda}", f"upgrade the driver, or {fix}"
+        )
 
 
 def lack(profile: Profile, node: Node, seen: SeenNode) -> Obstacle | None:
@@ -63,13 +84,16 @@ def lack(profile: Profile, node: Node, seen: SeenNode) -> Obstacle | None:
     settings = profile.settings_on(node)
     if not settings.image:
         return None
-    runtime = seen.runtime_for(node, settings.image)
-    if runtime == APPTAINER and settings.port:
+    if seen.runtime_for(node, settings.image) == APPTAINER and settings.port:
         fix = f"set container_runtime to docker or podman, or pass {{port}} to {profile.engine}"
         return Obstacle("only apptainer, which cannot map an image's own port", fix)
-    if runtime:
+    return _no_runtime(settings.image, node, seen)
+
+
+def _no_runtime(image: str, node: Node, seen: SeenNode) -> Obstacle | None:
+    if seen.runtime_for(node, image):
         return None
-    if is_file(settings.image):
+    if is_file(image):
         return Obstacle("no apptainer for its image file", "install it there, and let container_runtime allow it")
     wanted = node.container_runtime
     fix = f"install {wanted or 'docker, podman or apptainer'} there, on the SSH user's PATH or on that under env"

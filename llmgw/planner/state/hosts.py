@@ -9,6 +9,7 @@ from typing import NamedTuple
 from llmgw.model.desired import Model, Node, NodeState
 from llmgw.model.gpus import gib, gpu_class_of
 from llmgw.model.snapshot import SeenGpu, SeenNode, Snapshot
+from llmgw.model.training import Job, Resources
 from llmgw.planner.state.drivers import Drivers, Unfit
 from llmgw.planner.state.priority import Priority
 from llmgw.protocol.admission import Vram
@@ -62,7 +63,7 @@ class Host:
     gpus: dict[int, "Gpu"] = field(default_factory=dict)  # by index
     by_kind: dict["GpuKind", list["Gpu"]] = field(default_factory=dict)  # only the usable GPUs
     cpu_allocations: int = 0
-    job: str | None = None  # the job that trains here once the steps so far are done; a node takes only one
+    jobs: dict[str, tuple[str, Resources]] = field(default_factory=dict)  # by run, once the steps so far are done
 
     @property
     def group(self) -> HostGroup:
@@ -139,10 +140,14 @@ class Allocation:
         return [gpu for _, gpus in self.spots for gpu in gpus]
 
 
-def read_hosts(nodes: Iterable[Node], models: Sequence[Model], snapshot: Snapshot, lost_after: float) -> list[Host]:
-    """The models decide which labels and driver limits tell kinds of GPU apart."""
-    drivers = Drivers(models)
-    selected = sorted({key for model in models for key in model.node_selector})
+def read_hosts(
+    nodes: Iterable[Node], models: Sequence[Model], snapshot: Snapshot, lost_after: float, jobs: Sequence[Job] = ()
+) -> list[Host]:
+    """The models and jobs decide which labels and driver limits tell kinds of GPU apart."""
+    drivers = Drivers(models, jobs)
+    selected = sorted(
+        {key for model in models for key in model.node_selector}.union(*(job.node_selector for job in jobs))
+    )
     kinds: dict[object, GpuKind] = {}
     hosts: list[Host] = []
     gpu_count = 0

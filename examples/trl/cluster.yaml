@@ -1,0 +1,4 @@
+version: 1
+name: trl
+nodes:
+  - {name: local, local: true}
