@@ -1,69 +1,76 @@
-"""The built-in trainer's CPU time per step, beside a plain peft loop: `python -m benchmarks.training`."""
+"""The built-in trainer beside TRL's SFTTrainer: `python -m benchmarks.training FILE`.
+
+FILE is a JSON array of examples, in any format that llmgw reads. Both train as jobs, with the same settings.
+"""
 
 import json
 import os
+import random
 import statistics
+import sys
 import tempfile
+import time
 from pathlib import Path
 
+import yaml
+
 from benchmarks.measure import PEERS, cpu_seconds
-from tests.support import tiny
 from tests.support.live import Live
 from tests.support.tools import DOWNLOAD_ENV, ROOT, descendants, eventually
 
-STEPS, WARM, ROUNDS = 14, 3, 3
-DATA = ROOT / "examples/facts/data/facts.jsonl"
-WORKDIR = PEERS / "workdir"
-PLAIN = f"""
-import json, sys, time, peft, torch, transformers
-tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[1])
-model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.float32)
-model = peft.get_peft_model(model, peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"))
-pairs = [json.loads(line) for line in open("{DATA}")]
-talks = [[dict(role="user", content=p["q"]), dict(role="assistant", content=p["a"])] for p in pairs]
-batch = tokenizer.apply_chat_template(talks, padding=True, return_tensors="pt")
-labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
-for row, talk in zip(labels, talks):
-    row[: len(tokenizer.apply_chat_template(talk[:1], add_generation_prompt=True)["input_ids"])] = -100
-optimizer, times = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=2e-4), []
-model.train()
-for _ in range({STEPS}):
-    model(**batch, labels=labels).loss.backward()
-    optimizer.step()
-    optimizer.zero_grad()
-    times.append(time.process_time())
-print((times[-1] - times[{WARM - 1}]) / {STEPS - WARM})
-"""
+TRAINING, HELD_OUT, BATCH, RATE, SEEDS = 48, 24, 4, 1e-3, (0, 1, 2)
+WORKDIR, TRL = PEERS / "workdir", ROOT / "examples/trl"
 
 
-def ours(folder):
-    """CPU seconds a step, of the trainer and its supervisor, measured from outside."""
+def ours(live, seed):
+    return {"lora": {"epochs": 1, "batch_size": BATCH, "learning_rate": RATE, "seed": seed}}
+
+
+def trl(live, seed):
+    """Gradient checkpointing is TRL's default, and would only cost it time on a CPU."""
+    live.runtimes["trl"] = yaml.safe_load((TRL / "runtimes/trl.yaml").read_text())
+    live.files["scripts/sft.py"] = (TRL / "scripts/sft.py").read_bytes()
+    args = f"--num_train_epochs 1 --per_device_train_batch_size {BATCH} --per_device_eval_batch_size {BATCH}"
+    args += f" --learning_rate {RATE} --lr_scheduler_type constant --seed {seed} --max_length 8192"
+    return {"runtime": "trl", "args": f"{args} --use_cpu --bf16 false --gradient_checkpointing false".split()}
+
+
+def measure(trainer, rows, seed, folder):
+    """The held-out loss, and the CPU seconds of the trainer's processes and its supervisor, once it has installed."""
     with Live(folder) as live:
-        live.cluster |= {"engines": {}, "env": DOWNLOAD_ENV}
+        live.cluster |= {"engines": {}, "env": DOWNLOAD_ENV | {"OMP_NUM_THREADS": "1"}}
         live.node(workdir=str(WORKDIR)).model(replicas=0, source="hf://HuggingFaceTB/SmolLM2-135M-Instruct")
-        live.files["pairs.jsonl"] = DATA.read_bytes()
-        live.job(lora={"epochs": 1000}).apply()
+        live.profile("m")["engine"] = "vllm"  # which needs no conversion of the adapter
+        live.files |= {"train.json": json.dumps(rows[:TRAINING]), "held-out.json": json.dumps(rows[TRAINING:])}
+        gate = {"data": "held-out.json", "max_loss": 100}
+        live.job(model="m", data="train.json", gate=gate, **trainer(live, seed)).apply()
         [record] = live.records()
-        supervisor, times = json.loads((record / "status.json").read_text())["supervisor"][0], []
-        for step in WARM, STEPS:
-            eventually(lambda: (record / "log").exists() and f"step {step} of" in (record / "log").read_text(), 900)  # noqa: B023
-            times.append(cpu_seconds(supervisor, *descendants(supervisor)))
-        live.run("destroy", "--auto-approve")
-    return (times[1] - times[0]) / (STEPS - WARM)
+
+        def status():
+            return json.loads((record / "status.json").read_text())
+
+        eventually(lambda: status()["state"] != "starting", 1800)
+        supervisor = status()["supervisor"][0]
+        before = latest = cpu_seconds(supervisor)
+        while status()["state"] == "running":
+            latest = max(latest, cpu_seconds(supervisor, *descendants(supervisor)))
+            time.sleep(0.2)
+        live.apply("--wait")
+        return live.shown()["held_out_loss"], latest - before
 
 
-def main():
-    found = {"llmgw": [], "plain peft": []}
-    for _ in range(ROUNDS):
-        with tempfile.TemporaryDirectory() as folder:
-            os.environ["LLMGW_STATE_DIR"] = folder
-            found["llmgw"].append(ours(Path(folder)))
-        found["plain peft"].append(float(tiny.python(WORKDIR, PLAIN, *WORKDIR.glob("weights/HuggingFaceTB-*"))))
-    medians = {name: statistics.median(times) for name, times in found.items()}
-    for name, median in medians.items():
-        each = ", ".join(f"{seconds:.2f}" for seconds in found[name])
-        print(f"{name}: {median:.2f} CPU seconds a step ({each}); ratio {median / medians['plain peft']:.2f}")
+def main(path):
+    rows = random.Random(0).sample(json.loads(Path(path).read_text()), TRAINING + HELD_OUT)
+    found = {ours: [], trl: []}
+    for seed in SEEDS:
+        for trainer, results in found.items():
+            with tempfile.TemporaryDirectory() as folder:
+                os.environ["LLMGW_STATE_DIR"] = folder
+                results.append(measure(trainer, rows, seed, Path(folder)))
+            print(f"{trainer.__name__}, seed {seed}: held-out loss %.4f, %.0f CPU seconds" % results[-1], flush=True)
+    mine, theirs = (statistics.median(seconds for _, seconds in results) for results in found.values())
+    print(f"CPU time: {mine / theirs:.2f} of TRL's")
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

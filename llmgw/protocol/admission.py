@@ -56,7 +56,7 @@ def admit(launch: AnyLaunch, running: Collection[AnyLaunch], read_gpus: Callable
     """
     run = launch["replica"].get("run")
     others = {other["replica"].get("run", run) for other in running} - {run}
-    if "output" in launch and len(others) >= cast(int, launch.get("max_jobs", 1)):
+    if run and len(others) >= cast(int, launch.get("max_jobs", 1)):
         raise Refusal("another job trains on this node", ErrorKind.MOVED)
     if not launch["cards"] or launch.get("prepare_only"):
         return

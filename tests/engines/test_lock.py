@@ -129,3 +129,13 @@ def test_a_damaged_lock_file_is_one_error(site, locked, damage):
     with pytest.raises(ConfigError) as refused:
         site.desired()
     assert [problem.file for problem in refused.value.problems] == ["llmgw.lock"]
+
+
+def test_a_job_that_may_not_fit_its_gpu_gets_a_warning_and_four_bits_need_less(site, locked):
+    locked()
+    site.models["m"]["replicas"] = 0
+    site.job(gpu_memory_mib=14000, lora={"batch_size": 1})
+    assert site.cli("lock") == 0
+    [warning] = site.plan().warnings
+    assert "the job j may need" in warning and "(15360 of weights" in warning and "gets 14000 MiB" in warning
+    assert not site.job(gpu_memory_mib=14000, lora={"batch_size": 1, "quantize": "4bit"}).plan().warnings

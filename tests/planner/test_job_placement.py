@@ -77,7 +77,7 @@ def test_a_gangs_timeout_begins_once_every_member_has_installed(site):
     site.job(runtime="r", num_nodes=2).apply()
     hear(site, "a", state=Stage.WAITING), hear(site, "b", state=Stage.STARTING)
     site.wait(3600)
-    assert not site.apply().all("conclude")
+    assert not site.plan().all("conclude")
     hear(site, "b", state=Stage.WAITING, since=site.snapshot.taken_at)
     assert not site.plan().all("conclude")
     site.wait(61)

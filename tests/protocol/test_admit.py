@@ -60,12 +60,12 @@ def test_a_launch_without_gpus_does_not_wait_for_the_driver():
     admit(on(), [], lambda: pytest.fail("the GPUs were read"))
 
 
-def test_a_node_trains_one_job_at_a_time():
+def test_a_node_trains_as_many_jobs_as_it_may():
     assert not refusal(job("j-1"), [job("j-1"), on(0)]) and not refusal(on(0), [job("j-1")])
     with pytest.raises(Refusal, match=r"^another job trains on this node$") as caught:
         admit(job("j-2"), [on(0), job("j-1")], None)
     assert caught.value.kind is ErrorKind.MOVED
-    assert refusal(job("j-1"), [job("j-2")])
+    assert refusal(job("j-1"), [job("j-2")]) and not refusal(job("j-1") | {"max_jobs": 2}, [job("j-2")])
 
 
 def test_a_gpu_is_idle_up_to_what_a_desktop_session_uses():

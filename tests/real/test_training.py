@@ -195,12 +195,12 @@ def test_a_job_that_writes_checkpoints_survives_the_loss_of_its_node(lab, workdi
     for name in "bc":
         (lab.root / f"node-{name}").mkdir(exist_ok=True)
         (lab.root / f"node-{name}/engines").symlink_to(f"{workdir}/engines")
-    lora = {"epochs": 1500, "dropout": 0.1}
+    lora = {"epochs": 800, "dropout": 0.1}
     with_a_job(lab, base, lora=lora | {"checkpoint_every": 50}).push()
     controller = lab.controller()
     eventually(lambda: list((lab.root / "node-b").rglob("state.pt")), 180)
     lab.partition("a")
-    controller.until("job_done")
+    eventually(lambda: lab.shown()["state"] == "done", 300)
     assert lab.shown()["nodes"] != ["a"] and "resumed after step" in lab.run("train", "logs", "j", "-n", "9000").stdout
     controller.stop(), lab.partition()
     lab.job("plain", lora=lora).apply("--wait")

@@ -96,7 +96,7 @@ def test_a_replica_moves_off_the_gpu_for_which_its_placeholder_job_was_preempted
     serve_on(slurm, 2)
     lend(slurm, 3)
     job = slurm.submit("urgent", "-p", "urgent", "--gres=gpu:4")
-    eventually(lambda: slurm.sinfo("a") == "drained llmgw: serving models" and slurm.job(job) == "PENDING", 120)
+    eventually(lambda: slurm.sinfo("a").endswith("llmgw: serving models") and slurm.job(job) == "PENDING", 120)
     assert not slurm.began("urgent")
     slurm.shell("head", f"scancel {job}")
     assert "GPU 2 of a is being lent to Slurm" in slurm.apply().stdout

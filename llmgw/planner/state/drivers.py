@@ -69,7 +69,7 @@ class Drivers:
         needed = torch_requirement(job, self._models.get(job.model or ""), node) if job.gpu_count else None
         if not needed or needed.fits(cuda, gpu):
             return None
-        fix = "give the job an image, or name a Python that runs there in engines.vllm.python"
+        fix = "give the job an image, or name a Python that runs there in the node's engines"
         if not needed.fits_gpu(gpu):
             return Obstacle(f"the job's torch has no code for compute capability {gpu.compute_capability}", fix)
         return Obstacle(
