@@ -79,7 +79,7 @@ def read_rows(name: str, data: bytes, is_header: Callable[[set[str]], bool], lim
         return _parquet(data, limit)
     text = text_of(data)
     start = text.lstrip()
-    if start.startswith("[") or re.match(r"\{ *\n", start):
+    if re.match(r"(.*\n)?\[ *\n|\[|\{ *\n", start):  # a stray first line is then named as no JSON
         return _documents(text)
     return _lines(text) if start[:1] in "{" or name.lower().endswith(".jsonl") else _csv(text, is_header)
 

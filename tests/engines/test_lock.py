@@ -133,7 +133,7 @@ def test_a_damaged_lock_file_is_one_error(site, locked, damage):
 
 def test_a_job_that_may_not_fit_its_gpu_gets_a_warning_and_four_bits_need_less(site, locked):
     locked()
-    site.models["m"]["replicas"] = 0
+    site.models["m"] |= {"replicas": 0, "source": "hf://org/m"}
     site.job(gpu_memory_mib=14000, lora={"batch_size": 1})
     assert site.cli("lock") == 0
     [warning] = site.plan().warnings
