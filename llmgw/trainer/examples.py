@@ -16,6 +16,7 @@ from llmgw.trainer.rows import Bad, Rows, fields
 Example = dict[str, Any]
 EXPECTED = 'an example has a question and an answer, or "messages"; name other fields with `columns` in the job'
 FIRST_PAIRS = (("q", "a"), ("question", "answer"), ("prompt", "completion"))  # these win over other names beside them
+_MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 _NAMES = {
     "question": ("q", "question", "prompt", "instruction", "query", "problem"),
     "answer": ("a", "answer", "completion", "response", "output", "solution"),
@@ -68,9 +69,12 @@ class Reader:
         if not self._is_wanted(given):
             return None
         example = self._take(given)
-        for name, value in given.items():
-            if name and value not in (None, "", [], {}):
-                self._note(name)
+        for name in (name for name, value in given.items() if name and value not in (None, "", [], {})):
+            if name in _MEDIA:
+                raise Bad(
+                    f'it has "{name}", and llmgw trains only on text', f"list {name} in ignore_fields to do without"
+                )
+            self._note(name)
         return example
 
     def _is_wanted(self, given: dict[str, Any]) -> bool:

@@ -5,6 +5,7 @@ from math import inf
 
 import pytest
 
+from llmgw.control.fleet.observe import Observer
 from llmgw.control.fleet.state import ReplicatedState, is_sound
 from llmgw.model.desired import Commit
 from llmgw.model.errors import LlmgwError
@@ -379,3 +380,15 @@ def test_times_are_left_as_written_where_clocks_nearly_agree(world):
     state_of(world).request("pause")
     world.wall_ahead = 0
     assert state_of(world).view().pause.at == world.now + 0.5
+
+
+def test_a_node_is_never_silent_from_before_this_controller_heard_it(world):
+    """Another controller missed it earlier, and that note arrives late."""
+    observer, missed_at = Observer(fleet := world.connect()), world.now
+    observer.snapshot()
+    world.now += 30
+    observer.snapshot()
+    fleet.cut_off.add("c"), fleet.sessions["c"].link.close()
+    state = observer.cluster_state
+    state.put_first("silence/c", missed_at, [state.rank_of("node/c")])
+    assert observer.snapshot().node_named["c"].silent_since == missed_at + 30

@@ -91,6 +91,8 @@ def test_training_examples_read_alike_however_they_were_saved(data):
         (parquet(ALPACA)[:-20], "Parquet"),
         (gzip.compress(CSV.encode())[:-9], "it cannot be unpacked"),
         ([{"prompt": "x", "chosen": "y", "rejected": "z"}], "does not train on preferences"),
+        ([{"q": "What is <image>?", "a": "y", "images": ["1.jpg"]}], 'it has "images"'),
+        ("// exported\n" + json.dumps(ALPACA, indent=1), ":1: this is not JSON"),
         ([{"q": "x", "a": "y", "label": 0}], '"label" is 0'),
         ([{"q": "x", "a": "y", "weight": 0.5}], "weight"),
         ([{"instruction": "x", "output": "y", "response": "z"}], 'both "response" and "output"'),
@@ -104,7 +106,7 @@ def test_training_examples_read_alike_however_they_were_saved(data):
         (CSV.encode("cp1252"), ":2: the file is not UTF-8"),
         ("q,a\n", "it has no training examples"),
     ],
-    ids=range(21),
+    ids=range(23),
 )
 def test_a_bad_line_is_named(data, message):
     with pytest.raises(ConfigError, match=message):

@@ -23,6 +23,7 @@ class Observer:
     def __init__(self, fleet: Fleet) -> None:
         self.fleet, self.cluster_state = fleet, ReplicatedState(fleet)
         self.watching_since = -inf  # by the monotonic clock; no node counts as unreachable from before then
+        self._heard_at: dict[str, float] = {}  # by node, on the same clock
         self._stored: dict[str, object] = {}  # by key: a node as it was last seen, and the entry that says the same
 
     def snapshot(self, *, store_last_seen: bool = True) -> Snapshot:
@@ -36,6 +37,7 @@ class Observer:
         names = {*sessions, *(key[5:] for key in self.cluster_state.entries if key.startswith("node/"))}
         known = {node_key(self.fleet.cluster.name, name) for name in names}
         seen = {name: seen_node(session, now, known) for name, session in sessions.items() if session.reachable}
+        self._heard_at |= dict.fromkeys(seen, time.monotonic())
         for node in seen.values():
             self._store_last_seen(node)
         for key, refused in self.cluster_state.values("refused", SeenReplica).items():
@@ -121,7 +123,9 @@ class Observer:
 
     def _unreachable_node(self, session: NodeSession, now: float) -> SeenNode:
         self._note_unreachable(session.name)
-        watching_since = round(now - (time.monotonic() - self.watching_since), 3)
+        # Another controller's note of an earlier silence may arrive late.
+        earliest = max(self.watching_since, self._heard_at.get(session.name, -inf))
+        watching_since = round(now - (time.monotonic() - earliest), 3)
         since = max(min(self._unreachable_since(session.name) or now, now), watching_since)
         last_seen = SeenNode(session.name, reachable=False) if session.twin else self._last_seen(session.name)
         return replace(last_seen, silent_since=since, error=str(session.error))
