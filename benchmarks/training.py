@@ -19,6 +19,7 @@ from tests.support.live import Live
 from tests.support.tools import DOWNLOAD_ENV, ROOT, descendants, eventually
 
 TRAINING, HELD_OUT, BATCH, RATE, SEEDS = 48, 24, 4, 1e-3, (0, 1, 2)
+BASE = "hf://HuggingFaceTB/SmolLM2-135M-Instruct"
 WORKDIR, TRL = PEERS / "workdir", ROOT / "examples/trl"
 
 
@@ -39,11 +40,11 @@ def measure(trainer, rows, seed, folder):
     """The held-out loss, and the CPU seconds of the trainer's processes and its supervisor, once it has installed."""
     with Live(folder) as live:
         live.cluster |= {"engines": {}, "env": DOWNLOAD_ENV | {"OMP_NUM_THREADS": "1"}}
-        live.node(workdir=str(WORKDIR)).model(replicas=0, source="hf://HuggingFaceTB/SmolLM2-135M-Instruct")
+        live.node(workdir=str(WORKDIR)).model(replicas=0, source=BASE)
         live.profile("m")["engine"] = "vllm"  # which needs no conversion of the adapter
         live.files |= {"train.json": json.dumps(rows[:TRAINING]), "held-out.json": json.dumps(rows[TRAINING:])}
         gate = {"data": "held-out.json", "max_loss": 100}
-        live.job(model="m", data="train.json", gate=gate, **trainer(live, seed)).apply()
+        live.job(model="m", base=BASE, data="train.json", gate=gate, **trainer(live, seed)).apply()
         [record] = live.records()
 
         def status():

@@ -73,6 +73,7 @@ class _Reader:
         model, gang = self._model(), layers[0].child("gang")
         every = entry.get("lora", {}).get("checkpoint_every")
         chooser, timer = (_last_with(layers, *keys) for keys in (("gpu", "gpu_class"), ("timeout",)))
+        declines_gpus = chooser is not entry and entry.get("resources", {}).get("gpus") == 0
         job = Job(
             name=entry["name"],
             runtime=entry.get("runtime", LORA),
@@ -96,7 +97,7 @@ class _Reader:
             initializers={kind: found for kind in INITIALIZERS if (found := self._initializer(kind))},
             labels=_merged(layers, "labels"),
             annotations=_merged(layers, "annotations"),
-            need=gpu_requirement(chooser),
+            need=None if declines_gpus else gpu_requirement(chooser),
             node_selector=_merged(layers, "node_selector"),
             priority=_last(layers, "priority", 0),
             timeout=duration(timer, "timeout", shortest=1) if "timeout" in timer else None,
@@ -138,6 +139,7 @@ class _Reader:
         entry = self._entry
         if "node" in entry and entry["node"] not in self._desired.node_named:
             entry.refuse("node", *no_node(entry["node"], self._desired.node_named))
+        self._check_reading()
         if self._built_in:
             for key in ("model", "data"):
                 if key not in entry:
@@ -159,6 +161,19 @@ class _Reader:
             entry.refuse("runtime", f'neither the job nor the runtime "{entry["runtime"]}" has a "command"')
         if entry.get("serve") and "model" not in entry:
             entry.refuse("serve", '"serve" needs the "model" that the adapter is for')
+
+    def _check_reading(self) -> None:
+        entry = self._entry
+        named = [name.strip().lower() for name in entry.get("ignore_fields", ())]
+        for part, name in entry.get("columns", {}).items():
+            if name.strip().lower() in named:
+                entry.child("columns").refuse(part, f'"{name}" is named twice, in columns or in ignore_fields')
+            named.append(name.strip().lower())
+        if not self._built_in and entry.get("data", "").startswith(("hf://", "/", "~/")):
+            for key in sorted({"columns", "ignore_fields", "skip_invalid"} & entry.data.keys()):
+                entry.refuse(
+                    key, f'"{key}" has no effect here', "your own trainer gets data from outside the repo as it is"
+                )
 
     def _model(self) -> Model | None:
         entry, models = self._entry, self._desired.model_named

@@ -6,6 +6,7 @@ An example has `messages`, and perhaps `tools` and `chat_template_kwargs`; or it
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -16,6 +17,7 @@ from llmgw.trainer.rows import Bad, Rows, fields
 Example = dict[str, Any]
 EXPECTED = 'an example has a question and an answer, or "messages"; name other fields with `columns` in the job'
 FIRST_PAIRS = (("q", "a"), ("question", "answer"), ("prompt", "completion"))  # these win over other names beside them
+_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
 _MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 _NAMES = {
     "question": ("q", "question", "prompt", "instruction", "query", "problem"),
@@ -32,6 +34,8 @@ class Reader:
     def __init__(self, columns: Mapping[str, str], ignore_fields: Iterable[str]) -> None:
         self._columns = {role: name.strip().lower() for role, name in columns.items()}
         self._ignored = {name.strip().lower() for name in ignore_fields}
+        self._ignored |= set(REASONING if REASONING[0] in self._ignored else ())
+        self._unmet = set(self._columns.values())  # by any example so far
         self.unused: Counter[str] = Counter()  # by the name of the field, in how many rows
         self.left_out: Counter[str] = Counter()  # by what they are, such as "rows with a weight of 0"
 
@@ -55,6 +59,7 @@ class Reader:
     def notes(self) -> list[str]:
         unused = ", ".join(f'"{name[:60]}"' for name in sorted(self.unused)[:20])
         notes = [f"these fields are ignored: {unused}"] if unused else []
+        notes += [f'no example has "{name}", which `columns` names' for name in sorted(self._unmet)]
         return notes + [f"{what} are left out: {number}" for what, number in self.left_out.items()]
 
     def _note(self, name: str) -> None:
@@ -127,7 +132,8 @@ class Reader:
         if first := [pair for pair in FIRST_PAIRS if set(pair) <= set(others)]:
             found["question"], found["answer"] = [pair[0] for pair in first], [pair[1] for pair in first]
         found["question"] = found["question"] or ["input"] * ("input" in others)
-        found |= {role: [name] for role, name in names.items()}
+        found |= {role: [name] * (role in names) for role, name in self._columns.items()}
+        self._unmet -= given.keys()
         is_pair = bool(found["question"] and found["answer"])
         if "text" in names or (
             given.keys() & {"text"} and not any(found[role] for role in ("question", "answer", "messages"))
@@ -149,9 +155,10 @@ class Reader:
 
     def _pair(self, names: Mapping[str, str], values: Mapping[str, Any], given: dict[str, Any]) -> list[Message]:
         """In TRL's format either may be a list of messages, and only the completion is trained on."""
+        in_cells = all(_MESSAGES_AS_TEXT.match(str(values.get(part))) for part in ("question", "answer"))
 
         def side(part: str, role: str) -> list[Message]:
-            if isinstance(values[part], list):
+            if in_cells or isinstance(values[part], list):
                 return read_messages(names[part], values[part], self._ignored, self._note)
             return [{"role": role, "content": text(names[part], values[part])}]
 

@@ -35,6 +35,8 @@ def test_a_run_is_known_by_what_decides_its_result(site):
         ({"data": "../outside.csv"}, "it leads outside the repo"),
         ({"base": "hf://org/smol-GGUF"}, "is GGUF, which cannot be trained on"),
         ({"env": {"PET_NNODES": "3"}}, "PET_NNODES cannot be set"),
+        ({"columns": {"question": "q", "answer": "Q"}}, '"Q" is named twice'),
+        ({"runtime": "r", "data": "/set.csv", "skip_invalid": True}, '"skip_invalid" has no effect here'),
         ({"command": ["x"]}, 'the built-in runtime takes no "command"'),
         ({"runtime": "r", "packages": ["--index-url=x"]}, "a package is pinned"),
         ({"runtime": "r", "initializers": {"dataset": {"storage_uri": "s3://x"}}}, 'needs a "command"'),

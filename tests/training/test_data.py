@@ -39,6 +39,7 @@ def turns(key, role, content, roles, wrap=str):
 
 
 ALPACA = [{"instruction": q, "input": "", "output": a} for q, a in CLEAN]
+OPENAI = turns("messages", "role", "content", ("user", "assistant"))
 SHAREGPT = turns("conversations", "from", "value", ("human", "gpt"))
 
 
@@ -64,6 +65,7 @@ SHAREGPT = turns("conversations", "from", "value", ("human", "gpt"))
         json.dumps(ALPACA, indent=2),
         json.dumps(SHAREGPT),
         SHAREGPT,
+        "prompt;completion\n" + "\n".join(";".join(json.dumps([each]) for each in row["messages"]) for row in OPENAI),
         parquet(ALPACA),
         parquet(SHAREGPT),
         gzip.compress(CSV.encode()),
@@ -73,7 +75,7 @@ SHAREGPT = turns("conversations", "from", "value", ("human", "gpt"))
             for q, a in CLEAN
         ],
     ],
-    ids=range(19),
+    ids=range(20),
 )
 def test_training_examples_read_alike_however_they_were_saved(data):
     assert parsed(data) == CLEAN
@@ -127,6 +129,8 @@ def test_what_is_not_trained_on_is_named():
         'these fields are ignored: "id", "source"',
         "examples with the label false are left out: 1",
     ]
+    mistyped = read([{"q": "x", "a": "y", "context": "z"}], columns={"context": "doc"})
+    assert mistyped.notes == ['these fields are ignored: "context"', 'no example has "doc", which `columns` names']
     assert read(rows[:1], ignore_fields=("id", "source")).notes == []
     [note] = read([{"q": "x", "a": "y"}, {"q": "x"}], skip_invalid=True).notes
     assert note.startswith("examples that are not valid are left out: 1, as line 2")

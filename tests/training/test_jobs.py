@@ -206,3 +206,8 @@ def test_the_engines_limit_follows_the_rank_of_the_adapters(live, hub):
 def test_a_job_that_trains_past_its_timeout_fails(live):
     assert "timeout" in script(live.node(), "hold", timeout="2s").apply("--wait", code=1).stderr
     assert live.shown()["state"] == "failed"
+
+
+def test_a_job_that_reports_an_error_fails_whatever_its_exit_code(live):
+    script(live.node(), """echo '{"error": "diverged"}' >>"$LLMGW_PROGRESS_FILE\"""")
+    assert "the job j failed: on a: diverged" in live.apply("--wait", code=1).stderr

@@ -55,7 +55,7 @@ class JobSupervisor(Supervisor[StoredJob]):
         assert self.engine
         # An adopted process gives no exit code, so its progress file must say that it is done.
         code = self._exit_code(self.engine)
-        if code or (code is None and not self._finished):
+        if code or ((code is None or self._error) and not self._finished):
             failure = self._why_ended(self.engine)
             raise Refusal(self._error or failure.cause, failure.kind)
         self._kill_all()

@@ -55,5 +55,6 @@ def run(args: Namespace) -> None:
 
         import yaml
 
-        shown = {key: value for key, value in json.loads(as_json(resolved(jobs[args.job]))).items() if value}
+        settings = json.loads(as_json(resolved(jobs[args.job])))
+        shown = {key: value for key, value in settings.items() if value or (key, value) == ("gpu", {})}
         sys.stdout.write(yaml.safe_dump(shown, sort_keys=False, default_flow_style=None, width=120))

@@ -91,9 +91,8 @@ class RunState:
             return Status(JobState.FAILED, f"{who}on {node.name}: {trainer.message}")
         if stages == [Stage.DONE] * len(entry.nodes):
             return Status(JobState.DONE)
-        doing = (
-            f"{trainer.message} on {node.name}" for node, trainer in self.current if trainer.state is Stage.STARTING
-        )
+        starting = (pair for pair in self.current if pair[1].state is Stage.STARTING)
+        doing = (f"{trainer.message or 'starting'} on {node.name}" for node, trainer in starting)
         running = Stage.RUNNING in stages or Stage.DONE in stages
         return Status(JobState.RUNNING) if running else Status(JobState.STARTING, next(doing, ""))
 
