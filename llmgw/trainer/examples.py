@@ -102,7 +102,9 @@ class Reader:
     def _take(self, given: dict[str, Any]) -> Example | None:
         """It takes the fields that it uses out of `given`."""
         names = self._names(given)
-        values = {role: given.pop(name) for role, name in names.items()}
+        values = {role: given[name] for role, name in names.items()}
+        for name in set(names.values()):
+            del given[name]
         if "text" in values:
             return {"text": text(names["text"], values["text"])}
         if "messages" in values:
