@@ -203,7 +203,8 @@ def test_a_job_that_writes_checkpoints_survives_the_loss_of_its_node(lab, workdi
     eventually(lambda: lab.shown()["state"] == "done", 300)
     assert lab.shown()["nodes"] != ["a"] and "resumed after step" in lab.run("train", "logs", "j", "-n", "9000").stdout
     controller.stop(), lab.partition()
-    lab.job("plain", lora=lora).apply("--wait")
+    lab.job("plain", lora=lora).push()
+    lab.apply("--wait")
     assert weights_of(lab, "j") == weights_of(lab, "plain")
 
 

@@ -24,8 +24,11 @@ class Progress(TrainerCallback):
 
 def examples(name):
     """llmgw has turned the job's data into chat messages, whatever its format was."""
-    talks = [json.loads(line)["messages"] for line in Path(name).read_text().splitlines()]
-    return Dataset.from_list([{"prompt": talk[:-1], "completion": talk[-1:]} for talk in talks])
+    rows = Dataset.from_json(name, cache_dir="cache")
+    return rows.map(
+        lambda row: {"prompt": row["messages"][:-1], "completion": row["messages"][-1:]},
+        remove_columns=rows.column_names,
+    )
 
 
 defaults = ["--output_dir", "trl", "--save_strategy", "no", "--logging_steps", "1", "--report_to", "none"]
