@@ -95,20 +95,29 @@ class Operations(Agent):
     ) -> Iterator[int | str]:
         from http.client import HTTPException
 
-        from llmgw.agent import probe
+        from llmgw.agent import job_queue, probe
 
         folder = Folder(self._home, id)
         if folder.state() != "ready":  # or its port might be another program's by now
             raise Refusal(f"{id} is not ready")
         launch = folder.require_replica()
         port, headers = launch["ports"]["http"], {**headers, **probe.auth_header(launch)}
+        sent = method, base64.b64decode(body) or None, headers
         try:
-            with probe.request(port, path, timeout, method, base64.b64decode(body) or None, headers) as response:
+            with (
+                job_queue.first_job(folder, launch, path, timeout),
+                probe.request(port, path, timeout, *sent) as response,
+            ):
                 yield response.status
                 while data := response.read1(2**18):
                     yield base64.b64encode(data).decode()
         except (OSError, HTTPException) as error:
             raise Refusal(f"{id} broke off its answer: {error}") from None
+
+    def discard(self, *, id: str, paths: Sequence[str], stale: Sequence[str]) -> None:
+        from llmgw.agent import job_queue
+
+        job_queue.discard(Folder(self._home, id), paths, stale)
 
     def verify(self, *, id: str, path: str, body: Mapping[str, Any], peer_passed: bool) -> Iterator[bool]:
         from llmgw.agent.verify import verify

@@ -72,9 +72,12 @@ def open_requests(port: int, queue: JobQueue | None) -> int:
 
     An idle kept-alive connection counts too, until the engine closes it: llama.cpp and vLLM do after 5 s.
     """
-    count = len(connections(port))
+    return len(connections(port)) + queued_jobs(port, queue)
+
+
+def queued_jobs(port: int, queue: JobQueue | None) -> int:
     if queue:
         with suppress(OSError, HTTPException, ValueError, KeyError), request(port, queue["path"], 2) as response:
             state = json.load(response)
-            count += sum(len(state[key]) for key in queue["lists"])
-    return count
+            return sum(len(state[key]) for key in queue["lists"])
+    return 0

@@ -28,7 +28,7 @@ COMMANDS = {
     "logs": "show what a model's engines printed",
     "chat": "get one answer from a ready replica",
     "check": "run a model's checks on the replicas that serve now",
-    "generate": "run a model's workflow, and save its images or meshes",
+    "generate": "run a model's workflow, and save what it makes",
     "train": "list, show, follow, download, cancel or retry training jobs",
     "retry": "try a parked or backing-off model again",
     "restart": "replace a model's replicas, as after a secret has changed",

@@ -10,6 +10,7 @@ from llmgw.config.entry import Entry, Names, seconds
 from llmgw.config.files import Files
 from llmgw.config.lock import locked
 from llmgw.config.settings import duration, read_env
+from llmgw.config.sources import check_source
 from llmgw.config.upstreams import read_fallbacks, read_upstream
 from llmgw.config.workflow import read_workflow
 from llmgw.engines import WORKFLOW_ENGINES, engine_named
@@ -17,7 +18,6 @@ from llmgw.model.desired import Model, Node, Profile
 from llmgw.model.digest import digest
 from llmgw.model.gpus import GpuRequirement
 from llmgw.model.lock import Lock
-from llmgw.model.source import FORM, hub_source, respelt
 from llmgw.model.text import did_you_mean
 from llmgw.model.training import Adapter
 from llmgw.model.upstream import Upstream
@@ -180,10 +180,3 @@ def _need(entry: Entry) -> GpuRequirement | None:
         if key in entry:
             entry.refuse(key, f'"{key}" is set, but the profile runs on the CPU', 'add "gpu: {}" for any GPU')
     return None
-
-
-def check_source(entry: Entry, key: str = "source") -> None:
-    source = entry.get(key, "")
-    if source.startswith("hf://") and not hub_source(source):
-        meant = respelt(source)
-        entry.refuse(key, f'"{key}" is not of the form {FORM}', f"write {meant}" if meant else "")

@@ -10,7 +10,7 @@ from typing import Any
 from llmgw.config.entry import Entry
 from llmgw.config.files import Files
 from llmgw.config.settings import read_env, read_secret
-from llmgw.engines import ENGINES
+from llmgw.engines import ENGINES, WORKFLOW_ENGINES
 from llmgw.engines.placeholders import ANY, FILES, NEEDS_SETTING, OF_EVERY_PROFILE, ONLY_FILES, names_in
 from llmgw.model.desired import Node, Profile
 from llmgw.model.engine_settings import EngineSettings
@@ -139,7 +139,7 @@ class KnownEngines:
 
 
 def _check_for_built_in(profile: Profile, entry: Entry) -> None:
-    if not profile.source:
+    if not (profile.source or profile.engine in WORKFLOW_ENGINES):
         _refuse_no_weights(profile, entry)
     if profile.version and (profile.image or profile.command):
         entry.refuse("version", '"version" is what llmgw installs, and "image" or "command" is used instead of that')

@@ -37,6 +37,9 @@ def locked(profile: Profile, entry: Entry, lock: Lock, nodes: Sequence[Node]) ->
     if profile.image or profile.files:
         files = {name: lock.pin(source) for name, source in profile.files.items()}
         profile = replace(profile, image=profile.image and lock.pin_image(profile.image), files=files)
+    if (workflow := profile.workflow) and workflow.files:
+        files = {name: lock.pin(source) for name, source in workflow.files.items()}
+        profile = replace(profile, workflow=replace(workflow, files=files))
     if not (pin or profile.auto_share or lock.engines or profile.args):
         return profile
     profile = replace(profile, pin=pin, locked_version=lock.engines.get(profile.engine))

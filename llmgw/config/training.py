@@ -5,12 +5,13 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from llmgw.config.catalog import check_source, gpu_requirement
+from llmgw.config.catalog import gpu_requirement
 from llmgw.config.entry import Entry, Names, seconds
 from llmgw.config.files import Files
 from llmgw.config.job_inputs import Inputs
 from llmgw.config.problems import ConfigError
 from llmgw.config.settings import check_secret_file, duration, read_env
+from llmgw.config.sources import check_source
 from llmgw.engines import engine_named
 from llmgw.engines.training import estimate
 from llmgw.model.codec import decode

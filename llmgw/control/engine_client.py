@@ -2,13 +2,14 @@
 
 import base64
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from llmgw.control.fleet.connections import Fleet
 from llmgw.control.fleet.session import NodeSession
 from llmgw.engines import api_of
+from llmgw.engines.workflows import BadStatus
 from llmgw.model.desired import Desired, Model
 from llmgw.model.errors import LlmgwError
 from llmgw.model.text import did_you_mean, some
@@ -56,7 +57,7 @@ class EngineClient:
         status = next(chunks)
         data = (base64.b64decode(str(chunk)) for chunk in chunks)
         if status != 200:
-            raise LlmgwError(f"{self.replica} answers {status}: {b''.join(data).decode(errors='replace')[:2000]}")
+            raise BadStatus(self.replica, status, b"".join(data))
         return data
 
     def json(self, method: str, path: str, body: Any = None) -> Any:
@@ -65,6 +66,9 @@ class EngineClient:
             return json.loads(answer)
         except ValueError:
             raise LlmgwError(f"the answer of {self.replica} to {path} is not JSON") from None
+
+    def discard(self, paths: Sequence[str], stale: Sequence[str]) -> None:
+        self.session.require_link().call(Agent.discard, id=self.replica, paths=paths, stale=stale)
 
     def chat(self, request: dict[str, Any]) -> Iterator[str]:
         """The pieces of the answer. Raises if the stream ends before the answer has."""

@@ -163,7 +163,7 @@ class _Describer:
             case {"need": "conda" | "python", "title": title}:
                 files = [f"-r {text(file)}" for file in spec.get("requirements", ())]
                 preview.installs[title] = [*spec["specs"], *spec.get("packages", ()), *files]
-                preview.installs[title] += spec.get("constraints", ())
+                preview.installs[title] += [*spec.get("constraints", ()), *map(text, spec.get("plugins", {}).values())]
                 return f"<{title}>"
             case {"need": "git", "url": url, "revision": revision}:
                 return f"<{url}@{revision}>"
@@ -172,6 +172,7 @@ class _Describer:
             case {"need": "scratch"}:
                 preview.files |= spec.get("files", {})
                 preview.links |= {name: text(target) for name, target in spec.get("links", {}).items()}
+                preview.links |= dict.fromkeys(spec.get("data", ()), "<from the config repository>")
                 return "<its folder>"
             case {"need": "link", "name": name, "target": target}:
                 preview.links[name] = text(target)

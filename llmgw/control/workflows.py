@@ -1,10 +1,8 @@
-"""Runs the workflow of a replica that makes images or meshes."""
-
-from threading import Event
+"""The workflow of a replica that makes images, meshes, audio or video."""
 
 from llmgw.control.engine_client import EngineClient
 from llmgw.engines import WORKFLOW_ENGINES
-from llmgw.engines.workflows import Outputs, WorkflowRequest
+from llmgw.engines.workflows import WorkflowEngine
 from llmgw.model.codec import decode
 from llmgw.model.desired import Workflow
 from llmgw.model.errors import LlmgwError
@@ -13,10 +11,10 @@ from llmgw.protocol.agent import Agent
 MAX_IMAGE_BYTES = 32 * 2**20
 
 
-def run_workflow(client: EngineClient, request: WorkflowRequest, timeout: float, left: Event | None = None) -> Outputs:
-    """Runs the workflow that the replica was started with, which during a rollout is not the config's."""
+def workflow_of(client: EngineClient) -> tuple[WorkflowEngine, Workflow]:
+    """The one that the replica was started with, which during a rollout is not the config's."""
     launch = client.session.require_link().call(Agent.launch, id=client.replica)
     engine = WORKFLOW_ENGINES.get(launch.get("engine", ""))
     if not engine:
         raise LlmgwError(f"{client.replica} runs no workflow")
-    yield from engine.run(client, decode(Workflow, launch["notes"]["workflow"]), request, timeout, left or Event())
+    return engine, decode(Workflow, launch["notes"]["workflow"])

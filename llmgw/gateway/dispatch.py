@@ -90,5 +90,5 @@ class Dispatcher:
         for api in apis:
             if path in api["routes"] or path in api["workflows"]:
                 return api
-        where = ", ".join(apis[0]["routes"]) or " and ".join(apis[0]["workflows"])
+        where = ", ".join(apis[0]["routes"] or apis[0]["workflows"])
         raise ApiError(400, "not_supported", f"{pool.model} is served at {where}")

@@ -1,5 +1,6 @@
 """A request's body: JSON, of which only the top level is parsed, or a form with files."""
 
+import json
 import re
 from collections.abc import Mapping
 from email.message import Message
@@ -10,6 +11,7 @@ from zlib import crc32
 import msgspec
 
 from llmgw.engines.api import CHAT, COMPLETIONS
+from llmgw.engines.workflows import Picture
 from llmgw.gateway.errors import ApiError
 
 MAX_FORM_PARTS = 100
@@ -35,6 +37,9 @@ class Payload(Protocol):
 
     def estimated_tokens(self) -> int: ...
 
+    def fields(self) -> list[tuple[str, Any]]:
+        """All of it, parsed. A form's values are text, and its files `Picture`s."""
+
 
 def parse(path: str, content_type: str, body: bytes) -> Payload:
     is_form = content_type[:19].lower() == "multipart/form-data"
@@ -56,6 +61,9 @@ class _Json:
             raise ApiError(400, "invalid_request", f'the body must be a JSON object with a "model"{cause}') from None
         options = self._options
         self.lacks_usage = options is None or (isinstance(options, dict) and not options.get("include_usage"))
+
+    def fields(self) -> list[tuple[str, Any]]:
+        return list(json.loads(self.body).items())
 
     def encoded(self, fields: Mapping[str, Any], ask_for_usage: bool) -> bytes:
         usage = {"stream_options": {**(self._options or {}), "include_usage": True}} if ask_for_usage else {}
@@ -89,11 +97,16 @@ class _Form:
         if not re.fullmatch(r"[\w'()+,./:=? -]{1,200}", boundary, re.ASCII):
             raise ApiError(400, "invalid_request", "the form's Content-Type names no valid boundary")
         self.body, self.content_type = body, f'multipart/form-data; boundary="{boundary}"'.encode()
-        values = [span for name, span in _parts(body, f"\r\n--{boundary}".encode()) if name == "model"]
+        self._parts = _parts(body, f"\r\n--{boundary}".encode())
+        values = [span for name, _, span in self._parts if name == "model"]
         if len(values) != 1:
             raise ApiError(400, "invalid_request", 'the form must have one field named "model"')
         self._start, self._end = values[0]
         self.model = body[self._start : min(self._end, self._start + 1000)].decode(errors="replace")
+
+    def fields(self) -> list[tuple[str, Any]]:
+        values = ((str(name), file, self.body[start:end]) for name, file, (start, end) in self._parts)
+        return [(name, data.decode() if file is None else Picture(file, data)) for name, file, data in values]
 
     def encoded(self, fields: Mapping[str, Any], ask_for_usage: bool) -> bytes:
         whole = memoryview(self.body)
@@ -106,15 +119,15 @@ class _Form:
         return 0
 
 
-def _parts(body: bytes, delimiter: bytes) -> list[tuple[object, tuple[int, int]]]:
-    """Each part's name, and where its value begins and ends. The `email` package would copy every file by lines."""
-    parts: list[tuple[object, tuple[int, int]]] = []
+def _parts(body: bytes, delimiter: bytes) -> list[tuple[object, str | None, tuple[int, int]]]:
+    """Each part's name, its file's, and where its value is. The `email` package would copy every file by lines."""
+    parts: list[tuple[object, str | None, tuple[int, int]]] = []
     at = body.find(delimiter[2:]) + len(delimiter)
     while (end := body.find(delimiter, at)) >= 0 and (gap := body.find(b"\r\n\r\n", at, min(end, at + 2**13))) >= 0:
         if len(parts) == MAX_FORM_PARTS:
             raise ApiError(400, "invalid_request", f"the form has more than {MAX_FORM_PARTS} parts")
-        name = BytesHeaderParser().parsebytes(body[at:gap]).get_param("name", header="Content-Disposition")
-        parts.append((name, (gap + 4, end)))
+        head = BytesHeaderParser().parsebytes(body[at:gap])
+        parts.append((head.get_param("name", header="Content-Disposition"), head.get_filename(), (gap + 4, end)))
         at = end + len(delimiter) + 2
     if body[at - 2 : at] != b"--":
         raise ApiError(400, "invalid_request", "the form is malformed, or cut short")

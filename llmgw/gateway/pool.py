@@ -29,6 +29,7 @@ class Claim:
     conversation: int | None
     tried: Collection[Route]
     size: int
+    outwaits_others: bool = False  # `gateway.wait` does not limit its wait for replicas that are only busy
 
 
 @dataclass(eq=False)

@@ -54,6 +54,8 @@ class Router:
         """With teams, the backlog stays here, where they take turns. In an engine's own queue they would not."""
         most, slots = self.settings.max_per_replica, self._slots.get((route.view["model"], route.view["profile"] or ""))
         route.limit = min(most, REQUESTS_PER_SLOT * slots) if slots and self.settings.teams else most
+        if route.api["workflows"]:
+            route.limit = 1  # it runs one at a time, and what waits there could not go to a new replica
         for pool in self._pools_of(route):
             pool.routes.append(route)
 
@@ -139,6 +141,8 @@ class Router:
         if not pool.routes:
             self.on_no_replica()  # wakes a model that is scaled to zero; see demand.py
         try:
+            while claim.outwaits_others and pool.routes and not future.done():
+                await asyncio.wait([future], timeout=1)
             async with asyncio.timeout(wait):
                 route = await future
                 return route

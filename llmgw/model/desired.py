@@ -7,6 +7,7 @@ from enum import StrEnum
 from functools import cached_property
 from typing import Any, Protocol
 
+from llmgw.model.codec import encode
 from llmgw.model.engine_settings import EngineSettings
 from llmgw.model.gateway import Gateway
 from llmgw.model.gpus import GpuRequirement
@@ -101,14 +102,27 @@ class CustomNode:
 
 @dataclass(frozen=True)
 class Workflow:
-    """The graph that a profile runs, if its engine makes images or meshes."""
+    """The graph that a profile runs, if its engine makes images, meshes, audio or video."""
 
     path: str
     graph: Mapping[str, Any]
-    checkpoint: str
+    checkpoint: str  # empty if the profile has no source
     output: str = "images"
-    inputs: Mapping[str, str] = field(default_factory=dict)  # prompt, image, seed or checkpoint, to "node.input"
+    inputs: Mapping[str, str | list[str]] = field(default_factory=dict)  # by a request's field, each as "node.input"
     nodes: tuple[CustomNode, ...] = ()
+    output_key: str | None = None
+    files: Mapping[str, str] = field(default_factory=dict)  # the source of each, by its path among the engine's folders
+    repo_files: Mapping[str, str] = field(default_factory=dict)  # likewise, the digests of those from the config repo
+    contents: Mapping[str, bytes] = field(default_factory=dict, repr=False)  # of those
+
+    @property
+    def written(self) -> dict[str, Any]:
+        return encode(replace(self, contents={}))
+
+    def targets(self, name: str) -> list[str]:
+        """The inputs that a request's field goes to."""
+        found = self.inputs.get(name, [])
+        return [found] if isinstance(found, str) else found
 
 
 @dataclass(frozen=True)
@@ -173,7 +187,8 @@ class Profile:
 
     @property
     def sources(self) -> list[str]:
-        return [source for source in (self.source, *self.files.values()) if source]
+        of_workflow = self.workflow.files.values() if self.workflow else ()
+        return [source for source in (self.source, *self.files.values(), *of_workflow) if source]
 
     def placed_name(self, gpu_class: str) -> str:
         """A profile that names no GPU class stands for one profile per class that meets its requirement."""

@@ -59,7 +59,7 @@ def written_launch(profile: Profile, node: Node) -> dict[str, Any]:
         "env": profile.env_on(node),
         "run_as": node.run_as,
         "direct": node.direct and not workflow,
-        "workflow": workflow and {**encode(workflow), "path": None},
+        "workflow": workflow and {**workflow.written, "path": None},
     }
     return {key: value for key, value in written.items() if value}
 

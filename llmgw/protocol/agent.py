@@ -63,6 +63,9 @@ class Agent(Protocol):
     ) -> Iterator[Union[int, str]]:
         """Sends a request to a ready replica. Yields the status, then the body in pieces. Bodies are in base64."""
 
+    def discard(self, *, id: str, paths: Sequence[str], stale: Sequence[str]) -> None:
+        """Deletes files in a replica's own folder: these, and any that are a day old and begin as one of `stale`."""
+
     def verify(self, *, id: str, path: str, body: Mapping[str, Any], peer_passed: bool) -> Iterator[bool]:
         """Sends a small request to a replica that a gateway suspects, and yields once whether it passed.
 

@@ -114,6 +114,7 @@ class JobQueue(TypedDict):
 
     path: str
     lists: Sequence[str]  # the keys of the answer that hold such work
+    submit: NotRequired[str]  # the path that takes such work, if the engine loads its weights only for the first
 
 
 class AdapterCalls(TypedDict):

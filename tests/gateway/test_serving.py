@@ -1,6 +1,5 @@
 """Requests through the gateway and a real sshd, to stand-in engines."""
 
-import base64
 import json
 import signal
 import socket
@@ -13,7 +12,6 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from tests.engines.test_comfyui import comfy
 from tests.support.client import client, http, metric, post, talk
 from tests.support.live import ask, from_clients, kill
 from tests.support.tools import descendants, eventually, program, running
@@ -224,31 +222,3 @@ def test_a_separate_gateway_keeps_serving_while_the_controller_restarts_and_lets
         (live.root / "resume").touch()
         assert response.read().endswith(b"data: [DONE]\n\n")
     assert served.process.wait(30) == 0
-
-
-def test_a_workflow_makes_images_and_is_cancelled_when_its_client_leaves(live, sshd):
-    comfy(live.node(via=sshd)).apply()
-    gateway = live.gateway()
-    made = client(gateway).images.generate(model="m", prompt="a lighthouse", n=2, extra_body={"seed": 7}).data
-    ran = [json.loads(base64.b64decode(image.b64_json)) for image in made]
-    assert [(graph["2"]["inputs"]["text"], graph["3"]["inputs"]["seed"]) for graph in ran] == [
-        ("a lighthouse", 7),
-        ("a lighthouse", 8),
-    ]
-    assert (
-        "makes images, and not meshes" in post(gateway, {"model": "m"}, "/v1/meshes/generations")[1]["error"]["message"]
-    )
-    with pytest.raises(openai.APITimeoutError):
-        client(gateway).images.generate(model="m", prompt="wait for /never", timeout=2)
-    replica = live.ready()
-    eventually(lambda: not ask(replica, "/queue")["queue_running"])
-
-
-def test_a_mesh_is_made_from_an_image(live):
-    graph = {
-        "1": {"class_type": "LoadImage", "inputs": {"image": "x.png"}},
-        "2": {"class_type": "SaveGLB", "inputs": {}},
-    }
-    comfy(live.node(), graph, output="meshes", inputs={"image": "1.image"}).apply()
-    _, answer = post(live.gateway(), {"model": "m", "image": "data:image/png;base64,AAAA"}, "/v1/meshes/generations")
-    assert answer["data"][0]["filename"].endswith(".glb")

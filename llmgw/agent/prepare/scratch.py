@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import os
 import shutil
 import tempfile
@@ -19,7 +20,9 @@ def scratch_folder(
     folders: list[str] | None = None,
     files: dict[str, str] | None = None,
     links: dict[str, Any] | None = None,
+    data: dict[str, str] | None = None,
 ) -> Path:
+    """`data` has files too, in base64."""
     root = context.folder.scratch
     root.mkdir(exist_ok=True)
     for name in folders or ():
@@ -27,6 +30,9 @@ def scratch_folder(
     for name, text in (files or {}).items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_text(text)
+    for name, encoded in (data or {}).items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(base64.b64decode(encoded))
     for name, target in (links or {}).items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).symlink_to(context.resolve(target))

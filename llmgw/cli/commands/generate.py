@@ -1,14 +1,15 @@
 import sys
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterator
+from contextlib import closing
 from itertools import count
 from pathlib import Path
 
 from llmgw.cli import live, options
-from llmgw.cli.render.output import as_json, show
+from llmgw.cli.render.output import as_json, note, show
 from llmgw.control.engine_client import find_model, ready_engine
-from llmgw.control.workflows import MAX_IMAGE_BYTES, run_workflow
-from llmgw.engines.workflows import WorkflowRequest
+from llmgw.control.workflows import MAX_IMAGE_BYTES, workflow_of
+from llmgw.engines.workflows import Attempt, Picture, WorkflowRequest
 from llmgw.model.errors import LlmgwError
 
 EXAMPLE = 'llmgw generate sdxl "a lighthouse at dusk" --seed 7 --out images'
@@ -19,7 +20,12 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("prompt", metavar="PROMPT", nargs="?", help="default: the workflow's own")
     options.add_source(parser)
     options.add_json(parser)
-    parser.add_argument("--image", metavar="FILE", type=Path, help="an image for the workflow to start from")
+    parser.add_argument(
+        "--image", metavar="FILE", type=Path, action="append", help="a picture to start from; repeatable"
+    )
+    parser.add_argument(
+        "--set", metavar="FIELD=VALUE", type=_setting, action="append", help="such as steps=8; repeatable"
+    )
     parser.add_argument("--seed", type=options.whole_number, help="default: a new one each time")
     parser.add_argument("--out", metavar="DIR", type=Path, default=Path(), help="where to save (default: .)")
     parser.add_argument("--timeout", type=options.duration, default=1800, help="how long to wait (default: 30m)")
@@ -28,20 +34,36 @@ def configure(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     desired = options.read_config_or_cached(args)
     model = find_model(desired, args.model)
+    values = {name: value for name in ("prompt", "seed") if (value := getattr(args, name)) is not None}
     try:
-        if args.image and args.image.stat().st_size > MAX_IMAGE_BYTES:
-            raise LlmgwError(f"{args.image} is larger than the limit of {MAX_IMAGE_BYTES // 2**20} MiB")
-        request = WorkflowRequest(args.prompt, args.image and (args.image.name, args.image.read_bytes()), args.seed)
+        request = WorkflowRequest(values | dict(args.set or ()), list(map(_picture, args.image or ())))
         args.out.mkdir(parents=True, exist_ok=True)
         with live.connected(desired) as fleet:
-            files = run_workflow(ready_engine(fleet, model), request, args.timeout)
-            saved = [str(_save(args.out / name, content)) for name, content in files]
+            engine, workflow = workflow_of(client := ready_engine(fleet, model))
+            with closing(engine.run(client, workflow, request, Attempt(args.timeout))) as outputs:
+                saved = {str(_save(args.out / each.name, each.content)): each.seed for each in outputs}
     except OSError as error:
         raise LlmgwError(f"{error.filename or args.out}: {error.strerror}") from None
+    seed = next(iter(saved.values()))
     if args.json:
-        sys.stdout.write(as_json({"format": 1, "model": model.name, "files": saved}))
+        sys.stdout.write(as_json({"format": 1, "model": model.name, "files": list(saved), "seed": seed}))
     else:
+        if seed is not None and args.seed is None:
+            note(f"The seed was {seed}.")
         show([path] for path in saved)
+
+
+def _setting(text: str) -> tuple[str, str]:
+    name, mark, value = text.partition("=")
+    if not mark:
+        raise ArgumentTypeError("write FIELD=VALUE")
+    return name, value
+
+
+def _picture(path: Path) -> Picture:
+    if path.stat().st_size > MAX_IMAGE_BYTES:
+        raise LlmgwError(f"{path} is larger than the limit of {MAX_IMAGE_BYTES // 2**20} MiB")
+    return Picture(path.name, path.read_bytes())
 
 
 def _save(wanted: Path, content: Iterator[bytes]) -> Path:

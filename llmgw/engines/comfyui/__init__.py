@@ -1,18 +1,19 @@
 """ComfyUI, from its git repository."""
 
+import base64
 import json
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from threading import Event
+from importlib.resources import files
 from typing import Any, ClassVar
 
 from llmgw.engines import trial
 from llmgw.engines.arguments import ProfileProblem
 from llmgw.engines.base import Placed, Recipe, dependency, weights
-from llmgw.engines.cuda import Requirement
-from llmgw.engines.workflows import Client, Outputs, WorkflowEngine, WorkflowRequest
-from llmgw.model.codec import encode
+from llmgw.engines.cuda import Requirement, runs_cuda_13
+from llmgw.engines.memory import CUDA_CONTEXT_MIB
+from llmgw.engines.workflows import Attempt, Client, Outputs, WorkflowEngine, WorkflowRequest
 from llmgw.model.desired import Profile, Workflow
 from llmgw.model.secret import Env
 from llmgw.protocol.downloads import NAMED_FILE
@@ -20,8 +21,11 @@ from llmgw.protocol.launch import Arg, EngineApi, Exchange, JobQueue
 from llmgw.protocol.readiness import EngineCheck
 
 REPOSITORY = "https://github.com/Comfy-Org/ComfyUI.git"
-# ComfyUI's requirements do not pin torch. This build is for CUDA 12, and as old as the default version.
-TORCH = ["torch==2.8.0", "torchvision==0.23.0", "torchaudio==2.8.0"]
+# ComfyUI's requirements do not pin torch. The first is as old as the default version. The others are for releases from
+# 0.4 on: the last for CUDA 12, and the first for CUDA 13, which those releases prefer.
+_TORCH_OF_0_3 = ["torch==2.8.0", "torchvision==0.23.0", "torchaudio==2.8.0"]
+_TORCH_FOR_CUDA_12 = ["torch==2.10.0", "torchvision==0.25.0", "torchaudio==2.10.0"]
+_TORCH_FOR_CUDA_13 = ["torch==2.11.0", "torchvision==0.26.0", "torchaudio==2.11.0"]
 _UNLISTED = ["requests"]  # ComfyUI imports this, but its requirements lack it
 _FOLDERS = ("input", "output", "temp", "user")
 _PATHS = {"llmgw": {"checkpoints": "models", "diffusion_models": "models", "custom_nodes": "custom_nodes"}}
@@ -42,7 +46,13 @@ class ComfyUi(WorkflowEngine):
     default_version = "0.3.64"
     api: ClassVar[EngineApi] = {
         "routes": (),
-        "workflows": {"/v1/images/generations": "images", "/v1/meshes/generations": "meshes"},
+        "workflows": {
+            "/v1/images/generations": "images",
+            "/v1/images/edits": "images",
+            "/v1/meshes/generations": "meshes",
+            "/v1/audio/generations": "audio",
+            "/v1/videos/generations": "video",
+        },
     }
     abbreviates = True
 
@@ -54,23 +64,33 @@ class ComfyUi(WorkflowEngine):
         else:  # by default the database is in the checkout, which replicas share
             database: Arg = ["sqlite:///", dependency("scratch"), "/user/comfyui.db"]
             argv = [self._python(placed), [self._checkout(placed), "/main.py"], "--database-url", database]
-        source = weights(profile.source, self.parts(profile, placed.env))
-        checkpoint = dependency("within", path=source, name=workflow.checkpoint)
-        scratch = dependency(
-            "scratch",
-            folders=["custom_nodes", *_FOLDERS],
-            files={"paths.yaml": json.dumps(_PATHS), "workflow.json": json.dumps(workflow.graph)},
-            links={f"models/{workflow.checkpoint}": checkpoint, **_custom_nodes(profile)},
-        )
+        scratch, share = self._scratch(placed, workflow), profile.share_mib
         # No --cuda-device: it would overwrite CUDA_VISIBLE_DEVICES.
         argv += ["--listen", placed.loopback, "--port", dependency("own", name="http")]
         argv += ["--extra-model-paths-config", [scratch, "/paths.yaml"]]
         for name in _FOLDERS:
             argv += [f"--{name}-directory", [dependency("scratch"), f"/{name}"]]
         argv += [] if placed.gpus else ["--cpu"]
-        queue: JobQueue = {"path": "/queue", "lists": ["queue_running", "queue_pending"]}
+        queue: JobQueue = {"path": "/queue", "lists": ["queue_running", "queue_pending"], "submit": "/prompt"}
         argv += placed.with_files(profile.args)
-        return Recipe(argv, "/system_stats", queue=queue, notes={"workflow": encode(workflow)})
+        env = {"LLMGW_TORCH_LIMIT_MIB": str(max(share - CUDA_CONTEXT_MIB, share // 2))} if share else {}
+        return Recipe(argv, "/system_stats", env, queue=queue, notes={"workflow": workflow.written})
+
+    def _scratch(self, placed: Placed, workflow: Workflow) -> Arg:
+        profile, named = placed.profile, {*workflow.files, *workflow.contents}
+        links = {_place(name): weights(source) for name, source in workflow.files.items()}
+        if profile.source:
+            source = weights(profile.source, self.parts(profile, placed.env))
+            links[f"models/{workflow.checkpoint}"] = dependency("within", path=source, name=workflow.checkpoint)
+        for name, checkout in _custom_nodes(profile).items():
+            links[name] = [self._environment(placed), f"/{name}"] if placed.settings.is_installed else checkout
+        folders = {name.partition("/")[0] for name in named} - {"input"}
+        paths = {**_PATHS, **({"llmgw_files": {name: f"files/{name}" for name in sorted(folders)}} if folders else {})}
+        texts = {"paths.yaml": json.dumps(paths), "workflow.json": json.dumps(workflow.graph)}
+        if profile.share_mib:
+            texts["custom_nodes/llmgw_vram_limit.py"] = (files(__name__) / "vram_limit.py").read_text()
+        data = {_place(name): base64.b64encode(content).decode() for name, content in workflow.contents.items()}
+        return dependency("scratch", folders=["custom_nodes", *_FOLDERS], files=texts, links=links, data=data)
 
     def parts(self, profile: Profile, env: Env) -> list[str]:
         assert profile.workflow
@@ -81,31 +101,44 @@ class ComfyUi(WorkflowEngine):
         revision = f"v{version}" if re.fullmatch(r"\d+(\.\d+)+", version) else version
         return dependency("git", url=placed.settings.repository or REPOSITORY, revision=revision, git=_GIT)
 
-    def _python(self, placed: Placed) -> Arg:
-        folders = self._checkout(placed), *_custom_nodes(placed.profile).values()
-        prefix = dependency(
+    def _environment(self, placed: Placed) -> Arg:
+        checkout, nodes = self._checkout(placed), _custom_nodes(placed.profile)
+        return dependency(
             "python",
             title=f"ComfyUI {self.version(placed.settings)}",
             specs=["python 3.12.*", "pip"],
             packages=[*_UNLISTED, *placed.settings.packages],
-            requirements=[[folder, "/requirements.txt"] for folder in folders],
-            constraints=[pin for pin in TORCH if _project(pin) not in map(_project, placed.settings.packages)],
+            requirements=[[checkout, "/requirements.txt"]],
+            constraints=self._torch(placed),
+            **({"plugins": nodes, "plugin_env": {"COMFYUI_PATH": checkout}} if nodes else {}),
         )
-        return [prefix, "/bin/python"]
+
+    def _python(self, placed: Placed) -> Arg:
+        return [self._environment(placed), "/bin/python"]
+
+    def _torch(self, placed: Placed) -> list[str]:
+        """The three belong together, so none is pinned if the config names one."""
+        if set(map(_project, placed.settings.packages)) & set(map(_project, _TORCH_OF_0_3)):
+            return []
+        release = re.fullmatch(r"v?(\d+)\.(\d+)[.\d]*", self.version(placed.settings))
+        if not release or (int(release[1]), int(release[2])) < (0, 4):
+            return _TORCH_OF_0_3
+        return _TORCH_FOR_CUDA_13 if runs_cuda_13(placed.cuda, placed.gpus) else _TORCH_FOR_CUDA_12
 
     def own_flags(self, profile: Profile) -> Mapping[str, str]:
         return _OWN_FLAGS
 
     def likely_kinds(self, profile: Profile, env: Env) -> list[str]:
-        return ["mesh" if profile.workflow and profile.workflow.output == "meshes" else "image"]
+        output = profile.workflow.output if profile.workflow else "images"
+        return [{"images": "image", "meshes": "mesh"}.get(output, output)]
 
     def small_request(self, profile: Profile, kind: str) -> EngineCheck:
         """No run of a workflow is small, so this only asks whether ComfyUI has what the workflow names."""
-        from llmgw.engines.comfyui.client import filled
+        from llmgw.engines.comfyui.graph import filled
 
         workflow = profile.workflow
         assert workflow
-        values = {field: workflow.checkpoint if field == "checkpoint" else None for field in workflow.inputs}
+        values = {target: None for field in workflow.inputs for target in workflow.targets(field)}
         return {"name": "the workflow's check", "path": "/object_info", "body": None, "graph": filled(workflow, values)}
 
     def requirement(self, version: str) -> Requirement:
@@ -140,17 +173,16 @@ class ComfyUi(WorkflowEngine):
                 return {"checkpoint": loaders[0]}
         return {}
 
-    def run(
-        self, client: Client, workflow: Workflow, request: WorkflowRequest, timeout: float, cancelled: Event
-    ) -> Outputs:
-        from llmgw.engines.comfyui.client import run
+    def run(self, client: Client, workflow: Workflow, request: WorkflowRequest, attempt: Attempt) -> Outputs:
+        from llmgw.engines.comfyui.client import Job
 
-        return run(client, workflow, request, timeout, cancelled)
+        return Job(client, workflow, request, attempt).outputs()
 
     def trial_profile(self, profile: Profile) -> Profile:
         """It keeps the custom nodes, whose requirements are part of the environment."""
         assert profile.workflow
-        return trial.tiny_profile(profile, source="/dev/null", workflow=replace(profile.workflow, graph={}))
+        bare = replace(profile.workflow, graph={}, files={}, repo_files={}, contents={})
+        return trial.tiny_profile(profile, source="", workflow=bare)
 
     def trial_checks(self, placed: Placed) -> dict[str, list[Arg]]:
         return trial.torch_checks(self._python(placed), placed, ["torchvision", "torchaudio", *_UNLISTED])
@@ -165,9 +197,16 @@ class ComfyUi(WorkflowEngine):
 def _custom_nodes(profile: Profile) -> dict[str, Arg]:
     assert profile.workflow
     return {
-        f"custom_nodes/{node.folder}": dependency("git", url=node.repo, revision=node.revision, git=_GIT)
+        f"custom_nodes/{node.folder}": dependency(
+            "git", url=node.repo, revision=node.revision, git=_GIT, submodules=True
+        )
         for node in profile.workflow.nodes
     }
+
+
+def _place(name: str) -> str:
+    """Of one of the workflow's files, in the replica's folder."""
+    return name if name.startswith("input/") else f"files/{name}"
 
 
 def _project(package: str) -> str:

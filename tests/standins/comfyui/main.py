@@ -1,10 +1,13 @@
 """A stand-in for ComfyUI's server, written from its flags and routes. What it "draws" is the workflow that it got."""
 
 import argparse
+import base64
 import json
+import os
 import threading
 import time
 import uuid
+from collections import defaultdict
 from email import message_from_bytes
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -21,54 +24,95 @@ if not Path(args.user_directory).is_dir():
     parser.error("argument --user-directory: the path does not exist")
 if args.database_url:  # as llmgw installs it
     import requests  # noqa: F401 - the real one imports this too, and its requirements lack it
-[paths] = json.loads(args.extra_model_paths_config.read_text()).values()
-folders = {name: args.extra_model_paths_config.parent / folder for name, folder in paths.items()}
-known = {"CheckpointLoaderSimple", "CLIPTextEncode", "KSampler", "LoadImage", "SaveImage", "SaveGLB", "PreviewImage"}
-known |= {"EmptyImage"}
-known |= {path.read_text().strip() for path in folders["custom_nodes"].glob("*/NODE")}
-running, history, interrupted = {}, {}, set()
+folders = defaultdict(list)
+for paths in json.loads(args.extra_model_paths_config.read_text()).values():
+    for name, folder in paths.items():
+        folders[name].append(args.extra_model_paths_config.parent / folder)
+folders["input"] = [Path(args.input_directory)]
+# For each loader, its input and the folder of that input's choices. For each output node, what it reports.
+LOADERS = {"CheckpointLoaderSimple": ("ckpt_name", "checkpoints"), "VAELoader": ("vae_name", "vae")}
+LOADERS |= {"LoadImage": ("image", "input")}
+SAVERS = {"SaveImage": ("images", "png", "output"), "SaveGLB": ("3d", "glb", "output")}
+SAVERS |= {"PreviewImage": ("images", "png", "temp"), "SaveAudio": ("audio", "flac", "output")}
+SAVERS |= {"SaveVideo": ("images", "mp4", "output"), "StableFast3DSave": ("glbs", None, None)}
+LARGEST = {"seed": 2**64 - 1, "width": 16384, "steps": 10000}
+known = {"CLIPTextEncode", "KSampler", "EmptyImage", *LOADERS, *SAVERS}
+known |= {path.read_text().strip() for folder in folders["custom_nodes"] for path in folder.glob("*/**/NODE")}
+pending, running, history, interrupted, cache = {}, {}, {}, set(), {}
 
 
-def execute(id, graph):
-    outputs, status = {}, {"status_str": "success", "completed": True, "messages": []}
+def choices(folder):
+    return sorted(path.name for each in folders[folder] for path in each.glob("*") if path.is_file())
+
+
+def failure(key, node):
+    """Runs the node."""
+    text = node["inputs"].get("text", "")
+    while text.startswith("wait for ") and not Path(text[9:]).exists() and not interrupted.intersection(running):
+        time.sleep(0.02)
+    if text == "crash":
+        os._exit(139)
+    error = {"node_id": key, "node_type": node["class_type"], "exception_message": "Allocation on device\n"}
+    if interrupted.intersection(running):
+        return "execution_interrupted", {}
+    if node["class_type"] == "LoadImage" and not Path(args.input_directory, node["inputs"]["image"]).stat().st_size:
+        return "execution_error", error | {"exception_type": "PIL.UnidentifiedImageError"}
+    return ("execution_error", error) if text == "explode" else None
+
+
+def save(node, graph):
+    listed, suffix, kind = SAVERS[node["class_type"]]
+    inputs = {path.name: path.read_text(errors="replace") for path in folders["input"][0].iterdir()}
+    drawn = json.dumps({**graph, "input": inputs})
+    if not suffix:
+        return {listed: [base64.b64encode(b"glTF" + drawn.encode()).decode()]}
+    folder = Path(getattr(args, f"{kind}_directory"))
+    name = f"ComfyUI_{max((int(path.name[8:13]) for path in folder.iterdir()), default=0) + 1:05}_.{suffix}"
+    (folder / name).write_text(drawn)
+    return {listed: [{"filename": name, "subfolder": "", "type": kind}]}
+
+
+def execute(graph):
+    """A graph that is the same as the last one has its outputs from the cache, whether or not their files exist."""
+    if outputs := cache.get(json.dumps(graph)):
+        return {"outputs": outputs, "status": {"status_str": "success", "completed": True, "messages": []}}
+    outputs, message = {}, None
     for key, node in graph.items():
-        text = node["inputs"].get("text", "")
-        while text.startswith("wait for ") and not Path(text[9:]).exists() and id not in interrupted:
-            time.sleep(0.02)
-        if text == "explode":
-            error = {"node_id": key, "node_type": node["class_type"], "exception_message": "Allocation on device\n"}
-            status = {"status_str": "error", "completed": False, "messages": [["execution_error", error]]}
-        kinds = {
-            "SaveImage": ("images", "png", "output"),
-            "SaveGLB": ("3d", "glb", "output"),
-            "PreviewImage": ("images", "png", "temp"),
-        }
-        if node["class_type"] in kinds:
-            listed, suffix, kind = kinds[node["class_type"]]
-            name = f"ComfyUI_{len(history) + 1:05}_.{suffix}"
-            Path(getattr(args, f"{kind}_directory"), name).write_text(json.dumps(graph))
-            outputs[key] = {listed: [{"filename": name, "subfolder": "", "type": kind}]}
-    history[id] = {"outputs": outputs, "status": status}
-    del running[id]
+        if not (message := message or failure(key, node)) and node["class_type"] in SAVERS:
+            outputs[key] = save(node, graph)
+    cache.clear(), cache.update({} if message else {json.dumps(graph): outputs})
+    status = {"status_str": "error" if message else "success", "completed": not message, "messages": [message]}
+    return {"outputs": outputs, "status": status}
+
+
+def work():
+    """One at a time."""
+    while True:
+        for id in list(pending)[:1]:
+            running[id] = pending[id]
+            pending.pop(id, None)
+            history[id] = execute(running[id])
+            del running[id]
+        time.sleep(0.01)
 
 
 def objections(node):
-    for name, folder in ("ckpt_name", folders["checkpoints"]), ("image", Path(args.input_directory)):
-        if name in node["inputs"] and not (folder / node["inputs"][name]).is_file():
-            yield {
-                "type": "value_not_in_list",
-                "message": "Value not in list",
-                "details": f"{name}: {node['inputs'][name]}",
+    input, folder = LOADERS.get(node["class_type"], (None, None))
+    for name, value in node["inputs"].items():
+        found = {"details": f"{name}: {value}", "extra_info": {"input_name": name}}
+        if name == input and value not in choices(folder):
+            kind = "custom_validation_failed" if folder == "input" else "value_not_in_list"
+            yield found | {"type": kind, "message": kind.replace("_", " ").capitalize()}
+        elif name in LARGEST and int(value) > LARGEST[name]:
+            yield found | {
+                "type": "value_bigger_than_max",
+                "message": f"Value {value} bigger than max of {LARGEST[name]}",
             }
 
 
 def object_info():
-    choices = {
-        "CheckpointLoaderSimple": {"ckpt_name": [sorted(path.name for path in folders["checkpoints"].iterdir())]},
-        "LoadImage": {"image": [sorted(path.name for path in Path(args.input_directory).iterdir()), {}]},
-    }
-    saves = ("SaveImage", "SaveGLB", "PreviewImage")
-    return {name: {"input": {"required": choices.get(name, {})}, "output_node": name in saves} for name in known}
+    required = {name: {input: [choices(folder)]} for name, (input, folder) in LOADERS.items()}
+    return {name: {"input": {"required": required.get(name, {})}, "output_node": name in SAVERS} for name in known}
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -84,7 +128,8 @@ class Handler(BaseHTTPRequestHandler):
         url = urlsplit(self.path)
         if url.path == "/view":
             query = dict(parse_qsl(url.query))
-            return self.answer(Path(getattr(args, f"{query['type']}_directory"), query["filename"]).read_bytes())
+            path = Path(getattr(args, f"{query['type']}_directory"), query["filename"])
+            return self.answer(path.read_bytes()) if path.exists() else self.answer(b"", 404)
         if url.path == "/history":
             return self.answer(history.copy())
         if url.path.startswith("/history/"):
@@ -92,7 +137,10 @@ class Handler(BaseHTTPRequestHandler):
         routes = {
             "/system_stats": {"system": {}, "devices": []},
             "/object_info": object_info(),
-            "/queue": {"queue_running": [[0, id] for id in list(running)], "queue_pending": []},
+            "/queue": {
+                "queue_running": [[0, id] for id in list(running)],
+                "queue_pending": [[0, id] for id in list(pending)],
+            },
         }
         return self.answer(routes.get(url.path, {}), 200 if url.path in routes else 404)
 
@@ -100,14 +148,16 @@ class Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers["Content-Length"]))
         if self.path == "/interrupt":
             interrupted.add(json.loads(body)["prompt_id"])
-        if self.path in ("/queue", "/interrupt"):
+        if self.path in ("/queue", "/interrupt", "/history"):
+            for id in json.loads(body).get("delete", ()):
+                (pending if self.path == "/queue" else history).pop(id, None)
             return self.answer(b"")
         if self.path == "/upload/image":
             [part] = message_from_bytes(
                 f"Content-Type: {self.headers['Content-Type']}\r\n\r\n".encode() + body
             ).get_payload()
             path = Path(args.input_directory, part.get_filename())
-            path = path.with_stem(f"{path.stem} (1)")  # as it does when the name is taken
+            path = path.with_stem(f"{path.stem} (1)") if path.exists() else path
             path.write_bytes(part.get_payload(decode=True))
             return self.answer({"name": path.name, "subfolder": "", "type": "input"})
         graph = json.loads(body)["prompt"]
@@ -120,10 +170,12 @@ class Handler(BaseHTTPRequestHandler):
             for key, n in graph.items()
             if (found := list(objections(n)))
         }
-        id = str(uuid.uuid4())
-        running[id] = graph
-        threading.Thread(target=execute, args=(id, graph)).start()
+        if errors:  # every output is taken to depend on every node
+            error = {"type": "prompt_outputs_failed_validation", "message": "Prompt outputs failed validation"}
+            return self.answer({"error": error, "node_errors": errors}, 400)
+        pending[id := str(uuid.uuid4())] = graph
         return self.answer({"prompt_id": id, "number": len(history), "node_errors": errors})
 
 
+threading.Thread(target=work, daemon=True).start()
 ThreadingHTTPServer((args.listen, args.port), Handler).serve_forever()
