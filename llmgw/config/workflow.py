@@ -1,5 +1,6 @@
 """The workflow of a profile whose engine runs one."""
 
+import base64
 import hashlib
 from typing import Any
 
@@ -51,7 +52,7 @@ def read_workflow(engine: WorkflowEngine, profile: Entry, model: Entry, source: 
         output_key=own.get("output_key") or shared.get("output_key"),
         files=sources,
         repo_files={name: hashlib.sha256(data).hexdigest() for name, data in contents.items()},
-        contents=contents,
+        contents={name: base64.b64encode(data).decode() for name, data in contents.items()},
     )
 
 

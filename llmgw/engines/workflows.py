@@ -86,8 +86,11 @@ def picture_targets(workflow: Workflow) -> list[list[str]]:
 def require_supported(workflow: Workflow, request: WorkflowRequest) -> None:
     known = value_fields(workflow)
     for name in (name for name in request.values if name not in known):
-        hint = did_you_mean(name, [*known, *OWN_FIELDS, *PICTURE_FIELDS]) or f"it takes: {', '.join(known) or 'none'}"
+        others = [each for each in (*known, *OWN_FIELDS, *PICTURE_FIELDS) if each != name]
+        hint = did_you_mean(name, others) or f"its values are: {', '.join(known) or 'none'}"
         raise UnsupportedRequest(f"the workflow takes no {name[:60]}; {hint}", name[:60])
+    if request.mask and "mask" not in workflow.inputs:
+        raise UnsupportedRequest("the workflow takes no mask", "mask")
     if len(request.pictures) > (most := len(picture_targets(workflow))):
         takes = count(most, "image") if most else "no image"
         raise UnsupportedRequest(f"the workflow takes {takes}, and the request has {len(request.pictures)}", "image")

@@ -2,6 +2,7 @@
 
 import base64
 import re
+from collections import Counter
 from typing import Any
 
 from llmgw.engines.workflows import MAX_SEED, Picture, UnsupportedRequest, Value, WorkflowRequest, value_fields
@@ -27,6 +28,9 @@ class ImageRequest:
         if is_edit and not self._pictures:
             raise UnsupportedRequest("an edit needs a picture in image", "image")
         given = {name: value for name, value in fields if name not in ("model", "image", "images")}
+        for name, times in Counter(name for name, _ in fields if name in given).most_common(1):
+            if times > 1:
+                raise UnsupportedRequest(f"{name[:60]} is there twice", name[:60])
         self._mask = _picture("mask", given.pop("mask")) if "mask" in given else None
         for name in (name for name, value in given.items() if not isinstance(value, Value)):
             raise UnsupportedRequest(f"{name[:60]} must be text, a number, true or false", name[:60])
@@ -47,10 +51,10 @@ class ImageRequest:
         if str(values.pop("stream", False)).lower() != "false":
             ignored.append("stream")
         if (size := values.pop("size", "auto")) != "auto":
-            if not {"width", "height"}.issubset(known):
+            if not {"width", "height"}.issubset(known) or values.keys() & {"width", "height"}:
                 ignored.append("size")
             elif sides := re.fullmatch(r"([0-9]{1,6})x([0-9]{1,6})", str(size)):
-                values = {"width": int(sides[1]), "height": int(sides[2]), **values}
+                values |= {"width": int(sides[1]), "height": int(sides[2])}
             else:
                 raise UnsupportedRequest("size must be WIDTHxHEIGHT, as in 1024x768, or auto", "size")
         wanted, quality, convert = values.pop("output_format", None), values.pop("output_compression", None), None

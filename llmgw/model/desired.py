@@ -113,7 +113,7 @@ class Workflow:
     output_key: str | None = None
     files: Mapping[str, str] = field(default_factory=dict)  # the source of each, by its path among the engine's folders
     repo_files: Mapping[str, str] = field(default_factory=dict)  # likewise, the digests of those from the config repo
-    contents: Mapping[str, bytes] = field(default_factory=dict, repr=False)  # of those
+    contents: Mapping[str, str] = field(default_factory=dict, repr=False)  # of those, in base64
 
     @property
     def written(self) -> dict[str, Any]:

@@ -86,8 +86,10 @@ def test_a_stop_waits_for_a_queued_workflow_and_its_result(live, tmp_path):
 
 def scratch_files(live):
     """What requests have left on the node."""
-    found = live.root.glob("node-*/machines/*/*/scratch/*/*/*")
-    return sorted(path.name for path in found if path.parent.name in ("input", "output", "temp"))
+    found = (
+        path for name in ("input", "output", "temp") for path in live.root.glob(f"node-*/**/scratch/*/{name}/**/*")
+    )
+    return sorted(path.name for path in found if path.is_file())
 
 
 def test_further_files_come_from_the_hub_the_node_and_the_repo_and_the_lock_pins_them(live, hub):
@@ -129,8 +131,9 @@ def test_a_field_goes_to_several_inputs_and_pictures_go_in_order(live):
     ],
 )
 def test_a_result_is_found_wherever_its_node_reports_it(live, saver, settings, suffix):
-    comfy(live.node(), {"1": {"class_type": saver, "inputs": {}}}, inputs={}, **settings).apply()
-    assert live.json("generate", "m")["files"][0].endswith(suffix)
+    comfy(live.node(), GRAPH | {"6": {"class_type": saver, "inputs": {}}}, **settings).apply()
+    [name] = live.json("generate", "m")["files"]
+    assert name.endswith(suffix)
 
 
 def test_a_result_under_another_key_is_named(live):

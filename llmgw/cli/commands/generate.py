@@ -26,6 +26,7 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--set", metavar="FIELD=VALUE", type=_setting, action="append", help="such as steps=8; repeatable"
     )
+    parser.add_argument("--mask", metavar="FILE", type=Path, help="a mask for that picture")
     parser.add_argument("--seed", type=options.whole_number, help="default: a new one each time")
     parser.add_argument("--out", metavar="DIR", type=Path, default=Path(), help="where to save (default: .)")
     parser.add_argument("--timeout", type=options.duration, default=1800, help="how long to wait (default: 30m)")
@@ -36,7 +37,8 @@ def run(args: Namespace) -> None:
     model = find_model(desired, args.model)
     values = {name: value for name in ("prompt", "seed") if (value := getattr(args, name)) is not None}
     try:
-        request = WorkflowRequest(values | dict(args.set or ()), list(map(_picture, args.image or ())))
+        pictures, mask = list(map(_picture, args.image or ())), args.mask and _picture(args.mask)
+        request = WorkflowRequest(values | dict(args.set or ()), pictures, mask)
         args.out.mkdir(parents=True, exist_ok=True)
         with live.connected(desired) as fleet:
             engine, workflow = workflow_of(client := ready_engine(fleet, model))

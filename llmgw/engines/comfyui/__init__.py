@@ -89,7 +89,7 @@ class ComfyUi(WorkflowEngine):
         texts = {"paths.yaml": json.dumps(paths), "workflow.json": json.dumps(workflow.graph)}
         if profile.share_mib:
             texts["custom_nodes/llmgw_vram_limit.py"] = (files(__name__) / "vram_limit.py").read_text()
-        data = {_place(name): base64.b64encode(content).decode() for name, content in workflow.contents.items()}
+        data = {_place(name): content for name, content in workflow.contents.items()}
         return dependency("scratch", folders=["custom_nodes", *_FOLDERS], files=texts, links=links, data=data)
 
     def parts(self, profile: Profile, env: Env) -> list[str]:

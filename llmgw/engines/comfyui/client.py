@@ -31,6 +31,8 @@ from llmgw.model.errors import LlmgwError
 LONGEST_POLL, INTERRUPT_TIMEOUT = 0.25, 10.0
 _KEYS = {"images": ("images",), "meshes": ("3d",), "audio": ("audio",), "video": ("images", "gifs", "video", "videos")}
 _SUFFIXES = {b"glTF": ".glb", b"\x89PNG": ".png", b"fLaC": ".flac"}
+_FOLDERS = {"output": "output", "temp": "temp/temp"}  # ComfyUI adds one to the temp folder that it is given
+_STILLS = (".png", ".jpg", ".jpeg")
 _UPLOADS = "llmgw-upload-"
 _LEFT_BEHIND = (f"input/{_UPLOADS}", "output/", "temp/")  # as by a gateway that was killed
 
@@ -102,9 +104,9 @@ class Job:
         entry: dict[str, Any] | None = self._client.json("GET", f"/history/{quote(id)}").get(id)
         if entry:
             self._unfinished = None
-            made = (item for _, item in _items(entry) if _is_file(item) and item["type"] in ("output", "temp"))
+            made = (item for _, item in _items(entry) if _is_file(item) and item["type"] in _FOLDERS)
             self._files += [
-                str(PurePosixPath(item["type"], item.get("subfolder", ""), item["filename"])) for item in made
+                str(PurePosixPath(_FOLDERS[item["type"]], item.get("subfolder", ""), item["filename"])) for item in made
             ]
         return entry
 
@@ -134,6 +136,8 @@ class Job:
         workflow = self._workflow
         keys = (workflow.output_key,) if workflow.output_key else _KEYS[workflow.output]
         made = [item for key, item in _items(entry) if key in keys and (_is_file(item) or isinstance(item, str))]
+        if workflow.output == "video":  # ComfyUI reports it under the same key as any frames that were saved too
+            made = [item for item in made if not (_is_file(item) and item["filename"].endswith(_STILLS))] or made
         # Previews count only if there is nothing else.
         if not (saved := [item for item in made if isinstance(item, str) or item["type"] == "output"] or made):
             found = ", ".join(sorted({key for key, _ in _items(entry)}))

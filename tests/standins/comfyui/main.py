@@ -20,6 +20,8 @@ parser.add_argument("--port", type=int)
 parser.add_argument("--extra-model-paths-config", type=Path)
 parser.add_argument("--cpu", action="store_true")
 args = parser.parse_args()
+args.temp_directory += "/temp"
+os.makedirs(args.temp_directory, exist_ok=True)
 if not Path(args.user_directory).is_dir():
     parser.error("argument --user-directory: the path does not exist")
 if args.database_url:  # as llmgw installs it
