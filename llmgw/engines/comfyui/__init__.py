@@ -1,6 +1,5 @@
 """ComfyUI, from its git repository."""
 
-import base64
 import json
 import re
 from collections.abc import Iterator, Mapping
