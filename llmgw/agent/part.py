@@ -60,6 +60,8 @@ class Part:
 
     def restart(self) -> None:
         """It is a new file, by which a peer that was copying the old one knows to stop."""
+        self.prefix = 0
+        self._watcher(self)  # first, or peers would be offered as much of the new file as the old one had
         self.discard()
         self.close()
         self._open(0)

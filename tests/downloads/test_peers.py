@@ -4,6 +4,7 @@ import ssl
 
 import pytest
 
+from llmgw.agent.part import Part
 from llmgw.agent.relay.serving import PeerServer, tls
 from llmgw.control.relay.credentials import new_credentials
 from llmgw.control.relay.tracker import Tracker
@@ -112,3 +113,12 @@ def test_whatever_nodes_report_no_node_ever_waits_for_itself(seed):
         for _ in nodes:
             node = sources.get(node)
         assert node is None
+
+
+def test_a_file_that_is_begun_again_is_offered_as_empty_at_once(tmp_path):
+    offers = []
+    part = Part(tmp_path / "w", 3, "0" * 64, lambda part: offers.append(part.prefix))
+    part.write(0, b"bad")
+    assert not part.finish() and offers[-1] == 3
+    part.restart(), part.close()
+    assert offers[-1] == 0
