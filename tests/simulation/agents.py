@@ -7,7 +7,6 @@ from unittest.mock import patch
 from llmgw.agent.lease import Lease
 from llmgw.agent.slurm import holding, lending
 from llmgw.agent.views import orphan_view
-from llmgw.control.fleet.state import is_sound
 from llmgw.protocol.admission import admit
 from llmgw.protocol.agent import arguments_check
 from llmgw.protocol.cluster_state import Copy
@@ -182,18 +181,17 @@ class Link:
         copy = self.node.copy
         if self.node.sickness == "unreadable":
             raise Refusal("fleet.json cannot be read")
-        garbled = {key: {"rank": [1e18], "value": [[]]} for key in copy.entries if key.partition("/")[0] in GARBLED}
+        keys = copy.entries if self.node.sickness == "garbled" else ()
+        garbled = {key: {"rank": [1e18], "value": [[]]} for key in keys if key.partition("/")[0] in GARBLED}
         return {
-            "entries": {**copy.entries, **garbled} if self.node.sickness == "garbled" else dict(copy.entries),
+            "entries": copy.entries | garbled,
             "ages": copy.ages(copy.entries, time.monotonic()),
             "stamp": self.node.stamp,
         }
 
     def op_merge_state(self, entries, ages):
         for key, entry in entries.items():
-            if self.world.sound.get(key) is not entry:
-                assert is_sound(key, entry), "what it writes would be read as damaged"
-                self.world.sound[key] = entry
+            assert self.world.is_sound(key, entry), "what it writes would be read as damaged"
         if self.node.sickness == "unreadable":
             raise Refusal("fleet.json cannot be written")
         return self.node.merge(entries, ages)

@@ -9,6 +9,7 @@ from itertools import count
 from types import SimpleNamespace
 from unittest.mock import patch
 
+from llmgw.control.fleet.state import is_sound
 from llmgw.control.loop import controller as loop
 from llmgw.control.loop.controller import Role
 from llmgw.model.desired import Commit
@@ -32,7 +33,7 @@ class World(Rules):
         desired = replace(desired, slurm=self._random_slurm(desired) if self.has_slurm else None)
         self.has_jobs, self.has_gateway, self.has_slow_plans = seed % 4 == 1, seed % 4 == 2, seed % 7 == 3
         self.cuts, self.load, self.last_ready, self.acting = set(), Counter(), {}, None
-        self.sound = {}  # by key, the entry of the cluster state that was checked last
+        self._checked = {}  # by its id, an entry of the cluster state and whether it is sound
         self.has_soaks, self.passed, self.restarts = seed % 3 == 2, set(), count(1)
         if self.has_soaks:
             desired = replace(desired, models=tuple(replace(model, soak=SOAK) for model in desired.models))
@@ -48,6 +49,12 @@ class World(Rules):
     def connected(self, controller, node):
         on_one_side = (controller.name in self.apart) == (node.name in self.apart)
         return node.up and on_one_side and (controller.name, node.name) not in self.cuts
+
+    def is_sound(self, key, entry):
+        """Every node and reader has the very same entry, so the real check is made once for all of them."""
+        if id(entry) not in self._checked:
+            self._checked[id(entry)] = entry, is_sound(key, entry)
+        return self._checked[id(entry)][1]
 
     def commit(self, desired):
         if desired:  # a model may have been added under another's former name
@@ -69,6 +76,7 @@ class World(Rules):
             for target in "time.monotonic", "llmgw.agent.lease.since_boot":
                 patches.enter_context(patch(target, lambda: self.now))
             patches.enter_context(patch("time.time", lambda: self.now + (self.acting.ahead if self.acting else 0)))
+            patches.enter_context(patch("llmgw.control.fleet.state.is_sound", self.is_sound))
             patches.enter_context(patch.object(loop, "make_plan", partial(self._plan, loop.make_plan)))
             patches.enter_context(
                 patch("llmgw.control.loop.work.Entry", lambda *_: SimpleNamespace(close=lambda *_: None))

@@ -1,12 +1,12 @@
 """Links to all of a cluster's nodes, made in parallel and kept alive."""
 
-import hashlib
 import resource
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from operator import attrgetter
 from typing import Self
 
 from llmgw.control.fleet.session import NodeSession, locating_env
@@ -63,8 +63,7 @@ class Fleet:
 
     def in_storage_order(self) -> list[NodeSession]:
         """By the hash of their names, so that every controller and gateway picks the same state nodes."""
-        sessions = list(self.sessions.values())
-        return sorted(sessions, key=lambda session: hashlib.sha256(session.name.encode()).digest())
+        return sorted(self.sessions.values(), key=attrgetter("name_hash"))
 
     @property
     def changes(self) -> int:

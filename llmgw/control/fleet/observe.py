@@ -6,7 +6,7 @@ from math import inf
 
 from llmgw.agent.claims import node_key
 from llmgw.control.fleet.connections import Fleet
-from llmgw.control.fleet.seen import seen_node
+from llmgw.control.fleet.seen import SeenNodes
 from llmgw.control.fleet.session import NodeSession
 from llmgw.control.fleet.state import ReplicatedState
 from llmgw.model.codec import encode
@@ -24,6 +24,7 @@ class Observer:
         self.fleet, self.cluster_state = fleet, ReplicatedState(fleet)
         self.watching_since = -inf  # by the monotonic clock; no node counts as unreachable from before then
         self._heard_at: dict[str, float] = {}  # by node, on the same clock
+        self._seen = SeenNodes()
         self._stored: dict[str, object] = {}  # by key: a node as it was last seen, and the entry that says the same
 
     def snapshot(self, *, store_last_seen: bool = True) -> Snapshot:
@@ -36,10 +37,11 @@ class Observer:
         sessions = dict(self.fleet.sessions)
         names = {*sessions, *(key[5:] for key in self.cluster_state.entries if key.startswith("node/"))}
         known = {node_key(self.fleet.cluster.name, name) for name in names}
-        seen = {name: seen_node(session, now, known) for name, session in sessions.items() if session.reachable}
+        timeless = self._seen.of([session for session in sessions.values() if session.reachable], known)
+        seen = {node.name: replace(node, last_seen=now) for node in timeless}
         self._heard_at |= dict.fromkeys(seen, time.monotonic())
-        for node in seen.values():
-            self._store_last_seen(node)
+        for node in timeless:
+            self._store_last_seen(node, now)
         for key, refused in self.cluster_state.values("refused", SeenReplica).items():
             host = seen.get(key.partition("/")[0])
             if host and all(replica.id != refused.id for replica in host.replicas):
@@ -57,13 +59,14 @@ class Observer:
             launches={view["digest"]: view["settings"] for view in views if view["digest"] and view["settings"]},
         )
 
-    def _store_last_seen(self, node: SeenNode) -> None:
-        key, timeless = f"node/{node.name}", replace(node, last_seen=None)
+    def _store_last_seen(self, node: SeenNode, now: float) -> None:
+        key = f"node/{node.name}"
         is_due = self._is_noted_unreachable(node.name) or self.cluster_state.age(key) > REFRESH_LAST_SEEN_AFTER
-        if not is_due and self._stored.get(key) == (timeless, self.cluster_state.get(key)):
+        if not is_due and self._stored.get(key) == (node, self.cluster_state.get(key)):
             return
         brief = replace(
             node,
+            last_seen=now,
             gpus=tuple(replace(gpu, foreign_mib=0, foreign_processes=()) for gpu in node.gpus),
             replicas=tuple(replace(r, message="") if r.live else r for r in node.replicas),
             trainers=tuple(replace(t, message="", training=None) if t.live else t for t in node.trainers),
@@ -76,7 +79,7 @@ class Observer:
             # The entry of a node with replicas never expires, so that removing the node from the config is noticed.
             rank = max(self.cluster_state.rank_of(f"{kind}/{node.name}") for kind in ("node", "silence"))
             self.cluster_state.put(key, last_seen, [max(time.time(), rank + 0.001)], lasting=bool(node.occupants))
-        self._stored[key] = timeless, self.cluster_state.get(key)
+        self._stored[key] = node, self.cluster_state.get(key)
 
     def note_refusal(self, step: Start, message: str) -> None:
         """Stores a refused start as a failed replica, so that the next attempt backs off and tries another node.

@@ -1,5 +1,7 @@
 """Turns a node's report into its part of a snapshot. Times move from the node's clock to the controller's."""
 
+from collections.abc import Iterable
+
 from llmgw.control.fleet.session import NodeSession
 from llmgw.model.codec import decode
 from llmgw.model.slurm import Attempt, Queue, SeenSlurm, Setup, SlurmGpus
@@ -11,9 +13,28 @@ from llmgw.protocol.report import GpuView, ReplicaView, TrainerView, TrainingPro
 from llmgw.protocol.slurm import FailedAttempt, SetupView, SlurmReport
 
 _NO_PROOF: Proof = {"kind": None, "sensible": False, "warning": ""}
+_NOT_IN_A_SNAPSHOT = dict.fromkeys(("sequence", "now", "lease", "state_stamp"))
 
 
-def seen_node(session: NodeSession, now: float, known: set[str]) -> SeenNode:
+class SeenNodes:
+    """Between two snapshots few nodes change, so only their reports are read again."""
+
+    def __init__(self) -> None:
+        self._known: set[str] = set()
+        self._read: dict[NodeSession, tuple[object, SeenNode]] = {}  # each node, and all that it was made from
+
+    def of(self, sessions: Iterable[NodeSession], known: set[str]) -> list[SeenNode]:
+        """Without `last_seen`."""
+        earlier = self._read if known == self._known else {}
+        self._known, self._read = known, {}
+        for session in sessions:
+            inputs = {**session.report, **_NOT_IN_A_SNAPSHOT}, session.clock.skew, session.link
+            read = earlier.get(session)
+            self._read[session] = read if read and read[0] == inputs else (inputs, seen_node(session, None, known))
+        return [node for _, node in self._read.values()]
+
+
+def seen_node(session: NodeSession, now: float | None, known: set[str]) -> SeenNode:
     """`known` has the node keys of all the nodes that the cluster has or had."""
     report, skew = session.report, session.clock.skew
     # A launch that only downloads for a later start holds no GPU, so it counts only if it has failed.

@@ -1,5 +1,6 @@
 """One node as the controller knows it: its link, and its agent's latest report."""
 
+import hashlib
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator
@@ -22,7 +23,8 @@ def locating_env(node: Node) -> dict[str, str]:
 
 class NodeSession:
     def __init__(self, node: Node, on_change: Callable[[], None]) -> None:
-        self.node = node
+        self.node, self.name = node, node.name
+        self.name_hash = hashlib.sha256(node.name.encode()).digest()
         self.slurm: SlurmInterest = {}
         self.link: Link | None = None
         self.report = NO_REPORT
@@ -38,10 +40,6 @@ class NodeSession:
         self._change: Call[Report] | None = None
         self._on_change = on_change
         self._report_lock = threading.Lock()
-
-    @property
-    def name(self) -> str:
-        return self.node.name
 
     @property
     def reachable(self) -> bool:

@@ -29,6 +29,7 @@ Keys that this release does not know are kept and passed on. Times in a value ar
 """
 
 import time
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import is_dataclass
@@ -103,6 +104,7 @@ class ReplicatedState:
         self._known: dict[NodeSession, tuple[str | None, Entries]] = {}  # what each node has, and the stamp of that
         self._stragglers: dict[NodeSession, Call[Stamps]] = {}
         self._wall_clock = Offset()
+        self._sorted: tuple[Entries, list[str]] = {}, []  # the entries, and their keys in order
         self._decoded: dict[str, tuple[Entry, float, Any]] = {}  # by key: an entry, its skew, and its value
 
     @property
@@ -141,7 +143,10 @@ class ReplicatedState:
 
     def under(self, prefix: str) -> Iterator[tuple[str, Any]]:
         start, entries = f"{prefix}/", self.entries
-        keys = sorted([key for key in entries if key.startswith(start)])
+        if self._sorted[0] is not entries or len(self._sorted[1]) != len(entries):  # only `expire` drops keys
+            self._sorted = entries, sorted(entries)
+        ordered = self._sorted[1]
+        keys = ordered[bisect_left(ordered, start) : bisect_left(ordered, f"{prefix}0")]  # "0" follows "/"
         return ((key[len(start) :], value) for key in keys if (value := entries[key]["value"]) is not None)
 
     def put(self, key: str, value: Any, rank: list[float] | None = None, *, lasting: bool = False) -> None:
