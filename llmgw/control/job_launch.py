@@ -11,7 +11,7 @@ from llmgw.control.containers import env_outside, in_image
 from llmgw.control.launch import common
 from llmgw.control.trainer_python import TrainerPython, sources
 from llmgw.engines.base import dependency, on_node, weights
-from llmgw.engines.memory import CUDA_CONTEXT_MIB
+from llmgw.engines.memory import allocatable_mib
 from llmgw.engines.training import adapter_converter
 from llmgw.model.desired import Desired, Node
 from llmgw.model.secret import Env, Secret
@@ -191,7 +191,7 @@ def _built_in(job: Job, python: Arg) -> list[Arg]:
         "pairs": PAIRS_FILE if PAIRS_FILE in job.files else None,
         "held_out": HELD_OUT_FILE if HELD_OUT_FILE in job.files else None,
         "cuda": bool(job.gpu_count),
-        "budget_mib": job.share_mib and max(job.share_mib - CUDA_CONTEXT_MIB, job.share_mib // 2),
+        "budget_mib": job.share_mib and int(allocatable_mib(job.share_mib)),
         "base_name": hub.repo if hub else job.base,
         "stop_file": "../stop",
     }

@@ -37,6 +37,11 @@ def geometry(pin: Pin) -> Geometry:
     return pin.geometry
 
 
+def allocatable_mib(limit_mib: int) -> float:
+    """What an engine's allocator may take of a VRAM limit. A limit too small for the allowance keeps half."""
+    return max(limit_mib - CUDA_CONTEXT_MIB, limit_mib / 2)
+
+
 def mib(size: float) -> int:
     return ceil(size / MIB)
 

@@ -197,6 +197,7 @@ def test_under_a_vram_limit_torch_reports_only_what_is_left_of_it(monkeypatch):
         ({"version": "0.19.0"}, "13.0", "torch==2.11.0"),
         ({"version": "0.19.0"}, "12.8", "torch==2.10.0"),
         ({"packages": ["torch==2.7.1"]}, "12.8", "torch==2.7.1"),
+        ({"packages": ["torchvision==0.23.0+cu126"]}, "12.8", "torch==2.8.0"),
     ],
 )
 def test_torch_suits_the_version_and_the_driver(site, settings, cuda, torch):

@@ -11,7 +11,7 @@ from llmgw.engines import trial
 from llmgw.engines.arguments import ProfileProblem
 from llmgw.engines.base import Placed, Recipe, dependency, weights
 from llmgw.engines.cuda import Requirement, runs_cuda_13
-from llmgw.engines.memory import CUDA_CONTEXT_MIB
+from llmgw.engines.memory import allocatable_mib
 from llmgw.engines.workflows import Attempt, Client, Outputs, WorkflowEngine, WorkflowRequest
 from llmgw.model.desired import Profile, Workflow
 from llmgw.model.secret import Env
@@ -72,7 +72,7 @@ class ComfyUi(WorkflowEngine):
         argv += [] if placed.gpus else ["--cpu"]
         queue: JobQueue = {"path": "/queue", "lists": ["queue_running", "queue_pending"], "submit": "/prompt"}
         argv += placed.with_files(profile.args)
-        env = {"LLMGW_TORCH_LIMIT_MIB": str(max(share - CUDA_CONTEXT_MIB, share // 2))} if share else {}
+        env = {"LLMGW_TORCH_LIMIT_MIB": str(int(allocatable_mib(share)))} if share else {}
         return Recipe(argv, "/system_stats", env, queue=queue, notes={"workflow": workflow.written})
 
     def _scratch(self, placed: Placed, workflow: Workflow) -> Arg:
@@ -116,9 +116,11 @@ class ComfyUi(WorkflowEngine):
         return [self._environment(placed), "/bin/python"]
 
     def _torch(self, placed: Placed) -> list[str]:
-        """The three belong together, so none is pinned if the config names one."""
-        if set(map(_project, placed.settings.packages)) & set(map(_project, _TORCH_OF_0_3)):
-            return []
+        """The config's own packages replace llmgw's pins. The other two fit one torch only, so they go with it."""
+        named = set(map(_project, placed.settings.packages))
+        return [] if "torch" in named else [pin for pin in self._torch_pins(placed) if _project(pin) not in named]
+
+    def _torch_pins(self, placed: Placed) -> list[str]:
         release = re.fullmatch(r"v?(\d+)\.(\d+)[.\d]*", self.version(placed.settings))
         if not release or (int(release[1]), int(release[2])) < (0, 4):
             return _TORCH_OF_0_3

@@ -41,7 +41,7 @@ def gpu_memory_utilization(placed: Placed) -> float:
     fractions = []
     for gpu in placed.gpus:
         budget = placed.profile.share_mib or gpu.memory_mib - gpu.foreign_mib - placed.node.reserve_mib
-        fractions.append(max(budget - memory.CUDA_CONTEXT_MIB, budget / 2) / gpu.memory_mib)
+        fractions.append(memory.allocatable_mib(budget) / gpu.memory_mib)
     return floor(min(*fractions, 1 if placed.profile.share_mib else WHOLE_GPU_FRACTION) * 10_000) / 10_000
 
 
