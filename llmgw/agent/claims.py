@@ -20,7 +20,8 @@ from __future__ import annotations
 
 import os
 import socket
-from contextlib import suppress
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, suppress
 from functools import lru_cache
 from itertools import chain
 from pathlib import Path
@@ -143,3 +144,11 @@ def notify_change(home: Home) -> None:
         for name in held(f"bell:{home.identity}:"):
             with suppress(OSError):
                 sender.sendto(b".", f"\0llmgw:{name}")
+
+
+def lock_gpus(uuids: Iterable[str], locks: ExitStack, wait: Callable[[], None]) -> None:
+    """An engine sizes itself by the VRAM that is free, so two engines must not load onto one GPU at once."""
+    for uuid in sorted(uuids):
+        while not (lock := take(f"card:{uuid}")):
+            wait()
+        locks.enter_context(lock)

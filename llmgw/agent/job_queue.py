@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import PurePosixPath
 
-from llmgw.agent import probe, sockets
+from llmgw.agent import claims, probe
 from llmgw.agent.folder import Folder
 from llmgw.protocol.errors import Refusal
 from llmgw.protocol.launch import StoredReplica
@@ -26,13 +26,14 @@ def first_job(folder: Folder, launch: StoredReplica, path: str, timeout: float) 
         yield
         return
     deadline = time.monotonic() + timeout
+
+    def wait() -> None:
+        if time.monotonic() > deadline:
+            raise Refusal(f"another engine has been loading onto its GPU for {timeout:.0f}s")
+        time.sleep(0.2)
+
     with ExitStack() as locks:
-        for uuid in sorted(launch["cards"]):
-            while not (lock := sockets.take(f"card:{uuid}")):
-                if time.monotonic() > deadline:
-                    raise Refusal(f"another engine has been loading onto its GPU for {timeout:.0f}s")
-                time.sleep(0.2)
-            locks.enter_context(lock)
+        claims.lock_gpus(launch["cards"], locks, wait)
         yield
         threading.Thread(target=_hold_while_it_runs, args=(folder, launch, locks.pop_all()), daemon=True).start()
 

@@ -15,7 +15,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from llmgw.agent import hardware, logs, procs, sockets
+from llmgw.agent import claims, hardware, logs, procs
 from llmgw.agent.account import Account
 from llmgw.agent.folder import Folder
 from llmgw.agent.formats import Status, StatusChanges
@@ -133,12 +133,11 @@ class Supervisor(ABC, Generic[L]):
                     self._update_status(message=message["message"], progress=message["progress"])
 
     def _lock_gpus(self, gpu_locks: ExitStack) -> None:
-        """An engine sizes itself by the VRAM that is free, so two engines must not load onto one GPU at once."""
-        for uuid in sorted(self.launch["cards"]):
-            while not (lock := sockets.take(f"card:{uuid}")):
-                self._update_status(message="waiting for another engine to finish loading onto its GPU", progress=None)
-                self._pause(0.2)
-            gpu_locks.enter_context(lock)
+        def wait() -> None:
+            self._update_status(message="waiting for another engine to finish loading onto its GPU", progress=None)
+            self._pause(0.2)
+
+        claims.lock_gpus(self.launch["cards"], gpu_locks, wait)
 
     def _start_engine(self, command: PreparedCommand, within: str = "") -> None:
         child = self._spawn_as_engine(command, within)
