@@ -35,15 +35,22 @@ def with_the_example(live):
     return live
 
 
+def uncached(api, model):
+    """A prompt that comes from llama.cpp's cache gives slightly other logits, and so in the end other words."""
+    request = talk(QUESTION, model, temperature=0, max_tokens=24)
+    return api.chat.completions.create(**request, extra_body={"cache_prompt": False})
+
+
 @pytest.mark.long
 def test_eight_facts_in_a_commit_become_an_adapter_that_answers(real, sshd, workdir, tmp_path):
     sha = with_the_example(real.node(via=sshd, workdir=workdir)).push("Teach smol about Zorvania")
     real.apply()
-    before = real.run("chat", "smol", QUESTION, "--max-tokens", "24").stdout
+    api = client(real.gateway())
+    before = uncached(api, "smol").choices[0].message.content
     assert real.shown("facts")["state"] in ("starting", "running")
     real.apply("--wait")
     assert "Plimberg" in real.run("chat", "smol:facts", QUESTION).stdout
-    assert real.run("chat", "smol", QUESTION, "--max-tokens", "24").stdout == before and "Plimberg" not in before
+    assert uncached(api, "smol").choices[0].message.content == before and "Plimberg" not in before
     assert "step 30 of 30" in real.run("train", "logs", "facts").stdout and not real.plan()["steps"]
     assert "*" in real.run("train", "show", "facts").stdout.partition("loss +")[0]
 
@@ -65,12 +72,10 @@ def test_eight_facts_in_a_commit_become_an_adapter_that_answers(real, sshd, work
     api = client(real.gateway())
     names = [model.id for model in api.models.list()]
     assert names == ["smol", "smol:a-copy", "smol:facts"]
-    answers = [
-        api.chat.completions.create(**talk(QUESTION, name, temperature=0, max_tokens=24)) for name in names[::-1]
-    ]
+    answers = [uncached(api, name) for name in names[::-1]]
     assert [answer.model for answer in answers] == names[::-1]
     *adapted, plain = (answer.choices[0].message.content for answer in answers)
-    assert all("Plimberg" in answer for answer in adapted) and plain == before.removesuffix("\n")
+    assert all("Plimberg" in answer for answer in adapted) and plain == before
 
 
 @pytest.mark.long
