@@ -61,6 +61,19 @@ def test_one_stalled_node_delays_no_repair_elsewhere_and_costs_no_lease(live, fa
     assert len(controller.events("role")) == 1
 
 
+HELD_PLANS = """
+import os, time
+from llmgw.control.loop import controller
+plan = controller.make_plan
+def held(*args):
+    controller.make_plan = plan
+    open("planning", "w").close()
+    while os.path.exists("planning"):
+        time.sleep(0.05)
+    return plan(*args)
+controller.make_plan = held
+import llmgw.__main__
+"""
 SLOW_PLANS = """
 import time
 from llmgw.control.loop import controller
@@ -76,6 +89,18 @@ def test_a_plan_that_takes_longer_than_the_lease_is_carried_out(live):
     controller = live.controller()
     controller.until("applied")
     assert len(controller.events("role")) == 1
+
+
+def test_a_pause_that_comes_during_a_plan_keeps_its_steps_from_beginning(live):
+    live.node().model()
+    usual, live.command = live.command, [sys.executable, "-c", HELD_PLANS]
+    controller, live.command = live.controller(), usual
+    eventually((live.root / "planning").exists)
+    live.run("pause")
+    live.run("status")  # by when the node has told the controller
+    (live.root / "planning").unlink()
+    controller.until("role", "paused")
+    assert not live.replicas() and not controller.events("step_began")
 
 
 @pytest.mark.parametrize("harm", ["removed", "another workdir", "no way there"])
