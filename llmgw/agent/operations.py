@@ -119,10 +119,12 @@ class Operations(Agent):
 
         job_queue.discard(Folder(self._home, id), paths, stale)
 
-    def verify(self, *, id: str, path: str, body: Mapping[str, Any], peer_passed: bool) -> Iterator[bool]:
+    def verify(
+        self, *, id: str, request: EngineCheck, addressing: Mapping[str, Any], peer_passed: bool
+    ) -> Iterator[bool]:
         from llmgw.agent.verify import verify
 
-        yield verify(Folder(self._home, id), path, body, peer_passed)
+        yield verify(Folder(self._home, id), request, addressing, peer_passed)
 
     def check(self, *, id: str, readiness: Readiness) -> Iterator[CheckResult]:
         from llmgw.agent.checks.serving import check_now

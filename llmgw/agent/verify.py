@@ -6,7 +6,6 @@ does not count, however long they take.
 
 from __future__ import annotations
 
-import json
 import select
 import signal
 import time
@@ -18,7 +17,9 @@ from typing import Any
 from llmgw.agent import probe, procs
 from llmgw.agent.folder import Folder
 from llmgw.agent.formats import Fault
+from llmgw.protocol.check_body import encoded
 from llmgw.protocol.errors import Refusal
+from llmgw.protocol.readiness import EngineCheck
 
 TRIES, TRY_EVERY = 3, 1.0
 _POLL_EVERY = 0.25
@@ -28,11 +29,11 @@ class _Hung(Exception):
     pass
 
 
-def verify(folder: Folder, path: str, body: Mapping[str, Any], peer_passed: bool) -> bool:
-    engine = procs.recorded(folder.status(), "engine")
+def verify(folder: Folder, request: EngineCheck, addressing: Mapping[str, Any], peer_passed: bool) -> bool:
+    engine, path = procs.recorded(folder.status(), "engine"), request["path"]
     try:
         for _ in range(TRIES):
-            error = _error_of(folder, engine, path, body)
+            error = _error_of(folder, engine, path, *encoded(request, addressing))
             if not error or not peer_passed:
                 return True
             time.sleep(TRY_EVERY)
@@ -51,7 +52,7 @@ def _require_ready(folder: Folder, engine: procs.Process | None) -> None:
         raise Refusal(f"{folder.id} is not ready")
 
 
-def _error_of(folder: Folder, engine: procs.Process | None, path: str, body: Mapping[str, Any]) -> str | None:
+def _error_of(folder: Folder, engine: procs.Process | None, path: str, body: bytes, content_type: str) -> str | None:
     """None if the engine served the request, or refused it in good order."""
     _require_ready(folder, engine)
     launch = folder.require_replica()
@@ -59,8 +60,8 @@ def _error_of(folder: Folder, engine: procs.Process | None, path: str, body: Map
     ahead, waiting_since = probe.connections(port), time.monotonic()
     try:
         with closing(HTTPConnection("127.0.0.1", port, timeout=limit)) as connection:
-            headers = {"Content-Type": "application/json", **probe.auth_header(launch)}
-            connection.request("POST", path, json.dumps(body).encode(), headers)
+            headers = {"Content-Type": content_type, **probe.auth_header(launch)}
+            connection.request("POST", path, body, headers)
             while not select.select([connection.sock], [], [], _POLL_EVERY)[0]:
                 _require_ready(folder, engine)
                 if ahead := ahead & probe.connections(port):

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from llmgw.engines.api import CHAT, COMPLETIONS, OPENAI, TRANSCRIPTIONS
+from llmgw.engines.api import CHAT, COMPLETIONS, MESSAGES, TRANSCRIPTIONS
 from llmgw.protocol.readiness import EngineCheck
 
 OTHER = "other"
@@ -27,11 +27,17 @@ SMALL_REQUESTS: Mapping[str, EngineCheck] = {
 }
 NEVER_CERTAIN = ("speech",)  # many engines insist on a voice, and only the site knows its name
 
-# By route, for the gateway to try a replica with.
-SMALL_BODIES: Mapping[str, Mapping[str, Any]] = {
-    **{each["path"]: each["body"] or {} for each in SMALL_REQUESTS.values() if each["path"] in OPENAI["routes"]},
-    "/v1/responses": {"input": "Hello", "max_output_tokens": 16},
+_QUICK = {kind: request for kind, request in SMALL_REQUESTS.items() if kind != "image"}
+_QUICK_BY_ROUTE: Mapping[str, EngineCheck] = {
+    **{request["path"]: request for kind, request in _QUICK.items() if kind not in NEVER_CERTAIN},
+    "/v1/responses": _small("chat", "/v1/responses", {"input": "Hello", "max_output_tokens": 16}),
+    MESSAGES: _small("chat", MESSAGES, {"messages": _HELLO, "max_tokens": 1}),
 }
+
+
+def trial_request(path: str, proved_kind: str | None) -> EngineCheck | None:
+    """What a gateway tries a replica with: a request on the clients' route, or else the one that made it ready."""
+    return _QUICK_BY_ROUTE.get(path) or _QUICK.get(proved_kind or "")
 
 
 def prompt_check(name: str, kind: str | None, prompt: str, max_tokens: int) -> EngineCheck:

@@ -66,7 +66,9 @@ class Agent(Protocol):
     def discard(self, *, id: str, paths: Sequence[str], stale: Sequence[str]) -> None:
         """Deletes files in a replica's own folder: these, and any that are a day old and begin as one of `stale`."""
 
-    def verify(self, *, id: str, path: str, body: Mapping[str, Any], peer_passed: bool) -> Iterator[bool]:
+    def verify(
+        self, *, id: str, request: EngineCheck, addressing: Mapping[str, Any], peer_passed: bool
+    ) -> Iterator[bool]:
         """Sends a small request to a replica that a gateway suspects, and yields once whether it passed.
 
         The node ends an engine that does not answer. It ends one that answers with errors only if `peer_passed`, since

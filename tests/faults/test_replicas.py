@@ -1,7 +1,10 @@
 """One replica or one request costs only itself."""
 
+import io
+import wave
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import openai
 import pytest
@@ -65,6 +68,57 @@ def test_requests_on_a_replica_that_answers_nothing_are_served_elsewhere_and_it_
     gateway.until("replica_ejected", "has sent nothing")
     [failed] = eventually(lambda: live.replicas("failed"))
     assert failed["id"] == bad["id"] and "the engine hung" in failed["message"]
+
+
+def transcribe(gateway):
+    with wave.open(sound := io.BytesIO(), "wb") as writer:
+        writer.setparams((1, 2, 16000, 0, "NONE", ""))
+        writer.writeframes(bytes(64000))
+    return client(gateway).audio.transcriptions.create(model="m", file=("a.wav", sound.getvalue()), timeout=30)
+
+
+@pytest.mark.parametrize("fault", ["hang", "fail"])
+@pytest.mark.parametrize(
+    "path, tried_on",
+    [
+        ("/v1/messages", "/v1/messages"),
+        ("/v1/messages/count_tokens", "/v1/chat/completions"),
+        ("/v1/audio/transcriptions", "/v1/audio/transcriptions"),
+    ],
+)
+def test_a_bad_replica_is_ended_whichever_route_its_clients_use(live, tmp_path, fault, path, tried_on):
+    hears = "audio" in path
+    live.policy(hung_after="3s")
+    live.node().model(replicas=2, engine="vllm", source=str(tmp_path), env={"STANDIN_FAULTS": str(tmp_path)})
+    if hears:
+        live.profile("m")["env"]["STANDIN_SERVES"], live.models["m"]["kind"] = path, "transcription"
+    live.apply()
+    gateway, [bad, good] = live.gateway(), live.replicas("ready")
+    (tmp_path / str(bad["pid"])).write_text(fault)
+
+    def is_served(at):
+        return transcribe(gateway).text if hears else post(gateway, talk(f"hi {at}"), path, timeout=30)[0] == 200
+
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(is_served, range(40)))
+    [failed] = eventually(lambda: live.replicas("failed"))
+    assert failed["id"] == bad["id"] and f"{tried_on} " in failed["message"] and running(good["pid"])
+
+
+def test_a_silent_replica_that_has_no_small_request_is_ejected_and_left_running(live, tmp_path):
+    live.policy(hung_after="2s")
+    live.node().model(replicas=2, env={"STANDIN_FAULTS": str(tmp_path)}).models["m"]["kind"] = "other"
+    live.apply()
+    gateway, [bad, good] = live.gateway(), live.replicas("ready")
+    (tmp_path / str(bad["pid"])).write_text("hang")
+
+    def answerer(at):
+        with suppress(TimeoutError):
+            return post(gateway, talk(f"hi {at}"), "/tokenize", timeout=1)[1]["id"]
+
+    with ThreadPoolExecutor(8) as pool:
+        eventually(lambda: None in set(pool.map(answerer, range(8))) and gateway.events("replica_ejected"))
+        assert set(pool.map(answerer, range(40))) == {str(good["pid"])} and running(bad["pid"])
 
 
 def test_an_only_replica_that_answers_nothing_is_ended_once_its_clients_have_left(live, served, tmp_path):

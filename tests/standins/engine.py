@@ -103,6 +103,10 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer(401, {"error": {"message": "wrong key"}})
         if self.path.endswith("_lora_adapter"):
             return self.change_adapters(request)
+        while fault() == "hang":
+            time.sleep(0.05)
+        if fault() == "fail":
+            return self.answer(500, {"error": {"message": "it failed"}})
         if request.get("response_format") == b"text" and self.path == setting("SERVES"):
             return self.answer(200, transcription(request)["text"], "text/plain; charset=utf-8")
         if self.path == "/v1/audio/speech" == setting("SERVES"):
@@ -123,8 +127,6 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer(404, {"detail": "Not Found"})
         while setting("GATHERS") and request.get("stream") and not Path(setting("GATHERS")).exists():
             time.sleep(1)
-        while fault() == "hang":
-            time.sleep(0.05)
         with SLOTS:
             return self.chat(request["messages"][-1]["content"].split(), request.get("stream"), request["model"])
 
@@ -140,7 +142,7 @@ class Handler(BaseHTTPRequestHandler):
         words = (setting("SAYS").split() or words) + ["break"] * bool(stream and setting("BREAKS_STREAMS"))
         if "crash" in words:
             os._exit(1)
-        if "fail" in words or setting("FAILS_ON") in words or fault() == "fail":
+        if "fail" in words or setting("FAILS_ON") in words:
             return self.answer(500, {"error": {"message": "it failed"}})
         if setting("HANGS_ON") in words and not self.wait():
             return None

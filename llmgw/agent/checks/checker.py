@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import io
-import json
-import os
 import time
-import wave
 from collections.abc import Iterator, Mapping, Sequence
 from http.client import HTTPException
-from typing import Any, Callable
+from typing import Callable
 
 from llmgw.agent import probe
 from llmgw.agent.checks.answers import Mismatch, expectation, mismatch, shown, text_of
+from llmgw.protocol.check_body import encoded
 from llmgw.protocol.launch import StoredReplica, addressed
 from llmgw.protocol.readiness import CheckResult, EngineCheck, Proof, Readiness, failure_text
 
@@ -112,26 +109,11 @@ class Checker:
         return None, f"no answer in {limit:.0f}s ({launch.get('start_timeout_setting', 'policy.start_timeout')})"
 
     def _body(self, check: EngineCheck) -> tuple[bytes | None, str]:
-        fields, api = check["body"], self._launch.get("api") or {"routes": (), "workflows": {}}
-        if fields is not None and not api["workflows"]:
-            fields = {**fields, **addressed(api, self._launch["replica"]["model"], check.get("adapter"), self._loaded)}
-        if fields and check.get("audio"):
-            return _form_with_audio(fields)
-        return None if fields is None else json.dumps(fields).encode(), "application/json"
+        if check["body"] is None:
+            return None, "application/json"
+        api, model = self._launch.get("api") or {"routes": (), "workflows": {}}, self._launch["replica"]["model"]
+        return encoded(check, {} if api["workflows"] else addressed(api, model, check.get("adapter"), self._loaded))
 
 
 def first_failure(results: Iterator[CheckResult]) -> str | None:
     return next((failure_text(result) for result in results if not result["passed"]), None)
-
-
-def _form_with_audio(fields: Mapping[str, Any]) -> tuple[bytes, str]:
-    sound, boundary = io.BytesIO(), os.urandom(16).hex()
-    with wave.open(sound, "wb") as file:
-        file.setparams((1, 2, 16000, 0, "NONE", ""))
-        file.writeframes(bytes(2 * 16000))
-    head = f"--{boundary}\r\nContent-Disposition: form-data; name="
-    texts = {name: value if isinstance(value, str) else json.dumps(value) for name, value in fields.items()}
-    form = "".join(f'{head}"{name}"\r\n\r\n{text}\r\n' for name, text in texts.items())
-    form += f'{head}"file"; filename="silence.wav"\r\nContent-Type: audio/wav\r\n\r\n'
-    body = form.encode() + sound.getvalue() + f"\r\n--{boundary}--\r\n".encode()
-    return body, f"multipart/form-data; boundary={boundary}"
