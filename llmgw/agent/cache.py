@@ -96,3 +96,15 @@ def require_disk(folder: Path, needed: int, doing: str) -> None:
     if needed and needed + MARGIN_BYTES > free:
         sizes = f"{(needed + MARGIN_BYTES) / 1e9:.2f} GB, and {folder} has {free / 1e9:.2f} GB free"
         raise Refusal(f"not enough disk: {doing} needs {sizes}", ErrorKind.DOWNLOAD)
+
+
+def size(folder: Path, counted: set[int]) -> int:
+    """The bytes of the files whose inodes are not in `counted`, which they then join. So hard links count once."""
+    total = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with suppress(OSError):
+                if (status := os.lstat(os.path.join(parent, name))).st_ino not in counted:
+                    counted.add(status.st_ino)
+                    total += status.st_size
+    return total

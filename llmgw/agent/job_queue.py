@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -11,6 +10,7 @@ from pathlib import PurePosixPath
 
 from llmgw.agent import claims, probe
 from llmgw.agent.folder import Folder
+from llmgw.agent.threads import background
 from llmgw.protocol.errors import Refusal
 from llmgw.protocol.launch import StoredReplica
 
@@ -35,7 +35,7 @@ def first_job(folder: Folder, launch: StoredReplica, path: str, timeout: float) 
     with ExitStack() as locks:
         claims.lock_gpus(launch["cards"], locks, wait)
         yield
-        threading.Thread(target=_hold_while_it_runs, args=(folder, launch, locks.pop_all()), daemon=True).start()
+        background(_hold_while_it_runs, folder, launch, locks.pop_all())
 
 
 def _hold_while_it_runs(folder: Folder, launch: StoredReplica, locks: ExitStack) -> None:

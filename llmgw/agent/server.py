@@ -8,12 +8,13 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any, Callable, NoReturn
+from typing import Callable, NoReturn
 
 from llmgw.agent import procs
 from llmgw.agent.home import Home, short_hash
 from llmgw.agent.operations import Operations
 from llmgw.agent.reporter import Reporter
+from llmgw.agent.threads import background
 from llmgw.protocol.agent import arguments_check
 from llmgw.protocol.check import Malformed
 from llmgw.protocol.errors import ErrorKind, Refusal
@@ -33,11 +34,11 @@ class Server:
 
     def run(self) -> NoReturn:
         self._send(Boot(boot="ready", identity=short_hash(procs.boot_id(), self._home.folder)))
-        _background(self._exit_when_idle)
+        background(self._exit_when_idle)
         while line := sys.stdin.buffer.readline(MAX_FRAME_BYTES):
             self._heard_at = time.monotonic()
             if request := unframe(line, Request):
-                _background(self._answer, request)
+                background(self._answer, request)
         self._exit()
 
     def _answer(self, request: Request) -> None:
@@ -62,8 +63,8 @@ class Server:
             )
 
     def _start_watching(self) -> None:
-        _background(self._watch, self._reporter.slurm.watch)
-        _background(self._watch, lambda: self._reporter.watch(lambda report: self._send({"report": report})))
+        background(self._watch, self._reporter.slurm.watch)
+        background(self._watch, lambda: self._reporter.watch(lambda report: self._send({"report": report})))
 
     def _watch(self, watch: Callable[[], object]) -> NoReturn:
         """If watching fails, the agent exits, so that the controller reconnects instead of missing changes."""
@@ -98,10 +99,6 @@ def _check(request: Request) -> None:
         arguments_check(request["op"])(request["args"])
     except Malformed as error:
         raise Refusal(f"the request `{request['op']}` is malformed: {error}", ErrorKind.BUG) from None
-
-
-def _background(function: Callable[..., object], *args: Any) -> None:
-    threading.Thread(target=function, args=args, daemon=True).start()
 
 
 def _os_error(error: OSError) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from llmgw.agent import procs
 from llmgw.agent.messages import PreparedCommand
 from llmgw.agent.prepare import gpus
 from llmgw.agent.prepare.context import Context
+from llmgw.agent.prepare.selection import are_one_gguf, is_shard
 from llmgw.agent.runtimes.base import Image, Mount
 from llmgw.agent.runtimes.named import runtime_of
 from llmgw.protocol.containers import PASSWORD
@@ -20,7 +20,6 @@ from llmgw.protocol.launch import is_beside_slurm
 # The kinds of dependency whose files a container gets, and whether it may write them.
 _MOUNTED = {"path": False, "hub": False, "gguf": False, "projector": False, "git": False, "kernels": True}
 _MOUNTED_FOR_JOBS = {**_MOUNTED, "shelf": False, "pypi": False}
-_SHARD = re.compile(r"-\d{5}(?=-of-\d{5}\.gguf$)")
 
 
 def loopback(context: Context) -> str:
@@ -70,16 +69,11 @@ def _mounts(context: Context) -> Iterator[Mount]:
         if kind not in mounted or not os.path.exists(text):
             continue
         path = Path(text)
-        shards = (
-            [other for other in path.parent.iterdir() if _is_shard_with(other, path)] if _SHARD.search(text) else []
-        )
+        beside = path.parent.iterdir() if is_shard(text) else ()
+        shards = [other for other in beside if are_one_gguf(other.name, path.name)]
         yield from (Mount(str(each.resolve()), str(each), mounted[kind]) for each in (path, *shards))
         if kind == "path" and path.is_dir():
             yield from _link_targets(path)
-
-
-def _is_shard_with(one: Path, other: Path) -> bool:
-    return _SHARD.sub("", one.name) == _SHARD.sub("", other.name)
 
 
 def _link_targets(folder: Path) -> Iterator[Mount]:

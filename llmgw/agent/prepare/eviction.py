@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from llmgw.agent import records
-from llmgw.agent.cache import MANIFEST, lock_of
+from llmgw.agent.cache import MANIFEST, lock_of, size
 from llmgw.agent.folder import Folder
 from llmgw.agent.formats import CacheUser, Status
 from llmgw.agent.home import TRIALS, machine_name, short_hash
@@ -43,7 +43,7 @@ def evict(weights: Path, settings: WeightsSettings, incoming: int = 0) -> list[s
     entries = sorted(
         (path.parent for path in weights.glob(f"*/{_USERS}")), key=lambda entry: (entry / _USERS).stat().st_mtime
     )
-    sizes = {entry: _size(entry) for entry in entries}
+    sizes = {entry: size(entry, set()) for entry in entries}
     excess = sum(sizes.values()) + incoming - settings["budget_bytes"]
     evicted = []
     for entry in entries:
@@ -77,15 +77,6 @@ def _in_use(entry: Path) -> bool:
     except (OSError, IndexError, records.Damaged):
         return True
     return False
-
-
-def _size(entry: Path) -> int:
-    size = 0
-    for folder, _, names in os.walk(entry):
-        for name in names:
-            with suppress(OSError):
-                size += os.lstat(os.path.join(folder, name)).st_size
-    return size
 
 
 def _on_local_disk(path: Path) -> bool:

@@ -153,8 +153,17 @@ def _models(files: Iterable[HubFile]) -> list[HubFile]:
     return [item for item in ggufs if not re.search(r"(^|[./_])imatrix(_\w+)?\.gguf$|(^|/)mtp-[^/]*$", item.path)]
 
 
+def is_shard(path: str) -> bool:
+    return bool(_SHARD_NUMBER.search(path))
+
+
+def are_one_gguf(path: str, other: str) -> bool:
+    """Whether they are the same file, or shards of the same one."""
+    return _SHARD_NUMBER.sub("", path) == _SHARD_NUMBER.sub("", other)
+
+
 def _with_shards(files: Sequence[HubFile], path: str) -> Choice:
-    shards = [item for item in files if _SHARD_NUMBER.sub("", item.path) == _SHARD_NUMBER.sub("", path)]
+    shards = [item for item in files if are_one_gguf(item.path, path)]
     return Choice(shards, shards[0].path)
 
 

@@ -8,7 +8,6 @@ deletion either sees the launch, or is over before the preparer finds the engine
 from __future__ import annotations
 
 import fcntl
-import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -74,26 +73,15 @@ def _spare(home: Home) -> list[Path]:
 def _over_budget(engines: Path, spare: list[Path], budget: int) -> list[Path]:
     """A file that several engines share by hard links counts once, for the engine that is kept the longest."""
     counted: set[int] = set()
-    total = sum(_size(entry, counted) for entry in _entries(engines) if entry not in spare)
-    sizes = {entry: _size(entry, counted) for entry in reversed(spare)}
+    total = sum(cache.size(entry, counted) for entry in _entries(engines) if entry not in spare)
+    sizes = {entry: cache.size(entry, counted) for entry in reversed(spare)}
     total += sum(sizes.values())
-    if total + _size(engines / _PACKAGES, counted) <= budget:
+    if total + cache.size(engines / _PACKAGES, counted) <= budget:
         return []
     victims = spare[:1]  # and with it the packages
     while len(victims) < len(spare) and total - sum(sizes[entry] for entry in victims) > budget:
         victims.append(spare[len(victims)])
     return victims
-
-
-def _size(folder: Path, counted: set[int]) -> int:
-    size = 0
-    for parent, _, names in os.walk(folder):
-        for name in names:
-            with suppress(OSError):
-                if (status := os.lstat(os.path.join(parent, name))).st_ino not in counted:
-                    counted.add(status.st_ino)
-                    size += status.st_size
-    return size
 
 
 class _Needs:

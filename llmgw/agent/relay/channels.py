@@ -10,14 +10,11 @@ from itertools import count
 from queue import SimpleQueue
 from typing import Callable
 
+from llmgw.agent.threads import background
 from llmgw.protocol.tunnel import CLOSE, CREDIT, DATA, HEADER, OPEN, PING, pack, unpack
 
 PING_EVERY, SILENCE_LIMIT = 5.0, 60.0
 _BLOCK, _BLOCKS_UNDER_WAY = 2**17, 8  # on each channel. Credit is counted in blocks
-
-
-def background(function: Callable[..., object], *args: object) -> None:
-    threading.Thread(target=function, args=args, daemon=True).start()
 
 
 class _Channel:

@@ -12,8 +12,9 @@ from typing import cast
 
 from llmgw.agent import claims, sockets
 from llmgw.agent.home import Home
-from llmgw.agent.relay.channels import PING_EVERY, Channels, background
+from llmgw.agent.relay.channels import PING_EVERY, Channels
 from llmgw.agent.relay.serving import PeerServer
+from llmgw.agent.threads import background
 from llmgw.protocol.downloads import Growing, RelayGreeting, RelayOffer
 from llmgw.protocol.errors import Refusal
 from llmgw.protocol.framing import Boot, frame, unframe

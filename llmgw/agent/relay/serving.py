@@ -17,7 +17,7 @@ from typing import BinaryIO
 
 from llmgw.agent import claims
 from llmgw.agent.part import partial
-from llmgw.agent.relay.channels import background
+from llmgw.agent.threads import background
 from llmgw.protocol.downloads import BLOCK_HEADER, DISCARDED, MAX_BLOCK, MISSING, Growing, PeerRequest
 from llmgw.protocol.framing import unframe
 

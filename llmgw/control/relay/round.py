@@ -12,7 +12,8 @@ from functools import cached_property
 from urllib.parse import urlsplit
 
 from llmgw.agent.prepare.hub import Hub
-from llmgw.agent.relay.channels import Channels, background
+from llmgw.agent.relay.channels import Channels
+from llmgw.agent.threads import background
 from llmgw.control.downloads import env_of_repo, on_controller, plain
 from llmgw.control.fleet.connections import Fleet
 from llmgw.control.fleet.session import NodeSession
