@@ -18,6 +18,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import TypeVar, cast
 
 from llmgw.agent import claims, procs, records
@@ -98,10 +99,12 @@ class Folder:
         import shutil
 
         # The launch goes first: if this is interrupted, a folder without a launch is recognised as left over.
-        (self.path / "launch.json").unlink(missing_ok=True)
+        with suppress(OSError):
+            (self.path / "launch.json" if self.path.is_dir() else self.path).unlink()
         shutil.rmtree(self.scratch, ignore_errors=True)
         shutil.rmtree(self.path, ignore_errors=True)
-        claims.notify_change(self.home)
+        if not self.path.exists():  # else every listing would cause the next
+            claims.notify_change(self.home)
 
     def processes(self) -> set[procs.Process]:
         """Every process of this replica, its supervisor too, as far as any record or the processes themselves tell."""

@@ -109,11 +109,16 @@ def _replace(path: Path, data: bytes, durable: bool) -> None:
             file.flush()
             if durable:
                 os.fsync(file.fileno())
-        with suppress(OSError):
-            path.rmdir()  # only damage leaves a folder here
+        make_way(path)
         staging.replace(path)
     finally:
         staging.unlink(missing_ok=True)
+
+
+def make_way(path: Path) -> None:
+    """Deletes an empty folder where a file belongs. Only damage leaves one there."""
+    with suppress(OSError):
+        path.rmdir()
 
 
 def keep_ballast(folder: Path) -> None:
@@ -136,6 +141,7 @@ def _drop_ballast(near: Path) -> bool:
 @contextmanager
 def locked(path: Path, mode: int = fcntl.LOCK_EX) -> Iterator[None]:
     """A file lock that excludes both threads and processes, and is released when its holder exits."""
+    make_way(path)
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o644)
     try:
         fcntl.flock(descriptor, mode)

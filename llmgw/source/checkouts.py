@@ -9,6 +9,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from llmgw.agent.records import make_way
+
 KEPT_FOR = 86400  # after its last use, since a config may name key files among its own
 
 
@@ -27,6 +29,7 @@ class Checkouts:
         with tempfile.TemporaryDirectory(prefix=".", dir=self.folder) as scratch:
             (fresh := Path(scratch, "tree")).mkdir()
             fill(fresh)
+            make_way(checksum)
             checksum.write_bytes(wanted := _checksum(fresh))
             if tree.exists() and not _has_checksum(tree, wanted):
                 tree.rename(Path(scratch, "damaged"))

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import IO
 from urllib.parse import unquote, urlsplit
 
+from llmgw.agent.records import make_way
 from llmgw.config.lfs import Pointer
 from llmgw.model.desired import Commit
 from llmgw.model.errors import LlmgwError
@@ -204,13 +205,18 @@ class Mirror:
 
     @contextmanager
     def _locked(self, timeout: float = FETCH_TIMEOUT) -> Iterator[None]:
-        deadline = time.monotonic() + timeout
-        with self._folder.with_suffix(".lock").open("w") as lock:
-            while not _try_lock(lock):
-                if time.monotonic() > deadline:
-                    raise GitError(f"{self._url} cannot be fetched: another fetch did not finish within {timeout:g}s")
-                time.sleep(0.02)
-            yield
+        deadline, path = time.monotonic() + timeout, self._folder.with_suffix(".lock")
+        make_way(path)
+        try:
+            with path.open("w") as lock:
+                while not _try_lock(lock):
+                    if time.monotonic() > deadline:
+                        why = f"another fetch did not finish within {timeout:g}s"
+                        raise GitError(f"{self._url} cannot be fetched: {why}")
+                    time.sleep(0.02)
+                yield
+        except OSError as error:
+            raise GitError(f"the cached clone cannot be used: {error.filename or path}: {error.strerror}") from None
 
     def _git(self, *args: str, **env: str) -> str:
         return self._run(args, env, FETCH_TIMEOUT)

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from tests.support.client import post, talk
-from tests.support.faults import DAMAGE, records_of
+from tests.support.faults import DAMAGE, make_a_folder, records_of
 from tests.support.live import kill
 from tests.support.tools import eventually, running
 
@@ -123,3 +123,17 @@ def test_a_damaged_lease_on_one_node_does_not_cost_the_controller_the_others(liv
     DAMAGE["unreadable"](records_of(live, "a") / "lease.json")
     repairs(live, "a")
     assert len(controller.events("role")) == 1 and "epoch 1" in controller.until("role")["message"]
+
+
+def test_a_folder_where_a_file_belongs_and_the_reverse_cost_the_node_nothing(live):
+    live.node().model().model("other").apply()
+    ended, kept = live.replicas("ready")
+    kill(ended["pid"])
+    eventually(lambda: live.replicas("failed") and not running(live.supervisor(ended)))
+    records = records_of(live, "a")
+    make_a_folder(records / "replicas" / ended["id"] / "launch.json")
+    make_a_folder(records / "lock")
+    (records / "replicas/m-000000").touch()
+    assert [replica["pid"] for replica in live.replicas()] == [kept["pid"]]
+    live.run("destroy", "--auto-approve")
+    assert not running(kept["pid"]) and not list((records / "replicas").iterdir())

@@ -10,7 +10,7 @@ import pytest
 
 from llmgw.model.errors import LlmgwError
 from llmgw.source.origin import Origin
-from tests.support.faults import DAMAGE
+from tests.support.faults import DAMAGE, make_a_folder
 from tests.support.tools import commit, git, program, write_tree
 
 
@@ -85,6 +85,21 @@ def test_a_damaged_checkout_is_never_read_as_the_commit(tmp_path, repo, read, da
         case _:
             DAMAGE[damage](path)
     assert read() == before and [model.name for model in before.models] == ["m"]
+
+
+@pytest.mark.parametrize("pattern", ["*.lock", "*.trees/*.sha256"])
+def test_a_folder_in_place_of_a_file_of_the_cache_is_replaced(tmp_path, read, pattern):
+    before = read()
+    make_a_folder(next((tmp_path / "cache").glob(pattern)))
+    assert read() == before
+
+
+def test_a_cache_that_cannot_be_used_is_named(tmp_path, read):
+    read()
+    make_a_folder(lock := next((tmp_path / "cache").glob("*.lock")))
+    (lock / "inside").touch()
+    with pytest.raises(LlmgwError, match=f"{lock}: Is a directory"):
+        read()
 
 
 def test_a_clone_whose_files_are_damaged_is_replaced_though_the_remote_has_nothing_new(tmp_path, repo, read):

@@ -24,6 +24,11 @@ def _edited(change):
     return lambda path: path.write_text(json.dumps(change(json.loads(path.read_text()))))
 
 
+def make_a_folder(path):
+    path.unlink()
+    path.mkdir()
+
+
 DAMAGE = {
     "empty": lambda path: path.write_text(""),
     "cut short": lambda path: path.write_text(path.read_text().strip()[:-9]),
