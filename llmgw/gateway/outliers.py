@@ -99,15 +99,19 @@ class Outliers:
         began, ejected_until = silence.since, 0.0
         while not (await asyncio.wait([verdict], timeout=self.suspect_after))[0]:
             peers = [peer for peer in routes if peer is not route and peer not in self._examining]
-            if silence.since != began or not peers or not await _passes(min(peers, key=_load), trial):
+            if silence.since != began:
                 continue
-            if route.avoided_until < monotonic() + 2 * self.suspect_after:
+            peer_answers = bool(peers) and await _passes(min(peers, key=_load), trial)
+            if peer_answers and route.avoided_until < monotonic() + 2 * self.suspect_after:
                 self._eject(route, f"it has sent nothing for {monotonic() - began:.0f}s, and another replica answers")
                 ejected_until = route.avoided_until
             # The verdict may be late only because the node's agent is stalled.
             if monotonic() > began + self.hung_after and not await _passes(route, trial):
-                route.connections.give_up_waiting()
-        silence.since = 0
+                if peer_answers:
+                    route.connections.give_up_waiting()
+                else:
+                    route.silent = f"it has sent nothing for over {self.hung_after:g}s, not even to llmgw's own request"
+        silence.since, route.silent = 0, ""
         if verdict.result() and route.avoided_until == ejected_until:
             route.avoided_until = 0
 

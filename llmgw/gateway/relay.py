@@ -105,7 +105,7 @@ class Relay:
         call.record.replica = route.id
         response = await answer.relay(connection, exchange.first, f"{route.id} on {route.session.name}")
         exchange.read_all = connection.complete
-        route.strikes, route.ejections, route.unserved, route.failing = 0, 0, 0, ""
+        route.strikes, route.ejections, route.unserved, route.failing, route.silent = 0, 0, 0, "", ""
         failed = [each.route for each in self._tries[: self._tries.index(exchange)] if not each.route.withdrawn]
         for other in failed:
             self._router.outliers.note_failure(other, peer=route)

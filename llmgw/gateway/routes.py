@@ -38,6 +38,7 @@ class Route:
     unserved: int = 0  # the requests in a row that it failed and no other replica served
     fault: str = "it gives no answer"  # how it last failed a request. No engine's words, which may quote a prompt
     failing: str | None = None  # news for the cluster state: how it fails, or "" once it has served a request
+    silent: str | None = None  # likewise, that it answers nothing while no other replica does either
 
     def __post_init__(self) -> None:
         self.api = api_of(self.view)

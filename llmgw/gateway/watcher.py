@@ -177,8 +177,10 @@ class FleetWatcher:
         async def take_news() -> dict[str, str | None]:
             news = {}
             for route in (route for pool in self._router.pools.values() for route in pool.routes):
-                if route.failing is not None:
-                    news[f"failing/{route.id}/{route.view['pid']}"], route.failing = route.failing or None, None
+                for kind, how in ("failing", route.failing), ("silent", route.silent):
+                    if how is not None:
+                        news[f"{kind}/{route.id}/{route.view['pid']}"] = how or None
+                route.failing = route.silent = None
             return news
 
         news = asyncio.run_coroutine_threadsafe(take_news(), self._loop).result()

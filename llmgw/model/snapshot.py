@@ -214,6 +214,7 @@ class ClusterState:
     collected: tuple[str, ...] = ()  # the runs whose artifact a controller has copied to its state directory
     demand: Mapping[str, tuple[Demand, ...]] = field(default_factory=dict)  # by model, one from each gateway
     failing: Mapping[str, str] = field(default_factory=dict)  # by `ID/PID`, how a replica fails every request
+    silent: Mapping[str, str] = field(default_factory=dict)  # likewise, for one that hangs or is busy for very long
     settings: RecordedSettings | None = None
     partial: bool = False  # none of the nodes that store the cluster state answered
 

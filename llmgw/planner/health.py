@@ -144,14 +144,22 @@ def _model_conditions(model: Model, ready: int, waits: Sequence[Wait], lost_on: 
 
 
 def _failing_models(snapshot: Snapshot, ready: Mapping[str, int], aliased: Mapping[str, str]) -> Iterator[Condition]:
-    """Models with replicas that are ready, and that a gateway has found to fail every request."""
-    failing: dict[str, list[str]] = defaultdict(list)
-    for replica in (replica for node in snapshot.nodes if node.reachable for replica in node.replicas):
-        if replica.state is State.READY and (how := snapshot.cluster_state.failing.get(f"{replica.id}/{replica.pid}")):
-            failing[aliased.get(replica.model, replica.model)].append(f"{replica.id}: {how}")
-    for name, causes in failing.items():
+    """Models with replicas that are ready, and that a gateway has found to fail every request, or to answer none."""
+    for name, causes in _reported(snapshot, snapshot.cluster_state.failing, aliased).items():
         level = Level.DEGRADED if len(causes) < ready[name] else Level.DOWN
         yield Condition("model_failing", "model", name, level, f"{name} answers with errors: {causes[0]}")
+    for name, causes in _reported(snapshot, snapshot.cluster_state.silent, aliased).items():
+        message = f"{name} hangs, or is taken up by a long request: {causes[0]}"
+        yield Condition("model_silent", "model", name, Level.DEGRADED, message)
+
+
+def _reported(snapshot: Snapshot, reports: Mapping[str, str], aliased: Mapping[str, str]) -> dict[str, list[str]]:
+    """By model, what the gateways report of the replicas that are still ready."""
+    causes: dict[str, list[str]] = defaultdict(list)
+    for replica in (replica for node in snapshot.nodes if reports and node.reachable for replica in node.replicas):
+        if replica.state is State.READY and (how := reports.get(f"{replica.id}/{replica.pid}")):
+            causes[aliased.get(replica.model, replica.model)].append(f"{replica.id}: {how}")
+    return causes
 
 
 def _node_conditions(node: Node, waits: Sequence[Wait], snapshot: Snapshot, lost_after: float) -> Iterator[Condition]:

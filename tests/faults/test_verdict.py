@@ -1,6 +1,7 @@
 """`status`, the page, the metrics and the notifications give one verdict, and it is true."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -81,6 +82,24 @@ def test_a_model_whose_only_replica_fails_every_request_is_down_until_it_serves_
     assert post(gateway, talk("hello"))[0] == 200
     shown_everywhere(live, controller, "healthy", True)
     eventually(lambda: chat.posted == ["model_failing m", "cleared model_failing m"])
+
+
+def test_an_only_replica_that_is_silent_for_a_patient_client_is_not_green(live, tmp_path):
+    live.policy(hung_after="3s")
+    live.node().model(env={"STANDIN_FAULTS": str(tmp_path)}).push()
+    controller = live.controller(gateway=True)
+    controller.until("applied")
+    gateway, fault = SimpleNamespace(url=controller.until("gateway_listening")["url"]), str(live.ready()["pid"])
+    (tmp_path / fault).write_text("hang")
+    with ThreadPoolExecutor() as pool:
+        reply = pool.submit(post, gateway, talk("hello"))
+        try:
+            shown_everywhere(live, controller, "degraded", False)
+            assert conditions(live) == {"model_silent": "degraded"}
+        finally:
+            (tmp_path / fault).unlink()
+    assert reply.result()[0] == 200
+    shown_everywhere(live, controller, "healthy", True)
 
 
 def conditions(live):

@@ -17,6 +17,7 @@
 | `revoked/<key's hash>` |                                                   |                                        |
 | `demand/<model>/<who>` | one gateway's demand                              | the later                              |
 | `failing/<id>/<pid>`   | how a ready replica fails; null once it serves    | the later                              |
+| `silent/<id>/<pid>`    | likewise, that it answers nothing                 | the later                              |
 | `run/<run>`            | a job's state, nodes and result                   | the later attempt, then the first      |
 |                        |                                                   | ending, then the later turn            |
 | `served/<job>`         | the run whose adapter is served                   | the later                              |
@@ -75,7 +76,7 @@ _TYPES: dict[str, type] = {  # of the values, by the first part of the key
     "restart": Restart,
     "demand": Demand,
     "run": Run,
-    **dict.fromkeys(("served", "failing", "reading"), str),
+    **dict.fromkeys(("served", "failing", "silent", "reading"), str),
 }
 
 
@@ -249,6 +250,7 @@ class ReplicatedState:
             collected=tuple(id for id, _ in self.under("collected")),
             demand=demand,
             failing=dict(self.under("failing")),
+            silent=dict(self.under("silent")),
             settings=self.value("settings", RecordedSettings),
             partial=not any(session.reachable for session in state_nodes),
         )

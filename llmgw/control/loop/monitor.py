@@ -38,7 +38,7 @@ _NOTIFIED = {
     "standstill",
     "fleet_unreachable",
 }
-_WARNED = {*_NOTIFIED, "fetch_failed", "node_unreachable", "node_damaged", "node_removed"}
+_WARNED = {*_NOTIFIED, "fetch_failed", "model_silent", "node_unreachable", "node_damaged", "node_removed"}
 
 
 class JsonLines(logging.Formatter):
