@@ -2,10 +2,13 @@
 
 An artifact (`item` is its name) exists only once it is complete and has its manifest, which holds the digest of every
 piece. Until then it has a hidden name, and an interrupted transfer resumes from there.
+
+A copy that is found damaged as it is read is set aside. The node then lacks the artifact, so a plan brings another.
 """
 
 from __future__ import annotations
 
+import errno
 import hashlib
 import os
 import re
@@ -17,12 +20,13 @@ from pathlib import Path
 from llmgw.agent import records
 from llmgw.agent.formats import ArtifactManifest
 from llmgw.protocol.agent import ArtifactFile, Manifest
-from llmgw.protocol.errors import Refusal
+from llmgw.protocol.errors import ErrorKind, Refusal
 
 PIECE_BYTES = 2**20
 MAX_FILES = 100_000
 MANIFEST = ".llmgw.json"
 _CACHE_METADATA = (MANIFEST, ".users")  # the weights cache keeps these beside a download's files
+_DAMAGE = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EIO)  # other errors say nothing of the file
 _ITEM = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
 
 
@@ -33,7 +37,7 @@ def checksum(piece: bytes) -> str:
 def _remove(path: Path) -> None:
     import shutil
 
-    shutil.rmtree(path, ignore_errors=True)
+    path.unlink() if path.is_symlink() else shutil.rmtree(path, ignore_errors=True)
 
 
 def _inside(folder: Path, name: str) -> Path:
@@ -63,17 +67,46 @@ class ArtifactStore:
         return []
 
     def manifest(self, item: str) -> Manifest:
-        try:
-            found = records.load(self.path(item) / MANIFEST, ArtifactManifest)
-        except records.Damaged as error:
-            raise Refusal(str(error)) from None
-        if not found:
-            raise Refusal(f"{item} is not here")
-        return found["files"]
+        found = _files(self.path(item))
+        if found is None:
+            raise self._set_aside(item, "its list of files cannot be read")
+        return found
 
-    def piece(self, item: str, name: str, number: int) -> bytes:
-        with _inside(self.path(item), name).open("rb") as file:
-            return os.pread(file.fileno(), PIECE_BYTES, number * PIECE_BYTES)
+    def piece(self, item: str, name: str, number: int, digest: str) -> bytes:
+        try:
+            with _inside(self.path(item), name).open("rb") as file:
+                if checksum(piece := os.pread(file.fileno(), PIECE_BYTES, number * PIECE_BYTES)) == digest:
+                    return piece
+            fault = f"piece {number} of {name} does not have its digest"
+        except OSError as error:
+            if error.errno not in _DAMAGE:
+                raise
+            fault = f"{name} cannot be read: {error.strerror}"
+        own = self.manifest(item).get(name)
+        if not own or digest not in own["pieces"][number : number + 1]:
+            raise Refusal(f"{item} has changed")
+        raise self._set_aside(item, fault)
+
+    def verify(self, item: str) -> None:
+        """Reads all of it, and raises unless it is here and sound."""
+        for name, file in self.manifest(item).items():
+            for number, digest in enumerate(file["pieces"]):
+                self.piece(item, name, number, digest)
+
+    def _aside(self, item: str) -> Path:
+        return self.folder / f".{item}.damaged"
+
+    def _set_aside(self, item: str, fault: str) -> Refusal:
+        if not self.path(item).exists():
+            return Refusal(f"{item} is not here", ErrorKind.DOWNLOAD)
+        with self._locked(), suppress(OSError):
+            _remove(self._aside(item))
+            self.path(item).rename(self._aside(item))
+        return Refusal(f"the copy of {item} is damaged, and is set aside: {fault}", ErrorKind.NODE)
+
+    def damage(self) -> list[str]:
+        """The copies that were set aside, and that no sound one has replaced."""
+        return [f"{path} is damaged, and may be deleted" for path in sorted(self.folder.glob(self._aside("*").name))]
 
     def _locked(self) -> AbstractContextManager[None]:
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -99,9 +132,7 @@ class ArtifactStore:
 
     def put(self, item: str, name: str, number: int, piece: bytes, digest: str) -> None:
         if checksum(piece) != digest:
-            raise Refusal(
-                f"piece {number} of {name} in {item} does not have its digest; the copy that it came from is damaged"
-            )
+            raise Refusal(f"piece {number} of {name} in {item} does not have its digest")
         with self._locked():
             if not self.path(item).exists():
                 with _inside(self.path(item, staging=True), name).open("r+b") as file:
@@ -120,6 +151,7 @@ class ArtifactStore:
                 ):
                     raise Refusal(f"{item} has not arrived whole")
                 staging.rename(self.path(item))
+                _remove(self._aside(item))
 
     def seal(self, item: str, source: Path, extra: dict[str, bytes] | None = None, follow: bool = False) -> None:
         """Makes an artifact from a file, or from a folder's regular files.
@@ -157,6 +189,7 @@ class ArtifactStore:
 
     def drop(self, item: str) -> None:
         path = self.path(item)
+        _remove(self._aside(item))
         if path.is_symlink():
             _remove(path.resolve())
             path.unlink()

@@ -40,6 +40,13 @@ def is_complete(entry: Path) -> bool:
     return os.path.lexists(entry / MANIFEST)
 
 
+def has_file(path: Path, size: int | None) -> bool:
+    """A file that was emptied or cut short counts as missing. `size` is None if it was not recorded."""
+    with suppress(FileNotFoundError):
+        return size in (path.stat().st_size, None)
+    return False
+
+
 def is_being_built(entry: Path) -> bool:
     with suppress(BlockingIOError), records.locked(lock_of(entry), fcntl.LOCK_EX | fcntl.LOCK_NB):
         return False
@@ -55,16 +62,21 @@ def building(entry: Path, announce: Callable[[str], None]) -> AbstractContextMan
 
 
 def get_or_build(
-    entry: Path, build: Callable[[], Json], announce: Callable[[str], None], *, resumes: bool = False
+    entry: Path,
+    build: Callable[[], Json],
+    announce: Callable[[str], None],
+    *,
+    resumes: bool = False,
+    is_whole: Callable[[Path], bool] = is_complete,
 ) -> None:
-    """Unless the entry is complete, calls `build`, which returns the manifest.
+    """Unless the entry `is_whole`, calls `build`, which returns the manifest.
 
     The entry's folder is emptied first, unless the build `resumes`.
     """
-    if is_complete(entry):
+    if is_whole(entry):
         return
     with building(entry, announce):
-        if not is_complete(entry):
+        if not is_whole(entry):
             if not resumes:
                 import shutil
 

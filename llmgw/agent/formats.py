@@ -138,6 +138,11 @@ class WeightsManifest(TypedDict):
     path: str
     parts: NotRequired[Sequence[str]]  # which parts of the repo are complete. Absent: files were chosen by name alone
     files: NotRequired[Sequence[str]]  # of those parts
+    sizes: NotRequired[Mapping[str, int]]  # of those files, in bytes
+
+
+class ConversionManifest(TypedDict):
+    bytes: int
 
 
 class DownloadJournal(TypedDict):

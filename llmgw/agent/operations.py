@@ -165,6 +165,9 @@ class Operations(Agent):
     def usage_index(self, *, since: str) -> Mapping[str, int]:
         return UsageFolder(self._home).index(since)
 
+    def damaged_usage(self, *, since: str) -> Mapping[str, int]:
+        return UsageFolder(self._home).damaged(since)
+
     def read_usage(self, *, names: Sequence[str]) -> Sequence[Sheet]:
         return UsageFolder(self._home).read(names)
 
@@ -185,8 +188,8 @@ class Operations(Agent):
     def artifact_manifest(self, *, item: str) -> Manifest:
         return self._artifacts.manifest(item)
 
-    def artifact_piece(self, *, item: str, name: str, number: int) -> str:
-        return base64.b64encode(self._artifacts.piece(item, name, number)).decode()
+    def artifact_piece(self, *, item: str, name: str, number: int, digest: str) -> str:
+        return base64.b64encode(self._artifacts.piece(item, name, number, digest)).decode()
 
     def artifact_begin(self, *, item: str, manifest: Manifest) -> Mapping[str, int] | None:
         return self._artifacts.begin(item, manifest)

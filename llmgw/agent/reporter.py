@@ -74,7 +74,7 @@ class Reporter:
             self._state_checked = stamp, cluster_state.damage(self.home)
         kinds = {"lease": LeaseRecord, "drain": Since, "slurm": SlurmRecord, "slurm-setup": SetupRun}
         found = (records.damage(self.home.records / f"{name}.json", kind) for name, kind in kinds.items())
-        return [*self._state_checked[1], *chain.from_iterable(found)]
+        return [*self._state_checked[1], *chain.from_iterable(found), *ArtifactStore(self.home.artifacts).damage()]
 
     def watch(self, push: Callable[[Report], None]) -> None:
         last = None

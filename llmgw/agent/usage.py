@@ -16,7 +16,7 @@ from llmgw.agent.home import Home
 from llmgw.protocol.errors import Refusal
 from llmgw.protocol.usage import Sheet
 
-_FILE = re.compile(r"(\d{4}-\d\d-\d\d_[0-9a-f]+)\.(\d+)\.json")
+_FILE = re.compile(r"(\d{4}-\d\d-\d\d_[0-9a-f]+)\.(\d+)\.(json|damaged)")
 
 
 class UsageFolder:
@@ -29,14 +29,18 @@ class UsageFolder:
     def _path(self, name: str, sequence: int) -> Path:
         return self._folder / f"{name}.{sequence}.json"
 
-    def _index(self, since: str) -> dict[str, int]:
+    def _index(self, since: str, suffix: str = "json") -> dict[str, int]:
         files = os.listdir(self._folder) if self._folder.is_dir() else []
         found = filter(None, (_FILE.fullmatch(file) for file in files if file >= since))
-        return dict(sorted((match[1], int(match[2])) for match in found))
+        return dict(sorted((match[1], int(match[2])) for match in found if match[3] == suffix))
 
     def index(self, since: str) -> dict[str, int]:
         with self._locked():
             return self._index(since)
+
+    def damaged(self, since: str) -> dict[str, int]:
+        with self._locked():
+            return self._index(since, "damaged")
 
     def read(self, names: Sequence[str]) -> list[Sheet]:
         """A damaged copy is set aside, so that a gateway replaces it by another node's."""

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from llmgw.agent.artifacts import ArtifactStore, checksum
+from llmgw.agent.artifacts import ArtifactStore
 from llmgw.cli import live, logs, options
 from llmgw.cli.console import Console
 from llmgw.cli.render.jobs import job_lines, job_row
@@ -27,6 +27,7 @@ from llmgw.model.text import count, no_job
 from llmgw.model.training import Job, JobState, Run
 from llmgw.planner.jobs.runs import RunState, run_named, run_states
 from llmgw.planner.plan import plan as make_plan
+from llmgw.protocol.errors import Refusal
 from llmgw.store.paths import artifacts
 from llmgw.web.jobs import job_data
 
@@ -34,7 +35,7 @@ from llmgw.web.jobs import job_data
 def run(args: Namespace) -> None:
     desired = options.read_config_or_cached(args)
     job, store = desired.job_named.get(args.job), artifacts(desired.name)
-    if args.verb == "download" and (id := job.run if job else args.job) in store.items():
+    if args.verb == "download" and _has_sound_copy(store, id := job.run if job else args.job):
         return _save(store, id, args)
     with live.connected(desired) as fleet:
         require_a_node(fleet)
@@ -127,12 +128,22 @@ def _retry(job: Job | None, observer: Observer, run_state: RunState) -> str:
     return f"{entry.job} is queued again. The controller or the next apply starts it."
 
 
+def _has_sound_copy(store: ArtifactStore, id: str) -> bool:
+    """A damaged copy is set aside, so that one from a node can take its place."""
+    with suppress(Refusal, OSError):
+        store.verify(id)
+        return True
+    return False
+
+
 def _fetch(fleet: Fleet, run_state: RunState, store: ArtifactStore) -> None:
     if run_state.status.state is not JobState.DONE:
         raise LlmgwError(
             f"{run_state.entry.job} is {run_state.status.state}, and has nothing to download; "
             "see `llmgw train list --all`"
         )
+    if _has_sound_copy(store, run_state.id):
+        return
     sources = [transfer.OnNode(fleet.sessions[node.name]) for node in run_state.holders if node.reachable]
     for _ in transfer.fetch(run_state.id, sources, transfer.Local(store), lambda *_: None):
         fleet.changed.wait(0.25)
@@ -150,14 +161,11 @@ def _save(store: ArtifactStore, id: str, args: Namespace) -> None:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             with (folder / name).open("xb") as saved:
                 for number, digest in enumerate(file["pieces"]):
-                    if checksum(piece := store.piece(id, name, number)) != digest:
-                        store.drop(id)
-                        raise LlmgwError(
-                            f"the state directory's copy of {name} was damaged; empty {folder} and download again"
-                        )
-                    saved.write(piece)
+                    saved.write(store.piece(id, name, number, digest))
     except OSError as error:
         raise LlmgwError(f"{error.filename or folder}: {error.strerror}") from None
+    except Refusal as refusal:
+        raise LlmgwError(f"{refusal}; empty {folder} and download again") from None
     _report(
         args,
         {"run": id, "files": [str(folder / name) for name in manifest]},

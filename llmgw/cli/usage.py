@@ -18,9 +18,11 @@ def read_sheets(fleet: Fleet, since: str) -> Iterator[Sheet]:
     state_nodes = fleet.in_storage_order()[: fleet.cluster.policy.keepers]
     if absent := [session.name for session in state_nodes if session not in indexes]:
         warn([f"{some(absent)} did not answer; usage that is stored only there is left out"])
-    unread = latest_of(indexes)
-    for sheet in store.newest(indexes, list(unread)):
-        unread.pop(sheet["name"], None)
+    read = {}
+    for sheet in store.newest(indexes, latest_of(indexes)):
+        read[sheet["name"]] = sheet["sequence"]
         yield sheet
-    if unread:
-        warn([f"these usage records are damaged on every node, and are left out: {some(list(unread))}"])
+    damaged = latest_of(store.damaged(indexes, since))
+    behind = {name for name, sequence in damaged.items() if sequence > read.get(name, 0)}
+    if unread := sorted(behind | (latest_of(indexes).keys() - read.keys())):
+        warn([f"these usage records are damaged on every node, and are left out in whole or in part: {some(unread)}"])

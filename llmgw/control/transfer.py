@@ -22,7 +22,7 @@ Pending = Generator[None, None, T]  # yields while it waits for a node
 
 class Source(Protocol):
     def manifest(self, item: str) -> Pending[Manifest]: ...
-    def piece(self, item: str, name: str, number: int) -> Pending[bytes]: ...
+    def piece(self, item: str, name: str, number: int, digest: str) -> Pending[bytes]: ...
 
 
 class Target(Protocol):
@@ -40,8 +40,8 @@ class OnNode(Source, Target):
     def manifest(self, item: str) -> Pending[Manifest]:
         return self._session.ask(Agent.artifact_manifest, item=item)
 
-    def piece(self, item: str, name: str, number: int) -> Pending[bytes]:
-        text = yield from self._session.ask(Agent.artifact_piece, item=item, name=name, number=number)
+    def piece(self, item: str, name: str, number: int, digest: str) -> Pending[bytes]:
+        text = yield from self._session.ask(Agent.artifact_piece, item=item, name=name, number=number, digest=digest)
         return base64.b64decode(text)
 
     def begin(self, item: str, manifest: Manifest) -> Pending[Mapping[str, int] | None]:
@@ -64,8 +64,8 @@ class Local(Source, Target):
     def manifest(self, item: str) -> Pending[Manifest]:
         return self._do(lambda: self._store.manifest(item))
 
-    def piece(self, item: str, name: str, number: int) -> Pending[bytes]:
-        return self._do(lambda: self._store.piece(item, name, number))
+    def piece(self, item: str, name: str, number: int, digest: str) -> Pending[bytes]:
+        return self._do(lambda: self._store.piece(item, name, number, digest))
 
     def begin(self, item: str, manifest: Manifest) -> Pending[Mapping[str, int] | None]:
         return self._do(lambda: self._store.begin(item, manifest))
@@ -94,7 +94,7 @@ class InMemory(Source):
         yield from ()
         return {name: described(data) for name, data in self._files.items()}
 
-    def piece(self, item: str, name: str, number: int) -> Pending[bytes]:
+    def piece(self, item: str, name: str, number: int, digest: str) -> Pending[bytes]:
         yield from ()
         return self._files[name][number * PIECE_BYTES : (number + 1) * PIECE_BYTES]
 
@@ -120,7 +120,7 @@ def _copy(item: str, source: Source, target: Target, meter: Meter) -> Pending[No
     done, total = sum(needed.values()) * PIECE_BYTES, sum(file["size"] for file in manifest.values())
     for name, file in manifest.items():
         for number, digest in list(enumerate(file["pieces"]))[needed[name] :]:
-            piece = yield from source.piece(item, name, number)
+            piece = yield from source.piece(item, name, number, digest)
             yield from target.put(item, name, number, piece, digest)
             meter(done := done + len(piece), total)
     yield from target.finish(item)

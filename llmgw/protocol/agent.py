@@ -98,6 +98,9 @@ class Agent(Protocol):
     def usage_index(self, *, since: str) -> Mapping[str, int]:
         """The `sequence` of each sheet from that day on, by its name."""
 
+    def damaged_usage(self, *, since: str) -> Mapping[str, int]:
+        """Like `usage_index`, for the copies that were set aside."""
+
     def read_usage(self, *, names: Sequence[str]) -> Sequence[Sheet]:
         """Leaves out a sheet that is missing or damaged."""
 
@@ -120,8 +123,8 @@ class Agent(Protocol):
     def artifact_manifest(self, *, item: str) -> Manifest:
         """Refuses if the node does not have the artifact."""
 
-    def artifact_piece(self, *, item: str, name: str, number: int) -> str:
-        """Returns one piece of a file, in base64."""
+    def artifact_piece(self, *, item: str, name: str, number: int, digest: str) -> str:
+        """Returns one piece of a file, in base64. A copy that turns out to be damaged is set aside."""
 
     def artifact_begin(self, *, item: str, manifest: Manifest) -> Optional[Mapping[str, int]]:
         """By file, the first piece that the node lacks. None: it has the whole artifact."""

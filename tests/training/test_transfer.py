@@ -6,6 +6,7 @@ import pytest
 from llmgw.agent.artifacts import PIECE_BYTES, ArtifactStore
 from llmgw.control.transfer import InMemory, Local, fetch
 from llmgw.model.errors import LlmgwError
+from llmgw.protocol.errors import Refusal
 from tests.support.tools import write_tree
 
 FILES = {"big": os.urandom(20 * PIECE_BYTES + 5), "in/side": b"x", "empty": b""}
@@ -38,13 +39,27 @@ def test_a_transfer_that_was_interrupted_resumes_and_is_visible_only_when_comple
     assert len(told) == 12 and told[0] > 10 * PIECE_BYTES
 
 
-def test_a_damaged_piece_is_refused_and_taken_from_the_other_copy(stores):
+def test_a_damaged_piece_is_taken_from_the_other_copy_and_its_own_is_set_aside(stores):
     first, second, target = stores
     with (first.path("item") / "big").open("r+b") as file:
         os.pwrite(file.fileno(), b"damage", 3 * PIECE_BYTES)
-    with pytest.raises(LlmgwError, match="piece 3 of big in item does not have its digest"):
-        copy([first], target)
     assert copy([first, second], target) == FILES
+    assert first.items() == [] and "item.damaged is damaged" in first.damage()[0]
+    assert copy([second], first) == FILES and first.damage() == []
+
+
+def test_a_piece_that_is_damaged_on_its_way_is_refused(stores):
+    first, _, target = stores
+    target.begin("item", manifest := first.manifest("item"))
+    with pytest.raises(Refusal, match="piece 3 of big in item does not have its digest"):
+        target.put("item", "big", 3, b"damage", manifest["big"]["pieces"][3])
+
+
+def test_an_artifact_that_is_made_anew_during_a_copy_is_not_taken_for_damaged(stores, tmp_path):
+    first, _, target = stores
+    with pytest.raises(LlmgwError, match="item has changed"):
+        copy([first], target, lambda *_: first.seal("item", write_tree(tmp_path / "anew", {"big": b"x"})))
+    assert copy([first], target) == {"big": b"x"}
 
 
 def test_no_more_than_a_few_pieces_are_held_at_once(stores):

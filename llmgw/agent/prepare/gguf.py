@@ -8,7 +8,8 @@ import shutil
 from pathlib import Path
 from typing import Any, Callable
 
-from llmgw.agent import cache, procs
+from llmgw.agent import cache, procs, records
+from llmgw.agent.formats import ConversionManifest
 from llmgw.agent.prepare import eviction, gguf_header
 from llmgw.agent.prepare.context import Context
 from llmgw.agent.prepare.selection import is_projector, projector_for
@@ -83,8 +84,12 @@ def converted(context: Context, source: Path, what: str, command: Callable[[], l
         convert(context, argv, target)
         return {"bytes": target.stat().st_size}
 
+    def is_whole(entry: Path) -> bool:
+        manifest = records.read(entry / cache.MANIFEST, ConversionManifest)
+        return cache.is_complete(entry) and cache.has_file(target, manifest["bytes"] if manifest else None)
+
     eviction.note_use(entry, context.folder)
-    cache.get_or_build(entry, build, context.announce, resumes=True)
+    cache.get_or_build(entry, build, context.announce, resumes=True, is_whole=is_whole)
     return target
 
 

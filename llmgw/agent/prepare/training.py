@@ -26,10 +26,10 @@ _SIOCGIFADDR = 0x8915
 
 def artifact(context: Context, item: str, expected: bool = False) -> Path:
     """An artifact's path. An `expected` artifact may be missing now: it arrives before the gang is released."""
-    path = ArtifactStore(context.folder.home.artifacts).path(item)
-    if not expected and not path.exists():
-        raise Refusal(f"{item} has not reached this node", ErrorKind.DOWNLOAD)
-    return path
+    store = ArtifactStore(context.folder.home.artifacts)
+    if not expected:
+        store.verify(item)
+    return store.path(item)
 
 
 def workspace(context: Context, name: str, item: str | None = None) -> Path:

@@ -63,7 +63,8 @@ def from_hub(
 
 
 def _complete_parts(entry: Path, manifest: WeightsManifest) -> set[str]:
-    is_whole = all((entry / name).exists() for name in manifest.get("files", ()))
+    sizes = manifest.get("sizes", {})
+    is_whole = all(cache.has_file(entry / name, sizes.get(name)) for name in manifest.get("files", ()))
     return set(manifest.get("parts", ()) if is_whole else ())
 
 
@@ -89,7 +90,14 @@ def _fetch(
             hub.web.patient = True
             _Download(context, hub, relay, source, entry).run(repo, commit, files)
             names = {*(manifest.get("files", ()) if had else ()), *(item.path for item in files)}
-            manifest = {**manifest, "path": path, "parts": sorted({*had, *parts}), "files": sorted(names)}
+            sizes = {**manifest.get("sizes", {}), **{item.path: item.size for item in files}}
+            manifest = {
+                **manifest,
+                "path": path,
+                "parts": sorted({*had, *parts}),
+                "files": sorted(names),
+                "sizes": sizes,
+            }
         sources = sorted({*manifest["sources"], source})
         records.write(entry / cache.MANIFEST, {**manifest, "repo": repo, "sources": sources})
     return entry / manifest["path"]
@@ -108,9 +116,11 @@ class _Download:
         self._failed = threading.Event()
 
     def run(self, repo: str, commit: str, files: Sequence[HubFile]) -> None:
-        files = [file for file in files if not (self._entry / file.path).exists()]
+        files = [file for file in files if not cache.has_file(self._entry / file.path, file.size)]
         if not files:
             return
+        for file in files:
+            (self._entry / file.path).unlink(missing_ok=True)  # or it would be served to peers meanwhile
         self._received = {file: bytes_on_disk(self._entry / file.path) for file in files}
         self._total = sum(file.size for file in files)
         self._context.announce(f"downloading {self._source}")

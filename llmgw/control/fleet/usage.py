@@ -37,6 +37,9 @@ class UsageStore:
     def indexes(self, sessions: Iterable[NodeSession], since: str) -> dict[NodeSession, Index]:
         return self._ask(sessions, Agent.usage_index, since=since)
 
+    def damaged(self, sessions: Iterable[NodeSession], since: str) -> dict[NodeSession, Index]:
+        return self._ask(sessions, Agent.damaged_usage, since=since)
+
     def newest(self, indexes: Mapping[NodeSession, Index], wanted: Collection[str]) -> Iterator[Sheet]:
         """The latest copy of each of these sheets that can be read."""
         holders: dict[str, list[NodeSession]] = {}
