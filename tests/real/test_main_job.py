@@ -91,6 +91,15 @@ def test_the_estimate_is_never_under_what_llama_cpp_reports_and_within_a_tenth(r
         assert encode(geometry.of_gguf(lambda at: os.pread(gguf.fileno(), 2**20, at))) == pin["geometry"]
 
 
+@pytest.mark.long
+def test_a_conversion_that_was_cut_short_is_made_again(real, workdir, tmp_path):
+    real.node(workdir=workdir, weights={"path": str(tmp_path / "weights")}).model("smol", source=SMOL).run("prefetch")
+    [converted] = tmp_path.glob("weights/gguf-*/model.gguf")
+    os.truncate(converted, converted.stat().st_size // 2)
+    real.apply()
+    assert "Paris" in real.run("chat", "smol", QUESTION).stdout
+
+
 def test_requests_that_each_fit_the_context_succeed_together(real, workdir):
     real.node(workdir=workdir).model("waits", source=SMOL, context_length=256)
     real.model("works", source=SMOL, context_length=256, max_concurrent=4).apply()
