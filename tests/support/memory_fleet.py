@@ -5,6 +5,7 @@ from itertools import count
 from types import SimpleNamespace
 
 from llmgw.control.fleet.connections import Fleet
+from llmgw.control.fleet.state import is_sound
 from llmgw.transport.link import Call
 from tests.simulation.agents import Dialer, Link
 from tests.simulation.nodes import Node
@@ -17,11 +18,12 @@ def _as_sent(message):
 
 class MemoryFleet:
     has_slurm, loss, wall_ahead = False, 0, 0
+    is_sound = staticmethod(is_sound)
 
     def __init__(self, site, names, monkeypatch):
         for name in names:
             site.node(name)
-        self.desired, self.now, self.stamps, self.sound = site.desired(), NOON, count(1), {}
+        self.desired, self.now, self.stamps = site.desired(), NOON, count(1)
         self.nodes = {seen.name: Node(self, seen) for seen in site.snapshot.nodes}
         monkeypatch.setattr("time.time", lambda: self.now + self.wall_ahead)
         for clock in "time.monotonic", "llmgw.agent.lease.since_boot":
