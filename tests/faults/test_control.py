@@ -9,6 +9,7 @@ import pytest
 from tests.support.faults import agent_of, lock_held
 from tests.support.live import kill
 from tests.support.tools import PYTHON, eventually
+from tests.training.test_jobs import script, starts
 
 
 def on_each(live, *names):
@@ -30,6 +31,18 @@ def test_renaming_a_node_restarts_nothing_and_blocks_nothing(live):
     live.declared("a")["name"], live.declared("b")["name"] = "first", "second"
     controller.until("applied", live.push())
     assert pids(live) == before and len(controller.events("step_began")) == 3 and len(controller.events("role")) == 1
+
+
+def test_renaming_nodes_ends_no_job(live):
+    script(live.node("a").node("b"), "hold").apply()
+    eventually(lambda: live.shown()["state"] == "running")
+    [was_on] = live.shown()["nodes"]
+    live.declared("a")["name"], live.declared("b")["name"] = "a2", "b2"
+    plan = live.plan()
+    assert not plan["steps"] and not plan["warnings"] and live.shown()["nodes"] == [f"{was_on}2"]
+    (live.root / "go").touch()
+    live.apply("--wait")
+    assert live.shown()["state"] == "done" and starts(live) == 1
 
 
 def test_a_second_name_for_a_machine_is_that_nodes_problem(live):

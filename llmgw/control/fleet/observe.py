@@ -1,6 +1,7 @@
 """Builds a snapshot from the agents' reports and the cluster state."""
 
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 from math import inf
 
@@ -134,17 +135,23 @@ class Observer:
         return replace(last_seen, silent_since=since, error=str(session.error))
 
     def _removed_nodes(self, seen: dict[str, SeenNode]) -> list[SeenNode]:
-        """Nodes that left the config with replicas on them, other than by being renamed."""
+        """Nodes that left the config with replicas or jobs on them, other than by being renamed."""
         gone = [
             replace(self._last_seen(name), silent_since=self._unreachable_since(name))
             for name, _ in self.cluster_state.under("node")
             if name not in self.fleet.sessions
         ]
-        ids = {replica.id for node in seen.values() for replica in node.replicas} if gone else set()
+        present = {mark for node in seen.values() for mark in _marks(node)} if gone else set()
         for node in gone:
-            if any(replica.id in ids and replica.parts == 1 for replica in node.replicas):
+            if not present.isdisjoint(_marks(node)):
                 self.cluster_state.put(f"node/{node.name}", None)
         return [node for node in gone if self.cluster_state.get(f"node/{node.name}") and node.occupants]
+
+
+def _marks(node: SeenNode) -> Iterator[object]:
+    """What only one machine can have, and so shows which it is under any name."""
+    yield from (replica.id for replica in node.replicas if replica.parts == 1)
+    yield from ((trainer.id, trainer.rank, trainer.nodes) for trainer in node.trainers if trainer.nodes)
 
 
 def _slurm_while_unreachable(slurm: SeenSlurm | None) -> SeenSlurm | None:

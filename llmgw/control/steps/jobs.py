@@ -22,6 +22,7 @@ from llmgw.model.steps.jobs import (
     started,
 )
 from llmgw.model.training import JobState, Run
+from llmgw.planner.jobs.runs import run_states
 from llmgw.protocol.agent import Agent
 from llmgw.protocol.launch import Head, JobLaunch
 from llmgw.store.paths import artifacts
@@ -86,8 +87,8 @@ def _launch(context: StepContext, node: str, launch: JobLaunch) -> Waiting:
 @handles(Release)
 def release(context: StepContext, step: Release) -> Waiting:
     desired = context.desired
-    trainers = (trainer for trainer in context.snapshot.node_named[step.node].trainers if trainer.id == step.trainer)
-    nodes, shared = next(trainers).nodes, launches.shared_artifacts(desired)
+    nodes = run_states(desired.jobs, context.snapshot)[step.run].entry.nodes
+    shared = launches.shared_artifacts(desired)
     for item in (f"{step.run}.{kind}" for kind in desired.job_named[step.job].initializers):
         for node in nodes:
             if not (shared and (yield from context.sessions[node].ask(Agent.artifact_link, item=item, shared=shared))):

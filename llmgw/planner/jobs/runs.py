@@ -1,8 +1,8 @@
 """What the cluster state and the nodes together say of each run."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Container, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from llmgw.model.snapshot import SeenNode, Snapshot
@@ -117,6 +117,7 @@ def run_states(jobs: Iterable[Job], snapshot: Snapshot) -> dict[str, RunState]:
         run = found.setdefault(id, RunState(id, entry))
         if (latest.attempt, latest.turn) > (run.entry.attempt, run.entry.turn) and not run.entry.state.ended:
             run.entry = entry
+        run.entry = _with_present_names(run.entry, pairs, snapshot.node_named)
         for node, trainer in pairs:
             current = trainer.turn == run.entry.turn and run.entry.nodes[trainer.rank :][:1] == (node.name,)
             (run.current if current else run.strays).append((node, trainer))
@@ -132,6 +133,15 @@ def run_states(jobs: Iterable[Job], snapshot: Snapshot) -> dict[str, RunState]:
         nodes = filter(None, map(snapshot.node_named.get, run.entry.nodes))
         run.cut_off = next((node.name for node in nodes if not node.reachable), None)
     return dict(sorted(found.items()))
+
+
+def _with_present_names(entry: Run, placed: Iterable[Placed], known: Container[str]) -> Run:
+    """A node that has left the cluster was only renamed if another reports the trainer that was started on it."""
+    if all(name in known for name in entry.nodes):
+        return entry
+    own = {each.rank: node.name for node, each in placed if (each.turn, each.nodes) == (entry.turn, entry.nodes)}
+    nodes = (name if name in known else own.get(rank, name) for rank, name in enumerate(entry.nodes))
+    return replace(entry, nodes=tuple(nodes))
 
 
 def _run_of(job: Job, found: Mapping[str, RunState], snapshot: Snapshot) -> str:
