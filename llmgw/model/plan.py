@@ -1,6 +1,6 @@
 """The plan, as data. Rendering and carrying it out are elsewhere."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 
@@ -70,6 +70,7 @@ class Plan:
     steps: tuple[Step, ...] = always(())
     waiting: tuple[Wait, ...] = always(())
     warnings: tuple[str, ...] = always(())
+    unwakeable: Mapping[str, str] = field(default_factory=dict)  # by model at zero, why no request could start it
     changes: tuple[Change, ...] = ()  # to settings, that no step shows. Only a plan for people has them
     forget: tuple[Forget, ...] = ()
     slurm: SlurmOutlook = field(default_factory=SlurmOutlook, metadata={"always": True})

@@ -16,7 +16,7 @@ appends steps, waits and warnings.
     lend_nodes           Lending, the reclaimed nodes                 a Loan for each of Slurm's nodes
     set_up_slurm         the Slurm settings, hosts
     hold_gpus            Lending, the steps so far
-    sleeping_warnings    replica sets                          undone the warnings of models that could not be woken
+    try_sleeping         replica sets                          undone the models that could not be woken
     report_nodes         hosts, the snapshot
 
 `teardown.py` has the plans for `destroy` and `node drain`. `plan_state.py` runs the stages up to `plan_drains`.

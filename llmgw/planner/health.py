@@ -66,6 +66,9 @@ def health(desired: Desired, snapshot: Snapshot, plan: Plan, *, unattended: bool
         lost_on = {r.model: node.name for node in snapshot.nodes if not node.reachable for r in node.replicas if r.live}
         for model in desired.models:
             found += _model_conditions(model, ready[model.name], waits["model", model.name], lost_on.get(model.name))
+        for name, why in plan.unwakeable.items():
+            message = f"{name} has scaled to zero, and cannot be woken: {why}"
+            found.append(Condition("model_unwakeable", "model", name, Level.DEGRADED, message))
         found += _failing_models(snapshot, ready, desired.aliased)
         for seen in snapshot.nodes:
             if seen.occupants and seen.name not in desired.node_named:

@@ -13,7 +13,7 @@ from llmgw.planner.node_reports import report_nodes
 from llmgw.planner.plan_state import PlanState, plan_serving
 from llmgw.planner.pool_demand import adjust_pool, queue_warnings
 from llmgw.planner.rollout.adapters import load_adapters
-from llmgw.planner.sleeping import sleeping_warnings
+from llmgw.planner.sleeping import try_sleeping
 from llmgw.planner.start_warnings import untried_warnings
 
 
@@ -35,7 +35,7 @@ def plan(desired: Desired, snapshot: Snapshot) -> Plan:
     slurm = SlurmOutlook()
     if has_slurm:
         slurm = _plan_slurm(plan_state, desired.name, desired.shared_path, bool(desired.images), max_backoff)
-    builder.warnings += sleeping_warnings(fleet.replicas.replica_sets, builder.stopped, fleet.capacity)
+    unwakeable = try_sleeping(fleet.replicas.replica_sets, fleet.capacity, builder)
     builder.warnings += untried_warnings(fleet.replicas.replica_sets)
     report_nodes(desired.name, fleet.capacity.host_named, snapshot, builder)
     return Plan(
@@ -43,6 +43,7 @@ def plan(desired: Desired, snapshot: Snapshot) -> Plan:
         steps=tuple(builder.steps),
         waiting=tuple(sorted(builder.waiting, key=lambda wait: (wait.kind, wait.name, wait.code))),
         warnings=tuple(dict.fromkeys([*desired.warnings, *builder.warnings])),
+        unwakeable=unwakeable,
         forget=tuple(sorted([*fleet.replicas.forget, *spent])),
         slurm=slurm,
     )

@@ -1,9 +1,10 @@
-"""Warns of a model at zero replicas that could not start if it were asked for."""
+"""Finds the models at zero replicas that could not start if they were asked for, and warns of them."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from llmgw.model.desired import Model, Profile
+from llmgw.planner.builder import PlanBuilder
 from llmgw.planner.placement.explain import Explainer
 from llmgw.planner.placement.feasibility import Nearness, judge, profile_requirements
 from llmgw.planner.placement.options import Options
@@ -15,14 +16,18 @@ from llmgw.planner.state.hosts import Allocation, Host
 from llmgw.planner.state.replicas import Replica, ReplicaSet
 
 
-def sleeping_warnings(replica_sets: Sequence[ReplicaSet], stopped: set[Replica], capacity: Capacity) -> Iterator[str]:
-    """It tries each such model in the room that it could take, and leaves the bookings as it found them."""
+def try_sleeping(replica_sets: Sequence[ReplicaSet], capacity: Capacity, builder: PlanBuilder) -> dict[str, str]:
+    """Returns why, for each model that requests should wake and could not.
+
+    It tries each model at zero in the room that it could take, and leaves the bookings as it found them.
+    """
     sleeping = [each for each in replica_sets if each.model and not each.wanted]
+    unwakeable: dict[str, str] = {}
     if not sleeping:
-        return
+        return unwakeable
     search, mark = Search(capacity, Options(capacity)), capacity.mark()
     closed = [host for host in capacity.hosts if host.closed or any(gpu.withheld for gpu in host.gpus.values())]
-    lasting = _free_what_passes(replica_sets, stopped, capacity)
+    lasting = _free_what_passes(replica_sets, builder.stopped, capacity)
     for replica_set in sorted(sleeping, key=lambda each: each.priority):
         model = replica_set.model
         assert model
@@ -30,10 +35,14 @@ def sleeping_warnings(replica_sets: Sequence[ReplicaSet], stopped: set[Replica],
             capacity.unbook(lasting.pop())
         found = search.find(PlacementRequest(replica_set, model, search.options.of(model), ""), {}, frozenset())
         if not found and not any(_may_wait_for(closed, model, profile) for profile in model.profiles):
-            yield f"{model.name} has no replica now, and none could start: {_why(model, capacity.hosts)}"
+            why_not = _why(model, capacity.hosts)
+            builder.warnings.append(f"{model.name} has no replica now, and none could start: {why_not}")
+            if model.max_replicas:
+                unwakeable[model.name] = why_not
         elif found and found.gpus and (why := why_too_small(found)):
-            yield f"{model.name} has no replica now, and one may not fit: {why}"
+            builder.warnings.append(f"{model.name} has no replica now, and one may not fit: {why}")
     capacity.undo(mark)
+    return unwakeable
 
 
 def _free_what_passes(

@@ -114,3 +114,10 @@ def test_a_node_that_left_the_config_is_shown_only_if_it_ran_something(fleet):
 def test_trouble_with_the_config_is_shown_while_the_models_stay_in_sync(fleet, fetched, shown):
     record(fleet, fetched=fetched, attempted=Revision("c1", NOON))
     assert conditions(fleet) == shown and verdict(fleet).in_sync
+
+
+def test_a_model_that_sleeps_and_could_not_be_woken_is_not_green(fleet):
+    fleet.model("off", 0, gpu={"min_memory_gb": 500})
+    assert conditions(fleet) == []
+    fleet.models["off"]["replicas"] = {"min": 0}
+    assert conditions(fleet) == [("model_unwakeable", "off", "degraded")]

@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 
 from llmgw.model.digest import revision
+from llmgw.model.settings import config_settings
 from llmgw.model.snapshot import ClusterState, Request, Revision
 from llmgw.planner.mass_stop import mass_stop
 from tests.support.offline import A100
@@ -43,3 +44,44 @@ def test_a_revision_is_judged_once(site):
     serving(site, 2).models.clear()
     name = revision(site.desired())
     assert held(site) and not held(site, approved={name: Request(0)}) and not held(site, attempted=Revision(name, 0))
+
+
+def on_demand(site, number):
+    site.node("a", A100, labels={"rack": "x"})
+    for at in range(number):
+        site.model(f"s{at}", {"min": 0}).models[f"s{at}"]["node_selector"] = {"rack": "x"}
+    return config_settings(site.desired())
+
+
+@pytest.mark.parametrize("harm", ["removed", "switched off", "a label", "too large"])
+def test_models_that_sleep_are_lost_if_they_can_no_longer_be_woken(site, harm):
+    settings = on_demand(site, 3)
+    site.model("new", {"min": 0}).declared("a")["labels"]["row"] = "1"
+    assert not held(site, settings=settings)  # though the one GPU cannot hold them all at once
+    for name in "s0", "s1":
+        match harm:
+            case "removed":
+                del site.models[name]
+            case "switched off":
+                site.models[name]["replicas"] = 0
+            case "a label":
+                site.declared("a")["labels"] = {"rack": "y"}
+            case "too large":
+                site.profile(name)["gpu"] = {"min_memory_gb": 500}
+    assert held(site, settings=settings)
+
+
+def test_a_commit_does_not_answer_for_models_that_could_not_be_woken_before(site):
+    on_demand(site, 3)
+    site.declared("a")["labels"] = {"rack": "y"}
+    settings = config_settings(site.desired())
+    assert not held(site.model("new", {"min": 0}), settings=settings)
+
+
+def test_many_models_that_sleep_do_not_hide_the_loss_of_those_that_run(site):
+    serving(site, 2)
+    for at in range(5):
+        site.model(f"s{at}", {"min": 0}, gpu=None)
+    settings = config_settings(site.desired())
+    del site.models["m0"], site.models["m1"]
+    assert held(site, settings=settings)

@@ -33,6 +33,7 @@ _NOTIFIED = {
     "model_parked",
     "model_short",
     "model_failing",
+    "model_unwakeable",
     "rollout_halted",
     "job_failed",
     "standstill",
