@@ -1,8 +1,9 @@
-"""The first thing a node runs. It arrives as text on stdin, fetches the agent unless that is cached, and starts it.
+"""The first thing a node runs. It arrives as text on stdin, fetches the agent unless that is there, and starts it.
 
 It uses only syntax that any Python 3 can parse, so that an old Python gives a clear error instead of a SyntaxError.
 """
 
+import hashlib
 import json
 import os
 import sys
@@ -11,6 +12,25 @@ import sys
 def send(message: object) -> None:
     sys.stdout.write("\n@llmgw " + json.dumps(message) + "\n")
     sys.stdout.flush()
+
+
+def digest_of(files: "dict[str, bytes]") -> str:
+    hasher = hashlib.sha256()
+    for name in sorted(files):
+        hasher.update((name + "\0" + str(len(files[name])) + "\0").encode() + files[name])
+    return hasher.hexdigest()[:16]
+
+
+def is_whole(folder: str, names: "list[str]") -> bool:
+    """A power cut can leave files empty."""
+    files = {}
+    try:
+        for name in names:
+            with open(os.path.join(folder, name), "rb") as file:
+                files[name] = file.read()
+    except OSError:
+        return False
+    return digest_of(files) == os.path.basename(folder)
 
 
 def unpack(folder: str) -> None:
@@ -26,12 +46,12 @@ def unpack(folder: str) -> None:
     staging = tempfile.mkdtemp(dir=os.path.dirname(folder), prefix=".")
     try:
         archive.extractall(staging)
-        os.chmod(staging, 0o755)
-        os.rename(staging, folder)
-    except OSError:
+        # File by file, since supervisors, and machines with the same home, may be running from this folder.
+        for name in archive.namelist():
+            os.makedirs(os.path.dirname(os.path.join(folder, name)), exist_ok=True)
+            os.replace(os.path.join(staging, name), os.path.join(folder, name))
+    finally:
         shutil.rmtree(staging, ignore_errors=True)
-        if not os.path.isdir(folder):  # else another machine with the same home was quicker
-            raise
 
 
 def boot() -> None:
@@ -44,7 +64,7 @@ def boot() -> None:
     workdir = os.path.abspath(os.path.expanduser(hello["workdir"]))
     folder = os.path.join(workdir, "agent", hello["digest"])
     try:
-        if not os.path.isdir(folder):
+        if not is_whole(folder, hello["files"]):
             unpack(folder)
     except OSError as error:
         send({"boot": "refused", "message": "the workdir " + workdir + " cannot be written: " + str(error.strerror)})

@@ -5,7 +5,9 @@ It has a lock of its own, and is read with none, so that gateways never wait for
 
 from __future__ import annotations
 
+import json
 import time
+import zlib
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
@@ -35,11 +37,17 @@ def _load(home: Home) -> tuple[Copy, list[str]]:
     now, written = home.clock.now(), stored.get("written", {})
     for key, entry in stored["entries"].items():
         try:
+            if "checksums" in stored and stored["checksums"].get(key) != _checksum(key, entry):
+                raise Malformed("does not have its checksum")
             copy.entries[key] = checked(entry, Entry)
             copy.written[key] = written[key] if key in written else now - _age_by_wall_clock(entry)
         except Malformed as error:
             damage = [f"{_path(home)} is damaged: in the entry {key[:80]}, {error}"]
     return copy, damage
+
+
+def _checksum(key: str, entry: object) -> int:
+    return zlib.crc32(json.dumps([key, entry]).encode())
 
 
 def _age_by_wall_clock(entry: Entry) -> float:
@@ -74,7 +82,8 @@ def merge(home: Home, entries: Entries, ages: Ages) -> Stamps:
         before, (copy, damaged), now = stamp(home), _load(home), home.clock.now()
         if any([copy.merge(entries, ages, now), copy.expire(now), damaged]):
             written = {key: round(at, 3) for key, at in copy.written.items()}
-            records.write(_path(home), StoredState(entries=copy.entries, written=written))
+            checksums = {key: _checksum(key, entry) for key, entry in copy.entries.items()}
+            records.write(_path(home), StoredState(entries=copy.entries, written=written, checksums=checksums))
         return {"before": before, "after": stamp(home)}
 
 

@@ -51,7 +51,8 @@ class Folder:
         return records.read(self.path / f"{name}.json", kind)
 
     def launch(self) -> StoredLaunch | None:
-        return self._read("launch", cast("type[StoredLaunch]", StoredLaunch))
+        launch = self._read("launch", cast("type[StoredLaunch]", StoredLaunch))
+        return launch if launch and launch["replica"]["id"] == self.id else None
 
     def status(self) -> Status | None:
         return self._read("status", Status)

@@ -95,6 +95,7 @@ class StoredState(TypedDict):
 
     entries: Mapping[str, Any]
     written: NotRequired[Mapping[str, float]]  # by key, on the node's clock
+    checksums: NotRequired[Mapping[str, int]]  # by key. An entry with a changed letter might else outrank all others
 
 
 class Since(TypedDict):

@@ -107,6 +107,8 @@ class Apply:
             snapshot, plan = self._plan()
             self._check_started()
             if plan.steps:
+                if self.outcomes and self._time_left() == 0:  # steps that never wait would not notice
+                    raise self._timed_out()
                 self._approve(snapshot, plan)
                 self._execute(snapshot, plan.steps)
             elif starting := _starting(snapshot, plan):

@@ -9,6 +9,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from math import inf
@@ -60,6 +61,7 @@ class FleetWatcher:
         self._state_changed, self._replicas_missing = threading.Event(), threading.Event()
         self._node_states: dict[NodeSession, object] = {}
         self._revoked: frozenset[str] | None = None
+        self._remembered: frozenset[str] = frozenset()  # those, and the revoked keys in the state directory
         self._all_nodes = desired  # the target config, plus the nodes that only the newest config has
         self._without_replicas: list[str] = []
         self._controlled_at = -inf  # when a controller was last seen to hold the lease
@@ -113,8 +115,8 @@ class FleetWatcher:
         cluster_state.read()
         revoked = frozenset(hash for hash, _ in cluster_state.under("revoked"))
         if revoked != self._revoked:
-            self._revoked = revoked
-            self._loop.call_soon_threadsafe(self.on_revoked, remember_revoked(self.newest.name, revoked))
+            self._revoked, self._remembered = revoked, remember_revoked(self.newest.name, revoked)
+            self._loop.call_soon_threadsafe(self.on_revoked, self._remembered)
         self._follow_config()
         if controller_holds(fleet):
             self._controlled_at = time.monotonic()
@@ -122,6 +124,9 @@ class FleetWatcher:
             self.ready.set()
             self._publish_demand()
             self._publish_failing()
+            for hash in self._remembered - revoked:
+                with suppress(LlmgwError):
+                    cluster_state.request(f"revoked/{hash}", "the nodes had lost it")
 
     def _follow_config(self) -> None:
         cluster_state, tip = self._cluster_state, self._poller.tip

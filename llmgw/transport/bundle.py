@@ -1,7 +1,6 @@
 """The agent as it is sent to nodes."""
 
 import base64
-import hashlib
 import io
 import json
 import zipfile
@@ -10,6 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import llmgw
+from llmgw.agent.boot import digest_of
 from llmgw.protocol.downloads import RelayOffer
 
 OLDEST_PYTHON = (3, 9)
@@ -33,16 +33,13 @@ def _files() -> dict[str, bytes]:
 
 @cache
 def digest() -> str:
-    hasher = hashlib.sha256()
-    for name, data in _files().items():
-        hasher.update(f"{name}\0{len(data)}\0".encode() + data)
-    return hasher.hexdigest()[:16]
+    return digest_of(_files())
 
 
 def greeting(workdir: str, cluster: str, node: str, program: str, offer: RelayOffer | None = None) -> bytes:
     """What `BOOT_ARGUMENTS` and then `agent/boot.py` read."""
     hello = {"python": OLDEST_PYTHON, "digest": digest(), "workdir": workdir, "cluster": cluster, "node": node}
-    own = {"program": program, "offer": offer}
+    own = {"program": program, "offer": offer, "files": list(_files())}
     return f"{json.dumps(_files()['llmgw/agent/boot.py'].decode())}\n{json.dumps(hello | own)}\n".encode()
 
 

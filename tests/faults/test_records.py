@@ -1,5 +1,6 @@
 """A damaged record costs only itself."""
 
+import hashlib
 import shutil
 import signal
 
@@ -137,3 +138,39 @@ def test_a_folder_where_a_file_belongs_and_the_reverse_cost_the_node_nothing(liv
     assert [replica["pid"] for replica in live.replicas()] == [kept["pid"]]
     live.run("destroy", "--auto-approve")
     assert not running(kept["pid"]) and not list((records / "replicas").iterdir())
+
+
+def test_a_launch_that_names_another_replica_is_damaged(live):
+    live.node().model().apply()
+    replica = live.ready()
+    kill(live.supervisor(replica))
+    misspell('"id":"m-', '"id":"o-')(records_of(live, "a") / "replicas" / replica["id"] / "launch.json")
+    live.run("destroy", "--auto-approve")
+    assert not running(replica["pid"])
+
+
+def test_a_changed_letter_in_one_copy_of_the_cluster_state_loses_to_the_others(live):
+    live.node("a").node("b").run("pause", "--reason", "audit")
+    misspell("audit", "zudit")(records_of(live, "a") / "fleet.json")
+    snapshot = live.json("observe")
+    assert snapshot["record"]["pause"]["reason"] == "audit" and "checksum" in snapshot["nodes"][0]["damaged"][0]
+
+
+def test_a_gateway_restores_the_revocations_that_the_nodes_have_lost(live):
+    live.cluster["gateway"]["keys"] = [{"name": "k", "hash": f"sha256:{hashlib.sha256(b'k').hexdigest()}"}]
+    live.node().run("key", "revoke", "k")
+    live.gateway().stop()
+    DAMAGE["empty"](records_of(live, "a") / "fleet.json")
+    live.gateway()
+    eventually(lambda: "revoked" in live.run("key", "list").stdout)
+    assert post(live.gateway(state_dir="another"), talk("hello"), key="k")[0] == 401
+
+
+@pytest.mark.parametrize("damage", ["empty", "gone", "unreadable"])
+def test_a_damaged_agent_is_sent_again(live, damage):
+    live.node().model().apply()
+    before = live.ready()
+    for name in "server.py", "prepare/main.py":
+        DAMAGE[damage](next(live.root.glob(f"node-a/agent/*/llmgw/agent/{name}")))
+    live.model("other").apply()
+    assert before["pid"] in {replica["pid"] for replica in live.replicas("ready")}
