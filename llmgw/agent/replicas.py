@@ -213,7 +213,7 @@ def start(home: Home, node: str, launch: AnyLaunch, secrets: Secrets) -> None:
     from llmgw.agent.account import Account
 
     folder = Folder(home, launch["replica"]["id"])
-    listing(home, node)
+    listing(home, node, search=True)
     if folder.path.exists() and not _is_intact(folder):
         raise Refusal(f"{folder.id} still runs, and its records are lost", ErrorKind.MOVED)
     existing = folder.launch()

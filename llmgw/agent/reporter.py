@@ -34,16 +34,18 @@ class Reporter:
         self._sequence = count(1)
         self._state_checked: tuple[str | None, list[str]] = None, []
         self._survey: Survey | None = None
-        self._surveyed: tuple[float, object] = (0, None)  # when, and the states of the processes then
+        self._surveyed_at = 0.0
+        self._states: dict[str, str] = {}  # of the replicas and trainers, by id, at that time
 
     def report(self, *, fresh: bool = True) -> Report:
         """Call it under the node's lock. Unless it is `fresh`, the survey is repeated only if it may be out of date."""
         if not os.path.exists(__file__):
             raise Refusal("its workdir was deleted")  # the next connection brings the agent's code again
-        due = fresh or time.monotonic() > self._surveyed[0] + SURVEY_EVERY
-        replica_views, trainer_views = replicas.listing(self.home, self.node, search=due)
-        states = [(view["id"], view["state"]) for view in (*replica_views, *trainer_views)]
-        if due or states != self._surveyed[1] or not self._survey:
+        due = fresh or time.monotonic() > self._surveyed_at + SURVEY_EVERY
+        vanished = not all((self.home.replicas / id).exists() for id in self._states)
+        replica_views, trainer_views = replicas.listing(self.home, self.node, search=due or vanished)
+        states: dict[str, str] = {view["id"]: view["state"] for view in (*replica_views, *trainer_views)}
+        if due or states != self._states or not self._survey:
             self._survey = {
                 **hardware.machine(),
                 **replicas.gpu_report(self.home),
@@ -51,7 +53,7 @@ class Reporter:
                 "container_runtimes": available({**os.environ, **self.env}),
                 "neighbours": claims.neighbours(self.home),
             }
-            self._surveyed = time.monotonic(), states
+            self._surveyed_at, self._states = time.monotonic(), states
         drain = records.read(self.home.records / "drain.json", Since)
         return {
             **self._survey,

@@ -87,6 +87,19 @@ def test_an_engine_is_found_again_after_the_workdir_was_deleted(live):
     assert not running(replica["pid"])
 
 
+def test_a_replica_whose_folder_is_deleted_under_a_controller_is_not_started_twice(live):
+    live.node().model().model("other").push()
+    controller = live.controller()
+    controller.until("applied")
+    kept, crashing = eventually(lambda: len(ready := live.replicas("ready")) == 2 and ready)
+    kill(live.supervisor(kept), signal.SIGSTOP)  # so that it cannot restore the folder first
+    shutil.rmtree(records_of(live, "a") / "replicas" / kept["id"])
+    kill(crashing["pid"])
+    controller.until("step_ended", "start other", number=2)
+    assert len(controller.events("step_began", "start m-")) == 1
+    assert kept["pid"] in {replica["pid"] for replica in live.replicas("ready")}
+
+
 def test_a_supervisor_that_was_stopped_neither_hides_a_crash_nor_holds_up_a_destroy(live):
     live.node().model(replicas=2).apply()
     replicas = live.replicas("ready")
