@@ -44,6 +44,20 @@ groups:
         annotations:
           summary: A model's replicas answer every request with an error. `llmgw status` names the model.
 
+      - alert: LlmgwModelSilent
+        expr: max(llmgw_conditions{code="model_silent"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: A model's replicas answer nothing. They hang, or a request is very long. `llmgw status` names the model.
+
+      - alert: LlmgwModelUnwakeable
+        expr: max(llmgw_conditions{code="model_unwakeable"}) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: A model has scaled to zero, and no request could start it. `llmgw status` says why.
+
       - alert: LlmgwModelShort
         expr: (max by (model) (llmgw_replicas_ready) > 0) < max by (model) (llmgw_replicas_wanted)
         for: 15m

@@ -47,6 +47,14 @@ CASES = {
         lambda site: [scrape(site, failing={f"{r.id}/{r.pid}": "500" for r in site.snapshot.nodes[0].replicas})],
         ["ModelFailing", "NotHealthy"],
     ),
+    "a replica answers nothing": (
+        lambda site: [scrape(site, silent={f"{r.id}/{r.pid}": "no answer" for r in site.snapshot.nodes[0].replicas})],
+        ["ModelSilent", "NotHealthy"],
+    ),
+    "a sleeping model fits nowhere": (
+        lambda site: [scrape(site.model("off", {"min": 0}, gpu={"min_memory_gb": 500}))],
+        ["ModelUnwakeable", "NotHealthy"],
+    ),
     "rejected": (lambda site: [scrape(site, fetched=Fetched(rejected="no"))], ["CommitNotApplied", "NotHealthy"]),
 }
 
