@@ -2,9 +2,16 @@ import json
 import os
 import pty
 import signal
+from itertools import count
+from unittest.mock import MagicMock
 
 import pytest
 
+from llmgw.config.load import load
+from llmgw.control.apply import Apply
+from llmgw.model.errors import LlmgwError
+from llmgw.model.plan import Plan
+from llmgw.model.steps.jobs import Promote
 from tests.support.live import ask, kill
 from tests.support.offline import A100
 from tests.support.tools import eventually, running
@@ -74,6 +81,18 @@ def test_a_timeout_ends_the_wait_and_not_the_start(live):
     live.node().model(env={"STANDIN_LOADS": "1000"})
     assert "not done after 2s" in live.apply("--timeout", "2s", code=1).stderr
     assert len(live.replicas("starting")) == 1
+
+
+def test_a_timeout_ends_an_apply_whose_steps_never_wait_and_never_settle(live):
+    rounds = count()
+
+    def never_settled(desired, snapshot):
+        assert next(rounds) < 1000, "it goes on for ever"
+        return Plan(steps=(Promote(id=1, node="a", reason="", job="job", run="run"),))
+
+    apply = Apply(load(live.node().write()), MagicMock(), planner=never_settled, timeout=0.2)
+    with pytest.raises(LlmgwError, match="not done after"):
+        apply.run()
 
 
 def test_a_version_that_fails_after_the_old_one_was_stopped_is_rolled_back(live, driver):
