@@ -6,7 +6,7 @@ import sys
 import tomllib
 from pathlib import Path
 
-from llmgw.control.job_launch import ACCELERATE, PEFT
+from llmgw.control.trainer_python import ACCELERATE, PEFT
 from tests.support.tools import ROOT
 
 
