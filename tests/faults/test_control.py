@@ -87,6 +87,12 @@ def held(*args):
 controller.make_plan = held
 import llmgw.__main__
 """
+LATE_REPORTS = """
+import os
+from llmgw.control.fleet.session import NodeSession
+receive = NodeSession.receive
+NodeSession.receive = lambda *args: None if os.path.exists("planning") else receive(*args)
+"""
 SLOW_PLANS = """
 import time
 from llmgw.control.loop import controller
@@ -104,9 +110,10 @@ def test_a_plan_that_takes_longer_than_the_lease_is_carried_out(live):
     assert len(controller.events("role")) == 1
 
 
-def test_a_pause_that_comes_during_a_plan_keeps_its_steps_from_beginning(live):
+@pytest.mark.parametrize("fault", ["", LATE_REPORTS], ids=["reported", "not reported yet"])
+def test_a_pause_that_comes_during_a_plan_keeps_its_steps_from_beginning(live, fault):
     live.node().model()
-    usual, live.command = live.command, [sys.executable, "-c", HELD_PLANS]
+    usual, live.command = live.command, [sys.executable, "-c", fault + HELD_PLANS]
     controller, live.command = live.controller(), usual
     eventually((live.root / "planning").exists)
     live.run("pause")

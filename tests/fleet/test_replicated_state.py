@@ -112,6 +112,43 @@ def test_a_node_that_lost_its_copy_gets_all_of_it_again(world):
     assert reread(state).write() == 3 and copies(world) == STORES
 
 
+@pytest.mark.parametrize("had_a_copy", [False, True])
+def test_a_write_that_finds_anothers_entry_counts_as_a_change_and_the_entry_is_read(world, had_a_copy):
+    state = state_of(world)
+    if had_a_copy:
+        state.put_lasting("k", 0)
+    changes = state._fleet.changes
+    state_of(world).request("pause")  # no node has reported it yet
+    state.put_lasting("k", 1)
+    assert state._fleet.changes > changes
+    state.read()
+    assert state.view().pause
+
+
+def test_a_write_does_not_count_as_a_change_by_itself(world):
+    state = state_of(world)
+    changes = state._fleet.changes
+    state.put_lasting("k", 1)
+    assert reread(state)._fleet.changes == changes
+
+
+def test_a_write_does_not_hide_a_later_entry_that_was_reported_first(world, monkeypatch):
+    state, other, merge = state_of(world), state_of(world), Link.op_merge_state
+
+    def overtaken(link, **args):
+        stamps = merge(link, **args)
+        if link.node.name == "b":  # the last of the three
+            monkeypatch.setattr(Link, "op_merge_state", merge)
+            other.request("pause")
+            state._fleet.refresh()
+        return stamps
+
+    monkeypatch.setattr(Link, "op_merge_state", overtaken)
+    state.put_lasting("k", 1)
+    state.read()
+    assert state.view().pause
+
+
 def test_a_request_that_no_node_stored_is_an_error(world, monkeypatch):
     refuse(monkeypatch, "op_merge_state", "abcde")
     state = state_of(world)

@@ -9,6 +9,7 @@ from llmgw.control.fleet.clocks import NodeClock
 from llmgw.control.launch import weights_settings
 from llmgw.model.desired import Node
 from llmgw.protocol.agent import Agent
+from llmgw.protocol.cluster_state import Stamps
 from llmgw.protocol.containers import LOCATING_VARIABLES
 from llmgw.protocol.errors import KindedError
 from llmgw.protocol.report import NO_REPORT, ProcessState, ReplicaView, Report, TrainerView
@@ -82,10 +83,13 @@ class NodeSession:
                 self.changes += changed
         self._on_change()
 
-    def wrote_state(self, stamp: str | None) -> None:
-        """Notes the stamp after this controller's own write, so that the write does not count as a change."""
+    def wrote_state(self, stamps: Stamps, *, in_step: bool) -> None:
+        """One's own write does not count as a change, unless it shows that somebody else has written since the read."""
         with self._report_lock:
-            self.report = {**self.report, "state_stamp": stamp}
+            if not in_step or self.report["state_stamp"] == stamps["before"]:  # else a later report may have come first
+                self.report = {**self.report, "state_stamp": stamps["after"]}
+        if not in_step:
+            self.note_change()
 
     def require_link(self) -> Link:
         if not self.link or self.link.closed:

@@ -307,7 +307,7 @@ class ReplicatedState:
                 stored.add(session)
                 in_step = stamps["before"] == self._stamp_of(session)
                 self._known[session] = stamps["after"] if in_step else "", dict(self.entries)
-                session.wrote_state(stamps["after"])
+                session.wrote_state(stamps, in_step=in_step)
         return stored
 
     def _stamp_of(self, session: NodeSession) -> str | None:

@@ -232,15 +232,14 @@ class Controller:
         fetched_at = self._tip.fetched_at if desired is self._tip.desired else None
         newest_at = 0 if fetched_at is None else time.time() - (time.monotonic() - fetched_at)
         self.observer.note_target(desired, newest_at)
-        changes = self.fleet.changes
         plan = make_plan(desired, snapshot)
         if plan.settled:
             cluster_state.note("applied", desired, newest_at)
-        if plan.steps and self.fleet.changes != changes and self._is_overruled(desired):
-            self.due_at = 0
         # The target revision is stored before any step, so that a successor cannot return to an older commit.
-        elif plan.steps and not cluster_state.write():
+        if plan.steps and not cluster_state.write():
             self.due_at = time.monotonic() + 1
+        elif plan.steps and self._is_overruled(desired):
+            self.due_at = 0
         else:
             self.work.follow(desired, snapshot, plan)
             if self.work.advance():
@@ -250,7 +249,10 @@ class Controller:
         self._events.planned(desired, replace(snapshot, cluster_state=cluster_state.view()), plan)
 
     def _is_overruled(self, desired: Desired) -> bool:
-        """Whether a pause, or another controller's target revision, has arrived while the plan was made."""
+        """Whether a pause, or another controller's target revision, has arrived while the plan was made.
+
+        It is asked after the write, whose answers show an entry that a node has not reported yet.
+        """
         self.observer.cluster_state.read()
         state = self.observer.cluster_state.view()
         return bool(state.pause or (state.attempted and state.attempted.revision != revision(desired)))
