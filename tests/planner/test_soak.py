@@ -167,3 +167,16 @@ def test_a_soak_takes_up_one_of_max_rollouts_and_keeps_no_gpu_from_other_models(
     made = site.apply()
     assert made.all("start", model="low") and len(made.all("start", model="m")) == 1
     assert made.wait("other", "rollout") and site.plan().wait("other", "rollout")
+
+
+def test_a_replica_that_waits_for_no_soak_names_the_drain_whatever_its_first_node_has(site):
+    site.node("a", A100).node("b", A100).model("m", nodes=2)
+    first, second = (step.node for step in sorted(site.apply().all("start"), key=lambda step: step.rank))
+    site.node("c", A100).node("d", A100).models["m"]["rollout"] = {"soak": "10m"}
+    site.profile("m")["args"] = ["--new"]
+    site.declared(first)["gpus"] = {"exclude": [0]}
+    site.declared(second)["state"] = "drained"
+    site.follow(site.plan().all("start"))
+    assert [stop.reason for stop in site.plan().all("stop")] == [
+        f"{second} is drained, and enough others are ready"
+    ] * 2

@@ -249,10 +249,10 @@ def _why_stop(replica_set: ReplicaSet, replica: Replica, broken: bool) -> str | 
 
 def _why_replace(replica_set: ReplicaSet, replica: Replica) -> str | None:
     assert replica_set.model
+    if replica.leaving:  # on any of its nodes, this comes first, since it is why the replica waits for no soak
+        return replica.leaving
     selector = replica_set.model.node_selector
     for host, gpus in replica.allocation.spots:
-        if why := host.why_leave(gpus):
-            return why
         if selector and not host.node.matches(selector):
             return f"{host.name} no longer matches its node_selector"
         for gpu in gpus:

@@ -36,8 +36,9 @@ class Replica:
         return [host for host, _ in self.parts]
 
     @property
-    def leaving(self) -> bool:
-        return any(host.why_leave(gpus) for host, gpus in self.allocation.spots)
+    def leaving(self) -> str | None:
+        """Why it must move off one of its nodes."""
+        return next((why for host, gpus in self.allocation.spots if (why := host.why_leave(gpus))), None)
 
 
 @dataclass(eq=False, slots=True)
