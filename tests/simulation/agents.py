@@ -69,7 +69,12 @@ class Link:
         self.identity, self.closed, self.lease = node.name, "", _Lease(self)
         self.on_report, self.on_close = lambda _: None, lambda: None
         self._sequence, self._pushed, self._flight, self._calls = count(1), None, [], []
+        self._hash = list(self.world.nodes).index(node.name)
         node.links.append(self)
+
+    def __hash__(self):
+        """Not by address, or the order of a set of links, and with it a seed's history, would differ between runs."""
+        return self._hash
 
     @property
     def cut(self):

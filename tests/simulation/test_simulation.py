@@ -39,6 +39,12 @@ def test_a_history_that_once_broke_a_rule_converges(seed):
     assert World(seed).run()["stop", "done"]
 
 
+def test_a_seed_always_gives_the_same_history():
+    """In this one, a controller releases its leases while replies get lost, so the order of its links matters."""
+    worlds = [World(189) for _ in range(10)]  # all are kept, so that no two have their objects at the same addresses
+    assert len({(world.run().total(), world.rng.random()) for world in worlds}) == 1
+
+
 def heedless_of_order(monkeypatch):
     def planner(desired, snapshot):
         made = plan(desired, snapshot)
