@@ -20,6 +20,10 @@ def versions(model):
     return {(model.name, profile.args[0]) for profile in model.profiles}
 
 
+def answering_to(name, desired):
+    return desired.model_named.get(desired.aliased.get(name, name))
+
+
 class Rules:
     """A part of the World."""
 
@@ -63,7 +67,7 @@ class Rules:
             self._check_stop(link, replica, *link.controller.steps["stop", replica["id"]])
 
     def _check_stop(self, link, replica, step, desired):
-        model = desired.model_named.get(desired.aliased.get(replica["model"], replica["model"]))
+        model = answering_to(replica["model"], desired)
         # These are the stops that may break the floor, and the plan says so. They do not count against other stops.
         allowed = step.standby or any(
             word in step.reason for word in ("preempted", "drain_grace", "of its", "has begun", "its records")
@@ -71,15 +75,13 @@ class Rules:
         replica["excused"] = allowed
         # A stop that was begun under an earlier commit goes on if the present one wants it too.
         present = link.controller.desired or desired
-        if not model or allowed or present.aliased.get(model.name, model.name) not in present.model_named:
+        if not model or allowed or not (heir := answering_to(model.name, present)):
             return
-        names = model.name, *model.aliases
-        ready = [r for n in self.nodes.values() for r in n.live() if r["model"] in names and r["state"] == "ready"]
-        others = {r["id"] for r in ready}
-        own = [session.link for session in link.controller.loop.fleet.reachable()]
-        # Its controller may not have heard yet of a crash, or of a stop by another.
-        for (name, id), (at, stopper) in self.fallen.items():
-            others |= {id} if name in names and at > self.now - self.stale_for and stopper not in own else set()
+        ready, others = self._counted_for(model, link)
+        owner = answering_to(replica["model"], present)
+        if owner and owner is not heir and len(others - {replica["id"]}) < model.min_replicas:
+            # The alias has gone to another model since, and with it the replicas that this stop counted on.
+            model, (ready, others) = owner, self._counted_for(owner, link)
         if "not ready yet" in step.reason or (
             replica["ready_at"] > link.node.clock() - self.stale_for and "wanted" in step.reason
         ):
@@ -90,6 +92,17 @@ class Rules:
         if model.soak and is_old and not must_leave and not versions(model) & self.passed:
             others -= {r["id"] for r in ready if (r["model"], args_of(r)) in versions(model)}
             assert len(others - {replica["id"]}) >= model.min_replicas, f"rule 12: {step} before a soak has passed"
+
+    def _counted_for(self, model, link):
+        """The model's ready replicas, and the ids of all that the link's controller may take for ready."""
+        names = model.name, *model.aliases
+        ready = [r for n in self.nodes.values() for r in n.live() if r["model"] in names and r["state"] == "ready"]
+        others = {r["id"] for r in ready}
+        own = [session.link for session in link.controller.loop.fleet.reachable()]
+        # Its controller may not have heard yet of a crash, or of a stop by another.
+        for (name, id), (at, stopper) in self.fallen.items():
+            others |= {id} if name in names and at > self.now - self.stale_for and stopper not in own else set()
+        return ready, others
 
     def check_nodes_and_verdicts(self):
         for node in self.nodes.values():

@@ -34,7 +34,9 @@ def test_no_history_breaks_a_rule_and_all_converge(first):
     assert tally["soak", "passed"] > 10
 
 
-@pytest.mark.parametrize("seed", [805, 1501, 14480, 15059, 17691, 18574, 27199, 36053, 39406, 60359, 62608, 91626])
+@pytest.mark.parametrize(
+    "seed", [805, 1190, 1501, 14480, 15059, 17691, 18574, 27199, 36053, 39406, 60359, 62608, 91626, 99032]
+)
 def test_a_history_that_once_broke_a_rule_converges(seed):
     assert World(seed).run()["stop", "done"]
 
