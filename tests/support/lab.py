@@ -6,6 +6,7 @@ hosts to a second bridge. Everything ends with the process that created it.
 
 import ctypes
 import os
+import re
 import shlex
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -136,11 +137,16 @@ class Lab(Live):
 
     def engines(self):
         """By host, how many engines truly run there."""
-        # A container runtime's client has the engine's arguments too.
-        count = (
-            "grep -lzx '[-]-alias' /proc/[0-9]*/cmdline 2>&- | xargs -r grep -Lzx '[-]-sig-proxy=false' 2>&- | wc -l"
-        )
-        return {node["name"]: int(self.shell(node["name"], count)) for node in self.cluster["nodes"]}
+        return {node["name"]: len(self.engine_pids(node["name"])) for node in self.cluster["nodes"]}
+
+    def engine_pids(self, name):
+        """A container runtime's client has the engine's arguments too, and one of its own.
+
+        One read finds both, since a client that ended between two reads would look like an engine.
+        """
+        found = self.shell(name, "grep -sHzxE '[-]-(alias|sig-proxy=false)' /proc/[0-9]*/cmdline")
+        engines, clients = (set(re.findall(rf"(\d+)/cmdline:{flag}", found)) for flag in ("--alias", "--sig-proxy"))
+        return engines - clients
 
     def limit(self, name, bytes_per_second):
         """Limits the host's link, in each direction."""
