@@ -5,6 +5,7 @@ import signal
 import socket
 import ssl
 import subprocess
+import sys
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -191,6 +192,27 @@ def test_it_serves_tls(live, tmp_path):
     subprocess.run([program("openssl"), *args, "-out", files["certificate"], "-keyout", files["key"]], check=True)
     context = ssl.create_default_context(cafile=files["certificate"])
     assert urllib.request.urlopen(f"{live.gateway().url}/healthz", context=context).url.startswith("https://")
+
+
+SLOW_TO_EXIT = """
+import os, time
+from llmgw.cli.main import main
+exit_now = os._exit
+os._exit = lambda code: (time.sleep(1.5), exit_now(code))
+os._exit(main())
+"""
+
+
+@pytest.mark.parametrize("how", ["it is stopped", "it cannot start"])
+def test_a_gateway_that_is_slow_to_exit_reports_no_failure_of_its_threads(live, how):
+    live.node().command = [sys.executable, "-c", SLOW_TO_EXIT]
+    if how == "it is stopped":
+        (gateway := live.gateway()).stop()
+        assert "failed" not in gateway.log.read_text()
+    else:
+        live.cluster["gateway"]["tls"] = {"certificate": "/no/crt", "key": "/no/key"}
+        [line] = live.run("gateway", code=1).stderr.splitlines()
+        assert line.startswith("error: gateway.tls cannot use /no/crt")
 
 
 def test_run_keeps_a_gateway_beside_it_that_ends_with_it(live):

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import uvloop
 
 from llmgw.cli import options
+from llmgw.cli.render.output import show_error
 from llmgw.control.loop.monitor import log, log_as_json
 from llmgw.control.loop.poller import ConfigPoller
 from llmgw.gateway.server import Server, Worker
@@ -54,14 +55,17 @@ def run(args: Namespace) -> None:
             server.stop_on_eof(sys.stdin.fileno())
         return await server.serve()
 
+    # Threads call into the event loop until the process ends, and one may still wait for its node. So the loop is never
+    # closed, and the process ends without waiting for them.
     try:
-        uvloop.run(serve())
+        uvloop.new_event_loop().run_until_complete(serve())
     except LlmgwError as error:
-        if not args.attached:
-            raise
-        log.warning("the gateway cannot start: %s", error)
+        if args.attached:
+            log.warning("the gateway cannot start: %s", error)
+        else:
+            show_error(error.printed())
         os._exit(1)
-    os._exit(0)  # a workflow's thread may still wait for its node
+    os._exit(0)
 
 
 def _initial_config(origin: Origin) -> Desired:
