@@ -14,6 +14,7 @@ from tests.support.offline import A100
 from tests.support.tools import STANDINS, eventually, write_tree
 
 BOTH = pytest.mark.parametrize("runtime", ["podman", "apptainer"])
+APPTAINER_IS_LONG = pytest.mark.parametrize("runtime", ["podman", pytest.param("apptainer", marks=pytest.mark.long)])
 TOKEN = "line one $(id)\nline two"
 
 
@@ -67,7 +68,7 @@ def test_a_private_image_is_pinned_pulled_run_found_again_rolled_and_removed(
     assert lab.engines() == {"a": 0} and not lab.containers("a")
 
 
-@BOTH
+@APPTAINER_IS_LONG
 def test_a_slow_pull_shows_progress_precedes_the_stop_and_is_not_timed(containers, standin_layer, runtime, driver):
     lab = containers.machine("a", runtime, **driver.gpus(A100))
     lab.registry.push("site/engine:1", standin_layer, Entrypoint=STANDIN)
@@ -179,7 +180,7 @@ def test_slurms_guard_sees_a_container_that_has_lost_every_process_around_it(slu
     assert not slurm.began("batch") and slurm.engines()["a"] == 1
 
 
-@BOTH
+@APPTAINER_IS_LONG
 def test_prefetch_pulls_an_image_through_the_controller_and_starts_nothing(containers, standin_layer, runtime):
     lab, port = containers, ADDRESS.rpartition(":")[2]
     lab.registry.push("site/engine:1", standin_layer)
@@ -197,7 +198,7 @@ def test_prefetch_pulls_an_image_through_the_controller_and_starts_nothing(conta
     assert lab.engines() == {"a": 0} and "pulling" not in lab.apply().stderr
 
 
-@BOTH
+@APPTAINER_IS_LONG
 def test_a_job_runs_in_its_image_with_its_files_and_leaves_its_output(containers, standin_layer, runtime):
     lab = containers.machine("a", runtime)
     lab.registry.push("site/engine:1", standin_layer)

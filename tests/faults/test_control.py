@@ -112,6 +112,7 @@ def test_a_plan_that_takes_longer_than_the_lease_is_carried_out(live):
 
 @pytest.mark.parametrize("fault", ["", LATE_REPORTS], ids=["reported", "not reported yet"])
 def test_a_pause_that_comes_during_a_plan_keeps_its_steps_from_beginning(live, fault):
+    live.policy(lease_timeout="5s")  # `pause` waits that long for the controller, whose plan is held
     live.node().model()
     usual, live.command = live.command, [sys.executable, "-c", fault + HELD_PLANS]
     controller, live.command = live.controller(), usual

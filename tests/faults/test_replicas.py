@@ -82,8 +82,8 @@ def transcribe(gateway):
     "path, tried_on",
     [
         ("/v1/messages", "/v1/messages"),
-        ("/v1/messages/count_tokens", "/v1/chat/completions"),
-        ("/v1/audio/transcriptions", "/v1/audio/transcriptions"),
+        pytest.param("/v1/messages/count_tokens", "/v1/chat/completions", marks=pytest.mark.long),
+        pytest.param("/v1/audio/transcriptions", "/v1/audio/transcriptions", marks=pytest.mark.long),
     ],
 )
 def test_a_bad_replica_is_ended_whichever_route_its_clients_use(live, tmp_path, fault, path, tried_on):

@@ -11,7 +11,7 @@ from tests.support.client import post, talk
 from tests.support.containers import IMAGE
 from tests.support.images import layer, with_libraries
 
-pytestmark = [pytest.mark.real, pytest.mark.slow]
+pytestmark = [pytest.mark.real, pytest.mark.slow, pytest.mark.long]
 
 
 def test_llama_cpp_serves_is_rolled_and_is_cleaned_up_in_podman_and_apptainer(real, workdir, containers):

@@ -100,6 +100,7 @@ def test_a_conversion_that_was_cut_short_is_made_again(real, workdir, tmp_path):
     assert "Paris" in real.run("chat", "smol", QUESTION).stdout
 
 
+@pytest.mark.long
 def test_requests_that_each_fit_the_context_succeed_together(real, workdir):
     real.node(workdir=workdir).model("waits", source=SMOL, context_length=256)
     real.model("works", source=SMOL, context_length=256, max_concurrent=4).apply()
@@ -111,6 +112,7 @@ def test_requests_that_each_fit_the_context_succeed_together(real, workdir):
         assert [slot["n_ctx"] for slot in ask(replica, "/slots")] == [256] * (4 if replica["model"] == "works" else 1)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("pooling, batch", [("mean", "1024"), ("last", "512")])
 def test_an_embedding_model_takes_an_input_as_long_as_its_context(real, workdir, pooling, batch):
     real.node(workdir=workdir).model(source=SMOL, context_length=1024, args=["--embeddings", f"--pooling={pooling}"])

@@ -10,7 +10,7 @@ from tests.real.test_main_job import QUESTION, SMOL
 from tests.support.client import post, talk
 from tests.support.tools import eventually
 
-pytestmark = [pytest.mark.real, pytest.mark.slow]
+pytestmark = [pytest.mark.real, pytest.mark.slow, pytest.mark.long]
 NONSENSE = ["--rope-freq-base", "1"]
 TURNS = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}<|im_start|>assistant\n"

@@ -35,7 +35,9 @@ def serve_on(slurm, *indexes):
     return engines(slurm)
 
 
-@pytest.mark.parametrize("managed", [True, False], ids=["llmgw's own Slurm", "a site's own"])
+@pytest.mark.parametrize(
+    "managed", [True, pytest.param(False, marks=pytest.mark.long)], ids=["llmgw's own Slurm", "a site's own"]
+)
 def test_srun_gets_exactly_the_lent_gpus_and_no_count_restarts_a_replica_that_can_stay(slurm, driver, managed):
     if managed:
         slurm.head().with_gpus(driver, "a").apply()
